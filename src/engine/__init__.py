@@ -1,0 +1,1 @@
+"""The step loop, the scheduler and what they need. Importing this package does not import torch."""

@@ -1,0 +1,78 @@
+"""Every error that headrace raises.
+
+HeadraceError
+├── InvalidRequest (ValueError)      this request can't be run as written
+│   └── ContextTooLong
+├── RequestTimeout (TimeoutError)    its timeout passed
+├── RequestFailed                    it failed while it ran
+├── EngineOverloaded                 the queue is full, and when_full="reject"
+├── EngineClosed                     the engine is not running
+├── InvalidConfig (ValueError)       an engine option is wrong
+├── ModelError                       the checkpoint can't be read or run
+└── InsufficientMemory               the model does not fit
+"""
+
+import pickle
+from typing import Any, TypeVar
+
+
+class HeadraceError(Exception):
+    """The base of every headrace error."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Plain pickling drops __cause__, which is what a caller in another process needs most.
+        cause = self.__cause__
+        try:
+            pickle.loads(pickle.dumps(cause))
+        except Exception:
+            cause = RuntimeError(describe(cause))
+        return type(self), self.args, {**self.__dict__, "__cause__": cause}
+
+
+class InvalidRequest(HeadraceError, ValueError):
+    """A prompt or a sampling option is wrong. No other request is affected."""
+
+
+class ContextTooLong(InvalidRequest):
+    """The prompt does not fit in `max_context`."""
+
+
+class RequestTimeout(HeadraceError, TimeoutError):
+    """The request's `timeout` passed, time in the queue included."""
+
+
+class RequestFailed(HeadraceError):
+    """The request failed while it ran."""
+
+
+class EngineOverloaded(HeadraceError):
+    """The queue is full, and the engine was told to reject instead of wait."""
+
+
+class EngineClosed(HeadraceError):
+    """The engine has not started, is closing, or has failed."""
+
+
+class InvalidConfig(HeadraceError, ValueError):
+    """An engine option is wrong."""
+
+
+class ModelError(HeadraceError):
+    """The checkpoint can't be found, read or run."""
+
+
+class InsufficientMemory(HeadraceError):
+    """The model and a usable cache do not fit."""
+
+
+_Error = TypeVar("_Error", bound=BaseException)
+
+
+def caused_by(error: _Error, cause: BaseException | None) -> _Error:
+    """`raise error from cause`, for an error that is handed over instead of raised."""
+    error.__cause__ = cause
+    return error
+
+
+def describe(error: BaseException | None) -> str:
+    return f"{type(error).__name__}: {error}"

@@ -1,0 +1,1 @@
+"""One small interface (`ops`, `backend`) and its three implementations."""

@@ -1,0 +1,101 @@
+"""What every back end offers. Making one is free: it touches no device until `load`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from .memory import zeros
+from .ops import Buffer, Recording
+from .step import Draws, Limits, Sampled, Span
+from .weights import Matrix, Vector
+
+
+@dataclass(frozen=True)
+class Numerics:
+    """With the back end, all that decides the bits of an answer, and the threads that do not."""
+
+    device: torch.device
+    dtype: torch.dtype
+    int8_cache: bool = False
+    deterministic: bool = True
+    cpu_variant: str | None = None
+    threads: int = 1
+
+
+class Backend(ABC):
+    """Replays one recording. A step is `copy_blocks`, `forward`, `sample`, and the wait that returns.
+
+    These are ordered like a device's stream, and may return before the work is done.
+    """
+
+    name: ClassVar[str]
+    # [blocks, block_bytes]. A block holds all layers of its tokens, so one copy swaps it.
+    cache: Tensor
+    buffers: dict[Buffer, Tensor]
+    vectors: dict[Vector, Tensor]
+    # Sums a buffer's first rows over the ranks, in place. Set where the model is sharded.
+    sum_shards: Callable[[Tensor], None]
+
+    def __init__(self, recording: Recording, numerics: Numerics) -> None:
+        self.recording = recording
+        self.numerics = numerics
+        self.device = numerics.device
+
+    def weights_bytes(self) -> int:
+        matrices = sum(self.matrix_bytes(matrix) for matrix in self.recording.parts(Matrix))
+        return matrices + sum(4 * vector.size for vector in self.recording.parts(Vector))
+
+    def scratch_bytes(self, limits: Limits) -> int:
+        buffers = self.recording.parts(Buffer)
+        return sum(_rows(each, limits) * each.width * self.buffer_dtype(each).itemsize for each in buffers)
+
+    def graph_bytes(self, limits: Limits) -> int:
+        return 0
+
+    def buffer_dtype(self, buffer: Buffer) -> torch.dtype:
+        return torch.float32 if buffer.wide else self.numerics.dtype
+
+    def load(self, limits: Limits, loaded: Callable[[int], None]) -> None:
+        """Allocates and reads everything. `loaded` hears each weight's size, and may raise to give up."""
+        self.limits = limits
+        self.cache = zeros((limits.blocks, self.block_bytes()), torch.uint8, self.device)
+        self.buffers = {
+            buffer: zeros((_rows(buffer, limits), buffer.width), self.buffer_dtype(buffer), self.device)
+            for buffer in self.recording.parts(Buffer)
+        }
+        self.vectors = {
+            vector: vector.read().to(self.device, torch.float32).contiguous()
+            for vector in self.recording.parts(Vector)
+        }
+
+    def close(self) -> None:
+        """Gives everything back, even if an exception's traceback still holds this object."""
+        vars(self).clear()
+
+    @abstractmethod
+    def matrix_bytes(self, matrix: Matrix) -> int: ...
+
+    @abstractmethod
+    def block_bytes(self) -> int: ...
+
+    @abstractmethod
+    def copy_blocks(self, pairs: list[tuple[int, int]]) -> None:
+        """Copies (source, destination) blocks. No destination is also a source."""
+
+    @abstractmethod
+    def forward(self, spans: list[Span]) -> None: ...
+
+    @abstractmethod
+    def sample(self, draws: Draws) -> Callable[[], Sampled]:
+        """Draws from the last forward pass's logits. Returns the wait for the result."""
+
+    def flush(self) -> None:  # noqa: B027
+        """Starts whatever was put off in order to run it in one call."""
+
+
+def _rows(buffer: Buffer, limits: Limits) -> int:
+    return limits.logit_rows if buffer.per_logit_row else limits.tokens

@@ -1,0 +1,32 @@
+"""Host memory that is touched only when used, and goes back to the system when dropped."""
+
+import contextlib
+import mmap
+import sys
+
+import torch
+from torch import Tensor
+
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+
+
+def map_pages(size: int, huge: bool = False) -> mmap.mmap:
+    """Zeroed pages. Huge ones make streaming through weights and cache markedly faster."""
+    pages = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+    if huge and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # a kernel built without them
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages
+
+
+def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    if device.type != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    size = torch.Size(shape).numel() * dtype.itemsize
+    pages = torch.frombuffer(map_pages(size, huge=True), dtype=torch.uint8)
+    return pages[:size].view(dtype).view(shape)
+
+
+def view_of(tensor: Tensor) -> memoryview:
+    """A host tensor's memory. Unlike a torch call, using it never lets go of the GIL."""
+    return tensor.numpy().data

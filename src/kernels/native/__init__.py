@@ -1,0 +1,1 @@
+"""The CPU back end: C++ in csrc/, behind a plain C interface."""

@@ -1,0 +1,105 @@
+"""The layout of weights and cache that the reference and Triton back ends share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..sizes import round_up
+from .backend import Backend
+from .memory import zeros
+from .ops import Experts
+from .step import BLOCK_TOKENS, Limits
+from .weights import Matrix, Rows
+
+
+@dataclass
+class Stack:
+    """Matrices of one shape and format: a layer's experts, or a single weight.
+
+    values: [count, rows, depth]. At 4 bits it is half as wide, and byte i holds columns 2i (low) and 2i + 1.
+    scales, zeros: [count, rows, depth / group]. order: [count, depth].
+    """
+
+    like: Matrix
+    depth: int
+    values: Tensor
+    scales: Tensor | None
+    zeros: Tensor | None
+    order: Tensor | None
+
+    def rows(self, index: int, rows: Tensor | slice) -> Tensor:
+        """Some rows of one matrix, as floats."""
+        values = self.values[index, rows]
+        if self.scales is None or self.zeros is None:
+            return values
+        if self.like.bits == 4:
+            values = torch.stack([values & 15, values >> 4], dim=-1).flatten(-2)
+        return Rows(values, self.scales[index, rows], self.zeros[index, rows]).dequantize()
+
+
+def _load_stack(matrices: list[Matrix], dtype: torch.dtype, device: torch.device) -> Stack:
+    like, depth = matrices[0], max(matrix.depth for matrix in matrices)
+    shape = (len(matrices), like.rows)
+    stack = Stack(like, depth, torch.empty(0), None, None, None)
+    if like.bits:
+        stack.values = zeros((*shape, depth * like.bits // 8), torch.uint8, device)
+        stack.scales = zeros((*shape, depth // like.group), torch.float16, device)
+        stack.zeros = zeros((*shape, depth // like.group), torch.uint8, device)
+    else:
+        stack.values = zeros((*shape, depth), dtype, device)
+    if any(matrix.order is not None for matrix in matrices):
+        stack.order = torch.full((len(matrices), depth), -1, dtype=torch.int32, device=device)
+    for index, matrix in enumerate(matrices):
+        if stack.order is not None:
+            order = torch.arange(matrix.columns) if matrix.order is None else matrix.order
+            stack.order[index, : len(order)] = order
+        for start, stop in matrix.chunks(matrix.rows):
+            values, scales, zero_points = matrix.read(start, stop)
+            if matrix.bits == 4:
+                values = values[:, 0::2] | (values[:, 1::2] << 4)
+            for whole, part in ((stack.values, values), (stack.scales, scales), (stack.zeros, zero_points)):
+                if whole is not None and part is not None:
+                    whole[index, start:stop, : part.shape[1]] = part
+    return stack
+
+
+class RowMajorBackend(Backend):
+    # [blocks, layers, keys or values, kv_heads, BLOCK_TOKENS, head_size], a view of `cache`.
+    entries: Tensor
+    # For an int8 cache, the same without the last axis.
+    entry_scales: Tensor | None
+    # Keyed by a stack's first matrix.
+    stacks: dict[Matrix, Stack]
+
+    def matrix_bytes(self, matrix: Matrix) -> int:
+        if not matrix.bits:
+            return matrix.rows * matrix.depth * self.numerics.dtype.itemsize
+        return matrix.rows * (matrix.depth * matrix.bits // 8 + 3 * matrix.depth // matrix.group)
+
+    def block_bytes(self) -> int:
+        shape = self.recording.cache
+        entry = shape.head_size * self.numerics.dtype.itemsize
+        if self.numerics.int8_cache:
+            entry = shape.head_size + 4
+        return round_up(shape.layers * 2 * shape.kv_heads * BLOCK_TOKENS * entry, 16)
+
+    def load(self, limits: Limits, loaded: Callable[[int], None]) -> None:
+        super().load(limits, loaded)
+        shape = self.recording.cache
+        axes = torch.Size((shape.layers, 2, shape.kv_heads, BLOCK_TOKENS))
+        dtype = torch.int8 if self.numerics.int8_cache else self.numerics.dtype
+        size = axes.numel() * shape.head_size * dtype.itemsize
+        self.entries = self.cache[:, :size].view(dtype).unflatten(1, (*axes, shape.head_size))
+        self.entry_scales = None
+        if self.numerics.int8_cache:
+            self.entry_scales = self.cache[:, size:].view(torch.float32).unflatten(1, axes)
+
+        groups = [side for op in self.recording.ops if isinstance(op, Experts) for side in (op.up, op.down)]
+        grouped = {matrix for group in groups for matrix in group}
+        groups += [[matrix] for matrix in self.recording.parts(Matrix) if matrix not in grouped]
+        self.stacks = {}
+        for group in groups:
+            self.stacks[group[0]] = _load_stack(group, self.numerics.dtype, self.device)
+            loaded(sum(map(self.matrix_bytes, group)))

@@ -1,0 +1,56 @@
+"""Where an engine's memory goes."""
+
+from .results import Result
+from .sizes import format_size
+
+_BAR_WIDTH = 32
+
+
+class MemoryPlan(Result, kw_only=True):
+    """Sizes are bytes on each device. `notes` says where the plan departs from what one might expect."""
+
+    model: str
+    device: str
+    backend: str
+    cpu_variant: str | None
+    dtype: str
+    quantization: str | None
+    kv_dtype: str
+    tensor_parallel: int
+    threads: int
+    memory_limit: int
+    weights_bytes: int
+    kv_cache_bytes: int
+    scratch_bytes: int
+    graph_bytes: int
+    swap_bytes: int
+    kv_cache_tokens: int
+    max_context: int
+    max_running: int
+    max_step_tokens: int
+    notes: list[str]
+
+    @property
+    def total_bytes(self) -> int:
+        """What the device holds when the cache is full. Swap is apart from it."""
+        return self.weights_bytes + self.kv_cache_bytes + self.scratch_bytes + self.graph_bytes
+
+    def __str__(self) -> str:
+        devices = self.device if self.tensor_parallel == 1 else f"{self.tensor_parallel} x {self.device}"
+        kernels = f"{self.backend} ({self.cpu_variant})" if self.cpu_variant else self.backend
+        parts = [
+            ("weights", self.weights_bytes, self.quantization or self.dtype),
+            ("cache", self.kv_cache_bytes, f"{self.kv_cache_tokens:,} tokens in {self.kv_dtype}"),
+            ("scratch", self.scratch_bytes, f"{self.max_step_tokens:,} tokens a step"),
+            ("graphs", self.graph_bytes, ""),
+            ("unused", self.memory_limit - self.total_bytes, f"of {format_size(self.memory_limit)}"),
+        ]
+        lines = [f"{self.model} on {devices}, {kernels} back end"]
+        for name, size, detail in parts:
+            if size > 0:
+                bar = "#" * max(1, round(_BAR_WIDTH * size / max(self.memory_limit, self.total_bytes)))
+                lines.append(f"  {name:8}{format_size(size):>11}  {bar:{_BAR_WIDTH}}  {detail}".rstrip())
+        swap = f"up to {format_size(self.swap_bytes)}, taken on demand" if self.swap_bytes else "none"
+        lines.append(f"Longest context: {self.max_context:,} tokens. Requests at once: {self.max_running}.")
+        lines.append(f"Swap: {swap}. Work past that waits its turn.")
+        return "\n".join(lines + self.notes)

@@ -1,0 +1,1 @@
+"""Checkpoints, and the architectures that turn them into recordings of kernel calls."""

@@ -1,0 +1,146 @@
+"""What a caller gets back."""
+
+import json
+from typing import Any, Literal, TypeAlias
+
+import msgspec
+from pydantic import BaseModel
+
+from .errors import describe
+from .params import SamplingParams
+
+FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "error"]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, SamplingParams):
+        return value._given()
+    if isinstance(value, BaseModel):
+        return value.model_dump(mode="json")
+    if isinstance(value, BaseException):
+        return describe(value)
+    return getattr(value, "__name__", None) or repr(value)
+
+
+class Result(msgspec.Struct, kw_only=True):
+    def to_dict(self) -> dict[str, Any]:
+        """The same data as dictionaries, lists and scalars, ready for `json.dumps`."""
+        plain: dict[str, Any] = msgspec.to_builtins(self, enc_hook=_plain)
+        return plain
+
+
+class Usage(Result, kw_only=True):
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    truncated_tokens: int = 0
+
+
+class Timings(Result, kw_only=True):
+    """Seconds from the call to the first step, to the first token (if any) and to the end."""
+
+    queued: float = 0.0
+    first_token: float | None = None
+    total: float = 0.0
+
+
+class ToolCall(Result, kw_only=True):
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+class Token(Result, kw_only=True):
+    """One generated token. `text` is empty while a character or a possible stop string is incomplete."""
+
+    id: int
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = msgspec.field(default_factory=list)
+    logprob: float | None = None
+    top_logprobs: dict[int, float] | None = None
+    finish_reason: FinishReason | None = None
+
+
+class Completion(Result, kw_only=True):
+    """The outcome of one request."""
+
+    text: str = ""
+    token_ids: list[int] = msgspec.field(default_factory=list)
+    finish_reason: FinishReason
+    stop_reason: str | int | None = None
+    prompt_token_ids: list[int] = msgspec.field(default_factory=list)
+    usage: Usage = msgspec.field(default_factory=Usage)
+    logprobs: list[float] | None = None
+    prompt_logprobs: list[float | None] | None = None
+    top_logprobs: list[dict[int, float]] | None = None
+    params: SamplingParams | None = None
+    timings: Timings = msgspec.field(default_factory=Timings)
+    preemptions: int = 0
+    parsed: Any = None
+    parse_error: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = msgspec.field(default_factory=list)
+    index: int | None = None
+    id: Any = None
+    metadata: Any = None
+    error: Exception | None = None
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply in OpenAI's shape, ready to append to the conversation."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [openai_tool_call(call) for call in self.tool_calls]
+        return message
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**Result.to_dict(self), "message": self.message}
+
+
+def openai_tool_call(call: ToolCall) -> dict[str, Any]:
+    arguments = json.dumps(call.arguments, ensure_ascii=False)
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+
+
+class Score(Result, kw_only=True):
+    """A continuation's summed log-probability, its length, and whether greedy decoding would write it."""
+
+    logprob: float
+    tokens: int
+    is_greedy: bool
+
+
+class Stats(Result, kw_only=True):
+    """The engine's load now, and counters since it started."""
+
+    running: int = 0
+    waiting: int = 0
+    swapped: int = 0
+    kv_tokens_total: int = 0
+    kv_tokens_used: int = 0
+    preemptions: int = 0
+    swap_outs: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    computed_tokens: int = 0
+    recomputed_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    steps: int = 0
+    finished: int = 0
+    failed: int = 0
+    cancelled: int = 0
+
+
+class BatchSummary(Result, kw_only=True):
+    """A batch job's rows: all of them, those that hold an error, and those that an earlier run wrote."""
+
+    rows: int
+    errors: int
+    resumed: int
+    generated_tokens: int
+    seconds: float

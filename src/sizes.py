@@ -1,0 +1,31 @@
+"""Sizes in bytes, as people write and read them."""
+
+import re
+
+KiB, MiB, GiB = 2**10, 2**20, 2**30
+_SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+
+
+def parse_size(text: str) -> int:
+    """Reads "6GiB" (powers of 1,024), "6GB" (powers of 1,000) or a bare count of bytes."""
+    match = _SIZE.fullmatch(text)
+    if match is None:
+        raise ValueError('write a size as bytes or like "6GiB" or "512MB"')
+    number, prefix, binary = match.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return int(float(number) * (1024 if binary else 1000) ** power)
+
+
+def format_size(size: float) -> str:
+    for unit, name in ((GiB, "GiB"), (MiB, "MiB"), (KiB, "KiB")):
+        if size >= unit:
+            return f"{size / unit:,.1f} {name}"
+    return f"{size:.0f} B"
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple

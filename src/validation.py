@@ -1,0 +1,40 @@
+"""The base of the option classes: pydantic, with errors of our own that say what to change."""
+
+import difflib
+import reprlib
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from .errors import HeadraceError
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    _error: ClassVar[type[HeadraceError]]
+    _other_engines_names: ClassVar[dict[str, str]]
+
+    def __init__(self, /, **options: Any) -> None:
+        try:
+            super().__init__(**options)
+        except ValidationError as error:
+            problems = dict.fromkeys(self._explain(problem) for problem in error.errors()[:4])
+            raise self._error("; ".join(problems)) from None
+
+    def _given(self) -> dict[str, Any]:
+        """The options that the user set, as they are."""
+        return {name: getattr(self, name) for name in self.model_fields_set}
+
+    @classmethod
+    def _explain(cls, problem: Any) -> str:
+        message = str(problem["msg"]).removeprefix("Value error, ")
+        if not problem["loc"]:
+            return message
+        name = str(problem["loc"][0])
+        if problem["type"] != "extra_forbidden":
+            return f"{name}={reprlib.repr(problem['input'])}: {message[0].lower()}{message[1:]}"
+        nearest = cls._other_engines_names.get(name) or next(
+            iter(difflib.get_close_matches(name, cls.model_fields, n=1)), None
+        )
+        return f"unknown option {name!r}" + (f": did you mean {nearest}?" if nearest else "")
