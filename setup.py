@@ -19,7 +19,6 @@ if platform.machine().lower() in ("x86_64", "amd64"):
         "avx2": AVX2,
         "avx512": AVX512,
         "avx512_vnni": [*AVX512, "-mavx512vnni"],
-        "avx512_bf16": [*AVX512, "-mavx512vnni", "-mavx512bf16"],
     }
 
 

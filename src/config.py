@@ -60,7 +60,7 @@ class EngineConfig(Options):
     tensor_parallel: int = Field(default=1, ge=1, le=64)
     speculation: Literal["auto", "ngram", "off"] = "auto"
     threads: int | None = Field(default=None, ge=1, le=1024)
-    cpu_variant: Literal["portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16"] | None = None
+    cpu_variant: Literal["portable", "avx2", "avx512", "avx512_vnni"] | None = None
     revision: str | None = None
     tokenizer: TextOrPath | None = None
     chat_template: TextOrPath | None = None

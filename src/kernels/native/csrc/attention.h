@@ -1,0 +1,215 @@
+// Ragged paged attention. qkv is [tokens, heads + 2 * kv_heads, head_size], out is [tokens, heads, head_size].
+//
+// A task is up to QUERIES (token, head) pairs that share a cache head, so that they share its loads. Softmax
+// runs online over spans of 128 absolute positions. What a query can't see has a weight of exactly zero, so
+// its result is the same whichever queries are beside it.
+#pragma once
+
+#include "cache.h"
+
+struct Attention {
+    float* out;
+    const float* qkv;
+    int64_t layer, heads, window;
+    double scale, cap;
+    const float* slopes;
+};
+
+constexpr int QUERIES = 8 * TILE_ROWS;
+
+template <class F>
+class AttentionTask {
+    using Input = typename F::Input;
+    static constexpr int BLOCKS = SPAN / BLOCK_TOKENS, VECTOR_BYTES = LANES * LANE_BYTES<F>;
+
+    const Attention& op;
+    const Pages<F> pages;
+    const int64_t size;
+    int64_t count;    // of queries
+    int64_t start;    // of the span being summed
+    int64_t visible;  // how many of its positions the last query sees
+    const uint8_t* page[2 * BLOCKS];  // the span's, then those to fetch meanwhile
+
+    struct Query {
+        Floats total;
+        float peak, scale, slope, decay, weight_scale;
+        int32_t position;
+        float* out;
+    } query[QUERIES];
+    alignas(64) Input inputs[QUERIES * MAX_HEAD];
+    alignas(64) float results[QUERIES * MAX_HEAD];
+    alignas(64) float scores[QUERIES][SPAN];
+    alignas(64) Input weights[QUERIES][SPAN];
+    alignas(64) float key_scales[SPAN], value_scales[SPAN];
+
+    template <int R, bool FETCH>
+    void score(int64_t row) {
+        for (int64_t first = 0; first < visible; first += TILE_VECTORS * LANES) {
+            typename F::Lanes dots[R][TILE_VECTORS] = {};
+            const uint8_t* keys[TILE_VECTORS];
+            UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+                int64_t slot = first + v * LANES;
+                keys[v] = page[slot / BLOCK_TOKENS] + slot % BLOCK_TOKENS * LANE_BYTES<F>;
+            }
+            constexpr int STEP_BYTES = BLOCK_TOKENS * LANE_BYTES<F>;
+            int64_t values = pages.values;
+            accumulate<F>(dots, keys, STEP_BYTES, inputs + row * size, size, size / F::PER_LANE, [&](int64_t step) INLINED {
+                UNROLL for (int v = 0; FETCH && v < TILE_VECTORS; v += BLOCK_TOKENS / LANES) {
+                    prefetch(uintptr_t(keys[v]) + values + step * STEP_BYTES);
+                }
+            });
+            UNROLL for (int r = 0; r < R; r++) {
+                UNROLL for (int v = 0; v < TILE_VECTORS; v++) store(&scores[row + r][first + v * LANES], to_floats(dots[r][v]));
+            }
+        }
+    }
+
+    // Each of these three passes covers every query, so that one query's reductions overlap the next one's.
+    void find_peak(int64_t row, int64_t length) {
+        Query& q = query[row];
+        int32_t newest = q.position - start, oldest = op.window ? newest - op.window + 1 : 0;
+        bool plain = !op.cap && !op.slopes && oldest <= 0 && newest >= length - 1;
+        Floats peak = splat(q.peak);
+        for (int32_t i = 0; i < length; i += LANES) {
+            Floats score = load(&scores[row][i]) * (load(key_scales + i) * q.scale);
+            if (!plain) {
+                Ints slot = lane_numbers() + i;
+                if (op.cap) score = soft_cap(score, op.cap);
+                if (op.slopes) score -= q.slope * to_floats(newest - slot);
+                score = (slot <= newest) & (slot >= oldest) ? score : splat(-INFINITY);
+            }
+            store(&scores[row][i], score);
+            peak = maximum(score, peak);
+        }
+        float highest = lane_maximum(peak);
+        q.decay = q.peak - highest;
+        q.peak = highest;
+    }
+
+    void exponentiate(int64_t row, int64_t length) {
+        Query& q = query[row];
+        Floats decay = exponential(splat(q.decay)), total = q.total * decay, peak = splat(q.peak);
+        for (int64_t i = 0; i < length; i += LANES) {
+            Floats weight = exponential(load(&scores[row][i]) - peak);
+            total += weight;
+            store(&scores[row][i], weight * load(value_scales + i));
+        }
+        q.total = total;
+        q.decay = decay[0];
+    }
+
+    template <int R, int V, bool FETCH>
+    void blend(int64_t row, int64_t first) {
+        typename F::Lanes dots[R][V] = {};
+        int64_t step_bytes = size * LANE_BYTES<F>;
+        for (int64_t slot = 0; slot < visible; slot += BLOCK_TOKENS) {
+            const uint8_t* values[V];
+            UNROLL for (int v = 0; v < V; v++) {
+                values[v] = page[slot / BLOCK_TOKENS] + pages.values + first * LANE_BYTES<F> + v * VECTOR_BYTES;
+            }
+            // Stop at the last position: floats past it may be stale NaN. Integers can't be.
+            int64_t steps = ceil_div(std::min<int64_t>(BLOCK_TOKENS, visible - slot), F::PER_LANE);
+            uintptr_t next = uintptr_t(page[BLOCKS + slot / BLOCK_TOKENS]) + first * LANE_BYTES<F>;
+            accumulate<F>(dots, values, step_bytes, &weights[row][slot], SPAN, steps, [&](int64_t step) INLINED {
+                UNROLL for (int i = 0; FETCH && i < V * VECTOR_BYTES; i += 64) prefetch(next + step * step_bytes + i);
+            });
+        }
+        UNROLL for (int r = 0; r < R; r++) {
+            UNROLL for (int v = 0; v < V; v++) {
+                float* result = results + (row + r) * size + first + v * LANES;
+                const Query& q = query[row + r];
+                store(result, multiply_add(to_floats(dots[r][v]), splat(q.weight_scale), load(result) * q.decay));
+            }
+        }
+    }
+
+    // Calls body(row, rows as a constant, whether this tile prefetches).
+    template <class Body>
+    void for_tiles(Body body) {
+        for (int64_t row = 0; row < count; row += TILE_ROWS) {
+            with_constant<TILE_ROWS>(count - row, [&](auto rows) {
+                row ? body(row, rows, std::false_type{}) : body(row, rows, std::true_type{});
+            });
+        }
+    }
+
+    void sum_span() {
+        int64_t length = round_up(visible, LANES);
+        for (int64_t slot = 0; !IS_FLOAT<F> && slot < visible; slot += BLOCK_TOKENS) {
+            prefetch(uintptr_t(page[slot / BLOCK_TOKENS]) + pages.scales);
+            prefetch(uintptr_t(page[slot / BLOCK_TOKENS]) + pages.scales + 64);
+        }
+        for_tiles([&](int64_t row, auto rows, auto fetch) { score<rows(), fetch()>(row); });
+        for (int32_t i = 0; i < length; i += LANES) {
+            const uint8_t* scales = page[i / BLOCK_TOKENS] + pages.scales + i % BLOCK_TOKENS * sizeof(float);
+            store(key_scales + i, IS_FLOAT<F> ? splat(1.0f) : load(scales));
+            Floats of_values = IS_FLOAT<F> ? splat(1.0f) : load(scales + BLOCK_TOKENS * sizeof(float));
+            store(value_scales + i, lane_numbers() + i < int32_t(visible) ? of_values : Floats{});
+        }
+        for (int64_t row = 0; row < count; row++) find_peak(row, length);
+        for (int64_t row = 0; row < count; row++) exponentiate(row, length);
+        for (int64_t row = 0; row < count; row++) query[row].weight_scale = to_inputs(scores[row], length, weights[row]);
+        for_tiles([&](int64_t row, auto rows, auto fetch) {
+            int64_t first = 0;
+            for (; first + TILE_VECTORS * LANES <= size; first += TILE_VECTORS * LANES) {
+                blend<rows(), TILE_VECTORS, fetch()>(row, first);
+            }
+            for (; first < size; first += LANES) blend<rows(), 1, false>(row, first);
+        });
+    }
+
+public:
+    AttentionTask(const Attention& op, const Pages<F>& pages) : op(op), pages(pages), size(pages.size) {}
+
+    // A span's queries for one cache head are numbered token by token. This takes them from `first`.
+    void run(const Span& span, int64_t kv_head, int64_t first) {
+        const Step& step = pages.step;
+        int64_t group = op.heads / step.kv_heads;
+        count = std::min<int64_t>(QUERIES, span.rows * group - first);
+        for (int64_t row = 0; row < count; row++) {
+            int64_t token = span.first_row + (first + row) / group, head = kv_head * group + (first + row) % group;
+            alignas(64) float padded[MAX_HEAD];
+            pages.pad(op.qkv + (token * (op.heads + 2 * step.kv_heads) + head) * step.head_size, padded);
+            float scale = to_inputs(padded, size, inputs + row * size) * float(op.scale);
+            query[row] = {Floats{}, -1e30f, scale, op.slopes ? op.slopes[head] : 0, 0, 0, step.positions[token],
+                          op.out + (token * op.heads + head) * step.head_size};
+        }
+        std::fill_n(results, count * size, 0.0f);
+
+        int64_t end = query[count - 1].position + 1, last_block = (end - 1) / BLOCK_TOKENS;
+        int64_t oldest = op.window ? std::max<int64_t>(0, query[0].position - op.window + 1) : 0;
+        const int32_t* table = step.tables + span.table;
+        for (start = oldest / SPAN * SPAN; start < end; start += SPAN) {
+            visible = std::min<int64_t>(SPAN, end - start);
+            for (int i = 0; i < 2 * BLOCKS; i++) {
+                int64_t block = start / BLOCK_TOKENS + i;
+                // Past the end, fetch the first pages of the next head, which this thread likely takes next.
+                bool onward = i >= BLOCKS && block > last_block && kv_head + 1 < step.kv_heads;
+                page[i] = pages.at(table[std::min(onward ? i - BLOCKS : block, last_block)], op.layer, kv_head + onward);
+            }
+            sum_span();
+        }
+
+        for (int64_t row = 0; row < count; row++) {
+            float inverse = 1 / lane_sum(query[row].total);
+            for (int64_t i = 0; i < step.head_size; i += LANES) {
+                store_some(query[row].out + i, load(results + row * size + i) * inverse, step.head_size - i);
+            }
+        }
+    }
+};
+
+inline void attention(const Step& step, const Attention& op) {
+    auto tiles_of = [&](int64_t span) { return ceil_div(step.spans[span].rows * op.heads / step.kv_heads, QUERIES); };
+    auto* first_task = reinterpret_cast<int64_t*>(step.scratch);
+    int64_t spans = step.span_count();
+    first_task[0] = 0;
+    for (int64_t span = 0; span < spans; span++) first_task[span + 1] = first_task[span] + tiles_of(span) * step.kv_heads;
+    with_pages(step, [&](auto pages) {
+        step.team->run(first_task[spans], 1, [&](int64_t task, int64_t, int) {
+            int64_t span = std::upper_bound(first_task, first_task + spans, task) - first_task - 1;
+            int64_t index = task - first_task[span], tiles = tiles_of(span);
+            AttentionTask(op, pages).run(step.spans[span], index / tiles, index % tiles * QUERIES);
+        });
+    });
+}

@@ -1,0 +1,46 @@
+// The C interface. This file is compiled once for each instruction set.
+#include "attention.h"
+#include "experts.h"
+#include "sampling.h"
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+#define KERNEL(name, Arguments)                                      \
+    EXPORT void headrace_##name(const Step* step, const void* op) { \
+        name(*step, *static_cast<const Arguments*>(op));             \
+    }
+
+KERNEL(embed, Embed)
+KERNEL(norm, Norm)
+KERNEL(linear, Linear)
+KERNEL(angles, Angles)
+KERNEL(write_cache, WriteCache)
+KERNEL(attention, Attention)
+KERNEL(experts, Experts)
+KERNEL(copy_blocks, CopyBlocks)
+KERNEL(sample, Sample)
+
+struct Call {
+    void (*kernel)(const Step*, const void*);
+    const void* op;
+};
+
+EXPORT void headrace_replay(const Step* step, const Call* calls, int64_t count) {
+    FlushSubnormals flush;
+    for (int64_t i = 0; i < count; i++) calls[i].kernel(step, calls[i].op);
+}
+
+EXPORT void headrace_pack(const Pack* op) { pack(*op); }
+EXPORT Team* headrace_open_team(int64_t threads) { return new Team(threads); }
+EXPORT void headrace_close_team(Team* team) { delete team; }
+
+// How many of portable, avx2, avx512 and avx512_vnni this CPU and its system can run. Ask the portable one.
+EXPORT int64_t headrace_supported_variants() {
+#if defined(__x86_64__)
+    __builtin_cpu_init();
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 1;
+    if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl")) return 2;
+    return __builtin_cpu_supports("avx512vnni") ? 4 : 3;
+#else
+    return 1;
+#endif
+}

@@ -1,0 +1,216 @@
+// out[rows, outputs] = activation(x[rows, columns] . weights + bias).
+//
+// Inputs are quantized for each row and group. A group's sum is exact in integers, or taken first to last in
+// floats, and the groups are added first to last. Threads divide panels and rows, never the depth.
+#pragma once
+
+#include "matrix.h"
+#include "step.h"
+
+enum Activation : int64_t { NONE, SILU, GELU_TANH, SOFT_CAP };
+
+struct Linear {
+    float* out;
+    const float* x;
+    const Matrix* matrix;
+    const Matrix* following;  // the next weights that the step reads, to fetch while these finish
+    int64_t per_logit_row;
+    Activation activation;
+    double cap;
+};
+
+INLINE Floats activate(Floats y, Activation activation, float cap) {
+    switch (activation) {
+        case SILU: return y / (1 + exponential(-y));
+        case GELU_TANH: return y / (1 + exponential(y * multiply_add(y * y, splat(-0.0713548163f), splat(-1.59576912f))));
+        case SOFT_CAP: return soft_cap(y, cap);
+        default: return y;
+    }
+}
+
+// One row's inputs for one chunk. They lie [chunks][rows] in scratch.
+template <class F>
+struct alignas(64) Inputs {
+    static constexpr int GROUPS = CHUNK / 32;
+    typename F::Input values[CHUNK];
+    float scales[GROUPS];
+    int32_t negated_sums[GROUPS];  // as int16 in the low half, to multiply by zero points
+};
+
+template <class F>
+void prepare_inputs(const Matrix& matrix, const float* x, Inputs<F>* inputs, int64_t rows) {
+    for (int64_t k = 0; k < matrix.depth; k += CHUNK, inputs += rows) {
+        int64_t depth = std::min<int64_t>(CHUNK, matrix.depth - k);
+        alignas(64) float gathered[CHUNK];
+        const float* values = gathered;
+        if (!matrix.order && k + depth <= matrix.columns) {
+            values = x + k;
+        } else {
+            for (int64_t i = 0; i < depth; i++) {
+                int64_t column = matrix.order ? matrix.order[k + i] : k + i;
+                gathered[i] = column >= 0 && column < matrix.columns ? x[column] : 0;
+            }
+        }
+        if constexpr (F::BITS >= 16) {
+            inputs->scales[0] = to_inputs(values, depth, inputs->values);
+        } else {
+            for (int64_t group = 0, i = 0; i < depth; group++, i += matrix.group) {
+                float scale = largest_magnitude(values + i, matrix.group) * (1.0f / 127);
+                inputs->scales[group] = quantize(values + i, matrix.group, scale, inputs->values + i);
+                int32_t sum = 0;
+                for (int64_t j = 0; j < matrix.group; j += 32) {
+                    for (int n = 0; n < 32; n++) sum += inputs->values[i + j + n];
+                }
+                inputs->negated_sums[group] = -sum & 0xffff;
+            }
+        }
+    }
+}
+
+// A cursor that runs ahead of the weights being multiplied, so that memory is never idle during arithmetic.
+// At `limit`, where another thread's share begins, it moves on to this thread's share of the next matrix.
+struct Lookahead {
+    uintptr_t at, limit, then;
+    int64_t pace;  // bytes for each step of a tile
+
+    template <int LINES>
+    INLINE void advance() {
+        UNROLL for (int line = 0; line < LINES; line++) prefetch(at + 64 * line);
+        at += pace;
+        if (__builtin_expect(at >= limit, 0)) at += then - limit, limit = UINTPTR_MAX;
+    }
+};
+
+// sums[R][PANEL] += inputs[R] . one chunk of a panel.
+template <class F, int R, int LINES>
+void multiply_tile(float* sums, const Inputs<F>* inputs, const uint8_t* chunk, int64_t depth, int64_t group_depth,
+                   Lookahead& shared_ahead) {
+    constexpr int V = std::min(PANEL / LANES, R == 1 ? 4 * TILE_VECTORS : R == 2 ? 2 * TILE_VECTORS : TILE_VECTORS);
+    constexpr int PASSES = PANEL / LANES / V;
+    Lookahead ahead = shared_ahead;
+    ahead.pace = ceil_div(ahead.pace, PASSES);
+    for (int column = 0; column < PANEL; column += V * LANES) {
+        const uint8_t* group = chunk;
+        for (int64_t g = 0, k = 0; k < depth; g++, k += group_depth, group += group_bytes<F>(group_depth)) {
+            typename F::Lanes dots[R][V];
+            const uint8_t* stored[V];
+            UNROLL for (int v = 0; v < V; v++) {
+                stored[v] = group + HEADER_BYTES<F> + (column + v * LANES) * LANE_BYTES<F>;
+                UNROLL for (int r = 0; r < R; r++) {
+                    dots[r][v] = typename F::Lanes{};
+                    if constexpr (F::BITS <= 8) {
+                        Ints zeros = group_zeros<F>(group, column + v * LANES);
+                        dots[r][v] = dot_pairs(Ints{}, zeros, splat(inputs[r].negated_sums[g]));
+                    }
+                }
+            }
+            accumulate<F>(dots, stored, PANEL * LANE_BYTES<F>, inputs->values + k,
+                          sizeof(Inputs<F>) / sizeof(typename F::Input), std::min(group_depth, depth - k) / F::PER_LANE,
+                          [&](int64_t) INLINED { ahead.advance<ceil_div(LINES, PASSES)>(); });
+            UNROLL for (int v = 0; v < V; v++) {
+                Floats scales = group_scales<F>(group, column + v * LANES);
+                UNROLL for (int r = 0; r < R; r++) {
+                    float* sum = sums + r * PANEL + column + v * LANES;
+                    store(sum, multiply_add(to_floats(dots[r][v]), scales * inputs[r].scales[g], load(sum)));
+                }
+            }
+        }
+    }
+    shared_ahead.at = ahead.at;
+    shared_ahead.limit = ahead.limit;
+}
+
+template <class F>
+void multiply_chunk(float* sums, const Inputs<F>* inputs, int64_t rows, const uint8_t* chunk, int64_t depth,
+                    int64_t group_depth, Lookahead& ahead) {
+    for (int64_t tiles = ceil_div(rows, TILE_ROWS), row = 0; row < rows; tiles--) {
+        with_constant<TILE_ROWS>(ceil_div(rows - row, tiles), [&](auto count) {
+            auto tile = ahead.pace > 80 ? multiply_tile<F, count(), 4> : multiply_tile<F, count(), 1>;
+            tile(sums + row * PANEL, inputs + row, chunk, depth, group_depth, ahead);
+            row += count();
+        });
+    }
+}
+
+inline void finish_panel(const Linear& op, int64_t panel, const float* sums, int64_t first_row, int64_t rows) {
+    const Matrix& matrix = *op.matrix;
+    int64_t first = panel * matrix.panel_outputs(), count = std::min(matrix.panel_outputs(), matrix.outputs - first);
+    for (int64_t row = 0; row < rows; row++, sums += PANEL) {
+        for (int64_t i = 0; i < count; i += LANES) {
+            auto biased = [&](int half) INLINED {
+                Floats y = load(sums + half * PANEL / 2 + i);
+                return matrix.bias ? y + load_some(matrix.bias + half * matrix.outputs + first + i, count - i) : y;
+            };
+            Floats y = activate(biased(0), op.activation, op.cap);
+            store_some(op.out + (first_row + row) * matrix.outputs + first + i, matrix.gated ? y * biased(1) : y, count - i);
+        }
+    }
+}
+
+constexpr int ROWS_AT_ONCE = 44 * TILE_ROWS;
+
+// Weights are stored as F and multiplied as Arithmetic: the same, or Float32 after dequantizing.
+template <class F, class Arithmetic>
+void multiply_panel(const Linear& op, const Inputs<Arithmetic>* inputs, int64_t all_rows, int64_t panel,
+                    int64_t first_row, int64_t rows, Lookahead ahead) {
+    const Matrix& matrix = *op.matrix;
+    alignas(64) float sums[ROWS_AT_ONCE * PANEL];
+    std::fill_n(sums, rows * PANEL, 0.0f);
+    int64_t tiles = ceil_div(rows, TILE_ROWS), steps = tiles * matrix.depth / F::PER_LANE;
+    ahead.at = uintptr_t(matrix.group_at<F>(panel, 0)) + (tiles == 1 ? 4096 : group_bytes<F>(CHUNK));
+    ahead.pace = ceil_div(matrix.panel_bytes, steps);
+    for (int64_t k = 0; k < matrix.depth; k += CHUNK) {
+        int64_t depth = std::min<int64_t>(CHUNK, matrix.depth - k);
+        const Inputs<Arithmetic>* chunk_inputs = inputs + k / CHUNK * all_rows + first_row;
+        if constexpr (std::is_same_v<F, Arithmetic>) {
+            multiply_chunk<F>(sums, chunk_inputs, rows, matrix.group_at<F>(panel, k), depth, matrix.group, ahead);
+        } else {
+            alignas(64) uint8_t floats[group_bytes<Float32>(CHUNK)];
+            for (int64_t i = 0; i < depth; i++) {
+                const uint8_t* group = matrix.group_at<F>(panel, k + i);
+                for (int column = 0; column < PANEL; column += LANES) {
+                    store(floats + 4 * (i * PANEL + column), dequantize<F>(group, i & (matrix.group - 1), column));
+                }
+            }
+            ahead.pace = 0;
+            multiply_chunk<Float32>(sums, chunk_inputs, rows, floats, depth, CHUNK, ahead);
+        }
+    }
+    finish_panel(op, panel, sums, first_row, rows);
+}
+
+template <class F, class Arithmetic>
+void multiply_as(const Step& step, const Linear& op, int64_t rows, const int32_t* picked) {
+    const Matrix& matrix = *op.matrix;
+    Team& team = *step.team;
+    auto* inputs = reinterpret_cast<Inputs<Arithmetic>*>(step.scratch);
+    team.for_rows(rows, matrix.depth, [&](int64_t row) {
+        prepare_inputs(matrix, op.x + (picked ? picked[row] : row) * matrix.columns, inputs + row, rows);
+    });
+    // A thread takes whole panels while it can. Slices of rows even out what is left.
+    int64_t tiles = ceil_div(rows, TILE_ROWS), slices = std::clamp<int64_t>(tiles / 3, 1, 2 * team.size());
+    int64_t units = matrix.panels() * slices;
+    team.run(units, slices, [&](int64_t begin, int64_t end, int thread) {
+        int64_t panel = begin / slices, limit = ceil_div(team.share(units, thread + 1), slices);
+        const Matrix& next = *op.following;
+        Lookahead ahead = {0, panel < limit ? uintptr_t(matrix.data + limit * matrix.panel_bytes) : UINTPTR_MAX,
+                           uintptr_t(next.data + team.share(next.panels(), thread) * next.panel_bytes), 0};
+        int64_t last = std::min(rows, (end - panel * slices) * tiles / slices * TILE_ROWS);
+        for (int64_t row = begin % slices * tiles / slices * TILE_ROWS; row < last; row += ROWS_AT_ONCE) {
+            multiply_panel<F>(op, inputs, rows, panel, row, std::min<int64_t>(ROWS_AT_ONCE, last - row), ahead);
+        }
+    });
+}
+
+// Multiplies the first `rows` rows of x, or those that `picked` lists.
+inline void multiply(const Step& step, const Linear& op, int64_t rows, const int32_t* picked = nullptr) {
+    op.matrix->with_format([&](auto format) {
+        using F = decltype(format);
+        if constexpr (F::BITS <= 8) {
+            if (op.matrix->float_inputs) return multiply_as<F, Float32>(step, op, rows, picked);
+        }
+        multiply_as<F, F>(step, op, rows, picked);
+    });
+}
+
+inline void linear(const Step& step, const Linear& op) { multiply(step, op, step.rows(op.per_logit_row)); }

@@ -1,0 +1,80 @@
+// Kernels that treat each token by itself: embedding, norms and rotary angles.
+#pragma once
+
+#include "matrix.h"
+#include "step.h"
+
+struct Embed {
+    float* out;
+    const Matrix* table;
+    double scale;
+    int64_t by_position;
+};
+
+inline void embed(const Step& step, const Embed& op) {
+    const Matrix& table = *op.table;
+    table.with_format([&](auto format) {
+        using F = decltype(format);
+        step.team->for_rows(step.rows(), 8 * table.columns, [&](int64_t row) {
+            int32_t id = op.by_position ? step.positions[row] : step.tokens[row];
+            if (id < 0) id = std::max(step.last_sampled[-1 - id], 0);
+            float* out = op.out + row * table.columns;
+            for (int64_t first = 0; first < table.columns; first += table.group) {
+                const uint8_t* group = table.group_at<F>(id / PANEL, first);
+                for (int64_t k = first; k < std::min(first + table.group, table.columns); k++) {
+                    float value = dequantize<F>(group, k - first, id % PANEL / LANES * LANES)[id % LANES];
+                    out[k] = op.by_position ? out[k] + value : value * float(op.scale);
+                }
+            }
+        });
+    });
+}
+
+// In place. Sums run down each lane and then across the lanes.
+INLINE void normalize(float* x, int64_t width, const float* weight, float eps, const float* bias = nullptr,
+                      bool centered = false) {
+    if (centered) {
+        Floats sum = {};
+        for (int64_t i = 0; i < width; i += LANES) sum += load_some(x + i, width - i);
+        float mean = lane_sum(sum) / width;
+        for (int64_t i = 0; i < width; i++) x[i] -= mean;
+    }
+    float inverse = 1 / std::sqrt(sum_of_squares(x, width) / width + eps);
+    for (int64_t i = 0; i < width; i++) x[i] = x[i] * inverse * weight[i];
+    for (int64_t i = 0; bias && i < width; i++) x[i] += bias[i];
+}
+
+struct Norm {
+    float *out, *x;
+    const float *delta, *weight, *bias;
+    int64_t width, centered, per_logit_row;
+    double eps;
+};
+
+inline void norm(const Step& step, const Norm& op) {
+    step.team->for_rows(step.rows(op.per_logit_row), op.width, [&](int64_t row) {
+        int64_t width = op.width, source = (op.per_logit_row ? step.logit_rows[row] : row) * width;
+        float *out = op.out + row * width, *x = op.x + source;
+        for (int64_t i = 0; i < width; i++) out[i] = op.delta ? x[i] + op.delta[source + i] : x[i];
+        if (op.delta && !op.per_logit_row) std::copy_n(out, width, x);
+        normalize(out, width, op.weight, op.eps, op.bias, op.centered);
+    });
+}
+
+struct Angles {
+    float* out;
+    const float* frequencies;
+    int64_t count;
+    double scale;
+};
+
+inline void angles(const Step& step, const Angles& op) {
+    step.team->for_rows(step.rows(), 32 * op.count, [&](int64_t row) {
+        float* out = op.out + row * 2 * op.count;
+        for (int64_t i = 0; i < op.count; i++) {
+            float angle = float(step.positions[row]) * op.frequencies[i];
+            out[i] = std::cos(angle) * float(op.scale);
+            out[op.count + i] = std::sin(angle) * float(op.scale);
+        }
+    });
+}

@@ -1,0 +1,244 @@
+// Vectors, and the few primitives that differ between instruction sets.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#if defined(__SSE2__)
+// GCC 12 warns about its own headers' deliberately undefined vectors.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+#if defined(__AVX512F__)
+constexpr int LANES = 16, TILE_ROWS = 6, TILE_VECTORS = 4;
+#define X86(name) _mm512_##name
+using Register = __m512i;
+#elif defined(__AVX2__)
+constexpr int LANES = 8, TILE_ROWS = 5, TILE_VECTORS = 2;
+#define X86(name) _mm256_##name
+using Register = __m256i;
+#else
+constexpr int LANES = 4, TILE_ROWS = 4, TILE_VECTORS = 2;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * LANES)));
+using Ints = int32_t __attribute__((vector_size(4 * LANES)));
+using Bits = uint32_t __attribute__((vector_size(4 * LANES)));
+using ShortPairs = int16_t __attribute__((vector_size(4 * LANES)));
+using Shorts = int16_t __attribute__((vector_size(2 * LANES)));
+using BytePairs = int8_t __attribute__((vector_size(2 * LANES)));
+using Bytes = int8_t __attribute__((vector_size(LANES)));
+
+constexpr int64_t ceil_div(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
+constexpr int64_t round_up(int64_t value, int64_t multiple) { return ceil_div(value, multiple) * multiple; }
+
+template <class T = Floats>
+INLINE T load(const void* from) {
+    T value;
+    std::memcpy(&value, from, sizeof value);
+    return value;
+}
+
+template <class T>
+INLINE void store(void* to, T value) {
+    std::memcpy(to, &value, sizeof value);
+}
+
+INLINE Floats splat(float value) { return value - Floats{}; }
+INLINE Ints splat(int32_t value) { return value - Ints{}; }
+INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
+INLINE Floats to_floats(Floats values) { return values; }
+INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
+INLINE Floats magnitude(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
+
+INLINE Ints lane_numbers() {
+    static constexpr int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return load<Ints>(numbers);
+}
+
+// The first `count` lanes, for the ragged end of a row.
+INLINE Floats load_some(const float* from, int64_t count, float rest = 0) {
+    if (count >= LANES) return load(from);
+    Floats value = splat(rest);
+    for (int lane = 0; lane < count; lane++) value[lane] = from[lane];
+    return value;
+}
+
+INLINE void store_some(float* to, Floats value, int64_t count) {
+    if (count >= LANES) return store(to, value);
+    for (int lane = 0; lane < count; lane++) to[lane] = value[lane];
+}
+
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+#if defined(__AVX2__)
+    return X86(fmadd_ps)(a, b, c);
+#elif defined(__aarch64__)
+    return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
+#else
+    return a * b + c;
+#endif
+}
+
+// Each lane of `sum` gains the dot product of that lane's two int16 in `a` and `b`.
+INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
+#if defined(__AVX512VNNI__)
+    // With the intrinsic, GCC copies every accumulator on every step.
+    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#elif defined(__AVX2__)
+    return sum + Ints(X86(madd_epi16)(Register(a), Register(b)));
+#elif defined(__SSE2__)
+    return sum + Ints(_mm_madd_epi16(__m128i(a), __m128i(b)));
+#elif defined(__aarch64__)
+    int16x8_t x = int16x8_t(a), y = int16x8_t(b);
+    return sum + Ints(vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y)));
+#else
+    return sum + (a >> 16) * (b >> 16) + (Ints(Bits(a) << 16) >> 16) * (Ints(Bits(b) << 16) >> 16);
+#endif
+}
+
+// The same for four uint8 in `a` and four int8 in `b`. Without VNNI, those in `a` must be below 128.
+INLINE Ints dot_quads(Ints sum, Ints a, Ints b) {
+#if defined(__AVX512VNNI__)
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#elif defined(__AVX2__)
+    return dot_pairs(sum, Ints(X86(maddubs_epi16)(Register(a), Register(b))), splat(0x00010001));
+#else
+    sum = dot_pairs(sum, a & 0x00ff00ff, Ints(ShortPairs(Bits(b) << 8) >> 8));
+    return dot_pairs(sum, (a >> 8) & 0x00ff00ff, Ints(ShortPairs(b) >> 8));
+#endif
+}
+
+INLINE Ints load_byte_pairs(const void* from) {
+#if defined(__AVX512F__)
+    return Ints(_mm512_cvtepi8_epi16(load<__m256i>(from)));
+#elif defined(__AVX2__)
+    return Ints(_mm256_cvtepi8_epi16(load<__m128i>(from)));
+#else
+    return Ints(__builtin_convertvector(load<BytePairs>(from), ShortPairs));
+#endif
+}
+
+INLINE Ints load_unsigned_bytes(const void* from) {
+#if defined(__AVX512F__)
+    return Ints(_mm512_cvtepu8_epi32(load<__m128i>(from)));
+#elif defined(__AVX2__)
+    return Ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
+#else
+    return __builtin_convertvector(load<Bytes>(from), Ints) & 0xff;
+#endif
+}
+
+INLINE Floats load_float16(const void* from) {
+#if defined(__AVX512F__)
+    return _mm512_cvtph_ps(load<__m256i>(from));
+#elif defined(__AVX2__)
+    return _mm256_cvtph_ps(load<__m128i>(from));
+#else
+    Ints half = __builtin_convertvector(load<Shorts>(from), Ints), size = half & 0x7fff;
+    Floats normal = Floats((size << 13) + (size >= 0x7c00 ? splat(224 << 23) : splat(112 << 23)));
+    Floats value = size < 0x400 ? to_floats(size) * 0x1p-24f : normal;
+    return half < 0 ? -value : value;
+#endif
+}
+
+INLINE bool any(Ints mask) {
+#if defined(__AVX512F__)
+    return _mm512_test_epi32_mask(Register(mask), Register(mask));
+#elif defined(__AVX2__)
+    return _mm256_movemask_ps(__m256(mask));
+#else
+    return mask[0] | mask[1] | mask[2] | mask[3];
+#endif
+}
+
+// Combines the lanes as a fixed tree.
+template <class Combine>
+INLINE float reduce(Floats x, Combine combine) {
+#if defined(__AVX512F__)
+    x = combine(x, Floats(_mm512_shuffle_f32x4(x, x, 0x4e)));
+    x = combine(x, Floats(_mm512_shuffle_f32x4(x, x, 0xb1)));
+#elif defined(__AVX2__)
+    x = combine(x, Floats(_mm256_permute2f128_ps(x, x, 1)));
+#endif
+#if defined(__AVX2__)
+    x = combine(x, Floats(X86(permute_ps)(x, 0x4e)));
+    return combine(x, Floats(X86(permute_ps)(x, 0xb1)))[0];
+#else
+    x = combine(x, Floats{x[2], x[3], x[0], x[1]});
+    return combine(x, Floats{x[1], x[0], x[3], x[2]})[0];
+#endif
+}
+
+INLINE float lane_sum(Floats x) {
+    return reduce(x, [](Floats a, Floats b) { return a + b; });
+}
+
+INLINE float lane_maximum(Floats x) {
+    return reduce(x, [](Floats a, Floats b) { return maximum(a, b); });
+}
+
+// Adding this rounds a float to an integer, which is then in its low bits. Unlike a cast, it takes NaN.
+constexpr float ROUNDER = 0x1.8p23f;
+
+// Exactly 1 at 0, exactly 0 below -87.3, and NaN for NaN. It saturates above 88.
+INLINE Floats exponential(Floats x) {
+    Floats bounded = splat(88.0f) < x ? splat(88.0f) : x;
+    Floats shifted = multiply_add(bounded, splat(1.44269504f), splat(ROUNDER)), twos = shifted - ROUNDER;
+    Floats rest = multiply_add(twos, splat(-0.693359375f), bounded);
+    rest = multiply_add(twos, splat(2.12194440e-4f), rest);
+    Floats series = splat(1.0f / 720);
+    UNROLL for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+        series = multiply_add(series, rest, splat(term));
+    }
+    return x < -87.3f ? Floats{} : series * Floats((Bits(shifted) << 23) + 0x3f800000);
+}
+
+INLINE Floats soft_cap(Floats x, float cap) { return cap - 2 * cap / (exponential(x * (2 / cap)) + 1); }
+
+// Calls `body` with `count`, from 1 to MOST, as a compile-time constant.
+template <int MOST, class Body>
+INLINE void with_constant(int64_t count, Body body) {
+    if constexpr (MOST > 1) {
+        if (count < MOST) return with_constant<MOST - 1>(count, body);
+    }
+    body(std::integral_constant<int, MOST>{});
+}
+
+// Subnormal numbers cost a hundred cycles each on x86, so they count as zero while this lives.
+class FlushSubnormals {
+#if defined(__SSE2__)
+    unsigned saved = _mm_getcsr();
+
+public:
+    FlushSubnormals() { _mm_setcsr(0x9fc0); }
+    ~FlushSubnormals() { _mm_setcsr(saved); }
+#else
+public:
+    FlushSubnormals() {}
+#endif
+};
+
+INLINE void spin_pause() {
+#if defined(__SSE2__)
+    _mm_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+}

@@ -1,0 +1,128 @@
+// The one register tile behind every matrix product, and the number formats that it reads.
+//
+// A vector holds one lane for each output column. A lane holds PER_LANE consecutive stored values along the
+// summed axis, and is multiplied by as many inputs, broadcast to every lane. So each output is summed first
+// to last, whatever else shares the tile.
+//
+// Sixteen-bit data is held as int16 with a shared scale, not as bfloat16 or float16. Every CPU multiplies
+// int16 pairs at up to twice its float32 rate, few can do so for 16-bit floats, and the sums are exact.
+#pragma once
+
+#include "simd.h"
+
+struct Float32 {
+    using Input = float;
+    using Stored = float;
+    using Lanes = Floats;
+    static constexpr int BITS = 32, PER_LANE = 1, PARTS = 1;
+    static INLINE Lanes read(const uint8_t* from, int) { return load(from); }
+    static INLINE Lanes broadcast(const Input* from) { return splat(*from); }
+    static INLINE Lanes dot(Lanes sum, Lanes stored, Lanes input) { return multiply_add(stored, input, sum); }
+};
+
+struct Integers {
+    using Lanes = Ints;
+    static constexpr int PARTS = 1;
+    static INLINE Lanes read(const uint8_t* from, int) { return load<Ints>(from); }
+    static INLINE Lanes broadcast(const void* from) { return splat(load<int32_t>(from)); }
+};
+
+struct Pairs16 : Integers {
+    using Input = int16_t;
+    using Stored = int16_t;
+    static constexpr int BITS = 16, PER_LANE = 2;
+    static INLINE Lanes dot(Lanes sum, Lanes stored, Lanes input) { return dot_pairs(sum, stored, input); }
+    static INLINE Ints element(const uint8_t* from, int i) { return Ints(load<Bits>(from) << (16 - 16 * i)) >> 16; }
+};
+
+struct Pairs8 : Pairs16 {
+    using Stored = int8_t;
+    static constexpr int BITS = 8, OFFSET = 128;  // what an unsigned weight loses when stored
+    static INLINE Lanes read(const uint8_t* from, int) { return load_byte_pairs(from); }
+    static INLINE Ints element(const uint8_t* from, int i) { return Ints(Bits(read(from, 0)) << (16 - 16 * i)) >> 16; }
+};
+
+struct Quads8 : Integers {
+    using Input = int8_t;
+    using Stored = uint8_t;
+    static constexpr int BITS = 8, PER_LANE = 4, OFFSET = 0;
+    static INLINE Lanes dot(Lanes sum, Lanes stored, Lanes input) { return dot_quads(sum, stored, input); }
+    static INLINE Ints element(const uint8_t* from, int i) { return (load<Ints>(from) >> 8 * i) & 0xff; }
+};
+
+// The low halves of a lane's bytes hold its first four values, and the high halves the next four.
+struct Nibbles : Quads8 {
+    static constexpr int BITS = 4, PER_LANE = 8, PARTS = 2;
+    static INLINE Lanes read(const uint8_t* from, int part) { return (load<Ints>(from) >> 4 * part) & 0x0f0f0f0f; }
+    static INLINE Ints element(const uint8_t* from, int i) { return (read(from, i / 4) >> 8 * (i % 4)) & 0xff; }
+};
+
+template <class F>
+constexpr int LANE_BYTES = F::BITS * F::PER_LANE / 8;
+
+template <class F>
+constexpr bool IS_FLOAT = std::is_same_v<F, Float32>;
+
+// sums[r][v] += inputs[r] . stored[v], over `steps` lanes' worth. `each_step` is the place to prefetch.
+template <class F, int R, int V, class EachStep>
+INLINE void accumulate(typename F::Lanes (&sums)[R][V], const uint8_t* const (&stored)[V], int64_t step_bytes,
+                       const typename F::Input* inputs, int64_t input_stride, int64_t steps, EachStep each_step) {
+    _Pragma("GCC unroll 1") for (int64_t step = 0; step < steps; step++) {
+        each_step(step);
+        UNROLL for (int part = 0; part < F::PARTS; part++) {
+            typename F::Lanes lanes[V];
+            UNROLL for (int v = 0; v < V; v++) lanes[v] = F::read(stored[v] + step * step_bytes, part);
+            UNROLL for (int r = 0; r < R; r++) {
+                auto input = F::broadcast(inputs + r * input_stride + step * F::PER_LANE + part * 4);
+                UNROLL for (int v = 0; v < V; v++) sums[r][v] = F::dot(sums[r][v], lanes[v], input);
+            }
+        }
+    }
+}
+
+INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
+
+// A dot product is at most the product of two lengths. These two keep it inside int32, rounding included.
+constexpr float INPUT_LENGTH = 32750, STORED_LENGTH = 65500;
+
+INLINE float sum_of_squares(const float* x, int64_t count) {
+    Floats sum = {};
+    for (int64_t i = 0; i < count; i += LANES) {
+        Floats value = load_some(x + i, count - i);
+        sum = multiply_add(value, value, sum);
+    }
+    return lane_sum(sum);
+}
+
+// NaN if any value is not finite. `count` is whole vectors, here and below.
+INLINE float largest_magnitude(const float* x, int64_t count) {
+    Floats largest = {}, poison = {};
+    for (int64_t i = 0; i < count; i += LANES) {
+        largest = maximum(magnitude(load(x + i)), largest);
+        poison = multiply_add(load(x + i), Floats{}, poison);
+    }
+    return any(poison != poison) ? NAN : lane_maximum(largest);
+}
+
+// Writes round(x / scale), and returns the scale, raised if it was too small to divide by.
+template <class T>
+INLINE float quantize(const float* x, int64_t count, float scale, T* out) {
+    scale = scale < 1e-20f ? 1e-20f : scale;
+    Floats inverse = splat(1 / scale);
+    for (int64_t i = 0; i < count; i += LANES) {
+        Ints rounded = Ints(multiply_add(load(x + i), inverse, splat(ROUNDER)));
+        store(out + i, __builtin_convertvector(rounded, std::conditional_t<sizeof(T) == 2, Shorts, Bytes>));
+    }
+    return scale;
+}
+
+// x as a tile's inputs. Returns what to multiply the tile's sums by.
+template <class T>
+INLINE float to_inputs(const float* x, int64_t count, T* out) {
+    if constexpr (std::is_same_v<T, float>) {
+        std::memcpy(out, x, count * sizeof(float));
+        return 1;
+    } else {
+        return quantize(x, count, std::sqrt(sum_of_squares(x, count)) * (1 / INPUT_LENGTH), out);
+    }
+}

@@ -1,0 +1,35 @@
+"""Finds the compiled kernels, one library for each instruction set."""
+
+import ctypes
+import functools
+from importlib.machinery import EXTENSION_SUFFIXES
+from pathlib import Path
+
+VARIANTS = ("portable", "avx2", "avx512", "avx512_vnni")  # each needs what those before it need
+_FOLDER = Path(__file__).parent
+
+
+@functools.cache
+def load(variant: str) -> ctypes.CDLL | None:
+    """The library, or None if it was not built. ctypes lets go of the GIL for each call into it."""
+    paths = [path for suffix in EXTENSION_SUFFIXES if (path := _FOLDER / f"_{variant}{suffix}").exists()]
+    if not paths:
+        return None
+    library = ctypes.CDLL(str(paths[0]))
+    address, integer = ctypes.c_void_p, ctypes.c_int64
+    for function, result, arguments in (
+        (library.headrace_replay, None, [address, address, integer]),
+        (library.headrace_pack, None, [address]),
+        (library.headrace_open_team, address, [integer]),
+        (library.headrace_close_team, None, [address]),
+        (library.headrace_supported_variants, integer, []),
+    ):
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+def usable_variants() -> list[str]:
+    """Those that were built and that this CPU runs, slowest first."""
+    portable = load("portable")
+    supported = VARIANTS[: portable.headrace_supported_variants()] if portable else ()
+    return [variant for variant in supported if load(variant)]
