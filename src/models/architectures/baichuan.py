@@ -1,0 +1,35 @@
+"""Baichuan2: Llama with a packed projection and a normalized head. The 13B model has ALiBi, not rotary."""
+
+from ...kernels.ops import Buffer
+from ..builder import Builder
+from ..positions import alibi_slopes
+from . import llama
+from .family import Family, attention_layers, full_rotary
+
+_FIRST_VERSION_VOCABULARY = 64000  # Baichuan 1 differs only in its plain head
+
+# The checkpoint builds chats in code, from the two token ids that generation_config.json names.
+CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "{% if message.role == 'assistant' %}{{ assistant_token }}"
+    "{% elif message.role != 'system' %}{{ user_token }}{% endif %}"
+    "{{ message.content }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ assistant_token }}{% endif %}"
+)
+ROLE_TOKENS = {"user_token": 195, "assistant_token": 196}
+
+
+def record(model: Builder) -> None:
+    # The two sizes ship different code, and no field says which. Only the rotary one's config has a table length.
+    rotary = model.width == 4096 or (model.width != 5120 and model.config.get("max_position_embeddings"))
+    angles, slopes = (full_rotary(model), None) if rotary else (None, alibi_slopes(model.heads))
+
+    def attend(x: Buffer, layer: int, at: str) -> None:
+        model.attention(x, layer, *attention_layers(model, at, fused="W_pack"), angles, slopes=slopes)
+
+    model.embed("model.embed_tokens")
+    llama.decoder(model, attend, llama.gated_mlp(model))
+    model.head("model.norm", unit_rows=model.vocabulary != _FIRST_VERSION_VOCABULARY)
+
+
+BAICHUAN = Family(record, {"vocab_size": 125696, "rms_norm_eps": 1e-6, "model_max_length": 4096})

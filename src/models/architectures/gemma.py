@@ -1,0 +1,71 @@
+"""Gemma 1, 2 and the text model of 3. The later two also normalize each block's output."""
+
+from functools import partial
+
+from ...kernels.ops import Buffer
+from ..builder import Builder
+from ..config import ModelConfig
+from ..positions import rotary_settings
+from . import llama
+from .family import Family, attention_layers, defaults, full_rotary, mlp_layers, windows
+
+
+def record_first(model: Builder) -> None:
+    model.norm_offset = 1.0
+    if model.config.get("hidden_act") == "gelu":  # the first releases' configs say this, and mean the other
+        model.config.fields["hidden_act"] = "gelu_pytorch_tanh"
+    llama.record(model, scale=model.width**0.5)
+
+
+def _local_and_global_rotary(model: Builder) -> tuple[Buffer, Buffer]:
+    config, by_kind = model.config, model.config.section("rope_parameters")
+    local = {"rope_theta": config.get("rope_local_base_freq", 10_000), "rope_scaling": None}
+    local_angles, global_angles = (
+        model.rotary(rotary_settings(ModelConfig(config.model, config.fields | own | {"rope_parameters": by_kind.get(kind)})))
+        for kind, own in (("sliding_attention", local), ("full_attention", {}))
+    )
+    return local_angles, global_angles
+
+
+def record(model: Builder, version: int) -> None:
+    config, model.norm_offset = model.config, 1.0
+    period = 2 if version == 2 else config.count("sliding_window_pattern", 6)
+    window = windows(model, lambda layer: (layer + 1) % period != 0)
+    local_angles, global_angles = (full_rotary(model),) * 2 if version == 2 else _local_and_global_rotary(model)
+    bias, scale = bool(config.get("attention_bias")), config.number("query_pre_attn_scalar") ** -0.5
+    if version == 3:
+        config.expect("attn_logit_softcapping")
+
+    model.embed("model.embed_tokens", model.width**0.5)
+    for layer in range(model.layers):
+        at = f"model.layers.{layer}"
+        model.attention(
+            model.norm(f"{at}.input_layernorm"),
+            layer,
+            *attention_layers(model, f"{at}.self_attn", bias, bias),
+            local_angles if window[layer] else global_angles,
+            window[layer],
+            scale,
+            config.number("attn_logit_softcapping", 0),
+            head_norms=(f"{at}.self_attn.q_norm", f"{at}.self_attn.k_norm") if version == 3 else (),
+        )
+        model.norm_output(f"{at}.post_attention_layernorm")
+        x = model.norm(f"{at}.pre_feedforward_layernorm")
+        model.mlp(x, *mlp_layers(model, f"{at}.mlp"), model.activation("hidden_activation"))
+        model.norm_output(f"{at}.post_feedforward_layernorm")
+    model.head("model.norm", config.number("final_logit_softcapping", 0))
+
+
+_ALL = {"head_dim": 256, "tie_word_embeddings": True}
+_ALL_GELU = _ALL | {"hidden_act": "gelu_pytorch_tanh", "hidden_activation": "gelu_pytorch_tanh"}
+_LATER = _ALL_GELU | {"num_key_value_heads": 4, "query_pre_attn_scalar": 256, "sliding_window": 4096}
+_CAPS = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
+GEMMA = Family(record_first, defaults(256000, 3072, 24576, 28, 16, context=8192, num_key_value_heads=16) | _ALL_GELU)
+GEMMA2 = Family(
+    partial(record, version=2), defaults(256000, 2304, 9216, 26, 8, context=8192) | _LATER | _CAPS, overflows_float16=True
+)
+GEMMA3 = Family(
+    partial(record, version=3),
+    defaults(262208, 2304, 9216, 26, 8, context=131072, rope_theta=1e6) | _LATER,
+    overflows_float16=True,
+)

@@ -1,0 +1,33 @@
+"""Phi-3: Llama with fused projections, and rotary factors for short and long contexts."""
+
+from ...kernels.ops import Buffer
+from ..builder import Builder
+from ..formats import Projection
+from ..matrices import split, whole
+from ..positions import rotary_settings
+from . import llama
+from .family import Family, attention_layers, defaults
+
+
+def record(model: Builder) -> None:
+    size, window = model.config.count("intermediate_size"), model.config.count("sliding_window", 0)
+    settings = rotary_settings(model.config)
+    if settings.get("rope_type") in ("su", "yarn"):  # earlier names for the same thing
+        settings.fields["rope_type"] = "longrope"
+    angles = model.rotary(settings)
+
+    def attend(x: Buffer, layer: int, at: str) -> None:
+        model.attention(x, layer, *attention_layers(model, at, fused="qkv_proj"), angles, window)
+
+    def mix(x: Buffer, layer: int, at: str) -> None:
+        up = split(Projection(f"{at}.mlp.gate_up_proj", 2 * size, model.width), size, size)
+        model.mlp(x, up, whole(Projection(f"{at}.mlp.down_proj", model.width, size)), model.activation("hidden_act"))
+
+    model.embed("model.embed_tokens")
+    llama.decoder(model, attend, mix)
+    model.head("model.norm")
+
+
+PHI3 = Family(
+    record, defaults(32064, 3072, 8192, 32, 32, context=4096, rms_norm_eps=1e-5, original_max_position_embeddings=4096)
+)

@@ -1,0 +1,115 @@
+"""A model as its files describe it, before and after its weights are fetched."""
+
+import contextlib
+import math
+import re
+from typing import Any
+
+import torch
+
+from ..errors import ModelError
+from ..kernels.ops import Recording
+from .architectures import FAMILIES
+from .builder import Builder, Shard
+from .checkpoint import DTYPES, StoredTensor, open_checkpoint
+from .config import ModelConfig
+from .files import ModelFiles, read_json
+from .formats import Formats
+from .matrices import Matrices
+
+FLOAT_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_BITS = {None: 0, "int8": 8, "int4": 4}
+# What other families, forks and training tools use to change the arithmetic, and the values that don't.
+_UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
+    "add_cross_attention": (False,),
+    "attention_chunk_size": (),
+    "attention_multiplier": (),
+    "clip_qkv": (),
+    "embedding_multiplier": (1,),
+    "is_causal": (True,),
+    "is_encoder_decoder": (False,),
+    "logit_scale": (1,),
+    "logits_scaling": (1,),
+    "per_layer_config": ({},),
+    "residual_multiplier": (1,),
+    "rope_interleaved": (False,),
+    "use_bidirectional_attention": (False,),
+    "dual_chunk_attention_config": ({},),
+}
+# Tensors that older libraries saved and that no forward pass needs, or that only quantize activations.
+_SPARE = re.compile(r"(inv_freq|\.attn\.(masked_)?bias|_shape|\.(input|output|k|v|q|kv)_(scale\w*|zero_point))$")
+
+
+class ModelSource:
+    def __init__(self, model: str, revision: str | None = None, progress: bool = False) -> None:
+        self.files = ModelFiles(model, revision, progress)
+        fields = read_json(self.files.require("config.json"))
+        self._multimodal = fields.get("model_type") == "gemma3"
+        if self._multimodal:
+            fields |= {**ModelConfig(model, fields).section("text_config").fields, "model_type": "gemma3_text"}
+        if "quantization_config" not in fields and self.files.find("quantize_config.json", download=False):
+            fields["quantization_config"] = {"quant_method": "gptq", **self.files.json("quantize_config.json")}
+        self.model_type = str(fields.get("model_type"))
+        self.family = FAMILIES.get(self.model_type)
+        if self.family:
+            aliases = {usual: fields[own] for own, usual in self.family.aliases.items() if own in fields}
+            fields = self.family.defaults | aliases | fields
+        self.config = ModelConfig(model, fields)
+        self.tensors: dict[str, StoredTensor] = {}
+        self.open_weights(download=False)
+
+    def open_weights(self, download: bool) -> None:
+        if not self.tensors:
+            self.tensors = open_checkpoint(self.files, download)
+            if self._multimodal:
+                self.tensors = _text_model(self.tensors)
+
+    @property
+    def max_context(self) -> int:
+        return self.config.count("max_position_embeddings", self.config.get("model_max_length"))
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        """That of the largest float tensor."""
+        sizes = [(math.prod(tensor.shape), tensor.dtype) for tensor in self.tensors.values()]
+        declared = FLOAT_DTYPES.get(str(self.config.get("dtype", self.config.get("torch_dtype"))))
+        if not sizes and not declared and not self.files.folder:
+            sizes = self._sizes_on_hub()
+        floats = [(size, dtype) for size, dtype in sizes if dtype in FLOAT_DTYPES.values()]
+        return max(floats, key=lambda entry: entry[0])[1] if floats else declared or torch.float32
+
+    def _sizes_on_hub(self) -> list[tuple[int, torch.dtype]]:
+        from huggingface_hub import get_safetensors_metadata
+
+        with contextlib.suppress(Exception):  # offline, or not safetensors
+            counts = get_safetensors_metadata(self.files.name, revision=self.files.revision).parameter_count
+            return [(count, DTYPES[name]) for name, count in counts.items()]
+        return []
+
+    def record(self, dtype: torch.dtype, quantization: str | None, context: int, shard: Shard) -> Recording:
+        assert self.family
+        for name, harmless in _UNIMPLEMENTED.items():
+            self.config.expect(name, *harmless)
+        formats = Formats(self.config, self.tensors)
+        builder = Builder(self.config, Matrices(formats, dtype, _BITS[quantization]), shard, context)
+        self.family.record(builder)
+        for name in sorted(self.tensors.keys() - formats.used):
+            layer = re.search(r"\b(?:layers|h)\.(\d+)\.", name)
+            if layer and int(layer[1]) < builder.layers and not self._is_spare(name):
+                raise ModelError(
+                    f"{name} in {self.tensors[name].path} has no place in the {self.model_type} model that "
+                    "config.json describes. Check that both come from the same model."
+                )
+        return builder.recording
+
+    def _is_spare(self, name: str) -> bool:
+        # AutoGPTQ writes a bias of zeros for every layer.
+        return bool(_SPARE.search(name)) or (name.endswith(".bias") and not self.tensors[name].read().any())
+
+
+def _text_model(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    return {
+        name.replace("language_model.", ""): tensor
+        for name, tensor in tensors.items()
+        if "language_model." in name or name.startswith("lm_head")
+    }
