@@ -93,6 +93,9 @@ class Backend(ABC):
     def sample(self, draws: Draws) -> Callable[[], Sampled]:
         """Draws from the last forward pass's logits. Returns the wait for the result."""
 
+    def reset(self) -> None:  # noqa: B027
+        """After a failed step: drops or waits out whatever is left of it."""
+
     def flush(self) -> None:  # noqa: B027
         """Starts whatever was put off in order to run it in one call."""
 

@@ -155,7 +155,10 @@ class NativeBackend(Backend):
         if self._pending:
             address, words = self._pending.buffer_info()
             self._library.headrace_replay(self._step.address, address, words // 2)
-            del self._pending[:], self._pending_records[:]
+            self.reset()
+
+    def reset(self) -> None:
+        del self._pending[:], self._pending_records[:]
 
     def copy_blocks(self, pairs: list[tuple[int, int]]) -> None:
         self._defer("copy_blocks", array("i", [len(pairs), *itertools.chain(*pairs)]))

@@ -1,0 +1,58 @@
+"""Continuous batching for language models, embedded in your async Python application."""
+
+from .config import EngineConfig
+from .errors import (
+    ContextTooLong,
+    EngineClosed,
+    EngineOverloaded,
+    HeadraceError,
+    InsufficientMemory,
+    InvalidConfig,
+    InvalidRequest,
+    ModelError,
+    RequestFailed,
+    RequestTimeout,
+)
+from .memory_plan import MemoryPlan
+from .params import Request, SamplingParams
+from .results import BatchSummary, Completion, Score, Stats, Timings, Token, ToolCall, Usage
+from .sdk.blocking import Engine
+from .sdk.bulk import CompletionStream
+from .sdk.engine import AsyncEngine, plan
+from .sdk.integrations import openai_client, prometheus_collector
+from .sdk.integrations.ray_data import RayGenerator
+from .sdk.stream import TokenStream
+
+__version__ = "0.1.0"
+__all__ = [
+    "AsyncEngine",
+    "BatchSummary",
+    "Completion",
+    "CompletionStream",
+    "ContextTooLong",
+    "Engine",
+    "EngineClosed",
+    "EngineConfig",
+    "EngineOverloaded",
+    "HeadraceError",
+    "InsufficientMemory",
+    "InvalidConfig",
+    "InvalidRequest",
+    "MemoryPlan",
+    "ModelError",
+    "RayGenerator",
+    "Request",
+    "RequestFailed",
+    "RequestTimeout",
+    "SamplingParams",
+    "Score",
+    "Stats",
+    "Timings",
+    "Token",
+    "TokenStream",
+    "ToolCall",
+    "Usage",
+    "openai_client",
+    "plan",
+    "prometheus_collector",
+]

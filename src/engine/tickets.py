@@ -1,0 +1,167 @@
+"""How callers on any thread or event loop follow their requests, and the limit on how many may queue."""
+
+import heapq
+import itertools
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from datetime import datetime
+from typing import Any, Protocol
+
+from ..errors import EngineClosed, EngineOverloaded, caused_by
+from ..params import Request, SamplingParams
+from ..results import Completion, Timings, Token
+from .scheduler import PRIORITY_STEPS
+
+
+class Waiter(Protocol):
+    # Runs a function where the waiter waits. It is equal for all waiters of one event loop.
+    call_soon: Callable[..., Any]
+
+    def wake(self) -> None: ...
+
+
+class Signal:
+    """Callers put a waiter here before they sleep, so that nobody is woken who is not waiting."""
+
+    def __init__(self) -> None:
+        self.waiters: set[Waiter] = set()
+        self.deserted = False  # its caller's event loop has closed
+
+
+def ring(signals: Iterable[Signal]) -> None:
+    """Wakes each event loop at most once, and never waits for it."""
+    loops: dict[Callable[..., Any], dict[Waiter, Signal]] = {}
+    for signal in signals:
+        try:
+            while signal.waiters:
+                waiter = signal.waiters.pop()
+                loops.setdefault(waiter.call_soon, {})[waiter] = signal
+        except KeyError:  # the last one left by itself
+            pass
+    for call_soon, waiters in loops.items():
+        try:
+            call_soon(_wake, list(waiters))
+        except RuntimeError:
+            for signal in waiters.values():
+                signal.deserted = True
+
+
+def _wake(waiters: list[Waiter]) -> None:
+    for waiter in waiters:
+        waiter.wake()
+
+
+class Ticket:
+    """One request, from the call to its completion. The engine writes it, and the caller reads it."""
+
+    def __init__(self, request: Request, params: SamplingParams, signal: Signal, index: int | None = None) -> None:
+        self.request, self.params, self.signal, self.index = request, params, signal, index
+        self.prompt: str | list[Any] = ""  # a copy of the request's
+        self.size = 0  # its characters or token ids
+        self.now: datetime | None = None  # what templates see, if not the clock
+        self.place = 0  # among the tickets of its bulk call
+        self.created = time.monotonic()
+        self.arrival = 0  # in steps
+        self.accepted = False  # it is valid, and in the queue
+        self.awaits_acceptance = False
+        self.abandoned = False
+        self.tokens: deque[Token] | None = None  # if it is streamed
+        self.deliver: Callable[[Ticket], None] | None = None  # told when it ends
+        self.continuation: str | list[Any] | None = None  # to score after the prompt
+        self.score_from: int | None = None
+        self.greedy = True  # whether every scored token was the likeliest
+        self.completion: Completion | None = None
+
+    def outcome(self, **fields: Any) -> Completion:
+        fields.setdefault("timings", Timings(total=time.monotonic() - self.created))
+        return Completion(params=self.params, index=self.index, id=self.request.id, metadata=self.request.metadata, **fields)
+
+    def failure(self, error: Exception) -> Completion:
+        return self.outcome(finish_reason="error", error=error)
+
+
+class Register:
+    """Every open ticket. Any thread may call it, and each ticket is closed exactly once.
+
+    A ticket holds one of `max_queued` places until its first step. Those beyond enter by rank.
+    """
+
+    def __init__(self, max_queued: int, on_entry: Callable[[Ticket], None]) -> None:
+        self.finished = self.failed = self.cancelled = 0
+        self.emptied = Signal()
+        self.open: set[Ticket] = set()
+        self.queued: set[Ticket] = set()
+        self._max_queued, self._on_entry = max_queued, on_entry
+        self._outside: list[tuple[int, int, Ticket]] = []
+        self._serial = itertools.count()
+        self._refusal: tuple[str, BaseException | None] | None = None
+        self._lock = threading.Lock()
+
+    def add(self, ticket: Ticket, wait: bool) -> None:
+        with self._lock:
+            if self._refusal:
+                raise self.refusal()
+            if len(self.queued) >= self._max_queued and not wait:
+                raise EngineOverloaded(
+                    f"{self._max_queued:,} requests are already queued. Try again later, raise max_queued, or use "
+                    'when_full="wait".'
+                )
+            self.open.add(ticket)
+            rank = ticket.arrival + (ticket.params.priority or 0) * PRIORITY_STEPS
+            heapq.heappush(self._outside, (rank, next(self._serial), ticket))
+            self._let_in()
+
+    def _let_in(self) -> None:
+        while self._outside and len(self.queued) < self._max_queued:
+            ticket = heapq.heappop(self._outside)[2]
+            if ticket in self.open:
+                self.queued.add(ticket)
+                self._on_entry(ticket)
+
+    def leave_queue(self, ticket: Ticket) -> None:
+        with self._lock:
+            self.queued.discard(ticket)
+            self._let_in()
+
+    def close(self, ticket: Ticket, completion: Completion) -> list[Signal]:
+        """Returns the signals to ring."""
+        with self._lock:
+            if ticket not in self.open:
+                return []
+            if not completion.error:
+                self.finished += 1
+            elif ticket.abandoned:
+                self.cancelled += 1
+            else:
+                self.failed += 1
+            self.queued.discard(ticket)
+            ticket.completion = completion
+            if ticket.deliver:
+                ticket.deliver(ticket)
+            self.open.remove(ticket)
+            self._let_in()
+            return [ticket.signal] if self.open else [ticket.signal, self.emptied]
+
+    def turn_away(self, ticket: Ticket, error: Exception) -> None:
+        """Fails a ticket that was never added."""
+        with self._lock:
+            self.open.add(ticket)
+        ring(self.close(ticket, ticket.failure(error)))
+
+    def refuse(self, reason: str, cause: BaseException | None = None) -> None:
+        """Takes no more."""
+        with self._lock:
+            if not (self._refusal and self._refusal[1]):
+                self._refusal = reason, cause
+
+    def refusal(self) -> EngineClosed:
+        reason, cause = self._refusal or ("The engine is closed.", None)
+        return caused_by(EngineClosed(reason), cause)
+
+    def fail_all(self) -> None:
+        with self._lock:
+            self._outside.clear()
+            tickets = list(self.open)
+        ring([signal for ticket in tickets for signal in self.close(ticket, ticket.failure(self.refusal()))])

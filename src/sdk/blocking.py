@@ -1,0 +1,130 @@
+"""The blocking twin. It runs the same coroutines with waits that block, so it needs no event loop."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
+
+from ..config import EngineConfig
+from ..memory_plan import MemoryPlan
+from ..params import Prompt, SamplingParams
+from ..results import BatchSummary, Completion, Score, Stats, Token
+from .engine import AsyncEngine
+from .service import EngineState
+from .stream import Item, Stream, TokenStream
+from .waiting import run_blocking
+
+_Self = TypeVar("_Self", bound="Engine")
+
+
+class BlockingStream(Generic[Item]):
+    """An iterator and a context manager. However it is left, its requests are freed."""
+
+    def __init__(self, stream: Stream[Item]) -> None:
+        self._stream = stream
+
+    @property
+    def completion(self) -> Completion | None:
+        """A stream of tokens has its whole result here, once it has ended."""
+        return self._stream.completion if isinstance(self._stream, TokenStream) else None
+
+    def __next__(self) -> Item:
+        try:
+            return run_blocking(self._stream.__anext__())
+        except StopAsyncIteration:
+            raise StopIteration from None
+
+    def __iter__(self) -> Iterator[Item]:
+        try:
+            yield from iter(self.__next__, None)
+        finally:
+            self._stream._leave()
+
+    def close(self) -> None:
+        run_blocking(self._stream.aclose())
+
+    def __enter__(self) -> "BlockingStream[Item]":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        run_blocking(self._stream.__aexit__(kind))
+
+
+class Engine:
+    """`AsyncEngine` for scripts, threads and notebooks. Its methods and options are the same."""
+
+    def __init__(self, model: str | os.PathLike[str], config: EngineConfig | None = None, **options: Any) -> None:
+        self._engine = AsyncEngine(model, config, **options)
+        self._engine._blocking = True
+        self.model, self.config = self._engine.model, self._engine.config
+
+    def __repr__(self) -> str:
+        return f"<Engine {self.model!r}, {self.state}>"
+
+    @property
+    def state(self) -> EngineState:
+        return self._engine.state
+
+    @property
+    def plan(self) -> MemoryPlan:
+        return self._engine.plan
+
+    def stats(self) -> Stats:
+        return self._engine.stats()
+
+    def start(self) -> None:
+        run_blocking(self._engine.start())
+
+    def drain(self, timeout: float | None = None) -> None:
+        run_blocking(self._engine.drain(timeout))
+
+    def close(self) -> None:
+        run_blocking(self._engine.aclose())
+
+    def __enter__(self: _Self) -> _Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def generate(self, prompt: Prompt, params: SamplingParams | None = None, **options: Any) -> Completion:
+        return run_blocking(self._engine.generate(prompt, params, **options))
+
+    def stream(self, prompt: Prompt, params: SamplingParams | None = None, **options: Any) -> BlockingStream[Token]:
+        return BlockingStream(self._engine.stream(prompt, params, **options))
+
+    def submit(self, prompt: Prompt, params: SamplingParams | None = None, **options: Any) -> BlockingStream[Token]:
+        return BlockingStream(run_blocking(self._engine.submit(prompt, params, **options)))
+
+    def map(self, prompts: Iterable[Prompt], params: SamplingParams | None = None, **options: Any) -> BlockingStream[Completion]:
+        return BlockingStream(self._engine.map(prompts, params, **options))
+
+    def generate_many(self, prompts: Iterable[Prompt], params: SamplingParams | None = None, **options: Any) -> list[Completion]:
+        return run_blocking(self._engine.generate_many(prompts, params, **options))
+
+    def sample(self, prompt: Prompt, n: int, params: SamplingParams | None = None, **options: Any) -> list[Completion]:
+        return run_blocking(self._engine.sample(prompt, n, params, **options))
+
+    def score(
+        self,
+        prompt: Prompt,
+        continuations: Iterable[str | Sequence[int]],
+        params: SamplingParams | None = None,
+        **options: Any,
+    ) -> list[Score]:
+        return run_blocking(self._engine.score(prompt, continuations, params, **options))
+
+    def tokenize(self, prompt: Prompt, params: SamplingParams | None = None, **options: Any) -> list[int]:
+        return run_blocking(self._engine.tokenize(prompt, params, **options))
+
+    def detokenize(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
+        return run_blocking(self._engine.detokenize(ids, skip_special_tokens=skip_special_tokens))
+
+    def run_batch(
+        self,
+        input: str | os.PathLike[str],
+        output: str | os.PathLike[str],
+        params: SamplingParams | None = None,
+        **options: Any,
+    ) -> BatchSummary:
+        return run_blocking(self._engine.run_batch(input, output, params, **options))
