@@ -25,13 +25,14 @@ class Choice:
     quantization: str | None
     context: int  # the longest asked for, before memory has a say. It fixes the rotary factors.
     warning: str | None
+    trust_remote_code: bool
 
     def make(self, source: ModelSource, shard: Shard) -> Backend:
         numerics = replace(self.numerics, device=hardware.rank_devices(self.numerics.device, shard.ranks)[shard.rank])
         if self.backend == "transformers":
             from ..models.fallback import TransformersBackend
 
-            return TransformersBackend(source, numerics)
+            return TransformersBackend(source, numerics, self.trust_remote_code)
         recording = source.record(numerics.dtype, self.quantization, self.context, shard)
         if self.backend == "triton":
             from ..kernels.triton.backend import TritonBackend
@@ -49,7 +50,7 @@ def choose(source: ModelSource, config: EngineConfig) -> Choice:
         variant = config.cpu_variant or usable[-1]
         if variant not in usable:
             raise InvalidConfig(f'cpu_variant="{variant}" does not run here. This CPU runs {", ".join(usable)}.')
-    context = source.max_context
+    context = _longest_context(source, config)
     if config.max_context and config.max_context > context:
         raise InvalidConfig(
             f"max_context={config.max_context:,} is longer than the {context:,} tokens that {source.files.name} "
@@ -58,7 +59,16 @@ def choose(source: ModelSource, config: EngineConfig) -> Choice:
     threads = max(1, (config.threads or hardware.usable_cores()) // config.tensor_parallel)
     dtype = _dtype(source, config, device, backend)
     numerics = Numerics(device, dtype, config.kv_dtype == "int8", config.deterministic, variant, threads)
-    return Choice(backend, numerics, config.quantization, config.max_context or context, warning)
+    return Choice(backend, numerics, config.quantization, config.max_context or context, warning, config.trust_remote_code)
+
+
+def _longest_context(source: ModelSource, config: EngineConfig) -> int:
+    if source.family:
+        return source.config.count("max_position_embeddings", source.config.get("model_max_length"))
+    from ..models.fallback import read_config
+
+    text = read_config(source, config.trust_remote_code).get_text_config()
+    return getattr(text, "max_position_embeddings", None) or 2048
 
 
 def _backend(source: ModelSource, config: EngineConfig, device: torch.device) -> tuple[str, str | None]:
@@ -96,6 +106,8 @@ def _dtype(source: ModelSource, config: EngineConfig, device: torch.device, back
     if config.dtype:
         return FLOAT_DTYPES[config.dtype]
     dtype = source.stored_dtype
+    if backend == "triton" and device.type == "cpu":
+        return torch.float32  # the interpreter's bfloat16 is not sound
     if dtype == torch.float32 and config.quantization:
         dtype = torch.bfloat16
     # The native kernels' activations are scaled, so they never overflow.

@@ -229,7 +229,7 @@ class StepLoop:
             raise error  # from the scheduler itself
         self._flights.clear()
         self.scheduler.abandon(plans)
-        self._prove_runner(error)
+        self.runner.check(error)
         jobs = dict.fromkeys(share.sequence for plan in plans for share in plan.shares)
         tokens = max(plan.tokens for plan in plans)
         if is_out_of_memory(error) and tokens > 1:
@@ -240,14 +240,6 @@ class StepLoop:
             self._suspects = [job for job in reversed(jobs) if isinstance(job, Job)]
         elif (culprit := self._suspects.pop()).state is not State.ENDED:
             self._end(culprit, _failed(error), poisoned=True)
-
-    def _prove_runner(self, error: Exception) -> None:
-        self.runner.check()
-        for patience in (0.01, 0.1, 0.5, 0):
-            with contextlib.suppress(Exception):
-                return self.runner.probe()
-            time.sleep(patience)
-        raise error
 
     def _set_budget(self, tokens: int) -> None:
         self.scheduler.max_tokens = min(tokens, self._full_budget)

@@ -1,5 +1,6 @@
 """Runs steps on a back end. It alone holds tensors."""
 
+import contextlib
 import time
 from array import array
 from collections.abc import Callable
@@ -90,10 +91,19 @@ class Runner:
         self.sample(handle, draws)
         self.collect(handle)
 
-    def check(self) -> None:
-        """Raises if the engine can't go on."""
+    def check(self, error: Exception) -> None:
+        """After a step failed with `error`: raises if the engine can't go on."""
+        for patience in (0.01, 0.1, 0.5, 0):
+            with contextlib.suppress(Exception):
+                return self.probe()
+            time.sleep(patience)
+        raise error
 
     def close(self) -> None:
         if self._swap:
             self._swap.close()
+        device = self.backend.device
         self.backend.close()
+        if device.type != "cpu":
+            with contextlib.suppress(RuntimeError):  # a device that has failed stays failed
+                torch.get_device_module(device).empty_cache()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.memory import map_pages, view_of
+from ..kernels.memory import host_buffer, map_pages, view_of
 from ..sizes import MiB
 from .sequence import Work
 
@@ -45,10 +45,7 @@ class PinnedStore(MemoryStore):
     """For a cache on an accelerator. Copies are only started, on the current stream."""
 
     def _allocate(self, size: int) -> Tensor:
-        try:
-            return torch.empty(size, dtype=torch.uint8, pin_memory=True)
-        except RuntimeError:  # WSL2 and some containers pin little or nothing
-            return torch.empty(size, dtype=torch.uint8)
+        return host_buffer(size, pinned=True)
 
     def write(self, slot: int, block: Tensor) -> None:
         self._slot(slot).copy_(block, non_blocking=True)

@@ -27,6 +27,14 @@ def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> T
     return pages[:size].view(dtype).view(shape)
 
 
+def host_buffer(size: int, pinned: bool) -> Tensor:
+    """Bytes for a device to copy, pinned where the system allows it: WSL2 and some containers don't."""
+    if pinned:
+        with contextlib.suppress(RuntimeError):
+            return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+    return torch.empty(size, dtype=torch.uint8)
+
+
 def view_of(tensor: Tensor) -> memoryview:
     """A host tensor's memory. Unlike a torch call, using it never lets go of the GIL."""
     return tensor.numpy().data

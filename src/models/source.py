@@ -65,10 +65,6 @@ class ModelSource:
                 self.tensors = _text_model(self.tensors)
 
     @property
-    def max_context(self) -> int:
-        return self.config.count("max_position_embeddings", self.config.get("model_max_length"))
-
-    @property
     def stored_dtype(self) -> torch.dtype:
         """That of the largest float tensor."""
         sizes = [(math.prod(tensor.shape), tensor.dtype) for tensor in self.tensors.values()]

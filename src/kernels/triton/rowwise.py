@@ -1,0 +1,129 @@
+"""Kernels that treat each token by itself. A program takes ROWS of them, and skips those past the step's count."""
+
+import triton
+import triton.language as tl
+
+from ..step import BLOCK_TOKENS
+from .matmul import weight_tile
+
+BLOCK = tl.constexpr(BLOCK_TOKENS)
+
+
+@triton.jit
+def own_rows(counts: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    return rows.to(tl.int64), rows < tl.load(counts)
+
+
+@triton.jit
+def embed(
+    out: tl.tensor, values: tl.tensor, scales: tl.tensor, zeros: tl.tensor, ids: tl.tensor, last_sampled: tl.tensor,
+    counts: tl.tensor, scale: float,
+    WIDTH: tl.constexpr, DEPTH: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, ADD: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    rows, live = own_rows(counts, ROWS)
+    wanted = tl.load(ids + rows, mask=live, other=0)
+    wanted = tl.maximum(tl.where(wanted < 0, tl.load(last_sampled - 1 - wanted, mask=wanted < 0, other=0), wanted), 0)
+    first = tl.program_id(1) * TILE
+    tile = weight_tile(values, scales, zeros, wanted.to(tl.int64), first, DEPTH, BITS, GROUP, ROWS, TILE)
+    tile = tile.to(tl.float32) * scale
+    columns = first + tl.arange(0, TILE)[None, :]
+    at, inside = out + rows[:, None] * WIDTH + columns, live[:, None] & (columns < WIDTH)
+    if ADD:
+        tile += tl.load(at, mask=inside, other=0)
+        tl.debug_barrier()
+    tl.store(at, tile, mask=inside)
+
+
+@triton.jit
+def norm(
+    out: tl.tensor, x: tl.tensor, delta: tl.tensor, weight: tl.tensor, bias: tl.tensor, sources: tl.tensor,
+    counts: tl.tensor, eps: float, WIDTH: tl.constexpr, CENTERED: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """A whole row is one tile, and so one fixed tree of sums. With `sources`, out takes only those rows."""
+    rows, live = own_rows(counts, ROWS)
+    columns = tl.arange(0, TILE)[None, :]
+    inside, read = live[:, None] & (columns < WIDTH), rows
+    if sources is not None:
+        read = tl.load(sources + rows, mask=live, other=0).to(tl.int64)
+    places = read[:, None] * WIDTH + columns
+    tile = tl.load(x + places, mask=inside, other=0).to(tl.float32)
+    if delta is not None:
+        tile += tl.load(delta + places, mask=inside, other=0)
+        if sources is None:
+            tl.debug_barrier()  # several threads may hold one element, and all must have read it
+            tl.store(x + places, tile, mask=inside)
+    if CENTERED:
+        tile = tl.where(inside, tile - tl.sum(tile, 1)[:, None] / WIDTH, 0)
+    tile = tile * tl.rsqrt(tl.sum(tile * tile, 1) / WIDTH + eps)[:, None]
+    tile *= tl.load(weight + columns, mask=columns < WIDTH, other=0)
+    if bias is not None:
+        tile += tl.load(bias + columns, mask=columns < WIDTH, other=0)
+    tl.store(out + rows[:, None] * WIDTH + columns, tile.to(out.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def angles(
+    out: tl.tensor, frequencies: tl.tensor, positions: tl.tensor, counts: tl.tensor, scale: float,
+    PAIRS: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    rows, live = own_rows(counts, ROWS)
+    pairs = tl.arange(0, TILE)[None, :]
+    position = tl.load(positions + rows, mask=live, other=0).to(tl.float32)
+    angle = position[:, None] * tl.load(frequencies + pairs, mask=pairs < PAIRS, other=0)
+    at, inside = out + rows[:, None] * (2 * PAIRS) + pairs, live[:, None] & (pairs < PAIRS)
+    tl.store(at, tl.cos(angle) * scale, mask=inside)
+    tl.store(at + PAIRS, tl.sin(angle) * scale, mask=inside)
+
+
+@triton.jit
+def write_cache(
+    qkv: tl.tensor, entries: tl.tensor, entry_scales: tl.tensor, angles: tl.tensor, query_norm: tl.tensor,
+    key_norm: tl.tensor, positions: tl.tensor, token_tables: tl.tensor, tables: tl.tensor, counts: tl.tensor, eps: float,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr, BLOCK_STRIDE: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """The grid is (tokens, every head of qkv). `entries` is one layer: [blocks, 2 * KV_HEADS, BLOCK, SIZE]."""
+    rows, live = own_rows(counts, ROWS)
+    head, elements = tl.program_id(1), tl.arange(0, TILE)[None, :]
+    start = qkv + (rows[:, None] * (HEADS + 2 * KV_HEADS) + head) * SIZE
+    inside = live[:, None] & (elements < SIZE)
+    tile = tl.load(start + elements, mask=inside, other=0).to(tl.float32)
+    if head < HEADS + KV_HEADS:
+        low, turned = elements < PAIRS, inside & (elements < 2 * PAIRS)
+        partners = tl.where(low, elements + PAIRS, elements - PAIRS)
+        partner = tl.load(start + partners, mask=turned, other=0).to(tl.float32)
+        if query_norm is not None:
+            weight = query_norm if head < HEADS else key_norm
+            inverse = tl.rsqrt(tl.sum(tile * tile, 1) / SIZE + eps)[:, None]
+            tile = tile * inverse * tl.load(weight + elements, mask=elements < SIZE, other=0)
+            partner = partner * inverse * tl.load(weight + partners, mask=elements < 2 * PAIRS, other=0)
+        if angles is not None:
+            at = angles + rows[:, None] * (2 * PAIRS) + tl.where(low, elements, partners)
+            sin = tl.load(at + PAIRS, mask=turned, other=0)
+            tile = tile * tl.load(at, mask=turned, other=1) + partner * tl.where(low, -sin, sin)
+    tl.debug_barrier()
+    if head < HEADS:
+        tl.store(start + elements, tile.to(qkv.dtype.element_ty), mask=inside)
+    else:
+        position = tl.load(positions + rows, mask=live, other=0)
+        table = tables + tl.load(token_tables + rows, mask=live, other=0)
+        block = tl.load(table + position // BLOCK, mask=live, other=0).to(tl.int64)
+        slot = (head - HEADS) * BLOCK + position % BLOCK
+        if entry_scales is not None:
+            # The sum keeps a NaN that the maximum would drop.
+            scale = tl.max(tl.abs(tile), 1) / 127 + tl.sum(tile * 0, 1)
+            tl.store(entry_scales + block * (BLOCK_STRIDE // 4) + slot, scale, mask=live)
+            tile = tl.floor(tile / tl.maximum(scale, 1e-30)[:, None] + 0.5)
+        places = (block * BLOCK_STRIDE + slot * SIZE)[:, None] + elements
+        tl.store(entries + places, tile.to(entries.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def copy_blocks(cache: tl.tensor, pairs: tl.tensor, WORDS: tl.constexpr, TILE: tl.constexpr) -> None:
+    source = tl.load(pairs + 2 * tl.program_id(0)).to(tl.int64)
+    destination = tl.load(pairs + 2 * tl.program_id(0) + 1).to(tl.int64)
+    words = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    inside = words < WORDS
+    tl.store(cache + destination * WORDS + words, tl.load(cache + source * WORDS + words, mask=inside), mask=inside)
