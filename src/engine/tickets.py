@@ -61,6 +61,7 @@ class Ticket:
         self.prompt: str | list[Any] = ""  # a copy of the request's
         self.size = 0  # its characters or token ids
         self.now: datetime | None = None  # what templates see, if not the clock
+        self.max_context: int | None = None  # if lower than the engine's
         self.place = 0  # among the tickets of its bulk call
         self.created = time.monotonic()
         self.arrival = 0  # in steps

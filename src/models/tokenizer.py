@@ -86,6 +86,10 @@ class Tokenizer:
         text: str = self.fast.decode(ids, skip_special_tokens=skip_special_tokens)
         return text
 
+    def spell(self, token: int) -> str:
+        """A token as it reads in the middle of a text."""
+        return self.decode([*self.ordinary, token], False)[len(self.decode(self.ordinary, False)) :]
+
     @cached_property
     def _control_pattern(self) -> re.Pattern[str]:
         return re.compile("|".join(map(re.escape, sorted(self._controls, key=len, reverse=True))) or "(?!)")

@@ -30,8 +30,11 @@ _BURST_SECONDS = 0.001  # of reading prompts, before results and other tasks get
 class Feed:
     """The requests of one bulk call. It does not hold its stream, so that dropping the stream can end it."""
 
-    def __init__(self, engine: "AsyncEngine", params: SamplingParams, window: int | None) -> None:
-        self.engine, self.window = engine, window
+    def __init__(
+        self, engine: "AsyncEngine", params: SamplingParams, window: int | None, amend: Callable[[Ticket], None] | None = None
+    ) -> None:
+        """`amend` may change each ticket before it is submitted, or raise InvalidRequest."""
+        self.engine, self.window, self._amend = engine, window, amend
         self._params = params if params.priority is not None else params.model_copy(update={"priority": BULK_PRIORITY})
         self.signal, self.room = Signal(), Signal()
         self.outstanding: dict[int, Ticket] = {}  # read and not yet taken, oldest first
@@ -39,8 +42,6 @@ class Feed:
         self.count = 0
         self.exhausted = self.stopped = False
         self.error: BaseException | None = None  # raised once all that was taken in is delivered
-        # Lets a caller change each ticket before it is submitted. It may raise InvalidRequest.
-        self.amend: Callable[[Ticket], None] | None = None
 
     def has_room(self) -> bool:
         return not self.exhausted and len(self.outstanding) < (self.window or 0)
@@ -51,8 +52,8 @@ class Feed:
         ticket.deliver = self.finished.append
         try:
             ticket.params = merge(self._params, request.params)
-            if self.amend:
-                self.amend(ticket)
+            if self._amend:
+                self._amend(ticket)
             own_seed = merge(request.params).seed
             if self._params.seed is not None and own_seed is None:
                 ticket.params = ticket.params.model_copy(update={"seed": derive_seed(self._params.seed, ticket.index or 0)})
@@ -97,7 +98,7 @@ class CompletionStream(Stream[Completion]):
     _bar: ProgressBar | None = None
 
     def __init__(
-        self, feed: Feed, prompts: Iterable[Any] | AsyncIterable[Any], ordered: bool, on_error: str, progress: bool
+        self, feed: Feed, prompts: Iterable[Any] | AsyncIterable[Any], ordered: bool = False, on_error: str = "return", progress: bool = False
     ) -> None:
         self._feed, self._prompts, self._ordered, self._raises = feed, prompts, ordered, on_error == "raise"
         self._progress, self._started, self._logged = progress, False, False

@@ -1,6 +1,7 @@
 """Turns a prompt into the token ids that the engine runs."""
 
 import bisect
+import copy
 import operator
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -27,6 +28,13 @@ class Encoder:
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, max_context: int) -> None:
         self.tokenizer, self.vocabulary, self.max_context = tokenizer, vocabulary, max_context
         self._template = ChatTemplate(tokenizer)
+
+    def limited(self, max_context: int | None) -> "Encoder":
+        if max_context is None:
+            return self
+        encoder = copy.copy(self)
+        encoder.max_context = max_context
+        return encoder
 
     def encode(
         self, prompt: str | list[Any], params: SamplingParams, tools: list[dict[str, Any]], now: datetime, must_fit: bool

@@ -196,7 +196,6 @@ class AsyncEngine:
             raise InvalidRequest("score() takes a list of continuations. Put a single one in a list.")
         request, endings, tickets = as_request(prompt), list(continuations), list[Ticket]()
         fixed = {"max_tokens": 0, "min_tokens": 0, "prompt_logprobs": False}
-        feed = Feed(self, merge({"priority": 0}, request.params, params, options, fixed), None)
 
         def amend(ticket: Ticket) -> None:
             if not (ending := endings[len(tickets)]):
@@ -204,8 +203,9 @@ class AsyncEngine:
             ticket.continuation = snapshot(ending)[0]
             tickets.append(ticket)
 
-        feed.amend, scores = amend, list[Score]()
-        async for result in CompletionStream(feed, [Request(request.prompt)] * len(endings), True, "raise", False):
+        feed = Feed(self, merge({"priority": 0}, request.params, params, options, fixed), None, amend)
+        scores: list[Score] = []
+        async for result in CompletionStream(feed, [Request(request.prompt)] * len(endings), ordered=True, on_error="raise"):
             logprobs = [value for value in result.prompt_logprobs or () if value is not None]
             scores.append(Score(logprob=sum(logprobs), tokens=len(logprobs), is_greedy=tickets[len(scores)].greedy))
         return scores
@@ -236,7 +236,8 @@ class AsyncEngine:
         **options: Any,
     ) -> BatchSummary:
         """Answers a file of prompts. If it is interrupted, the same call finishes the job."""
-        from .batch.job import BatchJob, Source
+        from .batch.job import BatchJob
+        from .batch.rows import Source
 
         source = Source.of(input, format, column, chat, keep_columns)
         return await BatchJob(source, output, merge(params, options), retry_errors, progress).run(self)

@@ -1,11 +1,15 @@
 """Loads a model and assembles the engine around it. This is where torch is first imported."""
 
 import gc
+import hashlib
+import json
 import logging
 import queue
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+
+import torch
 
 from ..config import EngineConfig
 from ..engine.blocks import BlockPool, blocks_for
@@ -32,9 +36,29 @@ _IDLE_CACHE_TOKENS = 32768  # how much of a default cache on the host may hold p
 @dataclass
 class Loaded:
     plan: MemoryPlan
-    revision: str | None
+    source: ModelSource
     preparer: Preparer
     loop: StepLoop
+
+    @property
+    def revision(self) -> str | None:
+        return None if self.source.files.folder else self.source.files.revision
+
+    def fingerprints(self) -> dict[str, str]:
+        """Tell one model from another wherever its files lie. Stored batch jobs depend on these formulas."""
+        tokenizer, files = self.preparer.encoder.tokenizer, self.source.files
+        samples = {
+            name: tensor.read(slice(0, 1), slice(0, 256)).view(torch.uint8).numpy().tobytes().hex()
+            for name, tensor in self.source.tensors.items()
+            if all(tensor.shape)
+        }
+        parts = {
+            "weights": samples,
+            "settings": [files.json("config.json"), files.json("generation_config.json")],
+            "tokens": tokenizer.fast.get_vocab(),
+            "chat templates": tokenizer.templates,
+        }
+        return {name: hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest() for name, part in parts.items()}
 
 
 def explain(model: str, error: Exception) -> HeadraceError:
@@ -104,7 +128,7 @@ def load(
     scheduler = Scheduler(pool, blueprint.swap_slots, plan.max_running, limits.tokens, limits.logit_rows, config.prefix_cache)
     drafter = None if config.speculation == "off" else Drafter(cautious=config.speculation == "auto")
     loop = StepLoop(runner, scheduler, register, inbox, SwapPolicy(by_cost=config.preemption == "auto"), drafter)
-    return Loaded(plan, None if source.files.folder else source.files.revision, preparer, loop)
+    return Loaded(plan, source, preparer, loop)
 
 
 def _check_swap_dir(config: EngineConfig) -> None:

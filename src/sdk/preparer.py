@@ -52,7 +52,7 @@ class Preparer:
         return self.encoder.encode(prompt, params, tool_schemas(params), datetime.now(), must_fit=False).ids
 
     def prepare(self, ticket: Ticket) -> Job:
-        encoder, given, tools = self.encoder, ticket.params, tool_schemas(ticket.params)
+        encoder, given, tools = self.encoder.limited(ticket.max_context), ticket.params, tool_schemas(ticket.params)
         encoder.check_ids(list(given.logit_bias or ()), "logit_bias")
         encoder.check_ids(list(given.stop_token_ids), "stop_token_ids")
         functions, must_call = tool_choice(given, tools)

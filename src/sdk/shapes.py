@@ -45,10 +45,14 @@ def _answer(params: SamplingParams) -> tuple[str | None, Parser | None]:
         return "CHOICE\nCHOICE: " + " | ".join(map(_literal, params.choices)), str
     if params.schema is None:
         return None, None
+    schema, parse = json_schema(params.schema)
+    return _json_rule(schema), parse
+
+
+def json_schema(given: Any) -> tuple[dict[str, Any], Parser]:
     try:
-        given = json.loads(params.schema) if isinstance(params.schema, str) else params.schema
-        schema, parse = (map_strings(given, str), json.loads) if isinstance(given, Mapping) else _from_type(given)
-        return _json_rule(schema), parse
+        given = json.loads(given) if isinstance(given, str) else given
+        return (map_strings(given, str), json.loads) if isinstance(given, Mapping) else _from_type(given)
     except InvalidRequest:
         raise
     except Exception as error:

@@ -22,6 +22,8 @@ def load(variant: str) -> ctypes.CDLL | None:
         (library.headrace_pack, None, [address]),
         (library.headrace_open_team, address, [integer]),
         (library.headrace_close_team, None, [address]),
+        (library.headrace_read, None, [address, integer, integer]),
+        (library.headrace_multiply, integer, [integer, integer]),
         (library.headrace_supported_variants, integer, []),
     ):
         function.restype, function.argtypes = result, arguments

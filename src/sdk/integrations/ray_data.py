@@ -1,1 +1,46 @@
-class RayGenerator: ...
+"""A class for Ray Data's `map_batches`."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from ...errors import InvalidRequest
+from ...params import SamplingParams, merge
+from ..engine import AsyncEngine
+
+
+class RayGenerator:
+    """Keeps one engine in each actor. Its call is async, so the next batch is fed while the last one finishes.
+
+    It adds the columns `generated_text`, `finish_reason`, `prompt_tokens`, `completion_tokens` and `error`, which
+    is empty unless the row failed. Other keywords are the engine's options.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        params: SamplingParams | Mapping[str, Any] | None = None,
+        *,
+        column: str = "prompt",
+        chat: bool = False,
+        **options: Any,
+    ) -> None:
+        self._engine, self._params = AsyncEngine(model, **options), merge(params)
+        self._column, self._chat = column, chat
+
+    def _prompt(self, value: Any) -> Any:
+        return [{"role": "user", "content": value}] if self._chat and isinstance(value, str) else value
+
+    async def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        if self._column not in batch:
+            raise InvalidRequest(f"The data has no column {self._column!r}, only {', '.join(batch)}. Pass column=.")
+        await self._engine.start()
+        results = await self._engine.generate_many(map(self._prompt, batch[self._column]), self._params)
+        return {
+            **batch,
+            "generated_text": [result.text for result in results],
+            "finish_reason": [result.finish_reason for result in results],
+            "prompt_tokens": [result.usage.prompt_tokens for result in results],
+            "completion_tokens": [result.usage.completion_tokens for result in results],
+            "error": [str(result.error or "") for result in results],
+        }

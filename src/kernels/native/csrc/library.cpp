@@ -1,6 +1,7 @@
 // The C interface. This file is compiled once for each instruction set.
 #include "attention.h"
 #include "experts.h"
+#include "machine.h"
 #include "sampling.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -32,6 +33,11 @@ EXPORT void headrace_replay(const Step* step, const Call* calls, int64_t count) 
 EXPORT void headrace_pack(const Pack* op) { pack(*op); }
 EXPORT Team* headrace_open_team(int64_t threads) { return new Team(threads); }
 EXPORT void headrace_close_team(Team* team) { delete team; }
+EXPORT void headrace_read(const uint8_t* memory, int64_t bytes, int64_t threads) { read_memory(memory, bytes, threads); }
+
+EXPORT int64_t headrace_multiply(int64_t bits, int64_t threads) {
+    return (bits == 32 ? multiply_in_cache<Float32> : bits == 16 ? multiply_in_cache<Pairs16> : multiply_in_cache<Quads8>)(threads);
+}
 
 // How many of portable, avx2, avx512 and avx512_vnni this CPU and its system can run. Ask the portable one.
 EXPORT int64_t headrace_supported_variants() {

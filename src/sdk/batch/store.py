@@ -1,0 +1,143 @@
+"""A job's two files: OUTPUT, with a row a line, and OUTPUT.job, which says what job it belongs to.
+
+The job file is written before the first row, and its lock keeps out a second run. The rows themselves are the
+record of progress, so there is no moment at which the two could disagree.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from ...errors import InvalidConfig
+
+VERSION = 1
+_JOB_START, _ROW_START = b'{"headrace_job":', b'{"index":'
+_SYNC_SECONDS = 2
+# Some readers take these for line endings.
+_ESCAPES = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+
+
+def _line(content: dict[str, Any]) -> bytes:
+    return (json.dumps(content, ensure_ascii=False).translate(_ESCAPES) + "\n").encode(errors="backslashreplace")
+
+
+def _begins_like(data: bytes, start: bytes) -> bool:
+    return start.startswith(data[: len(start)].rstrip(b"\0"))  # a crash of the machine can leave zeros
+
+
+def _write(file: IO[bytes], data: bytes) -> None:
+    while data:
+        data = data[file.write(data) :]
+
+
+class Store:
+    def __init__(self, output: Path) -> None:
+        self.output, self.job_path = output, output.with_name(output.name + ".job")
+        self.errors = self.rows = 0
+        self._files = contextlib.ExitStack()
+        self._synced = time.monotonic()
+
+    def _has_rows(self) -> bool:
+        if self.output.exists() and not self.output.is_file():
+            raise InvalidConfig(f"{self.output} is not a file. Name a new file for the output.")
+        return self.output.exists() and self.output.stat().st_size > 0
+
+    def _not_ours(self, path: Path, detail: str = "") -> InvalidConfig:
+        return InvalidConfig(f"{path} exists and is not this job's{detail}. Move it away, or choose another output.")
+
+    def saved_job(self) -> dict[str, Any] | None:
+        """The job that the rows so far belong to. Without rows, any job may start here."""
+        data = self.job_path.read_bytes() if self.job_path.exists() else b""
+        if not _begins_like(data, _JOB_START):
+            raise self._not_ours(self.job_path)
+        if not self._has_rows():
+            return None
+        try:
+            job: dict[str, Any] = json.loads(data)
+        except ValueError:
+            raise self._not_ours(self.output, f": {self.job_path.name} is missing or damaged") from None
+        if job["headrace_job"] != VERSION:
+            raise InvalidConfig(f"{self.job_path} is in format {job['headrace_job']}, of a newer headrace. Upgrade it.")
+        return job
+
+    def lock(self) -> None:
+        self.saved_job()  # a refusal leaves no file behind
+        self.output.parent.mkdir(parents=True, exist_ok=True)
+        self._job_file = self._files.enter_context(self.job_path.open("ab", buffering=0))
+        try:
+            fcntl.flock(self._job_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InvalidConfig(f"Another run is already writing {self.output}. Wait for it, or stop it.") from None
+
+    def save_job(self, job: dict[str, Any]) -> None:
+        self._job_file.truncate(0)
+        _write(self._job_file, _line({"headrace_job": VERSION, **job}))
+        os.fsync(self._job_file.fileno())
+
+    def _saved_rows(self, count: int) -> Iterator[tuple[bytes, int, bool]]:
+        """Each whole row with its index, and whether it failed. A torn last row is cut off."""
+        with self.output.open("r+b") as file:
+            end = 0
+            for number, line in enumerate(file, 1):
+                if line.strip():
+                    try:
+                        row = json.loads(line)
+                        index, failed = range(count).index(row["index"]), row["error"] is not None
+                    except (ValueError, KeyError, TypeError):
+                        if line.endswith(b"\n") or not _begins_like(line, _ROW_START):
+                            raise self._not_ours(self.output, f": line {number} is not one of its rows") from None
+                        file.truncate(end)
+                        return
+                    yield line.rstrip() + b"\n", index, failed
+                end += len(line)
+                if not line.endswith(b"\n"):
+                    file.write(b"\n")
+
+    def open(self, count: int, retry_errors: bool) -> bytearray:
+        """Returns a flag for each input row that is done."""
+        done = bytearray(count)
+        for _, index, failed in self._saved_rows(count) if self._has_rows() else ():
+            done[index] = not (failed and retry_errors)
+            self.errors += failed
+        if retry_errors and self.errors:
+            self._drop_errors(count)
+        self.rows = done.count(1)
+        self._output = self._files.enter_context(self.output.open("ab", buffering=0))
+        return done
+
+    def _drop_errors(self, count: int) -> None:
+        real = self.output.resolve()
+        draft = real.with_name(real.name + ".job.rewrite")
+        try:
+            with draft.open("wb") as file:
+                os.fchmod(file.fileno(), real.stat().st_mode)
+                file.writelines(line for line, _, failed in self._saved_rows(count) if not failed)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(real)
+        finally:
+            draft.unlink(missing_ok=True)
+        self.errors = 0
+
+    def append(self, row: dict[str, Any]) -> None:
+        try:
+            _write(self._output, _line(row))
+        except OSError as error:
+            advice = f"{error.strerror}. {self.rows:,} rows are saved, and the same command will go on from them"
+            raise OSError(error.errno, advice, str(self.output)) from error
+        self.rows += 1
+        self.errors += row["error"] is not None
+        if time.monotonic() > self._synced + _SYNC_SECONDS:
+            self.sync()
+
+    def sync(self) -> None:
+        os.fsync(self._output.fileno())
+        self._synced = time.monotonic()
+
+    def close(self) -> None:
+        self._files.close()

@@ -1,0 +1,114 @@
+"""Reads a text file as people save it: in any usual encoding, with any line endings, as lines or as CSV."""
+
+import codecs
+import hashlib
+import json
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from ...errors import InvalidRequest
+from ..prompts import MAX_CHARACTERS
+
+_NOT_TEXT = {b"\x1f\x8b": "compressed", b"PK\x03\x04": "a workbook or a zip file", b"PAR1": "Parquet", b"\xd0\xcf": "a workbook"}
+
+
+class Line(NamedTuple):
+    number: int
+    text: str  # without its line ending
+    problem: str | None = None
+
+
+class Record(NamedTuple):
+    number: int  # of its first line
+    fields: list[str]
+    problem: str | None = None
+
+
+class TextFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if not path.is_file():
+            raise InvalidRequest(f"{path} is not a file. A job reads its input more than once, so it can't be a pipe.")
+        digest, decoder = hashlib.sha256(), codecs.getincrementaldecoder("utf-8")("ignore")
+        all_ascii = no_utf8 = True
+        with path.open("rb") as file:
+            start = file.peek(4)[:4]
+            while chunk := file.read(2**18):
+                digest.update(chunk)
+                all_ascii &= chunk.isascii()
+                no_utf8 &= decoder.decode(chunk).isascii()
+        for magic, kind in _NOT_TEXT.items():
+            if start.startswith(magic):
+                raise InvalidRequest(f"{path} is {kind}. Save it as JSON Lines, CSV or plain text.")
+        self.sha256, self.encoding = digest.hexdigest(), json.detect_encoding(start)
+        self._legacy = self.encoding == "utf-8" and no_utf8 and not all_ascii
+
+    def lines(self, may_be_legacy: bool = True) -> Iterator[Line]:
+        """Only \\n and \\r end a line. A file with accents and no UTF-8 is in the code page that Excel writes."""
+        encoding = "cp1252" if self._legacy and may_be_legacy else self.encoding
+        errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
+        with self.path.open(encoding=encoding, errors=errors) as file:
+            for number, text in enumerate(iter(lambda: file.readline(2 * MAX_CHARACTERS), ""), 1):
+                problem = None
+                while len(text) == 2 * MAX_CHARACTERS and not text.endswith("\n"):
+                    problem, text = f"is longer than {2 * MAX_CHARACTERS:,} characters", file.readline(2 * MAX_CHARACTERS)
+                try:
+                    text.encode()
+                except UnicodeEncodeError:
+                    problem = problem or "is not valid UTF-8"
+                # Files that were joined have a byte-order mark at each seam.
+                yield Line(number, "" if problem else text.removesuffix("\n").removeprefix("\ufeff"), problem)
+
+    def records(self, delimiter: str) -> Iterator[Record]:
+        """The csv module is not used because its limit on a field's size is one setting for the whole process."""
+        lines, put_back = self.lines(), deque[Line]()
+
+        def next_line() -> Line | None:
+            return put_back.popleft() if put_back else next(lines, None)
+
+        while first := next_line():
+            fields, taken = list[list[str]](), [first]
+            quoted, size = _split(first.text, delimiter, fields, False), 0
+            while quoted and size <= MAX_CHARACTERS and (line := next_line()):
+                taken.append(line)
+                size += len(line.text) + 1
+                quoted = _split(line.text, delimiter, fields, True)
+            if quoted is not False:
+                put_back.extendleft(reversed(taken[1:]))
+                yield Record(first.number, [], "has a quotation mark that is not closed")
+            else:
+                problem = next((line.problem for line in taken if line.problem), None)
+                yield Record(first.number, ["".join(parts) for parts in fields], problem)
+
+
+def _split(text: str, delimiter: str, fields: list[list[str]], continued: bool) -> bool | None:
+    """Adds a line to `fields`, and returns whether it ends inside quotes. None if it can't continue the last."""
+    at, quoted = 0, continued
+    if continued:
+        fields[-1].append("\n")
+    while True:
+        if not quoted:
+            fields.append([])
+            quoted = text.startswith('"', at)
+            at += quoted
+        start, was_quoted = at, quoted
+        while quoted:
+            close = text.find('"', at)
+            fields[-1].append(text[at:] if close < 0 else text[at:close])
+            if close < 0:
+                return True
+            quoted = text.startswith('"', close + 1)
+            fields[-1].append('"' * quoted)
+            at = close + 1 + quoted
+        end = text.find(delimiter, at)
+        rest = text[at:] if end < 0 else text[at:end]
+        if was_quoted and rest.strip():
+            if continued:
+                return None
+            fields[-1] = ['"', text[start:at]]  # it merely begins with a quotation
+        fields[-1].append(rest if rest.strip() or not was_quoted else "")
+        if end < 0:
+            return False
+        at, continued = end + 1, False
