@@ -16,7 +16,7 @@ from ..rowmajor import RowMajorBackend, Stack
 from ..step import Limits, StepLayout
 from ..weights import Vector
 from . import attention, experts, matmul, rowwise, sampling
-from .tiles import Target, attention_tiles, matmul_tiles, power_of_two, rows_at_once
+from .tiles import Target, attention_tiles, matmul_tiles, power_of_two, rows_at_once, sampling_tiles
 
 Call = Callable[[], object]
 
@@ -29,12 +29,12 @@ class Launch:
     constants: dict[str, Any]
 
     def __call__(self) -> None:
-        # With fusion off, the compiler never chooses where a multiply and an add are joined.
-        self.kernel[self.grid](*self.arguments, **self.constants, enable_fp_fusion=False)
+        self.kernel[self.grid](*self.arguments, **self.constants)
 
 
 def _launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> Launch:
-    return Launch(kernel, grid, arguments, constants)
+    # With fusion off, the compiler never chooses where a multiply and an add are joined.
+    return Launch(kernel, grid, arguments, constants | {"enable_fp_fusion": False})
 
 
 class Shapes:
@@ -181,6 +181,7 @@ class Launcher:
             self._tensor(op.out), self._tensor(op.qkv), *self._layer(op.layer), self._tensor(op.slopes), self._step("tables"),
             work, work[shapes.items_start :], *partial_results, float(op.scale), float(op.cap),
             **sizes, WINDOW=op.window, CAPPED=bool(op.cap), BLOCK_STRIDE=self.backend.entries.stride(0), **shapes.attention,
+            **self.target.registers(255),
         )  # fmt: skip
         yield _launch(
             attention.merge_splits, (min(programs, spans, 32), cache.kv_heads),
@@ -217,7 +218,7 @@ class Launcher:
         return _launch(
             sampling.sample, (rows,), tokens, logprobs, tokens[self.top_start :], logprobs[self.top_start :],
             self._tensor(logits), self.own["weights"], packed,
-            COUNT=logits.width, TILE=min(power_of_two(logits.width), 4096 * rows_at_once()), num_warps=16, num_stages=1,
+            COUNT=logits.width, **sampling_tiles(self.target, logits.width),
         )  # fmt: skip
 
 

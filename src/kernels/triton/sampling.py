@@ -119,7 +119,7 @@ def sample(
         tokens = first + tl.arange(0, TILE)
         values = tl.load(original + tokens, mask=tokens < COUNT, other=_LOWEST)
         peaks, broken = tl.maximum(peaks, values), tl.where(tl.abs(values) < float("inf"), broken, 1)
-        allowed = tl.load(bits + tokens // 32, mask=(tokens < COUNT) & (mask >= 0), other=-1) >> (tokens % 32) & 1
+        allowed = tl.load(bits + tokens // 32, mask=tokens < tl.where(mask >= 0, COUNT, 0), other=-1) >> (tokens % 32) & 1
         tl.store(row + tokens, tl.where(allowed > 0, values, float("-inf")), mask=tokens < COUNT)
     tl.debug_barrier()
     _adjust(row, draw, packed + tl.load(packed), 256)

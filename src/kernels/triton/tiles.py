@@ -12,13 +12,18 @@ from .matmul import INTERPRETED
 class Target:
     shared_bytes: int = 64 * 1024  # for one program
     warp_groups: bool = False  # its tensor cores take 64 rows at once, as sm_90's do
+    nvidia: bool = False
+
+    def registers(self, count: int) -> dict[str, int]:
+        """Left to itself, ptxas would spill a few registers to fit one more program on a multiprocessor."""
+        return {"maxnreg": count} if self.nvidia else {}
 
     @classmethod
     def of(cls, device: torch.device) -> "Target":
         if device.type != "cuda" or torch.version.hip:
             return cls()
         properties = torch.cuda.get_device_properties(device)
-        return cls(properties.shared_memory_per_block_optin, properties.major in (9, 10))
+        return cls(properties.shared_memory_per_block_optin, properties.major in (9, 10), nvidia=True)
 
 
 def power_of_two(size: int, least: int = 16) -> int:
@@ -57,3 +62,8 @@ def attention_tiles(head_size: int, group: int, item: int) -> dict[str, int]:
         return {"TILE_M": power_of_two(group), "TILE_N": 16, "TILE_D": tile_d, "num_warps": 8, "num_stages": 1}
     tile_m, tile_n, warps = {256: (16, 32, 8), 128: (32, 64, 4)}.get(tile_d, (64, 64, 4))
     return {"TILE_M": power_of_two(group, tile_m), "TILE_N": tile_n, "TILE_D": tile_d, "num_warps": warps, "num_stages": 3}
+
+
+def sampling_tiles(target: Target, vocabulary: int) -> dict[str, int]:
+    tile = min(power_of_two(vocabulary), 4096 * rows_at_once())
+    return {"TILE": tile, "num_warps": 16, "num_stages": 1, **target.registers(128)}

@@ -1,0 +1,28 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are first imported
+
+from headrace import AsyncEngine
+from tests import checkpoints
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A random two-layer Llama with a chat template."""
+    return checkpoints.save_random("llama", tmp_path_factory.mktemp("tiny"), max_position_embeddings=8192)
+
+
+@pytest.fixture
+async def engine(tiny):
+    async with AsyncEngine(tiny, device="cpu") as started:
+        yield started
+
+
+@pytest.fixture
+async def smol():
+    async with AsyncEngine(checkpoints.SMOL) as started:
+        yield started

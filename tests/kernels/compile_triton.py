@@ -1,0 +1,119 @@
+"""Compiles, without a GPU, every launch that real models would make, and checks what comes out.
+
+    python -m tests.kernels.compile_triton [80 86 89 90]
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
+from triton.compiler import ASTSource
+
+from headrace.kernels.backend import Numerics
+from headrace.kernels.rowmajor import RowMajorBackend
+from headrace.kernels.step import Limits
+from headrace.kernels.triton.backend import TritonBackend, buckets
+from headrace.kernels.triton.launches import Launch, Launcher
+from headrace.kernels.triton.tiles import Target
+from headrace.kernels.weights import Matrix, Vector
+from headrace.models.builder import Shard
+from headrace.models.source import ModelSource
+from tests.real_configs import CONFIGS
+
+SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int32: "i32", torch.int8: "i8", torch.uint8: "u8"}
+SETUPS = {
+    "llama-3.2-1b": {},
+    "llama-3.1-70b": {"ranks": 4, "quantization": "int8", "int8_cache": True},
+    "mistral-7b-awq": {"dtype": torch.float16},
+    "mixtral-8x7b": {"quantization": "int4"},
+    "gemma-2-9b": {},
+    "phi-3-mini": {"deterministic": False},
+    "qwen3-0.6b": {},
+    "baichuan2-13b": {"deterministic": False},
+    "llama-3.2-3b": {"dtype": torch.float32},
+}
+LIMITS = Limits(tokens=2048, logit_rows=256, context=4096, blocks=20_000)
+
+
+def launches(name, arch):
+    setup = {"ranks": 1, "quantization": None, "dtype": torch.bfloat16, "int8_cache": False, "deterministic": True} | SETUPS[name]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(CONFIGS[name] | {"num_hidden_layers": 2}))
+        recording = ModelSource(folder).record(setup["dtype"], setup["quantization"], 4096, Shard(0, setup["ranks"]))
+    for vector in recording.parts(Vector):
+        vector.read = lambda size=vector.size: torch.empty(size)
+    backend = TritonBackend(recording, Numerics(torch.device("meta"), setup["dtype"], setup["int8_cache"], setup["deterministic"]))
+    with mock.patch.object(Matrix, "chunks", return_value=[]):
+        RowMajorBackend.load(backend, LIMITS, lambda size: None)
+    launcher = Launcher(backend, Target(SHARED_BYTES[arch], arch == 90, nvidia=True))
+    calls = [call for tokens in buckets(LIMITS.tokens) for kernels, _ in recording.segments() for call in launcher.calls(kernels, tokens)]
+    calls += [launcher.sample(launcher.own["work"], 1), launcher.copy_blocks(launcher.own["work"], 1)]
+    return [call for call in calls if isinstance(call, Launch)]
+
+
+def describe(launch):
+    """The specialization that a real launch would get."""
+    signature, attributes = {}, {}
+    constants = {name: value for name, value in launch.constants.items() if name.isupper()}
+    for index, (name, value) in enumerate(zip(launch.kernel.arg_names, launch.arguments)):
+        if value is None:
+            constants[name] = None
+        elif isinstance(value, float):
+            signature[name] = "fp32"
+        else:
+            signature[name] = "*" + TYPES[value.dtype]
+            if value.storage_offset() * value.itemsize % 16 == 0:
+                attributes[(index,)] = [["tt.divisibility", 16]]
+    signature = {name: signature.get(name, "constexpr") for name in launch.kernel.arg_names}
+    options = {name: value for name, value in launch.constants.items() if name.islower()}
+    return signature, constants, attributes, options
+
+
+def spilled_bytes(ptx, arch):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(ptx)
+        target = re.search(r"\.target (\w+)", ptx)[1]
+        command = [get_ptxas(arch).path, "-v", "--fmad=false", f"--gpu-name={target}", "kernel.ptx"]
+        report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+    return sum(map(int, re.findall(r"(\d+) bytes spill stores", report)))
+
+
+def check(name, arch):
+    problems, instructions = [], {}
+    distinct = {(launch.kernel.__name__, repr(describe(launch))): launch for launch in launches(name, arch)}
+    for (kernel, _), launch in distinct.items():
+        signature, constants, attributes, options = describe(launch)
+        compiled = triton.compile(ASTSource(launch.kernel, signature, constants, attributes), GPUTarget("cuda", arch, 32), options)
+        ptx, found = compiled.asm["ptx"], []
+        if compiled.metadata.shared > SHARED_BYTES[arch]:
+            found.append(f"needs {compiled.metadata.shared} bytes of shared memory")
+        if kernel in ("matmul", "attention") and SETUPS[name].get("dtype") != torch.float32:
+            used = "wgmma" if "wgmma.mma_async" in ptx else "mma" if "mma.sync" in ptx else None
+            if not used or instructions.setdefault(kernel, used) != used:
+                found.append(f"uses {used}, where every tile must use one tensor-core instruction")
+        if spilled := spilled_bytes(ptx, arch):
+            found.append(f"spills {spilled} bytes")
+        shown = {key: value for key, value in launch.constants.items() if value}
+        problems += [f"sm_{arch} {name} {kernel} {problem}: {shown}" for problem in found]
+    return len(distinct), problems
+
+
+if __name__ == "__main__":
+    names = [word for word in sys.argv[1:] if word in SETUPS] or SETUPS
+    jobs = [(name, arch) for name in names for arch in [int(word) for word in sys.argv[1:] if word.isdigit()] or SHARED_BYTES]
+    with ProcessPoolExecutor(min(8, os.cpu_count())) as pool:
+        results = list(pool.map(check, *zip(*jobs)))
+    problems = [problem for _, found in results for problem in found]
+    print(*problems, f"{sum(count for count, _ in results)} kernels compiled, {len(problems)} problems", sep="\n")
+    sys.exit(bool(problems))

@@ -1,0 +1,90 @@
+"""Every variant of the native kernels, and Triton's, against the reference back end."""
+
+import functools
+from contextlib import closing
+
+import pytest
+import torch
+
+from headrace.kernels.step import Span
+from tests.kernels.harness import KERNELS, Case, open_backend, run, sequences, step
+
+CASES = {
+    "plain": Case(),
+    "head of 80, partly rotated": Case(head_size=80, rotated=40, heads=3, kv_heads=1),
+    "head of 96, normalized": Case(head_size=96, head_norms=True, heads=2, kv_heads=2),
+    "head of 256, capped": Case(head_size=256, cap=3.0, heads=2, kv_heads=1),
+    "window, odd head": Case(window=37, head_size=24, heads=7, kv_heads=1),
+    "alibi, layer norm": Case(alibi=True, layer_norm=True, width=260),
+    "int8": Case(bits=8, group=64),
+    "int4": Case(bits=4),
+    "int4 in act-order": Case(bits=4, group=128, shuffled=True),
+    "experts": Case(experts=5),
+    "quantized experts": Case(experts=3, bits=4, shuffled=True),
+    "int8 cache": Case(int8_cache=True, head_size=64),
+    "vendor matmul": Case(deterministic=False),
+}
+REQUESTS = sequences([300, 45, 2, 131])
+MIXED = [(130, 17, 1, 0), (297, 18, 1, 128), (298, 45, 2, 129), (300, 45, 2, 131)]
+
+
+@functools.cache
+def expected(name):
+    with closing(open_backend("reference", CASES[name])) as backend:
+        return torch.stack(list(run(backend, REQUESTS, MIXED, rows=3).values()))
+
+
+def logits(kernels, name, dtype):
+    with closing(open_backend(kernels, CASES[name], dtype)) as backend:
+        return torch.stack(list(run(backend, REQUESTS, MIXED, rows=3).values()))
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_float32_matches_the_reference(kernels, name):
+    # In an int8 cache, a last-bit difference can round an entry the other way.
+    tolerance = 1e-2 if CASES[name].int8_cache else 1e-4
+    torch.testing.assert_close(logits(kernels, name, torch.float32), expected(name), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_sixteen_bits_stay_near_the_reference(kernels, name):
+    errors = (logits(kernels, name, torch.float16) - expected(name)).norm(dim=1) / expected(name).norm(dim=1)
+    # Quantized weights take 8-bit inputs on the CPU. Rounding may also change an int8 entry, or a token's experts.
+    tolerance = 0.04 if CASES[name].bits else 0.01 if CASES[name].int8_cache else 0.005
+    assert (errors.median() if CASES[name].experts else errors.max()) < tolerance
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("name", ["plain", "window, odd head", "int4", "experts", "int8 cache"])
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_bits_do_not_depend_on_batch_chunk_or_threads(kernels, name, dtype):
+    with closing(open_backend(kernels, CASES[name], dtype, threads=3)) as backend:
+        together = run(backend, REQUESTS, MIXED, rows=3)
+    with closing(open_backend(kernels, CASES[name], dtype, threads=1)) as backend:
+        alone = run(backend, REQUESTS, [(300,), (0, 44), (0, 45), (0, 0, 2), (0, 0, 0, 7), (0, 0, 0, 131)], rows=8)
+    shared = together.keys() & alone.keys()
+    assert len(shared) > 12
+    assert all(torch.equal(together[place], alone[place]) for place in shared)
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_a_step_writes_only_its_own_blocks(kernels):
+    """A step of 5 tokens runs in a bucket of 8, after one that left other rows in the buffers."""
+    (tokens, blocks), (other_tokens, other_blocks) = sequences([40, 5])
+    with closing(open_backend(kernels)) as backend:
+        step(backend, [Span(0, tokens, blocks, 1)])
+        backend.cache.fill_(255)
+        step(backend, [Span(0, other_tokens, other_blocks, 1)])
+        assert (backend.cache != 255).any(dim=1).nonzero().flatten().tolist() == list(other_blocks)
+
+
+@pytest.mark.parametrize("kernels", [*KERNELS, "reference"])
+def test_a_copied_block_and_a_token_still_on_the_device_stand_in_for_the_originals(kernels):
+    (tokens, blocks), (_, spare) = sequences([9, 9])
+    with closing(open_backend(kernels)) as backend:
+        sampled = int(step(backend, [Span(0, tokens, blocks, 2)])[1].argmax())
+        backend.copy_blocks([(blocks[0], spare[0])])
+        by_row, by_id = step(backend, [Span(9, [-2], spare, 1), Span(9, [sampled], blocks, 1)])
+        torch.testing.assert_close(by_row, by_id, atol=1e-5, rtol=0)

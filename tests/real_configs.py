@@ -1,0 +1,24 @@
+"""The dimensions of published models, for plans and compile checks that need no weights."""
+
+_NAMES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+
+
+def _config(model_type, *sizes, context, **others):
+    return {"model_type": model_type, "dtype": "bfloat16", **dict(zip(_NAMES, sizes)), "max_position_embeddings": context, **others}
+
+
+_AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
+CONFIGS = {
+    "qwen3-0.6b": _config("qwen3", 151936, 1024, 3072, 28, 16, 8, context=40960, head_dim=128, tie_word_embeddings=True),
+    "llama-3.2-1b": _config("llama", 128256, 2048, 8192, 16, 32, 8, context=131072, tie_word_embeddings=True),
+    "llama-3.2-3b": _config("llama", 128256, 3072, 8192, 28, 24, 8, context=131072, tie_word_embeddings=True),
+    "llama-3.1-8b": _config("llama", 128256, 4096, 14336, 32, 32, 8, context=131072),
+    "llama-3.1-70b": _config("llama", 128256, 8192, 28672, 80, 64, 8, context=131072),
+    "codellama-13b": _config("llama", 32016, 5120, 13824, 40, 40, 40, context=16384),
+    "mistral-7b-awq": _config("mistral", 32000, 4096, 14336, 32, 32, 8, context=32768, quantization_config=_AWQ),
+    "mixtral-8x7b": _config("mixtral", 32000, 4096, 14336, 32, 32, 8, context=32768),
+    "gemma-2-9b": _config("gemma2", 256000, 3584, 14336, 42, 16, 8, context=8192),
+    "phi-3-mini": _config("phi3", 32064, 3072, 8192, 32, 32, 32, context=4096, sliding_window=2047),
+    "baichuan2-7b": _config("baichuan", 125696, 4096, 11008, 32, 32, context=4096),
+    "baichuan2-13b": _config("baichuan", 125696, 5120, 13696, 40, 40, context=None, model_max_length=4096),
+}

@@ -1,0 +1,64 @@
+"""Ways to watch and disturb a running engine."""
+
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from contextlib import contextmanager
+
+import anyio
+
+LONG = {"max_tokens": 8000, "ignore_eos": True}
+
+
+def bits(completions):
+    return [(each.token_ids, each.logprobs, each.prompt_logprobs) for each in completions]
+
+
+def step_loop(engine):
+    return getattr(engine, "_engine", engine)._service.loaded.loop
+
+
+async def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        await anyio.sleep(0.002)
+
+
+async def emptied(engine):
+    await until(lambda: (stats := engine.stats()).running + stats.waiting + stats.swapped + stats.kv_tokens_used == 0)
+
+
+@contextmanager
+def before_forward(engine, hook):
+    """Calls hook(spans) on the engine's thread before each forward pass. It may raise."""
+    backend = step_loop(engine).runner.backend
+    forward = backend.forward
+    backend.forward = lambda spans: (hook(spans), forward(spans))
+    try:
+        yield
+    finally:
+        vars(backend).pop("forward", None)
+
+
+@contextmanager
+def paused(engine):
+    """Holds the next step. Gives an event that is set once a step is being held."""
+    held, go = threading.Event(), threading.Event()
+    with before_forward(engine, lambda spans: (held.set(), go.wait(60))):
+        try:
+            yield held
+        finally:
+            go.set()
+
+
+def slowed(engine):
+    """So that a long request can't finish before a test has acted."""
+    return before_forward(engine, lambda spans: time.sleep(0.002))
+
+
+def run_python(script, *arguments, **options):
+    command = [sys.executable, "-c", textwrap.dedent(script), *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
