@@ -1,5 +1,6 @@
 """Random checkpoints, and transformers as the oracle for them."""
 
+import copy
 import functools
 import json
 import random
@@ -49,7 +50,7 @@ def save_tokenizer(folder, **settings):
 
 def save_random(model_type, folder, **fields):
     """Weights are large enough that a mistake in any part moves the log-probabilities."""
-    config = transformers.AutoConfig.for_model(model_type, **{k: v for k, v in (SIZES | fields).items() if v is not ...})
+    config = transformers.AutoConfig.for_model(model_type, **{k: v for k, v in copy.deepcopy(SIZES | fields).items() if v is not ...})
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         model = transformers.AutoModelForCausalLM.from_config(config)

@@ -54,9 +54,9 @@ def paused(engine):
             go.set()
 
 
-def slowed(engine):
+def slowed(engine, seconds=0.002):
     """So that a long request can't finish before a test has acted."""
-    return before_forward(engine, lambda spans: time.sleep(0.002))
+    return before_forward(engine, lambda spans: time.sleep(seconds))
 
 
 def run_python(script, *arguments, **options):
