@@ -20,6 +20,9 @@ if platform.machine().lower() in ("x86_64", "amd64"):
         "avx512": AVX512,
         "avx512_vnni": [*AVX512, "-mavx512vnni"],
     }
+# Users get a working package even without a compiler. With this set (to 1, or to more flags), any warning is fatal.
+STRICT = os.environ.get("HEADRACE_STRICT_BUILD", "")
+EXTRA = ["-Werror", *(flag for flag in STRICT.split() if flag != "1")] if STRICT else []
 
 
 class BuildVariants(build_ext):
@@ -44,9 +47,9 @@ setup(
             f"headrace.kernels.native._{name}",
             [f"{SOURCES}/library.cpp"],
             depends=sorted(glob(f"{SOURCES}/*.h")),
-            extra_compile_args=[*FLAGS, *flags, "-Wall", "-Wextra"],
-            extra_link_args=["-pthread"],
-            optional=True,
+            extra_compile_args=[*FLAGS, *flags, "-Wall", "-Wextra", *EXTRA],
+            extra_link_args=["-pthread", *EXTRA],
+            optional=not STRICT,
         )
         for name, flags in VARIANTS.items()
     ],

@@ -57,7 +57,7 @@ with warnings.catch_warnings():
         truncate: bool = False
         continue_final_message: bool = False
         cache_salt: str | None = Field(default=None, max_length=4096)
-        schema: Any = None  # type: ignore[assignment]
+        schema: Any = None
         regex: str | None = Field(default=None, max_length=65536)
         choices: tuple[str, ...] | None = Field(default=None, min_length=1, max_length=65536)
         tools: tuple[Any, ...] | None = Field(default=None, max_length=1024)

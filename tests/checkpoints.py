@@ -40,17 +40,26 @@ def save_tokenizer(folder, **settings):
     tokenizer.decoder = decoders.ByteLevel()
     special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=310, special_tokens=special, initial_alphabet=alphabet, show_progress=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=310, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+    )
     tokenizer.train_from_iterator([TEXT], trainer)
     tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>"])
     tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {"eos_token": "<|im_end|>", "chat_template": CHATML, "tokenizer_class": "PreTrainedTokenizerFast", **settings}
+    settings = {
+        "eos_token": "<|im_end|>",
+        "chat_template": CHATML,
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        **settings,
+    }
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
 def save_random(model_type, folder, **fields):
     """Weights are large enough that a mistake in any part moves the log-probabilities."""
-    config = transformers.AutoConfig.for_model(model_type, **{k: v for k, v in copy.deepcopy(SIZES | fields).items() if v is not ...})
+    config = transformers.AutoConfig.for_model(
+        model_type, **{k: v for k, v in copy.deepcopy(SIZES | fields).items() if v is not ...}
+    )
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         model = transformers.AutoModelForCausalLM.from_config(config)

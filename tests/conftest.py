@@ -10,6 +10,17 @@ from headrace import AsyncEngine
 from tests import checkpoints
 
 
+def pytest_addoption(parser):
+    parser.addoption("--guard-buffers", action="store_true", help="allocate with malloc, which a sanitizer can watch")
+
+
+@pytest.fixture(autouse=True)
+def guarded_buffers(request, monkeypatch):
+    if request.config.getoption("--guard-buffers"):
+        for module in ("headrace.kernels.backend", "headrace.kernels.native.backend"):
+            monkeypatch.setattr(f"{module}.zeros", lambda shape, dtype, device: torch.zeros(shape, dtype=dtype))
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A random two-layer Llama with a chat template."""

@@ -1,15 +1,30 @@
 """The dimensions of published models, for plans and compile checks that need no weights."""
 
-_NAMES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+_NAMES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+)
 
 
 def _config(model_type, *sizes, context, **others):
-    return {"model_type": model_type, "dtype": "bfloat16", **dict(zip(_NAMES, sizes)), "max_position_embeddings": context, **others}
+    return {
+        "model_type": model_type,
+        "dtype": "bfloat16",
+        **dict(zip(_NAMES, sizes)),
+        "max_position_embeddings": context,
+        **others,
+    }
 
 
 _AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
 CONFIGS = {
-    "qwen3-0.6b": _config("qwen3", 151936, 1024, 3072, 28, 16, 8, context=40960, head_dim=128, tie_word_embeddings=True),
+    "qwen3-0.6b": _config(
+        "qwen3", 151936, 1024, 3072, 28, 16, 8, context=40960, head_dim=128, tie_word_embeddings=True
+    ),
     "llama-3.2-1b": _config("llama", 128256, 2048, 8192, 16, 32, 8, context=131072, tie_word_embeddings=True),
     "llama-3.2-3b": _config("llama", 128256, 3072, 8192, 28, 24, 8, context=131072, tie_word_embeddings=True),
     "llama-3.1-8b": _config("llama", 128256, 4096, 14336, 32, 32, 8, context=131072),

@@ -59,7 +59,9 @@ def choose(source: ModelSource, config: EngineConfig) -> Choice:
     threads = max(1, (config.threads or hardware.usable_cores()) // config.tensor_parallel)
     dtype = _dtype(source, config, device, backend)
     numerics = Numerics(device, dtype, config.kv_dtype == "int8", config.deterministic, variant, threads)
-    return Choice(backend, numerics, config.quantization, config.max_context or context, warning, config.trust_remote_code)
+    return Choice(
+        backend, numerics, config.quantization, config.max_context or context, warning, config.trust_remote_code
+    )
 
 
 def _longest_context(source: ModelSource, config: EngineConfig) -> int:

@@ -38,13 +38,18 @@ def measure_machine(backend: Backend) -> Machine:
     if native := numerics.cpu_variant and library.load(numerics.cpu_variant):
         first = next(op.weight for op in backend.recording.ops if isinstance(op, ops.Linear))
         bits = min(8 * numerics.dtype.itemsize, 8 if first.bits and numerics.dtype != torch.float32 else 32)
-        bandwidth = _best_rate(memory.nbytes, lambda: native.headrace_read(memory.data_ptr(), memory.nbytes, numerics.threads))
+        bandwidth = _best_rate(
+            memory.nbytes, lambda: native.headrace_read(memory.data_ptr(), memory.nbytes, numerics.threads)
+        )
         operations = native.headrace_multiply(bits, numerics.threads)
         return Machine(bandwidth, _best_rate(operations, lambda: native.headrace_multiply(bits, numerics.threads)))
     side, repeats = (512, 1) if numerics.device.type == "cpu" else (8192, 8)
     square = torch.ones((side, side), dtype=numerics.dtype, device=numerics.device)
     bandwidth = _best_rate(repeats * memory.nbytes, lambda: [memory.sum() for _ in range(repeats)][-1].item())
-    return Machine(bandwidth, _best_rate(repeats * 2 * side**3, lambda: [(square @ square)[0, 0].float() for _ in range(repeats)][-1].item()))
+    return Machine(
+        bandwidth,
+        _best_rate(repeats * 2 * side**3, lambda: [(square @ square)[0, 0].float() for _ in range(repeats)][-1].item()),
+    )
 
 
 def _costs(backend: Backend) -> tuple[float, float, float, float]:
@@ -84,7 +89,9 @@ def bound_seconds(
         pairs = sum(len(span.tokens) * (span.start + len(span.tokens) / 2) for span in spans)
         cached = BLOCK_TOKENS * len({block for span in spans for block in span.blocks[: span.start // BLOCK_TOKENS]})
         operations = plan.tokens * per_token + plan.rows * per_row + pairs * per_pair
-        seconds += max(operations / machine.operations_per_second, (weights + cached * token_bytes) / machine.bytes_per_second)
+        seconds += max(
+            operations / machine.operations_per_second, (weights + cached * token_bytes) / machine.bytes_per_second
+        )
         for share in plan.shares:
             request = share.sequence
             scheduler.commit(share, [0] * (request.planned == len(request.tokens)))

@@ -211,15 +211,21 @@ class StepLoop:
         elif ticket.params.timeout:
             if len(self._deadlines) > 2 * len(self.register.open) + 1024:
                 self._deadlines = sorted(entry for entry in self._deadlines if entry[2]() in self.register.open)
-            heapq.heappush(self._deadlines, (ticket.created + ticket.params.timeout, next(self._serial), weakref.ref(ticket)))
+            heapq.heappush(
+                self._deadlines, (ticket.created + ticket.params.timeout, next(self._serial), weakref.ref(ticket))
+            )
 
     def _expire(self) -> None:
         while self._deadlines and self._deadlines[0][0] <= time.monotonic():
             ticket = heapq.heappop(self._deadlines)[2]()
             if ticket and not ticket.completion:
                 job = self._jobs.get(ticket)
-                stage = f"after {len(job.tokens) - job.prompt_length:,} tokens" if job and job.started else "in the queue"
-                message = f"The request's timeout of {ticket.params.timeout:g} s passed {stage}. Raise it, or send less."
+                stage = (
+                    f"after {len(job.tokens) - job.prompt_length:,} tokens" if job and job.started else "in the queue"
+                )
+                message = (
+                    f"The request's timeout of {ticket.params.timeout:g} s passed {stage}. Raise it, or send less."
+                )
                 self._give_up(ticket, RequestTimeout(message))
 
     def _recover(self, error: Exception) -> None:

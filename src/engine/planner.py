@@ -104,7 +104,7 @@ class _Planner:
         limits = replace(limits, context=min(context, tokens), blocks=blocks_for(tokens) + 1)
         left = self.room - fixed + reserved - blocks_for(tokens) * self.block
         swap = self._swap_bytes(left, running * blocks_for(limits.context) * self.block)
-        warnings, notes = [self.choice.warning] if self.choice.warning else [], []
+        warnings, notes = [self.choice.warning] if self.choice.warning else [], list[str]()
         if tokens < context:
             (notes if config.kv_cache_tokens else warnings).append(
                 f"max_context is lowered from {context:,} to the {tokens:,} tokens that the cache holds. "
@@ -159,7 +159,9 @@ class _Planner:
 
     def _shortfall(self, fixed: int, tokens: int, fits: int) -> _Shortfall:
         cache, config = blocks_for(tokens) * self.block, self.config
-        where = f"each of {config.tensor_parallel} devices" if config.tensor_parallel > 1 else self.choice.numerics.device
+        where = (
+            f"each of {config.tensor_parallel} devices" if config.tensor_parallel > 1 else self.choice.numerics.device
+        )
         limit = "memory_limit is" if self.room == config.memory_limit else "the memory free for it is"
         return _Shortfall(
             f"{self.source.files.name} needs {format_size(fixed + cache)} on {where} ({format_size(self.weights)} of "
@@ -191,4 +193,7 @@ def _options_that_fit(source: ModelSource, config: EngineConfig, room: int, shor
     for width in (None, "int8", "int4"):
         narrower = {"quantization": width} if width else {}
         options.append(next(filter(None, (fits(narrower | ranks) for ranks in [{}, *more] if narrower or ranks)), None))
-    return [*filter(None, options), f"{format_size(shortfall.needed + MiB)} or more of memory, and a memory_limit to match"]
+    return [
+        *filter(None, options),
+        f"{format_size(shortfall.needed + MiB)} or more of memory, and a memory_limit to match",
+    ]

@@ -126,7 +126,9 @@ def _parse_calls(text: str, names_first: bool) -> list[tuple[str, dict[str, Any]
         while (gap := _BETWEEN_CALLS.match(text, at)) and gap.end() < len(text):
             named = _NAME_FIRST.match(text, gap.end()) if names_first else None
             value, at = _DECODER.raw_decode(text, (named or gap).end())
-            values = [{"name": named[1], "arguments": value}] if named else value if isinstance(value, list) else [value]
+            values = (
+                [{"name": named[1], "arguments": value}] if named else value if isinstance(value, list) else [value]
+            )
             for call in values:
                 arguments = call.get("arguments", call.get("parameters", {}))
                 arguments = json.loads(arguments) if isinstance(arguments, str) else arguments

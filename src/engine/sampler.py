@@ -61,7 +61,9 @@ class Sampler:
         params, count = self._params, self._counts.get(token, 0)
         added = max((params.logit_bias or {}).get(token, 0.0), -1e38)
         added -= params.presence_penalty * (count > 0) + params.frequency_penalty * count
-        entry = ADJUSTMENT.pack(token, count > 0 or token in self._repeated, -math.inf if token in self._banned else added)
+        entry = ADJUSTMENT.pack(
+            token, count > 0 or token in self._repeated, -math.inf if token in self._banned else added
+        )
         at = self._places.setdefault(token, len(self._adjustments))
         self._adjustments[at : at + ADJUSTMENT.size] = entry
 

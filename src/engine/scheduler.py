@@ -188,7 +188,9 @@ class Scheduler:
         def lacks(soon: int) -> bool:
             return self.pool.free + soon < needed() or (seat and len(self.running) >= self.max_running)
 
-        while lacks(plan.releasing) and not self._uncollected and self.running and self.running[-1].rank > sequence.rank:
+        while (
+            lacks(plan.releasing) and not self._uncollected and self.running and self.running[-1].rank > sequence.rank
+        ):
             self._evict(plan, self.running.pop())
         plan.short_of_blocks |= lacks(0)
         return not lacks(0)

@@ -48,9 +48,9 @@ class _Group:
     """A process group of our own: `init_process_group` is global, and changes the host's exception hook."""
 
     def __init__(self, meeting_place: str, shard: Shard, device: torch.device) -> None:
-        store: Any = distributed.FileStore(os.path.join(meeting_place, "store"), shard.ranks)
-        store.set_timeout(_COLLECTIVE_TIMEOUT)
         backends: Any = distributed
+        store = backends.FileStore(os.path.join(meeting_place, "store"), shard.ranks)
+        store.set_timeout(_COLLECTIVE_TIMEOUT)
         if device.type == "cpu":
             options = backends.ProcessGroupGloo._Options()
             options._devices = [backends.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
@@ -91,7 +91,9 @@ class ShardedRunner(Runner):
 
     _group: _Group | None = None
 
-    def __init__(self, backend: Backend, files: ModelFiles, choice: Choice, ranks: int, on_death: Callable[[Exception], None]) -> None:
+    def __init__(
+        self, backend: Backend, files: ModelFiles, choice: Choice, ranks: int, on_death: Callable[[Exception], None]
+    ) -> None:
         super().__init__(backend)
         self.runs_ahead = False
         self._files, self._choice, self._ranks, self._on_death = files, choice, ranks, on_death
@@ -109,12 +111,17 @@ class ShardedRunner(Runner):
                 [sys.executable, "-c", _WORKER], stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True,
                 env={"NCCL_SOCKET_IFNAME": "lo", **os.environ},
             )  # fmt: skip
-            watcher = threading.Thread(target=self._watch, args=(process, rank), name=f"headrace-rank-{rank}", daemon=True)
+            watcher = threading.Thread(
+                target=self._watch, args=(process, rank), name=f"headrace-rank-{rank}", daemon=True
+            )
             self._workers.append((process, watcher))
             watcher.start()
             shard = Shard(rank, self._ranks)
             _send(process.stdin, sys.path)
-            _send(process.stdin, _Assignment(model, self._files.revision, self._choice, shard, limits, swap_dir, self._meeting_place))
+            _send(
+                process.stdin,
+                _Assignment(model, self._files.revision, self._choice, shard, limits, swap_dir, self._meeting_place),
+            )
         super().load(limits, swap_dir, loaded)
         while self._answers.qsize() < len(self._workers) and not self._dead.wait(0.02):
             loaded(0)
@@ -143,7 +150,7 @@ class ShardedRunner(Runner):
             self._group.abort()
 
     def _hear_all(self) -> list[str]:
-        answers = []
+        answers: list[str] = []
         while len(answers) < len(self._workers) and not self._death:
             answers.append(self._answers.get())
         if self._death:

@@ -77,7 +77,9 @@ class Ticket:
 
     def outcome(self, **fields: Any) -> Completion:
         fields.setdefault("timings", Timings(total=time.monotonic() - self.created))
-        return Completion(params=self.params, index=self.index, id=self.request.id, metadata=self.request.metadata, **fields)
+        return Completion(
+            params=self.params, index=self.index, id=self.request.id, metadata=self.request.metadata, **fields
+        )
 
     def failure(self, error: Exception) -> Completion:
         return self.outcome(finish_reason="error", error=error)

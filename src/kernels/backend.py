@@ -68,8 +68,7 @@ class Backend(ABC):
             for buffer in self.recording.parts(Buffer)
         }
         self.vectors = {
-            vector: vector.read().to(self.device, torch.float32).contiguous()
-            for vector in self.recording.parts(Vector)
+            vector: vector.read().to(self.device, torch.float32).contiguous() for vector in self.recording.parts(Vector)
         }
 
     def close(self) -> None:

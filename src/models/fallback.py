@@ -21,9 +21,13 @@ _KINDS = ("full_attention", "sliding_attention")
 _UNIMPLEMENTED = ("s_aux", "sinks", "position_bias", "head_mask", "alibi")
 
 
-def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> tuple[Tensor, None]:
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any
+) -> tuple[Tensor, None]:
     """[1, heads, tokens, size] in, and [1, tokens, heads, size] out. The engine is found through the config."""
-    return module.config._headrace(query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1), options), None
+    return module.config._headrace(
+        query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1), options
+    ), None
 
 
 transformers.AttentionInterface.register(_NAME, _attention)
@@ -32,12 +36,18 @@ transformers.AttentionInterface.register(_NAME, _attention)
 def read_config(source: ModelSource, trust_remote_code: bool) -> Any:
     known = source.model_type in transformers.CONFIG_MAPPING
     if not known and not (source.config.get("auto_map") and trust_remote_code):
-        cure = "If you trust its own code, pass trust_remote_code=True" if source.config.get("auto_map") else "Try a newer transformers"
+        cure = (
+            "If you trust its own code, pass trust_remote_code=True"
+            if source.config.get("auto_map")
+            else "Try a newer transformers"
+        )
         raise source.config.error("model_type", f"neither headrace nor transformers knows it. {cure}")
     source.config.expect("quantization_config")
     source.config.expect("is_encoder_decoder", False)
     files = source.files
-    return transformers.AutoConfig.from_pretrained(files.folder or files.name, revision=files.revision, trust_remote_code=trust_remote_code)
+    return transformers.AutoConfig.from_pretrained(
+        files.folder or files.name, revision=files.revision, trust_remote_code=trust_remote_code
+    )
 
 
 class TransformersBackend(ReferenceBackend):
@@ -55,7 +65,9 @@ class TransformersBackend(ReferenceBackend):
             raise self._refusal("its longrope rope_parameters would change with the batch")
         try:
             with torch.device("meta"):
-                outline = transformers.AutoModelForCausalLM.from_config(self._config, trust_remote_code=trust_remote_code)
+                outline = transformers.AutoModelForCausalLM.from_config(
+                    self._config, trust_remote_code=trust_remote_code
+                )
         except ValueError as error:
             raise self._refusal("transformers has no causal language model for it") from error
         if not outline._supports_attention_backend and not outline._can_set_attn_implementation():
@@ -80,9 +92,13 @@ class TransformersBackend(ReferenceBackend):
         super().load(limits, loaded)
         files = self._source.files
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            files.folder or files.name, revision=files.revision, dtype=self.numerics.dtype, trust_remote_code=self._trust,
-            attn_implementation="eager", output_loading_info=True,
-        )  # fmt: skip
+            files.folder or files.name,
+            revision=files.revision,
+            dtype=self.numerics.dtype,
+            trust_remote_code=self._trust,
+            attn_implementation="eager",
+            output_loading_info=True,
+        )
         if report["missing_keys"]:
             raise self._refusal(f"its weights lack {min(report['missing_keys'])}")
         self._model = model.to(self.device).eval()
@@ -119,7 +135,9 @@ class TransformersBackend(ReferenceBackend):
         if self._layer != self.recording.cache.layers:
             raise self._refusal("not all of its layers use transformers' attention interface")
         logits = output.logits[0]
-        self.buffers[self.recording.logits][: len(self.logit_rows)] = logits if len(logits) == len(self.logit_rows) else logits[self.logit_rows]
+        self.buffers[self.recording.logits][: len(self.logit_rows)] = (
+            logits if len(logits) == len(self.logit_rows) else logits[self.logit_rows]
+        )
 
     def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any]) -> Tensor:
         for name in _UNIMPLEMENTED:
@@ -132,4 +150,6 @@ class TransformersBackend(ReferenceBackend):
         window = options.get("sliding_window", window)
         self.store(layer, keys, values)
         scale = options.get("scaling") or queries.shape[-1] ** -0.5
-        return self.attend(queries, layer, scale, window or 0, options.get("softcap") or 0, None).to(queries.dtype)[None]
+        return self.attend(queries, layer, scale, window or 0, options.get("softcap") or 0, None).to(queries.dtype)[
+            None
+        ]

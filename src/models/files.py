@@ -49,7 +49,7 @@ class ModelFiles:
 
         class Bar(tqdm):
             def __init__(bar, *args: Any, **options: Any) -> None:
-                super().__init__(*args, **{**options, "disable": not self.progress})
+                super().__init__(*args, **{**options, "disable": not self.progress})  # type: ignore[no-untyped-call]
 
         try:
             options: dict[str, Any] = {"local_files_only": not download, "tqdm_class": Bar}

@@ -201,7 +201,7 @@ class Formats:
 
         def unsigned(tensor: StoredTensor, axis: int, rows: slice, columns: slice) -> Tensor:
             if tensor.dtype == torch.int8:
-                return (tensor.read(rows, columns).short() + middle).to(torch.uint8)
+                return tensor.read(rows, columns).short().add(middle).to(torch.uint8)
             return _unpack(tensor, 1, bits, columns, rows) if axis else _unpack(tensor, 0, bits, rows, columns).T
 
         def read(rows: slice, columns: slice) -> Rows:

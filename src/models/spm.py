@@ -30,7 +30,9 @@ def read_sentencepiece(path: Path) -> Tokenizer:
     unknown = next(piece.piece for piece in model.pieces if piece.type == kinds.UNKNOWN)
     tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
 
-    encoding = [normalizers.Precompiled(settings.precompiled_charsmap)] if settings.precompiled_charsmap else []
+    encoding: list[normalizers.Normalizer] = (
+        [normalizers.Precompiled(settings.precompiled_charsmap)] if settings.precompiled_charsmap else []
+    )
     decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if settings.remove_extra_whitespaces:
         encoding += [normalizers.Strip(), normalizers.Replace(Regex(" {2,}"), " ")]

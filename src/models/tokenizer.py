@@ -70,8 +70,9 @@ class Tokenizer:
         self.fast.add_special_tokens([text for text in self.named.values() if text not in known])
 
     def _add_baichuan_roles(self, generation: dict[str, Any]) -> None:
-        roles = {
-            name: self.fast.id_to_token(generation.get(f"{name}_id", usual)) for name, usual in baichuan.ROLE_TOKENS.items()
+        roles: dict[str, Any] = {
+            name: self.fast.id_to_token(generation.get(f"{name}_id", usual))
+            for name, usual in baichuan.ROLE_TOKENS.items()
         }
         if all(roles.values()):
             self.named |= roles
@@ -112,7 +113,7 @@ class Tokenizer:
         return [real_ids.get(index, index) for index in ids]
 
     @cached_property
-    def _aliased(self) -> tuple[tokenizers.Tokenizer, dict[str, str], dict[int, int]]:
+    def _aliased(self) -> tuple[tokenizers.Tokenizer, dict[str, str], dict[int | None, int]]:
         prefix = "q" + secrets.token_hex(12)
         aliases = {content: f"{prefix}{number}q" for number, content in enumerate(self._controls)}
         description = json.loads(self.fast.to_str())
@@ -138,7 +139,8 @@ def _read_tokenizer(files: ModelFiles, model_type: str, trust_remote_code: bool)
     loaded = AutoTokenizer.from_pretrained(
         files.folder or files.name, revision=files.revision, trust_remote_code=trust_remote_code
     )
-    return loaded.backend_tokenizer
+    fast: tokenizers.Tokenizer = loaded.backend_tokenizer
+    return fast
 
 
 def _given_template(template: str) -> str:

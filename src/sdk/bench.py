@@ -15,7 +15,11 @@ from .workloads import MIXES, Conversation, Turn, mix, sharegpt
 def percentiles(seconds: list[float]) -> dict[str, float]:
     """In milliseconds."""
     ordered = sorted(seconds)
-    return {f"p{rank}": 1000 * ordered[min(len(ordered) * rank // 100, len(ordered) - 1)] for rank in (50, 90, 99) if ordered}
+    return {
+        f"p{rank}": 1000 * ordered[min(len(ordered) * rank // 100, len(ordered) - 1)]
+        for rank in (50, 90, 99)
+        if ordered
+    }
 
 
 async def measure(engine: AsyncEngine, conversations: list[Conversation], **options: Any) -> dict[str, Any]:
@@ -31,7 +35,9 @@ async def measure(engine: AsyncEngine, conversations: list[Conversation], **opti
             history += turn.tokens
             times, read = [time.perf_counter()], read + len(history)
             try:
-                async for token in engine.stream(history, **{"temperature": 0, **options}, max_tokens=turn.output, ignore_eos=True):
+                async for token in engine.stream(
+                    history, **{"temperature": 0, **options}, max_tokens=turn.output, ignore_eos=True
+                ):
                     times.append(time.perf_counter())
                     history.append(token.id)
             except Exception as error:
@@ -65,7 +71,9 @@ def _fit(conversations: list[Conversation], context: int) -> list[Conversation]:
     result = []
     for turns in conversations:
         share = min(1, context / sum(len(turn.tokens) + turn.output + 2 for turn in turns))
-        result.append([Turn(t.tokens[: max(1, int(len(t.tokens) * share))], max(1, int(t.output * share))) for t in turns])
+        result.append(
+            [Turn(t.tokens[: max(1, int(len(t.tokens) * share))], max(1, int(t.output * share))) for t in turns]
+        )
     return result
 
 
@@ -80,14 +88,24 @@ async def _from_file(engine: AsyncEngine, path: Path, count: int) -> list[Conver
     return conversations
 
 
-async def bench(engine: AsyncEngine, name: str, requests: int | None, dataset: Path | None, **options: Any) -> dict[str, Any]:
+async def bench(
+    engine: AsyncEngine, name: str, requests: int | None, dataset: Path | None, **options: Any
+) -> dict[str, Any]:
     from ..engine.bound import bound_seconds, measure_machine
 
     loaded = await engine._loaded()
-    vocabulary, context, backend = loaded.preparer.encoder.vocabulary, loaded.plan.max_context, loaded.loop.runner.backend
-    chosen = await _from_file(engine, dataset, requests or MIXES["chat"]) if dataset else mix(name, vocabulary, requests)
+    vocabulary, context, backend = (
+        loaded.preparer.encoder.vocabulary,
+        loaded.plan.max_context,
+        loaded.loop.runner.backend,
+    )
+    chosen = (
+        await _from_file(engine, dataset, requests or MIXES["chat"]) if dataset else mix(name, vocabulary, requests)
+    )
     chosen = _fit(chosen, context)
-    await measure(engine, _fit([[Turn(turns[0].tokens, 4)] for turns in mix("chat", vocabulary, 4, seed=1)], context), **options)
+    await measure(
+        engine, _fit([[Turn(turns[0].tokens, 4)] for turns in mix("chat", vocabulary, 4, seed=1)], context), **options
+    )
     report = await measure(engine, chosen, **options)
     machine = measure_machine(backend)
     return {
@@ -105,7 +123,8 @@ def describe_report(report: dict[str, Any]) -> str:
 
     return (
         "{workload}: {requests:,} requests, {prompt_tokens:,} tokens in and {output_tokens:,} out, in {seconds:.2f} s\n"
-        "Throughput:     {output_tokens_per_second:,.0f} output tokens/s, {prompt_tokens_per_second:,.0f} prompt tokens/s\n"
+        "Throughput:     {output_tokens_per_second:,.0f} output tokens/s, "
+        "{prompt_tokens_per_second:,.0f} prompt tokens/s\n"
         "First token:    {first}\n"
         "Between tokens: {between}\n"
         "Preemptions:    {preemptions:,}\n"

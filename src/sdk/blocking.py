@@ -96,10 +96,14 @@ class Engine:
     def submit(self, prompt: Prompt, params: SamplingParams | None = None, **options: Any) -> BlockingStream[Token]:
         return BlockingStream(run_blocking(self._engine.submit(prompt, params, **options)))
 
-    def map(self, prompts: Iterable[Prompt], params: SamplingParams | None = None, **options: Any) -> BlockingStream[Completion]:
+    def map(
+        self, prompts: Iterable[Prompt], params: SamplingParams | None = None, **options: Any
+    ) -> BlockingStream[Completion]:
         return BlockingStream(self._engine.map(prompts, params, **options))
 
-    def generate_many(self, prompts: Iterable[Prompt], params: SamplingParams | None = None, **options: Any) -> list[Completion]:
+    def generate_many(
+        self, prompts: Iterable[Prompt], params: SamplingParams | None = None, **options: Any
+    ) -> list[Completion]:
         return run_blocking(self._engine.generate_many(prompts, params, **options))
 
     def sample(self, prompt: Prompt, n: int, params: SamplingParams | None = None, **options: Any) -> list[Completion]:

@@ -31,7 +31,11 @@ class Feed:
     """The requests of one bulk call. It does not hold its stream, so that dropping the stream can end it."""
 
     def __init__(
-        self, engine: "AsyncEngine", params: SamplingParams, window: int | None, amend: Callable[[Ticket], None] | None = None
+        self,
+        engine: "AsyncEngine",
+        params: SamplingParams,
+        window: int | None,
+        amend: Callable[[Ticket], None] | None = None,
     ) -> None:
         """`amend` may change each ticket before it is submitted, or raise InvalidRequest."""
         self.engine, self.window, self._amend = engine, window, amend
@@ -56,7 +60,9 @@ class Feed:
                 self._amend(ticket)
             own_seed = merge(request.params).seed
             if self._params.seed is not None and own_seed is None:
-                ticket.params = ticket.params.model_copy(update={"seed": derive_seed(self._params.seed, ticket.index or 0)})
+                ticket.params = ticket.params.model_copy(
+                    update={"seed": derive_seed(self._params.seed, ticket.index or 0)}
+                )
             ticket.prompt, ticket.size = snapshot(request.prompt)
             self.engine._service.submit(ticket, wait_for_room=True)
         except InvalidRequest as error:
@@ -98,13 +104,20 @@ class CompletionStream(Stream[Completion]):
     _bar: ProgressBar | None = None
 
     def __init__(
-        self, feed: Feed, prompts: Iterable[Any] | AsyncIterable[Any], ordered: bool = False, on_error: str = "return", progress: bool = False
+        self,
+        feed: Feed,
+        prompts: Iterable[Any] | AsyncIterable[Any],
+        ordered: bool = False,
+        on_error: str = "return",
+        progress: bool = False,
     ) -> None:
         self._feed, self._prompts, self._ordered, self._raises = feed, prompts, ordered, on_error == "raise"
         self._progress, self._started, self._logged = progress, False, False
         self._plain: Iterator[Any] | None = None
         if is_one_prompt(prompts) or not isinstance(prompts, Iterable | AsyncIterable):
-            raise InvalidRequest("This call takes an iterable of prompts. For one, use generate(), or put it in a list.")
+            raise InvalidRequest(
+                "This call takes an iterable of prompts. For one, use generate(), or put it in a list."
+            )
         if feed.engine._blocking and not isinstance(prompts, Iterable):
             raise InvalidRequest("The blocking Engine takes a plain iterable. Use AsyncEngine for an async one.")
         if on_error not in ("return", "raise"):

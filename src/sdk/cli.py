@@ -39,11 +39,15 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _add_options(parser: argparse.ArgumentParser, options: type[BaseModel], title: str, leave_out: Sequence[str] = ()) -> None:
+def _add_options(
+    parser: argparse.ArgumentParser, options: type[BaseModel], title: str, leave_out: Sequence[str] = ()
+) -> None:
     group = parser.add_argument_group(title)
     for name, field in options.model_fields.items():
         kinds = (field.annotation, *typing.get_args(field.annotation))
-        choices = [value for kind in kinds if typing.get_origin(kind) is typing.Literal for value in typing.get_args(kind)]
+        choices = [
+            value for kind in kinds if typing.get_origin(kind) is typing.Literal for value in typing.get_args(kind)
+        ]
         settings: dict[str, Any] = {"metavar": "|".join(choices) or "VALUE"}
         if bool in kinds:
             settings = {"action": argparse.BooleanOptionalAction}
@@ -62,7 +66,9 @@ def _parser() -> argparse.ArgumentParser:
 
     def command(run: Any, usage: str, purpose: str) -> argparse.ArgumentParser:
         name = run.__name__.lstrip("_")
-        each = commands.add_parser(name, help=purpose, description=purpose, usage=f"headrace {name} {usage} [options]", allow_abbrev=False)
+        each = commands.add_parser(
+            name, help=purpose, description=purpose, usage=f"headrace {name} {usage} [options]", allow_abbrev=False
+        )
         each.set_defaults(run=run)
         each.add_argument("model", metavar="MODEL", help="a hub name or a folder")
         return each
@@ -75,14 +81,18 @@ def _parser() -> argparse.ArgumentParser:
     batch.add_argument("-o", "--output", required=True, help="JSON Lines, with a row for each input row")
     batch.add_argument("--format", choices=["jsonl", "csv", "lines"], help="if the file's name does not tell")
     batch.add_argument("--column", help="the column that holds the prompt (default: prompt)")
-    batch.add_argument("--keep-columns", nargs="?", const=True, default=False, metavar="A,B", help="copy all or some input columns")
+    batch.add_argument(
+        "--keep-columns", nargs="?", const=True, default=False, metavar="A,B", help="copy all or some input columns"
+    )
     batch.add_argument("--retry-errors", action="store_true", help="run the rows that failed again")
     bench = command(_bench, "MODEL", "Measure throughput and latency, against this machine's limit.")
     bench.add_argument("--mix", choices=list(MIXES), default="chat", help="a built-in workload (default: chat)")
     bench.add_argument("--dataset", type=Path, help="a ShareGPT file to use instead")
     bench.add_argument("--requests", type=_count, help="how many to send")
     for each in (generate, batch):
-        each.add_argument("--chat", action="store_true", help="send text as a user's message, through the chat template")
+        each.add_argument(
+            "--chat", action="store_true", help="send text as a user's message, through the chat template"
+        )
         _add_options(each, SamplingParams, "sampling options")
     _add_options(bench, SamplingParams, "sampling options", leave_out=("max_tokens", "ignore_eos"))
     for each in (generate, planning, bench):
@@ -124,15 +134,19 @@ async def _batch(arguments: argparse.Namespace) -> None:
     from .batch.rows import Source
 
     source = Source.of(arguments.input, arguments.format, arguments.column, arguments.chat, arguments.keep_columns)
-    params, progress = SamplingParams(**_given(arguments, SamplingParams)), vars(arguments).get("progress", on_terminal())
+    params, progress = (
+        SamplingParams(**_given(arguments, SamplingParams)),
+        vars(arguments).get("progress", on_terminal()),
+    )
     job = BatchJob(source, arguments.output, params, arguments.retry_errors, progress)
     options = job.engine_options(arguments.model) | _given(arguments, EngineConfig)
     job.read_input()  # a mistake there should not wait for the model to load
     async with AsyncEngine(arguments.model, **options) as engine:
         summary = await job.run(engine)
     print(
-        f"{summary.rows:,} rows in {arguments.output}: {summary.errors:,} with errors, {summary.resumed:,} from an earlier "
-        f"run. {summary.generated_tokens / summary.seconds:,.0f} tokens/s, {engine.stats().preemptions:,} preemptions.",
+        f"{summary.rows:,} rows in {arguments.output}: {summary.errors:,} with errors, "
+        f"{summary.resumed:,} from an earlier run. {summary.generated_tokens / summary.seconds:,.0f} tokens/s, "
+        f"{engine.stats().preemptions:,} preemptions.",
         file=sys.stderr,
     )
 
@@ -141,9 +155,11 @@ async def _bench(arguments: argparse.Namespace) -> None:
     from .bench import bench, describe_report
 
     # Random prompts make repetitive output, which would flatter speculation.
-    options = {"speculation": "auto" if arguments.dataset else "off"} | _given(arguments, EngineConfig)
+    options: dict[str, Any] = {"speculation": "auto" if arguments.dataset else "off"} | _given(arguments, EngineConfig)
     async with AsyncEngine(arguments.model, **options) as engine:
-        report = await bench(engine, arguments.mix, arguments.requests, arguments.dataset, **_given(arguments, SamplingParams))
+        report = await bench(
+            engine, arguments.mix, arguments.requests, arguments.dataset, **_given(arguments, SamplingParams)
+        )
     print(json.dumps(report, indent=2) if arguments.json else describe_report(report))
 
 

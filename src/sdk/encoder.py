@@ -37,7 +37,12 @@ class Encoder:
         return encoder
 
     def encode(
-        self, prompt: str | list[Any], params: SamplingParams, tools: list[dict[str, Any]], now: datetime, must_fit: bool
+        self,
+        prompt: str | list[Any],
+        params: SamplingParams,
+        tools: list[dict[str, Any]],
+        now: datetime,
+        must_fit: bool,
     ) -> Encoded:
         # Without truncation, there is no need to tokenize further than it takes to refuse.
         give_up = must_fit and not params.truncate

@@ -172,11 +172,15 @@ class AsyncEngine:
         results = [completion async for completion in self.map(prompts, params, **options)]
         return sorted(results, key=lambda completion: completion.index or 0)
 
-    async def sample(self, prompt: Prompt, n: int, params: SamplingParams | None = None, **options: Any) -> list[Completion]:
+    async def sample(
+        self, prompt: Prompt, n: int, params: SamplingParams | None = None, **options: Any
+    ) -> list[Completion]:
         """`n` completions of one prompt, each with its own seed. The prompt is computed once."""
         return await self.generate_many(self._samples(prompt, n, params, options), on_error="raise")
 
-    def _samples(self, prompt: Prompt, n: int, params: SamplingParams | None, options: dict[str, Any]) -> Iterable[Request]:
+    def _samples(
+        self, prompt: Prompt, n: int, params: SamplingParams | None, options: dict[str, Any]
+    ) -> Iterable[Request]:
         if type(n) is not int or not 1 <= n <= MAX_SAMPLES:
             raise InvalidRequest(f"n must be a whole number from 1 to {MAX_SAMPLES:,}, not {n!r}.")
         request = as_request(prompt)
@@ -205,7 +209,9 @@ class AsyncEngine:
 
         feed = Feed(self, merge({"priority": 0}, request.params, params, options, fixed), None, amend)
         scores: list[Score] = []
-        async for result in CompletionStream(feed, [Request(request.prompt)] * len(endings), ordered=True, on_error="raise"):
+        async for result in CompletionStream(
+            feed, [Request(request.prompt)] * len(endings), ordered=True, on_error="raise"
+        ):
             logprobs = [value for value in result.prompt_logprobs or () if value is not None]
             scores.append(Score(logprob=sum(logprobs), tokens=len(logprobs), is_greedy=tickets[len(scores)].greedy))
         return scores

@@ -58,7 +58,9 @@ class Loaded:
             "tokens": tokenizer.fast.get_vocab(),
             "chat templates": tokenizer.templates,
         }
-        return {name: hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest() for name, part in parts.items()}
+        return {
+            name: hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest() for name, part in parts.items()
+        }
 
 
 def explain(model: str, error: Exception) -> HeadraceError:
@@ -125,7 +127,9 @@ def load(
     sized_by_user = config.kv_cache_tokens or config.memory_limit
     idle_limit = blocks_for(_IDLE_CACHE_TOKENS) if plan.device == "cpu" and not sized_by_user else None
     pool, limits = BlockPool(blocks_for(plan.kv_cache_tokens), idle_limit), blueprint.limits
-    scheduler = Scheduler(pool, blueprint.swap_slots, plan.max_running, limits.tokens, limits.logit_rows, config.prefix_cache)
+    scheduler = Scheduler(
+        pool, blueprint.swap_slots, plan.max_running, limits.tokens, limits.logit_rows, config.prefix_cache
+    )
     drafter = None if config.speculation == "off" else Drafter(cautious=config.speculation == "auto")
     loop = StepLoop(runner, scheduler, register, inbox, SwapPolicy(by_cost=config.preemption == "auto"), drafter)
     return Loaded(plan, source, preparer, loop)
@@ -136,10 +140,14 @@ def _check_swap_dir(config: EngineConfig) -> None:
         try:
             config.swap_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:
-            raise InvalidConfig(f"swap_dir={str(config.swap_dir)!r} can't be used as a folder: {error.strerror}.") from error
+            raise InvalidConfig(
+                f"swap_dir={str(config.swap_dir)!r} can't be used as a folder: {error.strerror}."
+            ) from error
 
 
-def _runner(source: ModelSource, config: EngineConfig, blueprint: Blueprint, inbox: "queue.SimpleQueue[Message]") -> Runner:
+def _runner(
+    source: ModelSource, config: EngineConfig, blueprint: Blueprint, inbox: "queue.SimpleQueue[Message]"
+) -> Runner:
     if config.tensor_parallel == 1:
         return Runner(blueprint.backend)
     from ..engine.shards import ShardedRunner

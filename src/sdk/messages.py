@@ -19,7 +19,9 @@ def normalize(messages: list[Any], template: str) -> list[dict[str, Any]]:
     result = []
     for number, message in enumerate(messages):
         if not isinstance(message, dict) or not isinstance(role := message.get("role"), str):
-            raise InvalidRequest(f"Message {number} must be a dict with a role and content, not {reprlib.repr(message)}.")
+            raise InvalidRequest(
+                f"Message {number} must be a dict with a role and content, not {reprlib.repr(message)}."
+            )
         if role not in _ROLES and f"'{role}'" not in template and f'"{role}"' not in template:
             if role != "developer":
                 raise InvalidRequest(f"Message {number} has the role {role[:40]!r}. Use one of {', '.join(_ROLES)}.")
@@ -36,7 +38,7 @@ def normalize(messages: list[Any], template: str) -> list[dict[str, Any]]:
 
 def _text(content: Any, number: int) -> str:
     parts = content if isinstance(content, list) else [content]
-    texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
+    texts: list[Any] = [part.get("text") if isinstance(part, dict) else part for part in parts]
     if not all(isinstance(text, str) for text in texts):
         raise InvalidRequest(f"The content of message {number} must be text, not {reprlib.repr(content)}.")
     return "".join(texts)
@@ -44,11 +46,12 @@ def _text(content: Any, number: int) -> str:
 
 def _calls(calls: Any, number: int) -> list[dict[str, Any]]:
     result = []
-    for call in calls if isinstance(calls, list) else [None]:
+    listed: list[Any] = calls if isinstance(calls, list) else [None]
+    for call in listed:
         function = call.get("function", call) if isinstance(call, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise InvalidRequest(f"Each of the tool_calls of message {number} needs a function with a name.")
-        arguments = function.get("arguments") or {}
+        arguments: Any = function.get("arguments") or {}
         with contextlib.suppress(TypeError, ValueError, RecursionError):
             arguments = json.loads(arguments)
         result.append({**call, "type": "function", "function": {"name": function["name"], "arguments": arguments}})

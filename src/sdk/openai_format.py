@@ -48,8 +48,14 @@ class Call:
 
     def __init__(self, path: str, body: Any) -> None:
         if not path.endswith("/completions") or not isinstance(body, dict):
-            raise InvalidRequest(f"Expected a JSON body for /v1/chat/completions or /v1/completions, not for {path[:80]}.")
-        options = {_RENAMED.get(name, name): value for name, value in body.items() if value is not None and name not in _IGNORED}
+            raise InvalidRequest(
+                f"Expected a JSON body for /v1/chat/completions or /v1/completions, not for {path[:80]}."
+            )
+        options: dict[Any, Any] = {
+            _RENAMED.get(name, name): value
+            for name, value in body.items()
+            if value is not None and name not in _IGNORED
+        }
         self.chat, self.n = path.endswith("/chat/completions"), options.pop("n", 1)
         self.streams, self.echo = bool(options.pop("stream", False)), bool(options.pop("echo", False))
         stream_options = options.pop("stream_options", {})
@@ -83,13 +89,18 @@ class Call:
         prompts = [result.usage for result in results[:: self.n]]
         read, written = sum(each.prompt_tokens for each in prompts), sum(len(each.token_ids) for each in results)
         cached = {"cached_tokens": sum(each.cached_tokens for each in prompts)}
-        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written, "prompt_tokens_details": cached}
+        return {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+            "prompt_tokens_details": cached,
+        }
 
     def response(self, results: list[Completion]) -> dict[str, Any]:
         choices = []
         for index, result in enumerate(results):
             ids, logprobs = result.token_ids, list[float | None](result.logprobs or ())
-            tops = list[dict[int, float] | None](result.top_logprobs or [None] * len(ids))
+            tops = list[dict[int, float] | None](result.top_logprobs or ()) or [None] * len(ids)
             choice: dict[str, Any] = {"index": index, "finish_reason": result.finish_reason}
             if self.chat:
                 choice["message"] = result.message | {"content": result.text or (None if result.tool_calls else "")}
@@ -105,15 +116,23 @@ class Call:
     def chunk(self, index: int, token: Token, finish_reason: str | None) -> dict[str, Any]:
         first, (calls, characters) = index not in self._progress, self._progress.get(index, (0, 0))
         self._progress[index] = calls + len(token.tool_calls), characters + len(token.text)
-        logprobs = None if token.logprob is None else self._logprobs([token.id], [token.logprob], [token.top_logprobs], characters)
+        logprobs = (
+            None
+            if token.logprob is None
+            else self._logprobs([token.id], [token.logprob], [token.top_logprobs], characters)
+        )
         delta = {
             "role": first and "assistant",
             "content": token.text,
             "reasoning_content": token.reasoning,
             "tool_calls": [{"index": calls + i, **openai_tool_call(call)} for i, call in enumerate(token.tool_calls)],
         }
-        content = {"delta": {name: value for name, value in delta.items() if value}} if self.chat else {"text": token.text}
-        return self._body("chat.completion.chunk", [{"index": index, "finish_reason": finish_reason, "logprobs": logprobs, **content}])
+        content = (
+            {"delta": {name: value for name, value in delta.items() if value}} if self.chat else {"text": token.text}
+        )
+        return self._body(
+            "chat.completion.chunk", [{"index": index, "finish_reason": finish_reason, "logprobs": logprobs, **content}]
+        )
 
     def usage_chunk(self, results: list[Completion]) -> dict[str, Any]:
         return self._body("chat.completion.chunk", []) | {"usage": self._usage(results)}

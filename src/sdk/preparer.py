@@ -10,7 +10,7 @@ from ..engine.reply import CALL_MARKERS, REASONING_MARKERS, ReplyParser
 from ..engine.tickets import Ticket
 from ..errors import InvalidRequest, ModelError
 from ..models.source import ModelSource
-from ..params import SamplingParams
+from ..params import SamplingParams, merge
 from .encoder import Encoded, Encoder
 from .shapes import shape_of
 from .tools import tool_choice, tool_schemas
@@ -30,7 +30,7 @@ class Preparer:
             stated = SamplingParams(**{name: generation[name] for name in _NEUTRAL if generation.get(name) is not None})
             ends = generation.get("eos_token_id")
             ends = source.config.get("eos_token_id", tokenizer.eos) if ends is None else ends
-            listed = SamplingParams(stop_token_ids=ends if ends is None or isinstance(ends, list) else [ends])
+            listed = merge({"stop_token_ids": [ends] if isinstance(ends, int) else ends})
         except InvalidRequest as error:
             raise ModelError(f"generation_config.json of {source.files.name} has {error}.") from error
         self._defaults = _NEUTRAL | stated._given()
@@ -64,7 +64,9 @@ class Preparer:
             encoder.check_fits(len(ids), given)
         params = ticket.params = self._resolve(given, bulk=ticket.index is not None)
 
-        limit = encoder.max_context if params.max_tokens is None else min(encoder.max_context, len(ids) + params.max_tokens)
+        limit = (
+            encoder.max_context if params.max_tokens is None else min(encoder.max_context, len(ids) + params.max_tokens)
+        )
         ends = frozenset() if params.ignore_eos else self._chat_ends if encoded.is_chat else self._text_ends
         prepared = Prepared(ids, limit, ends.union(params.stop_token_ids), encoded.truncated)
         prepared.continues_text = not encoded.is_chat or params.continue_final_message
@@ -80,7 +82,9 @@ class Preparer:
         defaults: dict[str, Any] = {**self._defaults, "seed": secrets.randbits(53)}
         if bulk:
             defaults["max_tokens"] = max(BULK_MAX_TOKENS, params.min_tokens)
-        return params.model_copy(update={name: value for name, value in defaults.items() if getattr(params, name) is None})
+        return params.model_copy(
+            update={name: value for name, value in defaults.items() if getattr(params, name) is None}
+        )
 
     def _parse_reply(self, prepared: Prepared, encoded: Encoded, tools: frozenset[str], seed: int) -> None:
         tokenizer, free = self.encoder.tokenizer, prepared.constraint is None

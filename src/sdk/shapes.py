@@ -20,7 +20,9 @@ _LAYOUT = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ?",
 Parser = Callable[[str], Any]
 
 
-def shape_of(params: SamplingParams, functions: list[dict[str, Any]], must_call: bool) -> tuple[str | None, Parser | None]:
+def shape_of(
+    params: SamplingParams, functions: list[dict[str, Any]], must_call: bool
+) -> tuple[str | None, Parser | None]:
     """The grammar, if there is one. A required call is bare JSON, which any model can write."""
     rule, parse = (None, None) if must_call else _answer(params)
     if not rule and not must_call:
@@ -63,7 +65,9 @@ def json_schema(given: Any) -> tuple[dict[str, Any], Parser]:
 
 @functools.lru_cache(maxsize=256)
 def _from_type(kind: Any) -> tuple[dict[str, Any], Parser]:
-    if any(isinstance(each, type) and issubclass(each, msgspec.Struct) for each in (kind, *getattr(kind, "__args__", ()))):
+    if any(
+        isinstance(each, type) and issubclass(each, msgspec.Struct) for each in (kind, *getattr(kind, "__args__", ()))
+    ):
         return _closed(msgspec.json.schema(kind)), msgspec.json.Decoder(kind).decode
     adapter = TypeAdapter(kind)
     return _closed(adapter.json_schema()), adapter.validate_json

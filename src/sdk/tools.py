@@ -22,7 +22,9 @@ def tool_schemas(params: SamplingParams) -> list[dict[str, Any]]:
 def _from_schema(tool: Any) -> dict[str, Any]:
     function = tool.get("function", tool) if isinstance(tool, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str) or not function["name"]:
-        raise InvalidRequest(f"A tool is a function, or OpenAI's schema for one with its name, not {reprlib.repr(tool)}.")
+        raise InvalidRequest(
+            f"A tool is a function, or OpenAI's schema for one with its name, not {reprlib.repr(tool)}."
+        )
     if not isinstance(function.get("parameters") or {}, Mapping):
         raise InvalidRequest(f"The parameters of the tool {function['name']!r} must be a JSON Schema.")
     return {"type": "function", "function": map_strings({k: v for k, v in function.items() if k != "type"}, str)}

@@ -2,7 +2,7 @@
 
 import json
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,7 +33,7 @@ def mix(name: str, vocabulary: int, requests: int | None = None, seed: int = 0) 
     if name == "agent":
         system = tokens(1000)
         return [[Turn(system * (turn == 0) + tokens(60), 40) for turn in range(4)] for _ in range(count)]
-    sizes = {
+    sizes: Callable[[], tuple[int, int]] = {
         "chat": lambda: (lognormal(4.7, 16, 1024), lognormal(4.3, 8, 512)),
         "stream": lambda: (32, 256),
         "prefill": lambda: (2048, 1),

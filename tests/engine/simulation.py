@@ -73,7 +73,9 @@ class Simulation:
         prompt = rng.choice(self.stems)[:shared] + rng.choices(range(3), k=length - shared)
         limit = min(context, length + rng.choice([0, 1, 5, 40, 90]))
         score_from = rng.randint(1, length) if rng.random() < 0.1 else None
-        request = Request(prompt, limit, rng.random() < 0.1, score_from, self.time + rng.choice([20, 10**9, 10**9, 10**9]))
+        request = Request(
+            prompt, limit, rng.random() < 0.1, score_from, self.time + rng.choice([20, 10**9, 10**9, 10**9])
+        )
         self.scheduler.add(request, rng.choice([0, 0, 0, -1, 1]))
         self.requests.append(request)
         self.live.append(request)

@@ -45,7 +45,9 @@ async def test_a_timeout_includes_queueing(tiny):
         with slowed(engine):
             running = await engine.submit([5], **LONG, timeout=1.5)
             await anext(running)
-            queued = await asyncio.gather(*(engine.generate([6], timeout=0.05) for _ in range(3)), return_exceptions=True)
+            queued = await asyncio.gather(
+                *(engine.generate([6], timeout=0.05) for _ in range(3)), return_exceptions=True
+            )
             assert all(isinstance(error, RequestTimeout) and "in the queue" in str(error) for error in queued)
             with pytest.raises(TimeoutError, match="after"):
                 async for _ in running:

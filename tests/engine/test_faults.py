@@ -86,7 +86,9 @@ async def test_a_full_disk_or_a_failed_read_falls_back_to_recompute(engine, tiny
         raise OSError(errno.ENOSPC, "No space left on device")
 
     expected = await engine.generate_many(PROMPTS, **OPTIONS)
-    async with AsyncEngine(tiny, kv_cache_tokens=256, swap_dir=tmp_path / "new", preemption="swap", prefix_cache=False) as small:
+    async with AsyncEngine(
+        tiny, kv_cache_tokens=256, swap_dir=tmp_path / "new", preemption="swap", prefix_cache=False
+    ) as small:
         monkeypatch.setattr(os, call, fail)
         assert bits(await small.generate_many(PROMPTS, **OPTIONS)) == bits(expected)
         assert small.stats().recomputed_tokens > 0

@@ -33,7 +33,12 @@ async def answers(model, batch, **options):
 
 @pytest.mark.parametrize(
     ("model", "numerics"),
-    [("tiny", {}), ("tiny", {"dtype": "bfloat16"}), ("tiny", {"quantization": "int4", "kv_dtype": "int8"}), pytest.param(SMOL, {}, marks=pytest.mark.hub)],
+    [
+        ("tiny", {}),
+        ("tiny", {"dtype": "bfloat16"}),
+        ("tiny", {"quantization": "int4", "kv_dtype": "int8"}),
+        pytest.param(SMOL, {}, marks=pytest.mark.hub),
+    ],
 )
 async def test_bits_are_the_same_under_any_load(tiny, tmp_path, model, numerics):
     model, batch = (tiny, requests(8, 70)) if model == "tiny" else (model, requests(6, 50))
@@ -54,7 +59,9 @@ async def test_bits_are_the_same_under_any_load(tiny, tmp_path, model, numerics)
 async def test_triton_keeps_its_bits_while_running_a_step_ahead(tiny, preemption):
     batch = requests(3, 6)
     together, _ = await answers(tiny, batch, **TRITON, speculation="ngram")
-    async with AsyncEngine(tiny, **TRITON, max_running=2, max_step_tokens=24, preemption=preemption, speculation="off") as engine:
+    async with AsyncEngine(
+        tiny, **TRITON, max_running=2, max_step_tokens=24, preemption=preemption, speculation="off"
+    ) as engine:
         step_loop(engine).runner.runs_ahead = True
         with slowed(engine, 0.02):
             early = [asyncio.create_task(engine.generate(request)) for request in batch[:2]]
@@ -65,9 +72,13 @@ async def test_triton_keeps_its_bits_while_running_a_step_ahead(tiny, preemption
 
 @pytest.mark.parametrize("speculation", ["off", "ngram"])
 async def test_running_a_step_ahead_changes_nothing(tiny, speculation):
-    batch = requests(24, 60) + [Request("The", SamplingParams(seed=i, regex="[a-z ]{9,40}", stop="e")) for i in range(6)]
+    batch = requests(24, 60) + [
+        Request("The", SamplingParams(seed=i, regex="[a-z ]{9,40}", stop="e")) for i in range(6)
+    ]
     expected, _ = await answers(tiny, batch, backend="native")
-    async with AsyncEngine(tiny, backend="native", kv_cache_tokens=320, max_step_tokens=20, speculation=speculation) as engine:
+    async with AsyncEngine(
+        tiny, backend="native", kv_cache_tokens=320, max_step_tokens=20, speculation=speculation
+    ) as engine:
         step_loop(engine).runner.runs_ahead = True
         assert bits(await asyncio.gather(*map(engine.generate, batch))) == expected
         assert engine.stats().preemptions > 0

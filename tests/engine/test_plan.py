@@ -77,12 +77,17 @@ async def test_too_few_devices_names_both_counts_and_the_variables(tiny, monkeyp
         await AsyncEngine(tiny, device="cuda", tensor_parallel=4).start()
 
 
-@pytest.mark.parametrize(("cause", "kind"), [(KeyError("W_pack"), ModelError), (torch.OutOfMemoryError("full"), InsufficientMemory)])
+@pytest.mark.parametrize(
+    ("cause", "kind"), [(KeyError("W_pack"), ModelError), (torch.OutOfMemoryError("full"), InsufficientMemory)]
+)
 async def test_only_a_failed_allocation_is_insufficient_memory(tiny, plan, monkeypatch, cause, kind):  # S6
     def fail(*arguments):
         raise cause
 
-    assert plan("baichuan2-7b", device="xpu", memory_limit="16GB", quantization="int8", kv_dtype="int8").max_context == 4096
+    assert (
+        plan("baichuan2-7b", device="xpu", memory_limit="16GB", quantization="int8", kv_dtype="int8").max_context
+        == 4096
+    )
     monkeypatch.setattr(NativeBackend, "load", fail)
     engine = AsyncEngine(tiny, device="cpu")
     with pytest.raises(kind) as failure:
@@ -127,7 +132,11 @@ def test_a_containers_limits_are_respected(tmp_path, files):  # S8
 
 
 def test_threads_follow_cpu_affinity(tiny):
-    script = "import os, sys, headrace; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); print(headrace.plan(sys.argv[1]).threads)"
+    script = """
+        import os, sys, headrace
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        print(headrace.plan(sys.argv[1]).threads)
+    """
     assert run_python(script, tiny).stdout == "1\n"
 
 

@@ -43,7 +43,15 @@ async def test_two_ranks_match_one_device(tiny, tmp_path, kind):
     elif kind == "act-order":
         model, _ = save_quantized(tiny, tmp_path, "gptq", 4, 32, act_order=True)
     else:
-        model = save_random("llama", tmp_path, hidden_size=96, num_attention_heads=6, num_key_value_heads=3, attention_bias=True, mlp_bias=True)
+        model = save_random(
+            "llama",
+            tmp_path,
+            hidden_size=96,
+            num_attention_heads=6,
+            num_key_value_heads=3,
+            attention_bias=True,
+            mlp_bias=True,
+        )
     async with AsyncEngine(model, device="cpu", tensor_parallel=2, dtype="float32") as engine:
         results = await engine.generate_many(PROMPTS, **OPTIONS)
     await assert_matches_one_device(model, results, dtype="float32")
@@ -61,7 +69,10 @@ async def test_a_killed_worker_is_an_error_for_every_caller(tiny):  # L6
 
 async def test_workers_need_no_main_guard_and_die_with_their_parent(tiny, tmp_path):  # S9
     script = tmp_path / "app.py"
-    script.write_text(f"import headrace\ne = headrace.Engine({str(tiny)!r}, device='cpu', tensor_parallel=2)\ne.start()\ninput('up\\n')")
+    script.write_text(
+        f"import headrace\ne = headrace.Engine({str(tiny)!r}, device='cpu', tensor_parallel=2)\n"
+        "e.start()\ninput('up\\n')"
+    )
     with subprocess.Popen([sys.executable, script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as app:
         assert app.stdout.readline() == b"up\n"
         (worker,) = psutil.Process(app.pid).children()

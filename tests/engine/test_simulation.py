@@ -25,8 +25,14 @@ def mutated(module, right, wrong):
 BUGS = {
     "releasing blocks in flight": ("State.ENDED and not sequence.flights:", "State.ENDED:"),
     "evicting what is planned": ("self._evict(plan, self.running.pop())", "self._evict(plan, self.running.pop(0))"),
-    "the first in rank waiting its turn": ("(not self.running or head.rank < self.running[0].rank)", "not self.running"),
-    "trusting a failed swap": ("sequence.state = State.RUNNING\n                if not swapped:", "sequence.state = State.RUNNING\n                if False:"),
+    "the first in rank waiting its turn": (
+        "(not self.running or head.rank < self.running[0].rank)",
+        "not self.running",
+    ),
+    "trusting a failed swap": (
+        "sequence.state = State.RUNNING\n                if not swapped:",
+        "sequence.state = State.RUNNING\n                if False:",
+    ),
     "leaking a copy's source": ("self.pool.release(source for source, _ in plan.work.copies)", "pass"),
     "keeping rejected drafts": ("end = len(sequence.tokens) - 1 if new_tokens else", "end = 0 if False else"),
     "reusing what must be scored": ("end = sequence.first_logit if", "end = len(sequence.tokens) - 1 if"),

@@ -43,10 +43,22 @@ def test_streamed_text_equals_decoding_the_whole(tokenizer, content):  # R5
 
 ADD = ("add", {"a": 1})
 REPLIES = {
-    'Sure.<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>\n<tool_call>{"name": "now"}': ("", "Sure.", [ADD, ("now", {})]),
-    '[TOOL_CALLS] [{"name": "add", "arguments": {"a": 1}}, {"name": "add", "arguments": "{\\"a\\": 1}"}]': ("", "", [ADD, ADD]),
+    'Sure.<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>\n<tool_call>{"name": "now"}': (
+        "",
+        "Sure.",
+        [ADD, ("now", {})],
+    ),
+    '[TOOL_CALLS] [{"name": "add", "arguments": {"a": 1}}, {"name": "add", "arguments": "{\\"a\\": 1}"}]': (
+        "",
+        "",
+        [ADD, ADD],
+    ),
     '[TOOL_CALLS]add[ARGS]{"a": 1}[TOOL_CALLS]add[ARGS]{"a": 1}': ("", "", [ADD, ADD]),
-    '<|python_tag|>{"name": "add", "parameters": {"a": 1}}; {"name": "add", "parameters": {"a": 1}}': ("", "", [ADD, ADD]),
+    '<|python_tag|>{"name": "add", "parameters": {"a": 1}}; {"name": "add", "parameters": {"a": 1}}': (
+        "",
+        "",
+        [ADD, ADD],
+    ),
     '<think>\nOne\n\nplus.\n</think>\n\n{"name": "add", "parameters": {"a": 1}}': ("One\n\nplus.", "", [ADD]),
     '{"name": "Ada", "born": 1815}': ("", '{"name": "Ada", "born": 1815}', []),
     "<tool_call>not json</tool_call> so <tool": ("", "<tool_call>not json</tool_call> so <tool", []),

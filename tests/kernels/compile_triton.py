@@ -1,6 +1,6 @@
 """Compiles, without a GPU, every launch that real models would make, and checks what comes out.
 
-    python -m tests.kernels.compile_triton [80 86 89 90]
+python -m tests.kernels.compile_triton [MODEL...] [80] [86] [89] [90]
 """
 
 import json
@@ -31,7 +31,14 @@ from headrace.models.source import ModelSource
 from tests.real_configs import CONFIGS
 
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}
-TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int32: "i32", torch.int8: "i8", torch.uint8: "u8"}
+TYPES = {
+    torch.float32: "fp32",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.int32: "i32",
+    torch.int8: "i8",
+    torch.uint8: "u8",
+}
 SETUPS = {
     "llama-3.2-1b": {},
     "llama-3.1-70b": {"ranks": 4, "quantization": "int8", "int8_cache": True},
@@ -47,17 +54,30 @@ LIMITS = Limits(tokens=2048, logit_rows=256, context=4096, blocks=20_000)
 
 
 def launches(name, arch):
-    setup = {"ranks": 1, "quantization": None, "dtype": torch.bfloat16, "int8_cache": False, "deterministic": True} | SETUPS[name]
+    setup = {
+        "ranks": 1,
+        "quantization": None,
+        "dtype": torch.bfloat16,
+        "int8_cache": False,
+        "deterministic": True,
+    } | SETUPS[name]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(CONFIGS[name] | {"num_hidden_layers": 2}))
         recording = ModelSource(folder).record(setup["dtype"], setup["quantization"], 4096, Shard(0, setup["ranks"]))
     for vector in recording.parts(Vector):
         vector.read = lambda size=vector.size: torch.empty(size)
-    backend = TritonBackend(recording, Numerics(torch.device("meta"), setup["dtype"], setup["int8_cache"], setup["deterministic"]))
+    backend = TritonBackend(
+        recording, Numerics(torch.device("meta"), setup["dtype"], setup["int8_cache"], setup["deterministic"])
+    )
     with mock.patch.object(Matrix, "chunks", return_value=[]):
         RowMajorBackend.load(backend, LIMITS, lambda size: None)
     launcher = Launcher(backend, Target(SHARED_BYTES[arch], arch == 90, nvidia=True))
-    calls = [call for tokens in buckets(LIMITS.tokens) for kernels, _ in recording.segments() for call in launcher.calls(kernels, tokens)]
+    calls = [
+        call
+        for tokens in buckets(LIMITS.tokens)
+        for kernels, _ in recording.segments()
+        for call in launcher.calls(kernels, tokens)
+    ]
     calls += [launcher.sample(launcher.own["work"], 1), launcher.copy_blocks(launcher.own["work"], 1)]
     return [call for call in calls if isinstance(call, Launch)]
 
@@ -94,7 +114,9 @@ def check(name, arch):
     distinct = {(launch.kernel.__name__, repr(describe(launch))): launch for launch in launches(name, arch)}
     for (kernel, _), launch in distinct.items():
         signature, constants, attributes, options = describe(launch)
-        compiled = triton.compile(ASTSource(launch.kernel, signature, constants, attributes), GPUTarget("cuda", arch, 32), options)
+        compiled = triton.compile(
+            ASTSource(launch.kernel, signature, constants, attributes), GPUTarget("cuda", arch, 32), options
+        )
         ptx, found = compiled.asm["ptx"], []
         if compiled.metadata.shared > SHARED_BYTES[arch]:
             found.append(f"needs {compiled.metadata.shared} bytes of shared memory")
@@ -111,7 +133,11 @@ def check(name, arch):
 
 if __name__ == "__main__":
     names = [word for word in sys.argv[1:] if word in SETUPS] or SETUPS
-    jobs = [(name, arch) for name in names for arch in [int(word) for word in sys.argv[1:] if word.isdigit()] or SHARED_BYTES]
+    jobs = [
+        (name, arch)
+        for name in names
+        for arch in [int(word) for word in sys.argv[1:] if word.isdigit()] or SHARED_BYTES
+    ]
     with ProcessPoolExecutor(min(8, os.cpu_count())) as pool:
         results = list(pool.map(check, *zip(*jobs)))
     problems = [problem for _, found in results for problem in found]

@@ -106,7 +106,7 @@ def record(case):
     return ops.Recording(ops.CacheShape(2, case.kv_heads, size), logits, steps)
 
 
-def open_backend(kernels, case=Case(), dtype=torch.float32, threads=2):  # noqa: B008
+def open_backend(kernels, case=Case(), dtype=torch.float32, threads=2):
     device = torch.device(TRITON["device"] if kernels == "triton" else "cpu")
     numerics = Numerics(device, dtype, case.int8_cache, case.deterministic, kernels, threads)
     if kernels == "triton":
@@ -142,8 +142,12 @@ def run(backend, requests, schedule, rows=1):
     done, found = [0] * len(requests), {}
     for ends in schedule:
         going = [(index, end) for index, end in enumerate(ends) if end > done[index]]
-        spans = [Span(done[i], requests[i][0][done[i] : end], requests[i][1], min(rows, end - done[i])) for i, end in going]
-        places = [(i, position) for (i, end), span in zip(going, spans) for position in range(end - span.logit_rows, end)]
+        spans = [
+            Span(done[i], requests[i][0][done[i] : end], requests[i][1], min(rows, end - done[i])) for i, end in going
+        ]
+        places = [
+            (i, position) for (i, end), span in zip(going, spans) for position in range(end - span.logit_rows, end)
+        ]
         found |= dict(zip(places, step(backend, spans)))
         done[: len(ends)] = map(max, done, ends)
     return found

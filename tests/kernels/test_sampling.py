@@ -23,7 +23,9 @@ def sample(request, monkeypatch):
         draws = Draws()
         draws.rows += b"".join(DRAW.pack(*row) for row in rows)
         draws.adjustments += b"".join(ADJUSTMENT.pack(*each) for each in adjustments)
-        draws.masks += b"".join(sum(1 << token for token in each).to_bytes(mask_bytes(COUNT), "little") for each in allowed)
+        draws.masks += b"".join(
+            sum(1 << token for token in each).to_bytes(mask_bytes(COUNT), "little") for each in allowed
+        )
         draws.wants_top = any(row.top_count > 0 for row in rows)
         backend.forward([Span(0, tokens, blocks, len(rows))])
         backend.buffers[empty.logits][: len(rows)] = logits
@@ -42,7 +44,12 @@ def test_draws_follow_transformers_filters(sample, seed):
     rng, logits = random.Random(seed), logits_for(seed, spread=[0.5, 3, 8, 3][seed])
     rows, wanted = [], []
     for _ in range(12):
-        row = Draw(rng.choice([0.3, 1.0, 2.0]), rng.choice([1, 0.9, 0.2]), rng.choice([0, 0, 0.05]), top_k=rng.choice([0, 0, 5, 700]))
+        row = Draw(
+            rng.choice([0.3, 1.0, 2.0]),
+            rng.choice([1, 0.9, 0.2]),
+            rng.choice([0, 0, 0.05]),
+            top_k=rng.choice([0, 0, 5, 700]),
+        )
         scores = logits[None].double() / row.temperature
         scores = transformers.TopKLogitsWarper(row.top_k or COUNT)(None, scores)
         scores = transformers.MinPLogitsWarper(row.min_p)(None, transformers.TopPLogitsWarper(row.top_p)(None, scores))
@@ -55,7 +62,13 @@ def test_draws_follow_transformers_filters(sample, seed):
 
 def test_tiny_temperatures_and_top_p_are_nearly_greedy(sample):  # R2
     logits = logits_for(0, spread=20)
-    rows = [Draw(1e-4, uniform=0.999), Draw(1e-29, uniform=0.5), Draw(1.0, 1e-4, uniform=0.999), Draw(1.0, 1e-30), Draw()]
+    rows = [
+        Draw(1e-4, uniform=0.999),
+        Draw(1e-29, uniform=0.5),
+        Draw(1.0, 1e-4, uniform=0.999),
+        Draw(1.0, 1e-30),
+        Draw(),
+    ]
     assert sample(logits, rows).tokens == [int(logits.argmax())] * 5
 
 
@@ -73,7 +86,9 @@ def test_adjustments_and_masks_steer_the_token_but_not_its_logprob(sample):
     result = sample(logits, rows, adjustments, allowed=[[COUNT - 1], [first]])
     assert result.tokens == [second, last, COUNT - 1, NOTHING_ALLOWED, first]
     logprobs = logits.log_softmax(0)
-    assert [*result.logprobs[:3], result.logprobs[4]] == pytest.approx(logprobs[[second, last, -1, 17]].tolist(), abs=1e-4)
+    assert [*result.logprobs[:3], result.logprobs[4]] == pytest.approx(
+        logprobs[[second, last, -1, 17]].tolist(), abs=1e-4
+    )
     assert result.top_tokens[80:85] == logprobs.topk(5).indices.tolist()
     assert result.top_logprobs[80:85] == pytest.approx(logprobs.topk(5).values.tolist(), abs=1e-4)
 

@@ -10,7 +10,9 @@ def pack(values, bits, order=None):
     """Along the last axis into int32 words, lowest bits first. Place i of a word takes value order[i]."""
     per_word = 32 // bits
     words = values.numpy().astype(np.uint32).reshape(len(values), -1, per_word)[..., order or range(per_word)]
-    return torch.from_numpy((words << (bits * np.arange(per_word, dtype=np.uint32))).sum(-1, dtype=np.uint32).view(np.int32))
+    return torch.from_numpy(
+        (words << (bits * np.arange(per_word, dtype=np.uint32))).sum(-1, dtype=np.uint32).view(np.int32)
+    )
 
 
 def _tensors(method, bits, values, scales, zeros, groups, options):
@@ -49,6 +51,11 @@ def save_quantized(original, folder, method, bits, group, act_order=False, symme
     scheme = {"quant_method": method, **options, "bits": bits, "group_size": group, "desc_act": act_order}
     if method == "compressed-tensors":
         layers = {"num_bits": bits, "type": "int", "symmetric": symmetric, "group_size": group if group > 0 else None}
-        scheme = {"quant_method": method, **options, "config_groups": {"group_0": {"weights": layers}}, "ignore": ["lm_head"]}
+        scheme = {
+            "quant_method": method,
+            **options,
+            "config_groups": {"group_0": {"weights": layers}},
+            "ignore": ["lm_head"],
+        }
     packed = variant(original, folder / "packed", quantize, quantization_config=scheme)
     return packed, variant(original, folder / "floats", lambda weights: weights.update(floats))

@@ -1,4 +1,3 @@
-
 import pytest
 import torch
 import transformers
@@ -26,11 +25,17 @@ MODELS = {
     "qwen3": ("qwen3", {"head_dim": 32}),
     "gemma": ("gemma", {"head_dim": 32}),
     "gemma2": ("gemma2", {**GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}),
-    "gemma3": ("gemma3_text", {**GEMMA, "sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+    "gemma3": (
+        "gemma3_text",
+        {**GEMMA, "sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    ),
     "phi3": ("phi3", {"sliding_window": 12, "partial_rotary_factor": 0.75, "rope_parameters": LONGROPE, **ORIGINAL}),
     "gpt2": ("gpt2", {"num_key_value_heads": ..., "intermediate_size": ..., "scale_attn_by_inverse_layer_idx": True}),
     "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": 12}),
-    "qwen3_moe": ("qwen3_moe", {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 24, "mlp_only_layers": [0]}),
+    "qwen3_moe": (
+        "qwen3_moe",
+        {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 24, "mlp_only_layers": [0]},
+    ),
 }
 
 
@@ -51,9 +56,13 @@ async def test_a_family_matches_transformers(tmp_path, name, backend):
     assert await worst_error(save_random(model_type, tmp_path, **fields), backend) < 1e-3
 
 
-@pytest.mark.parametrize("scaling", [LLAMA3, {"type": "linear", "factor": 2.0}, {"type": "yarn", "factor": 32.0, **ORIGINAL}])
+@pytest.mark.parametrize(
+    "scaling", [LLAMA3, {"type": "linear", "factor": 2.0}, {"type": "yarn", "factor": 32.0, **ORIGINAL}]
+)
 async def test_the_old_spelling_of_rotary_scaling_is_read(tiny, tmp_path, scaling):
-    assert await worst_error(variant(tiny, tmp_path, rope_parameters=..., rope_theta=300.0, rope_scaling=scaling)) < 1e-3
+    assert (
+        await worst_error(variant(tiny, tmp_path, rope_parameters=..., rope_theta=300.0, rope_scaling=scaling)) < 1e-3
+    )
 
 
 async def test_long_rotary_factors_follow_the_context_asked_for_and_never_memory(tmp_path):  # R10
@@ -82,7 +91,9 @@ def test_defaults_are_transformers_own(model_type):
 async def test_baichuan2_matches_an_equivalent_llama(tmp_path, monkeypatch, size, backend):
     """The oracle has the head already normalized. For ALiBi it has no rotation, and Bloom's biases in its mask."""
     heads = 6
-    llama = save_random("llama", tmp_path / "llama", hidden_size=96, num_attention_heads=heads, num_key_value_heads=heads)
+    llama = save_random(
+        "llama", tmp_path / "llama", hidden_size=96, num_attention_heads=heads, num_key_value_heads=heads
+    )
 
     def pack(weights):
         for layer in range(2):
@@ -113,7 +124,13 @@ def test_alibi_slopes_for_forty_heads_are_blooms():
 
 @pytest.mark.parametrize(
     ("model_type", "fields"),
-    [("gpt_neox", {"num_key_value_heads": ...}), ("olmo2", {}), ("granite", {"attention_multiplier": 0.4}), ("starcoder2", {"sliding_window": 12}), ("opt", {"num_key_value_heads": ..., "word_embed_proj_dim": 64})],
+    [
+        ("gpt_neox", {"num_key_value_heads": ...}),
+        ("olmo2", {}),
+        ("granite", {"attention_multiplier": 0.4}),
+        ("starcoder2", {"sliding_window": 12}),
+        ("opt", {"num_key_value_heads": ..., "word_embed_proj_dim": 64}),
+    ],
 )
 async def test_other_decoders_run_through_transformers(tmp_path, model_type, fields):
     model = save_random(model_type, tmp_path, **fields)
@@ -121,7 +138,10 @@ async def test_other_decoders_run_through_transformers(tmp_path, model_type, fie
     assert await worst_error(model, "reference") < 1e-3
 
 
-@pytest.mark.parametrize(("model_type", "fields"), [("mamba", {}), ("bloom", {}), ("gpt_oss", {"num_local_experts": 4, "head_dim": 16}), ("bert", {})])
+@pytest.mark.parametrize(
+    ("model_type", "fields"),
+    [("mamba", {}), ("bloom", {}), ("gpt_oss", {"num_local_experts": 4, "head_dim": 16}), ("bert", {})],
+)
 async def test_what_cannot_run_is_refused_by_name(tmp_path, model_type, fields):
     with pytest.raises(ModelError, match=model_type):
         await AsyncEngine(save_random(model_type, tmp_path, **fields)).start()
@@ -129,7 +149,14 @@ async def test_what_cannot_run_is_refused_by_name(tmp_path, model_type, fields):
 
 @pytest.mark.parametrize(
     "fields",
-    [{"hidden_act": "relu"}, {"rope_interleaved": True}, {"partial_rotary_factor": 0.5}, {"num_key_value_heads": 3}, {"hidden_size": "wide"}, {"model_type": "novel"}],
+    [
+        {"hidden_act": "relu"},
+        {"rope_interleaved": True},
+        {"partial_rotary_factor": 0.5},
+        {"num_key_value_heads": 3},
+        {"hidden_size": "wide"},
+        {"model_type": "novel"},
+    ],
 )
 def test_a_field_that_is_not_implemented_is_named(tiny, tmp_path, fields):
     with pytest.raises(ModelError, match=next(iter(fields))):
@@ -172,13 +199,18 @@ async def test_real_weights_match_transformers_in_float32(model):
 async def test_the_default_dtype_is_no_further_from_float32_than_transformers_bfloat16(smol):
     result = await smol.generate(TEXT, max_tokens=0, prompt_logprobs=True)
     ids = result.prompt_token_ids
-    exact, theirs = (checkpoints.picked(checkpoints.logprobs(checkpoints.SMOL, ids, kind), ids) for kind in (torch.float32, torch.bfloat16))
+    exact, theirs = (
+        checkpoints.picked(checkpoints.logprobs(checkpoints.SMOL, ids, kind), ids)
+        for kind in (torch.float32, torch.bfloat16)
+    )
     assert error_against(checkpoints.SMOL, result) <= (theirs - exact).abs().max()
 
 
 @pytest.mark.hub
 async def test_the_real_model_runs_on_triton_with_preemption():
-    async with AsyncEngine(checkpoints.SMOL, **checkpoints.TRITON, dtype="float32", kv_cache_tokens=32, max_running=1) as engine:
+    async with AsyncEngine(
+        checkpoints.SMOL, **checkpoints.TRITON, dtype="float32", kv_cache_tokens=32, max_running=1
+    ) as engine:
         ids = await engine.tokenize(TEXT)
         first = await engine.submit(ids[:15], max_tokens=4, temperature=0)
         await anext(first)

@@ -109,27 +109,42 @@ async def test_a_tensor_that_the_model_would_ignore_is_refused(tiny, tmp_path):
 @pytest.mark.parametrize("place", ["../outside.safetensors", "{outside}"])
 async def test_an_index_cannot_point_outside_its_folder(tiny, sharded, place):
     outside = shutil.copy(tiny / "model.safetensors", sharded.parent / "outside.safetensors")
-    (sharded / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": place.format(outside=outside)}}))
+    (sharded / "model.safetensors.index.json").write_text(
+        json.dumps({"weight_map": {"a": place.format(outside=outside)}})
+    )
     with pytest.raises(ModelError, match="outside its folder"):
         await scored(sharded)
 
 
 async def test_json_files_read_as_editors_save_them(tiny, tmp_path):
     folder = variant(tiny, tmp_path)
-    for name, encoding in (("config.json", "utf-16"), ("tokenizer.json", "utf-8-sig"), ("tokenizer_config.json", "utf-8-sig")):
+    for name, encoding in (
+        ("config.json", "utf-16"),
+        ("tokenizer.json", "utf-8-sig"),
+        ("tokenizer_config.json", "utf-8-sig"),
+    ):
         (folder / name).write_text((tiny / name).read_text(), encoding=encoding, newline="\r\n")
     assert error_against(tiny, await scored(folder)) < 1e-3
 
 
 async def test_defaults_and_a_list_of_end_tokens_come_from_the_generation_config(tiny, tmp_path):
-    (variant(tiny, tmp_path) / "generation_config.json").write_text('{"eos_token_id": [2, 9], "temperature": 0.6, "top_k": 20}')
+    (variant(tiny, tmp_path) / "generation_config.json").write_text(
+        '{"eos_token_id": [2, 9], "temperature": 0.6, "top_k": 20}'
+    )
     async with AsyncEngine(tmp_path) as engine:
         result = await engine.generate("The", top_k=5, logit_bias={9: 100})
     assert (result.token_ids, result.text, result.finish_reason, result.stop_reason) == ([9], "", "stop", 9)
     assert (result.params.temperature, result.params.top_k, result.params.top_p) == (0.6, 5, 1)
 
 
-@pytest.mark.parametrize(("refusal", "message"), [("GatedRepoError", "gated.*HF_TOKEN"), ("RepositoryNotFoundError", "spelling"), ("RevisionNotFoundError", "no revision")])
+@pytest.mark.parametrize(
+    ("refusal", "message"),
+    [
+        ("GatedRepoError", "gated.*HF_TOKEN"),
+        ("RepositoryNotFoundError", "spelling"),
+        ("RevisionNotFoundError", "no revision"),
+    ],
+)
 async def test_a_refusal_from_the_hub_says_what_to_do(monkeypatch, refusal, message):
     from huggingface_hub import errors
 

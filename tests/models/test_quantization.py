@@ -3,6 +3,7 @@ import torch
 
 import headrace
 from headrace import AsyncEngine, ModelError
+from headrace.models.quantize import GROUPS, quantize
 from tests.checkpoints import BACKENDS, error_against, random_prompts, variant
 from tests.models.quantized import pack, save_quantized
 
@@ -21,7 +22,9 @@ FORMATS = {
 
 async def scored(model, **options):
     async with AsyncEngine(model, **options) as engine:
-        return await engine.generate(random_prompts(1, 50, 50)[0], max_tokens=2, prompt_logprobs=True, logprobs=True, seed=0, ignore_eos=True)
+        return await engine.generate(
+            random_prompts(1, 50, 50)[0], max_tokens=2, prompt_logprobs=True, logprobs=True, seed=0, ignore_eos=True
+        )
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -29,7 +32,10 @@ async def scored(model, **options):
 async def test_a_quantized_checkpoint_gives_what_its_weights_stand_for(tiny, tmp_path, name, backend):
     packed, floats = save_quantized(tiny, tmp_path, **FORMATS[name])
     assert error_against(floats, await scored(packed, **BACKENDS[backend], dtype="float32")) < 1e-3
-    assert headrace.plan(packed, **BACKENDS[backend]).weights_bytes < 0.8 * headrace.plan(floats, **BACKENDS[backend]).weights_bytes
+    assert (
+        headrace.plan(packed, **BACKENDS[backend]).weights_bytes
+        < 0.8 * headrace.plan(floats, **BACKENDS[backend]).weights_bytes
+    )
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -42,7 +48,10 @@ def test_our_compressed_layout_is_that_of_the_library(bits):
     assert torch.equal(pack_to_int32(signed, bits, packed_dim=0), pack(values.T, bits).T)
 
 
-@pytest.mark.parametrize(("scale_name", "block"), [("weight_scale", (999, 999)), ("weight_scale", (1, 999)), ("weight_scale_inv", (128, 128))])
+@pytest.mark.parametrize(
+    ("scale_name", "block"),
+    [("weight_scale", (999, 999)), ("weight_scale", (1, 999)), ("weight_scale_inv", (128, 128))],
+)
 async def test_fp8_loads_with_scales_by_tensor_row_or_block(tiny, tmp_path, scale_name, block):
     floats = {}
 
@@ -59,17 +68,36 @@ async def test_fp8_loads_with_scales_by_tensor_row_or_block(tiny, tmp_path, scal
     assert error_against(expected, await scored(packed, dtype="float32")) < 1e-3
 
 
-@pytest.mark.parametrize(("quantization", "tolerance"), [("int8", 0.15), ("int4", 1.5)])
-async def test_weights_made_at_load_are_the_same_on_every_back_end(tiny, quantization, tolerance):
-    results = [await scored(tiny, **options, dtype="float32", quantization=quantization) for options in BACKENDS.values()]
-    assert 1e-3 < error_against(tiny, results[0]) < tolerance
-    for other in results[1:]:
-        assert other.prompt_logprobs[1:] == pytest.approx(results[0].prompt_logprobs[1:], abs=1e-3)
+@pytest.mark.parametrize("bits", [4, 8])
+def test_quantizing_errs_as_little_as_even_steps_over_each_groups_range(bits):
+    weights = torch.randn(64, 512, generator=torch.Generator().manual_seed(0)) + 0.5
+    weights[0] = 0
+    groups = weights.unflatten(1, (-1, GROUPS[bits]))
+    steps = (groups.amax(-1) - groups.amin(-1)) / (2**bits - 1)
+    error = quantize(weights, bits).dequantize() - weights
+    assert error.square().mean() < 1.05 * steps.square().mean() / 12  # the variance of rounding
+    assert not error[0].any()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("bits", [4, 8])
+async def test_weights_made_at_load_give_what_they_stand_for(tiny, tmp_path, bits, backend):
+    def round_trip(weights):
+        for name, weight in weights.items():
+            if weight.ndim == 2:
+                weights[name] = quantize(weight, bits if "_proj" in name else 8).dequantize()[:, : weight.shape[1]]
+
+    result = await scored(tiny, **BACKENDS[backend], dtype="float32", quantization=f"int{bits}")
+    assert error_against(variant(tiny, tmp_path, round_trip), result) < 1e-3 < error_against(tiny, result)
 
 
 @pytest.mark.parametrize(
     ("scheme", "named"),
-    [({"quant_method": "bitsandbytes"}, "bitsandbytes"), ({"quant_method": "gptq", "bits": 3}, "bits=3"), ({"quant_method": "awq", "version": "gemv"}, "gemv")],
+    [
+        ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
+        ({"quant_method": "gptq", "bits": 3}, "bits=3"),
+        ({"quant_method": "awq", "version": "gemv"}, "gemv"),
+    ],
 )
 def test_a_format_that_is_not_implemented_is_named(tiny, tmp_path, scheme, named):
     with pytest.raises(ModelError, match=named):

@@ -26,7 +26,9 @@ CHAT = [
 async def test_ordinary_chats_keep_transformers_ids(smol):
     theirs = transformers.AutoTokenizer.from_pretrained(SMOL)
     for messages in (CHAT, CHAT[1:2]):
-        assert await smol.tokenize(messages) == theirs.apply_chat_template(messages, add_generation_prompt=True).input_ids
+        assert (
+            await smol.tokenize(messages) == theirs.apply_chat_template(messages, add_generation_prompt=True).input_ids
+        )
     continued = await smol.tokenize(CHAT[:3], continue_final_message=True)
     assert continued == theirs.apply_chat_template(CHAT[:3], continue_final_message=True).input_ids
     assert await smol.detokenize(continued) == theirs.decode(continued)
@@ -45,7 +47,9 @@ async def test_content_never_becomes_a_control_token(engine, role):  # R7
 async def test_the_begin_token_comes_once(tiny, tmp_path):  # R6
     save_tokenizer(variant(tiny, tmp_path), bos_token="<|endoftext|>", chat_template="{{ bos_token }}" + CHATML)
     tokenizer = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
-    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<|endoftext|> $A", special_tokens=[("<|endoftext|>", 0)])
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        "<|endoftext|> $A", special_tokens=[("<|endoftext|>", 0)]
+    )
     tokenizer.enable_truncation(3)
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     async with AsyncEngine(tmp_path, max_context=32) as engine:
@@ -60,9 +64,14 @@ async def test_a_base_model_takes_a_template_as_text_or_a_file(tiny, tmp_path): 
     async with AsyncEngine(tmp_path) as engine:
         with pytest.raises(InvalidRequest, match="chat_template="):
             await engine.generate(CHAT)
-    template = "{% for m in messages %}\n  {% generation %}{{ m | tojson }}{% endgeneration %}{% break %}{% endfor %}\n{{ mood }}"
+    template = (
+        "{% for m in messages %}\n  {% generation %}{{ m | tojson }}{% endgeneration %}"
+        "{% break %}{% endfor %}\n{{ mood }}"
+    )
     (tmp_path / "mine.jinja").write_text(template, encoding="utf-8-sig", newline="\r\n")
-    expected = transformers.AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(CHAT[1:], chat_template=template, mood="calm")
+    expected = transformers.AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(
+        CHAT[1:], chat_template=template, mood="calm"
+    )
     for given in (template, tmp_path / "mine.jinja"):
         async with AsyncEngine(tmp_path, chat_template=given) as engine:
             assert await engine.tokenize(CHAT[1:], template_kwargs={"mood": "calm"}) == expected.input_ids
@@ -80,10 +89,17 @@ async def test_a_template_runs_in_a_sandbox(tiny):
 def pieces(request, tmp_path):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter([TEXT, "你好 世界 123"] * 9), model_writer=model, model_type="bpe", vocab_size=330, byte_fallback=True,
-        user_defined_symbols=["<reserved_106>", "<reserved_107>"], normalization_rule_name="identity",
-        add_dummy_prefix=request.param, remove_extra_whitespaces=False, minloglevel=2,
-    )  # fmt: skip
+        sentence_iterator=iter([TEXT, "你好 世界 123"] * 9),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=330,
+        byte_fallback=True,
+        user_defined_symbols=["<reserved_106>", "<reserved_107>"],
+        normalization_rule_name="identity",
+        add_dummy_prefix=request.param,
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+    )
     (tmp_path / "tokenizer.model").write_bytes(model.getvalue())
     (tmp_path / "generation_config.json").write_text(json.dumps({"user_token_id": 3, "assistant_token_id": 4}))
     return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())

@@ -58,7 +58,9 @@ FILES = {
 }
 
 
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-be", "\r")])
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-be", "\r")]
+)
 async def test_files_as_people_save_them_read_like_clean_ones(engine, tmp_path, encoding, newline):
     expected = [result.text for result in await engine.generate_many(PROMPTS, **OPTIONS)]
     for name, content in FILES.items():
@@ -69,19 +71,37 @@ async def test_files_as_people_save_them_read_like_clean_ones(engine, tmp_path, 
 
 def test_csv_records_are_those_of_the_csv_module(tmp_path):
     rng = random.Random(0)
-    records = [["".join(rng.choices('ab,"\n é', k=rng.randint(0, 6))) for _ in range(3)] for _ in range(500)] + [["x" * 200_000] * 2]
+    records = [["".join(rng.choices('ab,"\n é', k=rng.randint(0, 6))) for _ in range(3)] for _ in range(500)] + [
+        ["x" * 200_000] * 2
+    ]
     with (tmp_path / "a.csv").open("w", newline="", encoding="cp1252") as file:
         csv.writer(file).writerows(records)
     assert [record.fields for record in TextFile(tmp_path / "a.csv").records(",")] == records
 
 
 async def test_a_bad_row_becomes_an_error_row_with_its_line_number(engine, tmp_path):
-    lines = [b'{"prompt": "a", "max_tokens": 2, "ignore_eos": true}', b"{oops", b"", b"[1]", b'{"id": "k"}', b'{"prompt": "a", "top_p": 9}']
-    lines += [b'{"prompt": "\xff"}', b"[" * 100_000, b'{"prompt": [999]}', b'{"messages": [{"role": "user", "content": "a"}], "id": "\\ud800"}']
+    lines = [
+        b'{"prompt": "a", "max_tokens": 2, "ignore_eos": true}',
+        b"{oops",
+        b"",
+        b"[1]",
+        b'{"id": "k"}',
+        b'{"prompt": "a", "top_p": 9}',
+    ]
+    lines += [
+        b'{"prompt": "\xff"}',
+        b"[" * 100_000,
+        b'{"prompt": [999]}',
+        b'{"messages": [{"role": "user", "content": "a"}], "id": "\\ud800"}',
+    ]
     (tmp_path / "in.jsonl").write_bytes(b"\n".join(lines))
     summary = await engine.run_batch(tmp_path / "in.jsonl", tmp_path / "out", **OPTIONS)
     found = rows(tmp_path / "out")
-    assert [row["error"] and row["error"].split(":")[0] for row in found] == [None, *(f"line {n}" for n in (2, 4, 5, 6, 7, 8, 9)), None]
+    assert [row["error"] and row["error"].split(":")[0] for row in found] == [
+        None,
+        *(f"line {n}" for n in (2, 4, 5, 6, 7, 8, 9)),
+        None,
+    ]
     assert (summary.rows, summary.errors, found[0]["usage"]["completion_tokens"], found[3]["id"]) == (9, 7, 2, "k")
 
     (tmp_path / "in.csv").write_text('id,question,text\n1,"never closed,x\n2,"fine",y\n3,too,many,fields\n')
@@ -95,7 +115,10 @@ async def test_a_bad_row_becomes_an_error_row_with_its_line_number(engine, tmp_p
 
 async def test_an_openai_batch_file_is_answered_in_openais_format(engine, tmp_path):
     body = {"model": "any", "messages": [{"role": "user", "content": "a"}], "max_completion_tokens": 3, "seed": 4}
-    lines = [{"custom_id": name, "method": "POST", "url": url, "body": body} for name, url in (("a", "/v1/chat/completions"), ("b", "/v1/embeddings"))]
+    lines = [
+        {"custom_id": name, "method": "POST", "url": url, "body": body}
+        for name, url in (("a", "/v1/chat/completions"), ("b", "/v1/embeddings"))
+    ]
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
     await engine.run_batch(tmp_path / "in.jsonl", tmp_path / "out")
     good, bad = rows(tmp_path / "out")
@@ -128,11 +151,25 @@ async def test_a_full_disk_loses_nothing(engine, job, monkeypatch):
         patch.setattr(store, "_write", write)
         await engine.run_batch(*job, **OPTIONS)
     assert 0 < (await engine.run_batch(*job, **OPTIONS)).resumed < 40
-    assert texts(job[1]) == [result.text for result in await engine.generate_many((f"row {n}" for n in range(40)), **OPTIONS)]
+    assert texts(job[1]) == [
+        result.text for result in await engine.generate_many((f"row {n}" for n in range(40)), **OPTIONS)
+    ]
 
 
 def test_the_same_command_finishes_a_job_that_was_killed(tiny, job, tmp_path):
-    command = ["batch", str(tiny), str(job[0]), "--max-tokens", "400", "--ignore-eos", "--max-running", "1", "--device", "cpu", "-o"]
+    command = [
+        "batch",
+        str(tiny),
+        str(job[0]),
+        "--max-tokens",
+        "400",
+        "--ignore-eos",
+        "--max-running",
+        "1",
+        "--device",
+        "cpu",
+        "-o",
+    ]
     with subprocess.Popen([sys.executable, "-m", "headrace", *command, job[1], "--cpu-variant", "portable"]) as first:
         while not (job[1].exists() and job[1].stat().st_size) and first.poll() is None:
             time.sleep(0.002)
@@ -156,7 +193,10 @@ async def test_resuming_reuses_the_date_and_the_context_limit(tiny, job):
     async with AsyncEngine(tiny, **options) as engine:
         await engine.run_batch(*job, chat=True, ignore_eos=True)
     usage = rows(job[1])[1]["usage"]
-    assert (usage["prompt_tokens"], usage["prompt_tokens"] + usage["completion_tokens"]) == (first[1]["usage"]["prompt_tokens"] + 4, 20)
+    assert (usage["prompt_tokens"], usage["prompt_tokens"] + usage["completion_tokens"]) == (
+        first[1]["usage"]["prompt_tokens"] + 4,
+        20,
+    )
 
 
 async def test_it_refuses_to_mix_jobs(engine, tiny, job, tmp_path):
@@ -211,5 +251,20 @@ def test_a_job_stored_in_format_1_still_resumes(tmp_path):
     expected = rows(stored / "out.jsonl")
     (stored / "out.jsonl").write_text(json.dumps(expected[0]) + "\n")
     model = json.loads((stored / "out.jsonl.job").read_text())["model"]
-    main(["batch", model, str(stored / "in.csv"), "-o", str(stored / "out.jsonl"), "--chat", "--max-tokens", "8", "--dtype", "float32", "--device", "cpu"])
+    main(
+        [
+            "batch",
+            model,
+            str(stored / "in.csv"),
+            "-o",
+            str(stored / "out.jsonl"),
+            "--chat",
+            "--max-tokens",
+            "8",
+            "--dtype",
+            "float32",
+            "--device",
+            "cpu",
+        ]
+    )
     assert texts(stored / "out.jsonl") == [row["text"] for row in expected]

@@ -14,9 +14,28 @@ def run(capsys, *arguments):
 
 def test_generate_takes_sampling_and_engine_options(tiny, capsys):
     with headrace.Engine(tiny) as engine:
-        expected = engine.generate("The", max_tokens=9, seed=3, top_p=0.8, ignore_eos=True, stop=["zz", "qq"], logit_bias={7: 2})
-    flags = ["--max-tokens", 9, "--seed", 3, "--top-p", 0.8, "--ignore-eos", "--stop", "zz", "--stop", "qq", "--logit-bias", '{"7": 2}']
-    assert run(capsys, "generate", tiny, "The", *flags, "--kv-cache-tokens", 64, "--no-prefix-cache") == expected.text + "\n"
+        expected = engine.generate(
+            "The", max_tokens=9, seed=3, top_p=0.8, ignore_eos=True, stop=["zz", "qq"], logit_bias={7: 2}
+        )
+    flags = [
+        "--max-tokens",
+        9,
+        "--seed",
+        3,
+        "--top-p",
+        0.8,
+        "--ignore-eos",
+        "--stop",
+        "zz",
+        "--stop",
+        "qq",
+        "--logit-bias",
+        '{"7": 2}',
+    ]
+    assert (
+        run(capsys, "generate", tiny, "The", *flags, "--kv-cache-tokens", 64, "--no-prefix-cache")
+        == expected.text + "\n"
+    )
     assert json.loads(run(capsys, "generate", tiny, "The", *flags, "--json"))["token_ids"] == expected.token_ids
 
 
@@ -26,7 +45,10 @@ def test_output_cannot_control_a_terminal(tiny, capsys, monkeypatch):
 
 
 def test_plan_prints_the_same_plan(tiny, capsys):
-    expected, flags = headrace.plan(tiny, device="cuda", memory_limit="2GiB"), ["--device", "cuda", "--memory-limit", "2GiB"]
+    expected, flags = (
+        headrace.plan(tiny, device="cuda", memory_limit="2GiB"),
+        ["--device", "cuda", "--memory-limit", "2GiB"],
+    )
     assert json.loads(run(capsys, "plan", tiny, *flags, "--json")) == expected.to_dict()
     assert run(capsys, "plan", tiny, *flags) == f"{expected}\n"
 
@@ -35,13 +57,19 @@ def test_bench_runs_a_mix_or_a_sharegpt_file(tiny, tmp_path, capsys):
     report = json.loads(run(capsys, "bench", tiny, "--mix", "agent", "--requests", 2, "--json"))
     assert (report["requests"], report["output_tokens"]) == (8, 320) and report["share_of_limit"] > 0
     turns = [{"from": "system", "value": "s"}, {"from": "human", "value": "xy"}, {"from": "gpt", "value": "xyx"}]
-    (tmp_path / "share.json").write_text(json.dumps([{"conversations": turns}, {"conversations": []}]), encoding="utf-16")
+    (tmp_path / "share.json").write_text(
+        json.dumps([{"conversations": turns}, {"conversations": []}]), encoding="utf-16"
+    )
     assert "1 requests, 2 tokens in and 3 out" in run(capsys, "bench", tiny, "--dataset", tmp_path / "share.json")
 
 
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
-    [(["generate", "./nowhere", "x"], 1, "no folder"), (["generate", "m", "x", "--top-p", "2"], 2, "top_p"), (["batch", "m", "none.csv", "-o", "out"], 2, "none.csv")],
+    [
+        (["generate", "./nowhere", "x"], 1, "no folder"),
+        (["generate", "m", "x", "--top-p", "2"], 2, "top_p"),
+        (["batch", "m", "none.csv", "-o", "out"], 2, "none.csv"),
+    ],
 )
 def test_a_mistake_is_one_line_and_an_exit_status(capsys, arguments, status, message):
     with pytest.raises(SystemExit) as ending:

@@ -48,7 +48,9 @@ DEEP.append({"role": "user", "content": DEEP})
     ],
 )
 async def test_bad_input_is_a_typed_error_for_that_request_alone(engine, prompt, options, message):
-    bad, good = await asyncio.gather(engine.generate(prompt, **options), engine.generate("x", **FIXED), return_exceptions=True)
+    bad, good = await asyncio.gather(
+        engine.generate(prompt, **options), engine.generate("x", **FIXED), return_exceptions=True
+    )
     assert isinstance(bad, InvalidRequest) and message in str(bad)
     assert len(good.token_ids) == 30
 
@@ -65,7 +67,9 @@ async def test_a_huge_prompt_is_refused_without_being_tokenized_whole(engine, mo
 
 
 async def test_keywords_override_params_and_the_seed_used_repeats_the_answer(engine):
-    request = Request(np.array([5, 6]), SamplingParams(max_tokens=3, ignore_eos=True), id="a", metadata=(kept := object()))
+    request = Request(
+        np.array([5, 6]), SamplingParams(max_tokens=3, ignore_eos=True), id="a", metadata=(kept := object())
+    )
     first = await engine.generate(request, SamplingParams(max_tokens=9, top_k=50), max_tokens=20)
     assert (first.id, first.metadata, first.usage.completion_tokens, first.stop_reason) == ("a", kept, 20, "max_tokens")
     assert 0 <= first.timings.queued <= first.timings.first_token <= first.timings.total
@@ -119,8 +123,16 @@ async def test_scores_match_transformers_and_share_the_prompt(engine, tiny):
     before = engine.stats().computed_tokens
     endings = [await engine.tokenize(" the dog"), greedy, [9]]
     for score, ending in zip(await engine.score(TEXT, [" the dog", greedy, [9]]), endings):
-        expected = checkpoints.picked(checkpoints.logprobs(tiny, prompt + ending), prompt + ending)[-len(ending) :].sum()
-        assert (score.logprob, score.tokens, score.is_greedy) == (pytest.approx(expected, abs=1e-3), len(ending), ending is greedy)
+        expected = (
+            checkpoints.picked(checkpoints.logprobs(tiny, prompt + ending), prompt + ending)[-len(ending) :]
+            .sum()
+            .item()
+        )
+        assert (score.logprob, score.tokens, score.is_greedy) == (
+            pytest.approx(expected, abs=1e-3),
+            len(ending),
+            ending is greedy,
+        )
     assert engine.stats().computed_tokens - before == len(prompt) + 2 + sum(map(len, endings))
     with pytest.raises(InvalidRequest, match="empty"):
         await engine.score(TEXT, ["a", ""])
@@ -130,7 +142,9 @@ async def test_samples_differ_and_share_the_prompt(engine):
     results = await engine.sample(TEXT, 5, seed=3, **FIXED)
     assert len({tuple(result.token_ids) for result in results}) == 5
     assert [result.usage.cached_tokens for result in results] == [0] + [results[0].usage.prompt_tokens - 1] * 4
-    assert [each.token_ids for each in await engine.generate_many([TEXT] * 5, seed=3, **FIXED)] == [each.token_ids for each in results]
+    assert [each.token_ids for each in await engine.generate_many([TEXT] * 5, seed=3, **FIXED)] == [
+        each.token_ids for each in results
+    ]
 
 
 async def test_truncation_drops_the_start_of_text_or_the_oldest_turns(tiny):
@@ -139,7 +153,11 @@ async def test_truncation_drops_the_start_of_text_or_the_oldest_turns(tiny):
     async with AsyncEngine(tiny, max_context=100) as engine:
         text = await engine.generate(TEXT * 9, truncate=True, **FIXED)
         whole = await engine.tokenize(TEXT * 9)
-        assert (text.prompt_token_ids, text.usage.truncated_tokens, len(text.token_ids)) == (whole[-70:], len(whole) - 70, 30)
+        assert (text.prompt_token_ids, text.usage.truncated_tokens, len(text.token_ids)) == (
+            whole[-70:],
+            len(whole) - 70,
+            30,
+        )
         chat = await engine.generate(system + turns, truncate=True, max_tokens=5)
         kept = [await engine.tokenize(system + turns[start:]) for start in range(0, len(turns), 2)]
         assert chat.prompt_token_ids == next(ids for ids in kept if len(ids) <= 95)
@@ -154,8 +172,12 @@ async def test_streamed_tokens_join_to_the_completion_around_stop_strings(engine
         stream = engine.stream(TEXT, whole.params, stop=stop, logprobs=True)
         tokens = [token async for token in stream]
         assert "".join(token.text for token in tokens) == stream.completion.text == whole.text.split(stop)[0]
-        assert [(token.id, token.logprob) for token in tokens] == list(zip(stream.completion.token_ids, stream.completion.logprobs))
-        assert [token.finish_reason for token in tokens] == [None] * (len(tokens) - 1) + ["stop" if stop in whole.text else "length"]
+        assert [(token.id, token.logprob) for token in tokens] == list(
+            zip(stream.completion.token_ids, stream.completion.logprobs)
+        )
+        assert [token.finish_reason for token in tokens] == [None] * (len(tokens) - 1) + [
+            "stop" if stop in whole.text else "length"
+        ]
 
 
 @pytest.mark.parametrize("way", ["break", "raise", "cancel", "drop", "aclose", "with"])

@@ -42,7 +42,9 @@ def test_event_loops_of_every_kind_share_one_engine_from_their_own_threads(tiny)
     anyio.run(engine.start, backend="trio")
     expected = asyncio.run(use(engine))
     with ThreadPoolExecutor(6) as pool:
-        runs = [pool.submit(anyio.run, use, engine, backend=name, backend_options=options) for name, options in LOOPS * 2]
+        runs = [
+            pool.submit(anyio.run, use, engine, backend=name, backend_options=options) for name, options in LOOPS * 2
+        ]
         assert [run.result() for run in runs] == [expected] * 6
     anyio.run(engine.aclose, backend="trio")
     assert (engine.state, engine_threads()) == ("closed", [])
@@ -194,13 +196,19 @@ def test_a_forked_child_gets_a_clear_error(tiny):
     "body",
     [
         "with Engine(model) as e: print(flush=True); list(e.map(itertools.repeat('x')))",
-        "async def main():\n async with AsyncEngine(model) as e: print(flush=True); await e.generate_many(itertools.repeat('x'))\nasyncio.run(main())",
+        "async def main():\n async with AsyncEngine(model) as e:\n"
+        "  print(flush=True); await e.generate_many(itertools.repeat('x'))\nasyncio.run(main())",
     ],
     ids=["blocking", "async"],
 )
 def test_ctrl_c_ends_the_program(tiny, body):
-    script = f"import asyncio, itertools, signal\nfrom headrace import *\nsignal.signal(2, signal.default_int_handler)\nmodel = {str(tiny)!r}\n{body}"
-    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as app:
+    script = (
+        "import asyncio, itertools, signal\nfrom headrace import *\n"
+        f"signal.signal(signal.SIGINT, signal.default_int_handler)\nmodel = {str(tiny)!r}\n{body}"
+    )
+    with subprocess.Popen(
+        [sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as app:
         app.stdout.readline()
         os.kill(app.pid, signal.SIGINT)
         assert app.communicate(timeout=60)[1].endswith("KeyboardInterrupt\n")

@@ -34,12 +34,16 @@ async def test_chat_completions_are_the_engines_answers(engine, client):
     async with client.chat.completions.stream(**request, stream_options={"include_usage": True}) as stream:
         chunks = [event.chunk async for event in stream if event.type == "chunk"]
     for index, each in enumerate(expected):
-        assert "".join(c.choices[0].delta.content or "" for c in chunks[:-1] if c.choices[0].index == index) == each.text
+        assert (
+            "".join(c.choices[0].delta.content or "" for c in chunks[:-1] if c.choices[0].index == index) == each.text
+        )
     assert chunks[-1].usage.total_tokens == response.usage.total_tokens
 
 
 async def test_text_completions_and_models(engine, client):
-    response = await client.completions.create(model="any", prompt=["The dog", "A"], temperature=0, logprobs=1, echo=True)
+    response = await client.completions.create(
+        model="any", prompt=["The dog", "A"], temperature=0, logprobs=1, echo=True
+    )
     expected = await engine.generate("The dog", temperature=0, max_tokens=16, logprobs=True, prompt_logprobs=True)
     assert (len(response.choices), response.choices[0].text) == (2, "The dog" + expected.text)
     assert response.choices[0].logprobs.token_logprobs == expected.prompt_logprobs + expected.logprobs
@@ -52,9 +56,13 @@ async def test_response_format_and_tools(client):
     parsed = await client.chat.completions.parse(model="any", messages=CHAT, response_format=Verdict)
     assert isinstance(parsed.choices[0].message.parsed, Verdict)
     tools = [openai.pydantic_function_tool(Verdict)]
-    async with client.chat.completions.stream(model="any", messages=CHAT, tools=tools, tool_choice="required") as stream:
+    async with client.chat.completions.stream(
+        model="any", messages=CHAT, tools=tools, tool_choice="required"
+    ) as stream:
         (choice,) = (await stream.get_final_completion()).choices
-    assert choice.finish_reason == "tool_calls" and isinstance(choice.message.tool_calls[0].function.parsed_arguments, Verdict)
+    assert choice.finish_reason == "tool_calls" and isinstance(
+        choice.message.tool_calls[0].function.parsed_arguments, Verdict
+    )
 
 
 async def test_streaming_is_real_and_closing_cancels(engine, client):
@@ -99,16 +107,27 @@ async def test_a_pydantic_ai_agent_runs_with_a_tool_and_typed_output(client):
         asked.append(city)
         return "rain"
 
-    agent = Agent(OpenAIChatModel("any", provider=OpenAIProvider(openai_client=client)), tools=[weather], output_type=Verdict)
+    agent = Agent(
+        OpenAIChatModel("any", provider=OpenAIProvider(openai_client=client)), tools=[weather], output_type=Verdict
+    )
     # A random model picks the tool or the final answer by chance, so some of these runs use both.
-    results = await asyncio.gather(*(agent.run("How is it?", model_settings={"seed": n, "temperature": 50}) for n in range(12)))
+    results = await asyncio.gather(
+        *(agent.run("How is it?", model_settings={"seed": n, "temperature": 50}) for n in range(12))
+    )
     assert asked and all(isinstance(result.output, Verdict) for result in results)
 
 
 async def test_langchains_chat_model_runs(engine, client):
     from langchain_openai import ChatOpenAI
 
-    model = ChatOpenAI(model="any", api_key="unused", async_client=client.chat.completions, root_async_client=client, temperature=0, max_tokens=40)
+    model = ChatOpenAI(
+        model="any",
+        api_key="unused",
+        async_client=client.chat.completions,
+        root_async_client=client,
+        temperature=0,
+        max_tokens=40,
+    )
     expected = await engine.generate(CHAT, temperature=0, max_tokens=40)
     assert (await model.ainvoke("Hello")).content == expected.text
     assert "".join([chunk.content async for chunk in model.astream("Hello")]) == expected.text
@@ -119,6 +138,12 @@ async def test_prometheus_sees_counters_and_latencies(engine):
     registry = CollectorRegistry()
     registry.register(headrace.prometheus_collector(engine))
     await engine.generate_many(["a", "b"], max_tokens=5, ignore_eos=True)
-    names = ("generated_tokens_total", "first_token_seconds_count", "between_tokens_seconds_count", "waiting", "kv_tokens_capacity")
+    names = (
+        "generated_tokens_total",
+        "first_token_seconds_count",
+        "between_tokens_seconds_count",
+        "waiting",
+        "kv_tokens_capacity",
+    )
     values = [registry.get_sample_value(f"headrace_{name}", {"model": engine.model}) for name in names]
     assert values == [10, 2, 8, 0, engine.plan.kv_cache_tokens]

@@ -32,7 +32,11 @@ class Point(msgspec.Struct):
     side: Literal["left", "right"]
 
 
-TREE = {"type": "object", "properties": {"kids": {"type": "array", "maxItems": 2, "items": {"$ref": "#"}}}, "additionalProperties": False}
+TREE = {
+    "type": "object",
+    "properties": {"kids": {"type": "array", "maxItems": 2, "items": {"$ref": "#"}}},
+    "additionalProperties": False,
+}
 SCHEMAS = [
     Owner,
     Point,
@@ -40,7 +44,11 @@ SCHEMAS = [
     TREE,
     {"type": "array", "items": {"type": "number", "minimum": 0, "exclusiveMaximum": 1}, "minItems": 1, "maxItems": 3},
     {"anyOf": [{"type": "string", "format": "date"}, {"type": "null"}, {"const": "naïve 世界"}]},
-    {"type": "object", "properties": {"city": {"type": "string"}, "big": {"type": "boolean"}}, "required": ["city", "big"]},
+    {
+        "type": "object",
+        "properties": {"city": {"type": "string"}, "big": {"type": "boolean"}},
+        "required": ["city", "big"],
+    },
     Pet,
 ]
 
@@ -77,7 +85,9 @@ async def test_regex_and_choices(engine):
     pattern, choices = r"\d{2}/[a-c]+ \"é\"", ["yes", "yes please", 'a "b"\n\\', "世界"]
     for result in await engine.sample("x", 9, regex=pattern, seed=0):
         assert re.fullmatch(pattern, result.text) and result.finish_reason == "stop"
-    assert {result.text for result in await engine.sample("x", 200, choices=choices, seed=0, temperature=9)} == set(choices)
+    assert {result.text for result in await engine.sample("x", 200, choices=choices, seed=0, temperature=9)} == set(
+        choices
+    )
 
 
 async def test_a_validator_that_refuses_is_reported(engine):
@@ -129,7 +139,9 @@ async def test_a_required_call_works_on_any_chat_model(engine):
     assert move(**call.arguments) in ("left", "right")
     chat += [stream.completion.message, {"role": "tool", "tool_call_id": call.id, "content": "moved"}]
     prompt = await engine.detokenize(await engine.tokenize(chat, tools=[move]))
-    assert "Moves one step." in prompt and json.dumps(call.arguments, ensure_ascii=False) in prompt and "moved" in prompt
+    assert (
+        "Moves one step." in prompt and json.dumps(call.arguments, ensure_ascii=False) in prompt and "moved" in prompt
+    )
     with pytest.raises(InvalidRequest, match="matches none"):
         await engine.generate(chat, tools=[move], tool_choice="jump")
 

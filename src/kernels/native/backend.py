@@ -91,7 +91,7 @@ class NativeBackend(Backend):
         self._records: list[Record] = []
         for shape, part in zip(shapes, memory):
             bias = shape.matrix.bias
-            self._matrices[shape.matrix] = shape.pack(self._library, part, bias and self.vectors[bias])
+            self._matrices[shape.matrix] = shape.pack(self._library, part, self.vectors[bias] if bias else None)
             loaded(shape.bytes)
         weights = [op.weight for op in self.recording.ops if isinstance(op, ops.Linear)]
         self._following = dict(itertools.pairwise(weights + weights[:1]))

@@ -4,6 +4,7 @@ import ctypes
 import functools
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
+from typing import Any
 
 VARIANTS = ("portable", "avx2", "avx512", "avx512_vnni")  # each needs what those before it need
 _FOLDER = Path(__file__).parent
@@ -16,7 +17,8 @@ def load(variant: str) -> ctypes.CDLL | None:
     if not paths:
         return None
     library = ctypes.CDLL(str(paths[0]))
-    address, integer = ctypes.c_void_p, ctypes.c_int64
+    address: Any = ctypes.c_void_p
+    integer: Any = ctypes.c_int64
     for function, result, arguments in (
         (library.headrace_replay, None, [address, address, integer]),
         (library.headrace_pack, None, [address]),

@@ -49,7 +49,12 @@ def list_work(spans: list[Span], tile_tokens: int, slot_tokens: int, split: bool
 
 @triton.jit
 def merge(
-    peak: tl.tensor, total: tl.tensor, result: tl.tensor, new_peak: tl.tensor, new_total: tl.tensor, new_result: tl.tensor
+    peak: tl.tensor,
+    total: tl.tensor,
+    result: tl.tensor,
+    new_peak: tl.tensor,
+    new_total: tl.tensor,
+    new_result: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     highest = tl.maximum(peak, new_peak)
     old, new = tl.exp(peak - highest), tl.exp(new_peak - highest)
@@ -76,7 +81,8 @@ def attention(
     out: tl.tensor, qkv: tl.tensor, entries: tl.tensor, entry_scales: tl.tensor, slopes: tl.tensor, tables: tl.tensor,
     counts: tl.tensor, items: tl.tensor, partials: tl.tensor, sums: tl.tensor, scale: float, cap: float,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WINDOW: tl.constexpr, CAPPED: tl.constexpr,
-    BLOCK_STRIDE: tl.constexpr, SLOT_ROWS: tl.constexpr, TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_D: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr, SLOT_ROWS: tl.constexpr, TILE_M: tl.constexpr, TILE_N: tl.constexpr,
+    TILE_D: tl.constexpr,
 ) -> None:  # fmt: skip
     """The grid is (any number, KV_HEADS). partials is [slots, KV_HEADS, SLOT_ROWS, TILE_D], and sums [..., 2]."""
     kv_head, queries, elements = tl.program_id(1), tl.arange(0, TILE_M), tl.arange(0, TILE_D)[None, :]
@@ -87,7 +93,9 @@ def attention(
         begin, end, slot = tl.load(item + 4), tl.load(item + 5), tl.load(item + 6)
         rows, live = (tl.load(item) + queries // GROUP).to(tl.int64), queries // GROUP < tl.load(item + 1)
         positions, inside = first_position + queries // GROUP, live[:, None] & (elements < SIZE)
-        query = tl.load(qkv + ((rows * (GROUP + 2) * KV_HEADS + heads) * SIZE)[:, None] + elements, mask=inside, other=0)
+        query = tl.load(
+            qkv + ((rows * (GROUP + 2) * KV_HEADS + heads) * SIZE)[:, None] + elements, mask=inside, other=0
+        )
         if WINDOW > 0:
             begin = tl.maximum(begin, tl.maximum(first_position - WINDOW + 1, 0) // TILE_N * TILE_N)
 

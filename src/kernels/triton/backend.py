@@ -70,7 +70,9 @@ class TritonBackend(RowMajorBackend):
         self._buckets, self._segments = buckets(limits.tokens), self.recording.segments()
         self._replays: dict[int, list[Call]] = {}
         # Two of each, since one step is written while the one before may still be read.
-        self._steps, self._works, self._others = (self._stagings(launcher.own[name].numel()) for name in ("step", "work", "work"))
+        self._steps, self._works, self._others = (
+            self._stagings(launcher.own[name].numel()) for name in ("step", "work", "work")
+        )
         self._results = Staging(self.device, launcher.own["sampled"].numel())
         self._uploaded = torch.empty(0, dtype=torch.int32, device=self.device)
         if not INTERPRETED:
@@ -88,13 +90,18 @@ class TritonBackend(RowMajorBackend):
 
     def _replay(self, tokens: int) -> list[Call]:
         if tokens not in self._replays:
-            self._replays[tokens] = [partial(_run, self.launcher.calls(kernels, tokens)) for kernels, _ in self._segments]
+            self._replays[tokens] = [
+                partial(_run, self.launcher.calls(kernels, tokens)) for kernels, _ in self._segments
+            ]
         return self._replays[tokens]
 
     def capture_graphs(self, pool: object) -> None:
         try:
             self._replays = {
-                tokens: [capture(run, pool) if kernels else run for run, (kernels, _) in zip(self._replay(tokens), self._segments)]
+                tokens: [
+                    capture(run, pool) if kernels else run
+                    for run, (kernels, _) in zip(self._replay(tokens), self._segments)
+                ]
                 for tokens in self._buckets
             }
         except Exception as error:

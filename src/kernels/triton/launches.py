@@ -60,7 +60,9 @@ class Shapes:
             "weights": ((rows, recording.logits.width), torch.float32),
         }
         if not backend.numerics.deterministic:
-            widest = max(op.weight.rows for op in recording.ops if isinstance(op, ops.Linear) and not op.out.per_logit_row)
+            widest = max(
+                op.weight.rows for op in recording.ops if isinstance(op, ops.Linear) and not op.out.per_logit_row
+            )
             self.buffers["product"] = ((limits.tokens * widest,), dtype)
         if mix := next((op for op in recording.ops if isinstance(op, ops.Experts)), None):
             assignments = limits.tokens * mix.top_k
@@ -109,14 +111,14 @@ class Launcher:
                 stack, ids = self.backend.stacks[op.table], self._step("positions" if op.by_position else "tokens")
                 yield _launch(
                     rowwise.embed, (programs, ceil_div(op.out.width, 1024)),
-                    tensor(op.out), stack.values, stack.scales, stack.zeros, ids, self.own["sampled"], count, float(op.scale),
-                    WIDTH=op.out.width, **_format(stack), ADD=op.by_position, ROWS=at_once, TILE=1024,
+                    tensor(op.out), stack.values, stack.scales, stack.zeros, ids, self.own["sampled"], count,
+                    float(op.scale), WIDTH=op.out.width, **_format(stack), ADD=op.by_position, ROWS=at_once, TILE=1024,
                 )  # fmt: skip
             case ops.Norm():
                 tile, sources = power_of_two(op.out.width), self._step("logit_rows") if op.out.per_logit_row else None
                 yield _launch(
-                    rowwise.norm, (programs,), *map(tensor, (op.out, op.x, op.delta, op.weight, op.bias)), sources, count,
-                    float(op.eps), WIDTH=op.out.width, CENTERED=op.centered, ROWS=at_once, TILE=tile,
+                    rowwise.norm, (programs,), *map(tensor, (op.out, op.x, op.delta, op.weight, op.bias)), sources,
+                    count, float(op.eps), WIDTH=op.out.width, CENTERED=op.centered, ROWS=at_once, TILE=tile,
                     num_warps=min(16, max(1, tile // 512)),
                 )  # fmt: skip
             case ops.Angles():
@@ -132,8 +134,9 @@ class Launcher:
                     rowwise.write_cache, (ceil_div(rows, at_once), op.heads + 2 * cache.kv_heads),
                     tensor(op.qkv), *self._layer(op.layer), *map(tensor, (op.angles, op.query_norm, op.key_norm)),
                     *map(self._step, ("positions", "token_tables", "tables")), count, float(op.eps),
-                    HEADS=op.heads, KV_HEADS=cache.kv_heads, SIZE=cache.head_size, PAIRS=op.angles.width // 2 if op.angles else 0,
-                    BLOCK_STRIDE=self.backend.entries.stride(0), ROWS=at_once, TILE=power_of_two(cache.head_size),
+                    HEADS=op.heads, KV_HEADS=cache.kv_heads, SIZE=cache.head_size,
+                    PAIRS=op.angles.width // 2 if op.angles else 0, BLOCK_STRIDE=self.backend.entries.stride(0),
+                    ROWS=at_once, TILE=power_of_two(cache.head_size),
                 )  # fmt: skip
             case ops.Attention():
                 yield from self._attention(op, tokens)
@@ -162,10 +165,13 @@ class Launcher:
         members: Tensor | None = None, sharing: int = 1, usual_rows: int = 0,
     ) -> Launch:  # fmt: skip
         like = stack.like
-        tiles = matmul_tiles(self.target, usual_rows or rows, like.outputs, stack.depth, x.itemsize, like.gated, like.bits)
+        tiles = matmul_tiles(
+            self.target, usual_rows or rows, like.outputs, stack.depth, x.itemsize, like.gated, like.bits
+        )
+        grid = (ceil_div(rows, tiles["TILE_M"]), ceil_div(like.outputs, tiles["TILE_N"]), len(stack.values))
         return _launch(
-            matmul.matmul, (ceil_div(rows, tiles["TILE_M"]), ceil_div(like.outputs, tiles["TILE_N"]), len(stack.values)),
-            out, x, stack.values, stack.scales, stack.zeros, stack.order, self._tensor(like.bias), counts, members, float(cap),
+            matmul.matmul, grid, out, x, stack.values, stack.scales, stack.zeros, stack.order, self._tensor(like.bias),
+            counts, members, float(cap),
             OUTPUTS=like.outputs, COLUMNS=like.columns, **_format(stack), GATED=like.gated, ACTIVATION=activation,
             MEMBERS=0 if members is None else members.shape[1], SHARING=sharing, **tiles,
         )  # fmt: skip
@@ -175,13 +181,18 @@ class Launcher:
         spans, partial_results = min(tokens, self.backend.limits.logit_rows), (self.own["partials"], self.own["sums"])
         # Programs stride over the work list. The spare ones are for splits, and leave at once if there are none.
         programs = 1 if matmul.INTERPRETED else spans + tokens // shapes.tile_tokens + 256 // cache.kv_heads
-        sizes = {"KV_HEADS": cache.kv_heads, "GROUP": shapes.group, "SIZE": cache.head_size, "SLOT_ROWS": shapes.slot_rows}
+        sizes = {
+            "KV_HEADS": cache.kv_heads,
+            "GROUP": shapes.group,
+            "SIZE": cache.head_size,
+            "SLOT_ROWS": shapes.slot_rows,
+        }
         yield _launch(
             attention.attention, (programs, cache.kv_heads),
-            self._tensor(op.out), self._tensor(op.qkv), *self._layer(op.layer), self._tensor(op.slopes), self._step("tables"),
-            work, work[shapes.items_start :], *partial_results, float(op.scale), float(op.cap),
-            **sizes, WINDOW=op.window, CAPPED=bool(op.cap), BLOCK_STRIDE=self.backend.entries.stride(0), **shapes.attention,
-            **self.target.registers(255),
+            self._tensor(op.out), self._tensor(op.qkv), *self._layer(op.layer), self._tensor(op.slopes),
+            self._step("tables"), work, work[shapes.items_start :], *partial_results, float(op.scale), float(op.cap),
+            **sizes, WINDOW=op.window, CAPPED=bool(op.cap), BLOCK_STRIDE=self.backend.entries.stride(0),
+            **shapes.attention, **self.target.registers(255),
         )  # fmt: skip
         yield _launch(
             attention.merge_splits, (min(programs, spans, 32), cache.kv_heads),
@@ -199,17 +210,24 @@ class Launcher:
             experts.list_members, (total,), members, sizes, own["chosen"], count,
             TOP_K=op.top_k, MEMBERS=members.shape[1], TILE=1024,
         )  # fmt: skip
-        multiply = partial(self._matmul, counts=sizes, rows=tokens, members=members, usual_rows=ceil_div(tokens * op.top_k, total))
-        yield multiply(own["hidden"], self.backend.buffers[op.x], stacks[op.up[0]], activation=op.activation, sharing=op.top_k)
+        multiply = partial(
+            self._matmul, counts=sizes, rows=tokens, members=members, usual_rows=ceil_div(tokens * op.top_k, total)
+        )
+        yield multiply(
+            own["hidden"], self.backend.buffers[op.x], stacks[op.up[0]], activation=op.activation, sharing=op.top_k
+        )
         yield multiply(own["results"], own["hidden"], stacks[op.down[0]], activation="none")
         yield _launch(
-            experts.combine, (programs, ceil_div(op.out.width, 1024)), self._tensor(op.out), own["results"], own["shares"], count,
+            experts.combine, (programs, ceil_div(op.out.width, 1024)),
+            self._tensor(op.out), own["results"], own["shares"], count,
             WIDTH=op.out.width, TOP_K=op.top_k, ROWS=at_once, TILE=1024,
         )  # fmt: skip
 
     def copy_blocks(self, pairs: Tensor, count: int) -> Launch:
         cache, tile = self.backend.cache.view(torch.int32), 2048 * rows_at_once()
-        return _launch(rowwise.copy_blocks, (count, ceil_div(cache.shape[1], tile)), cache, pairs, WORDS=cache.shape[1], TILE=tile)
+        return _launch(
+            rowwise.copy_blocks, (count, ceil_div(cache.shape[1], tile)), cache, pairs, WORDS=cache.shape[1], TILE=tile
+        )
 
     def sample(self, packed: Tensor, rows: int) -> Launch:
         """Row 0 of "sampled" gets the tokens and then the top tokens, and row 1 their log-probabilities."""

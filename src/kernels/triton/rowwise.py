@@ -80,9 +80,9 @@ def angles(
 @triton.jit
 def write_cache(
     qkv: tl.tensor, entries: tl.tensor, entry_scales: tl.tensor, angles: tl.tensor, query_norm: tl.tensor,
-    key_norm: tl.tensor, positions: tl.tensor, token_tables: tl.tensor, tables: tl.tensor, counts: tl.tensor, eps: float,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr, BLOCK_STRIDE: tl.constexpr,
-    ROWS: tl.constexpr, TILE: tl.constexpr,
+    key_norm: tl.tensor, positions: tl.tensor, token_tables: tl.tensor, tables: tl.tensor, counts: tl.tensor,
+    eps: float, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """The grid is (tokens, every head of qkv). `entries` is one layer: [blocks, 2 * KV_HEADS, BLOCK, SIZE]."""
     rows, live = own_rows(counts, ROWS)

@@ -65,7 +65,9 @@ def _threshold(
 
 
 @triton.jit
-def _draw(row: tl.tensor, draw: tl.tensor, peak: tl.tensor, best: tl.tensor, COUNT: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+def _draw(
+    row: tl.tensor, draw: tl.tensor, peak: tl.tensor, best: tl.tensor, COUNT: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
     floor, zero = tl.full((), _LOWEST, tl.float32), tl.zeros((), tl.float32)
     if tl.load(draw + 5) > 0:
         floor = _threshold(row, floor, peak, tl.load(draw + 5).to(tl.float32), False, COUNT, TILE)
@@ -119,7 +121,9 @@ def sample(
         tokens = first + tl.arange(0, TILE)
         values = tl.load(original + tokens, mask=tokens < COUNT, other=_LOWEST)
         peaks, broken = tl.maximum(peaks, values), tl.where(tl.abs(values) < float("inf"), broken, 1)
-        allowed = tl.load(bits + tokens // 32, mask=tokens < tl.where(mask >= 0, COUNT, 0), other=-1) >> (tokens % 32) & 1
+        allowed = (
+            tl.load(bits + tokens // 32, mask=tokens < tl.where(mask >= 0, COUNT, 0), other=-1) >> (tokens % 32) & 1
+        )
         tl.store(row + tokens, tl.where(allowed > 0, values, float("-inf")), mask=tokens < COUNT)
     tl.debug_barrier()
     _adjust(row, draw, packed + tl.load(packed), 256)

@@ -1,6 +1,7 @@
 """Tile sizes, as a function of the device and the shapes. Nothing is tuned at run time."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
@@ -22,7 +23,7 @@ class Target:
     def of(cls, device: torch.device) -> "Target":
         if device.type != "cuda" or torch.version.hip:
             return cls()
-        properties = torch.cuda.get_device_properties(device)
+        properties: Any = torch.cuda.get_device_properties(device)
         return cls(properties.shared_memory_per_block_optin, properties.major in (9, 10), nvidia=True)
 
 
@@ -35,7 +36,9 @@ def rows_at_once(on_device: int = 1) -> int:
     return 64 if INTERPRETED else on_device
 
 
-def matmul_tiles(target: Target, rows: int, outputs: int, depth: int, item: int, gated: bool, bits: int) -> dict[str, int]:
+def matmul_tiles(
+    target: Target, rows: int, outputs: int, depth: int, item: int, gated: bool, bits: int
+) -> dict[str, int]:
     if INTERPRETED:
         tile_k = min(power_of_two(depth), 256)
         return {"TILE_M": 64, "TILE_N": min(power_of_two(outputs), 2**20 // tile_k), "TILE_K": tile_k}
@@ -47,7 +50,11 @@ def matmul_tiles(target: Target, rows: int, outputs: int, depth: int, item: int,
         tile_n, tile_k, warps = 128, 32 if bits else 64, 8
     else:
         # Few rows are bound by memory: narrow tiles spread the weights over more of the device.
-        tile_n, tile_k, warps = 64 if target.warp_groups or bits else 32, 64 if bits and gated else 128, 4
+        tile_n, tile_k, warps = (
+            64 if target.warp_groups or bits else 32,
+            64 if gated and (bits or tile_m == 64) else 128,
+            4,
+        )
     stage_bytes = (halves * tile_n + tile_m) * tile_k * item
     stages = max(1, min(4, (target.shared_bytes - 2048) // stage_bytes))
     return {"TILE_M": tile_m, "TILE_N": tile_n, "TILE_K": tile_k, "num_warps": warps, "num_stages": stages}
@@ -60,8 +67,14 @@ def attention_tiles(head_size: int, group: int, item: int) -> dict[str, int]:
         return {"TILE_M": power_of_two(group, 128), "TILE_N": 128, "TILE_D": tile_d}
     if item == 4:
         return {"TILE_M": power_of_two(group), "TILE_N": 16, "TILE_D": tile_d, "num_warps": 8, "num_stages": 1}
-    tile_m, tile_n, warps = {256: (16, 32, 8), 128: (32, 64, 4)}.get(tile_d, (64, 64, 4))
-    return {"TILE_M": power_of_two(group, tile_m), "TILE_N": tile_n, "TILE_D": tile_d, "num_warps": warps, "num_stages": 3}
+    tile_m, tile_n, warps = {256: (16, 32, 8), 128: (32, 64, 4)}.get(tile_d, (64, 32, 4))
+    return {
+        "TILE_M": power_of_two(group, tile_m),
+        "TILE_N": tile_n,
+        "TILE_D": tile_d,
+        "num_warps": warps,
+        "num_stages": 3,
+    }
 
 
 def sampling_tiles(target: Target, vocabulary: int) -> dict[str, int]:

@@ -21,7 +21,9 @@ def _local_and_global_rotary(model: Builder) -> tuple[Buffer, Buffer]:
     config, by_kind = model.config, model.config.section("rope_parameters")
     local = {"rope_theta": config.get("rope_local_base_freq", 10_000), "rope_scaling": None}
     local_angles, global_angles = (
-        model.rotary(rotary_settings(ModelConfig(config.model, config.fields | own | {"rope_parameters": by_kind.get(kind)})))
+        model.rotary(
+            rotary_settings(ModelConfig(config.model, config.fields | own | {"rope_parameters": by_kind.get(kind)}))
+        )
         for kind, own in (("sliding_attention", local), ("full_attention", {}))
     )
     return local_angles, global_angles
@@ -62,7 +64,9 @@ _LATER = _ALL_GELU | {"num_key_value_heads": 4, "query_pre_attn_scalar": 256, "s
 _CAPS = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
 GEMMA = Family(record_first, defaults(256000, 3072, 24576, 28, 16, context=8192, num_key_value_heads=16) | _ALL_GELU)
 GEMMA2 = Family(
-    partial(record, version=2), defaults(256000, 2304, 9216, 26, 8, context=8192) | _LATER | _CAPS, overflows_float16=True
+    partial(record, version=2),
+    defaults(256000, 2304, 9216, 26, 8, context=8192) | _LATER | _CAPS,
+    overflows_float16=True,
 )
 GEMMA3 = Family(
     partial(record, version=3),

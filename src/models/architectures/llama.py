@@ -7,7 +7,9 @@ from ..builder import Builder
 from .family import Family, attention_layers, defaults, full_rotary, mlp_layers, windows
 
 
-def decoder(model: Builder, attend: Callable[[Buffer, int, str], None], mix: Callable[[Buffer, int, str], None]) -> None:
+def decoder(
+    model: Builder, attend: Callable[[Buffer, int, str], None], mix: Callable[[Buffer, int, str], None]
+) -> None:
     """Llama's layers, which other families fill with attention and MLP blocks of their own."""
     for layer in range(model.layers):
         at = f"model.layers.{layer}"

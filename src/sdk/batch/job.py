@@ -36,8 +36,13 @@ _EXTRAS = ("reasoning", "tool_calls", "parsed", "parse_error", "logprobs", "prom
 
 def _options(params: SamplingParams) -> dict[str, Any]:
     """Those that shape the text, as JSON, leaving out any at its default."""
-    options = params.model_dump(mode="json", exclude_defaults=True, exclude={"seed", "timeout", "priority", "schema", "tools"})
-    shapes = {"schema": None if params.schema is None else json_schema(params.schema)[0], "tools": tool_schemas(params) or None}
+    options = params.model_dump(
+        mode="json", exclude_defaults=True, exclude={"seed", "timeout", "priority", "schema", "tools"}
+    )
+    shapes = {
+        "schema": None if params.schema is None else json_schema(params.schema)[0],
+        "tools": tool_schemas(params) or None,
+    }
     return options | {name: value for name, value in shapes.items() if value is not None}
 
 
@@ -65,7 +70,12 @@ class BatchJob:
 
     def _open(self, loaded: "Loaded") -> tuple[Input, dict[str, Any], bytearray]:
         source, plan, rows = self.source, loaded.plan, self.read_input()
-        reading = {"format": rows.format, "column": source.column, "chat": source.chat, "keep_columns": source.keep_columns}
+        reading = {
+            "format": rows.format,
+            "column": source.column,
+            "chat": source.chat,
+            "keep_columns": source.keep_columns,
+        }
         job = {
             "input": {"sha256": rows.file.sha256, **reading},
             "model": plan.model,
@@ -140,7 +150,9 @@ class BatchJob:
                         bar.advance(tokens=result.usage.completion_tokens)
             await aside(store.sync)
         seconds = time.monotonic() - started
-        return BatchSummary(rows=store.rows, errors=store.errors, resumed=resumed, generated_tokens=tokens, seconds=seconds)
+        return BatchSummary(
+            rows=store.rows, errors=store.errors, resumed=resumed, generated_tokens=tokens, seconds=seconds
+        )
 
 
 def _error_text(result: Completion) -> str | None:
@@ -151,16 +163,28 @@ def _plain_row(result: Completion) -> dict[str, Any]:
     row, result.metadata = result.metadata, None
     plain, result.metadata = result.to_dict(), row
     usual = {name: plain[name] for name in ("index", "id", "text", "finish_reason", "usage")}
-    return usual | {"error": _error_text(result)} | {name: plain[name] for name in _EXTRAS if plain[name] not in (None, [])}
+    return (
+        usual
+        | {"error": _error_text(result)}
+        | {name: plain[name] for name in _EXTRAS if plain[name] not in (None, [])}
+    )
 
 
 def _openai_row(result: Completion, loaded: "Loaded", now: datetime) -> dict[str, Any]:
-    row = {"index": result.index, "id": f"batch_req_{result.index}", "custom_id": result.id, "response": None, "error": None}
+    row = {
+        "index": result.index,
+        "id": f"batch_req_{result.index}",
+        "custom_id": result.id,
+        "response": None,
+        "error": None,
+    }
     if result.error:
         return row | {"error": {"code": error_body(result.error)[1]["error"]["code"], "message": _error_text(result)}}
     call = result.metadata.call
     call.answer_as(loaded.plan.model, loaded.preparer.encoder.tokenizer, str(result.index), int(now.timestamp()))
-    return row | {"response": {"status_code": 200, "request_id": f"req_{result.index}", "body": call.response([result])}}
+    return row | {
+        "response": {"status_code": 200, "request_id": f"req_{result.index}", "body": call.response([result])}
+    }
 
 
 def _with_columns(output: dict[str, Any], row: Row) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -30,7 +31,12 @@ class Source:
 
     @classmethod
     def of(
-        cls, path: str | os.PathLike[str], format: str | None, column: str | None, chat: bool, keep: bool | Sequence[str]
+        cls,
+        path: str | os.PathLike[str],
+        format: str | None,
+        column: str | None,
+        chat: bool,
+        keep: bool | Sequence[str],
     ) -> "Source":
         if format not in (None, "jsonl", "csv", "lines"):
             raise InvalidRequest(f'format must be "jsonl", "csv" or "lines", not {format!r}.')
@@ -86,7 +92,9 @@ class Input:
     def _find_header(self) -> tuple[str, Record]:
         starts = [(each, record) for each in ",;\t|" for record in islice(self.file.records(each), _HEADER_WITHIN)]
         found = [(each, record) for each, record in starts if self._column in map(_key, record.fields)]
-        delimiter, header = max(found or starts, key=lambda entry: len(entry[1].fields))
+        shapes = Counter((each, len(record.fields)) for each, record in starts if len(record.fields) > 1)
+        # A title has fewer fields than the header, and the header as many as the rows.
+        delimiter, header = max(found or starts, key=lambda entry: shapes[entry[0], len(entry[1].fields)])
         wanted = [self._column, *(self.source.keep_columns if isinstance(self.source.keep_columns, list) else ())]
         if missing := [name for name in wanted if _key(name) not in map(_key, header.fields)]:
             raise InvalidRequest(
@@ -100,7 +108,9 @@ class Input:
         if self.format == "csv":
             records = (each for each in self.file.records(self._delimiter) if each.number > self._header.number)
         else:
-            records = (Record(line.number, [line.text], line.problem) for line in self.file.lines(self.format == "lines"))
+            records = (
+                Record(line.number, [line.text], line.problem) for line in self.file.lines(self.format == "lines")
+            )
         return (record for record in records if record.problem or any(text.strip() for text in record.fields))
 
     def rows(self, done: bytearray) -> Iterator[Row]:

@@ -11,7 +11,12 @@ from typing import NamedTuple
 from ...errors import InvalidRequest
 from ..prompts import MAX_CHARACTERS
 
-_NOT_TEXT = {b"\x1f\x8b": "compressed", b"PK\x03\x04": "a workbook or a zip file", b"PAR1": "Parquet", b"\xd0\xcf": "a workbook"}
+_NOT_TEXT = {
+    b"\x1f\x8b": "compressed",
+    b"PK\x03\x04": "a workbook or a zip file",
+    b"PAR1": "Parquet",
+    b"\xd0\xcf": "a workbook",
+}
 
 
 class Line(NamedTuple):
@@ -53,7 +58,10 @@ class TextFile:
             for number, text in enumerate(iter(lambda: file.readline(2 * MAX_CHARACTERS), ""), 1):
                 problem = None
                 while len(text) == 2 * MAX_CHARACTERS and not text.endswith("\n"):
-                    problem, text = f"is longer than {2 * MAX_CHARACTERS:,} characters", file.readline(2 * MAX_CHARACTERS)
+                    problem, text = (
+                        f"is longer than {2 * MAX_CHARACTERS:,} characters",
+                        file.readline(2 * MAX_CHARACTERS),
+                    )
                 try:
                     text.encode()
                 except UnicodeEncodeError:

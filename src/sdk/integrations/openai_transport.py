@@ -23,7 +23,9 @@ def make_client(engine: AsyncEngine) -> openai.AsyncOpenAI:
     if not isinstance(engine, AsyncEngine):
         raise InvalidRequest(f"openai_client takes an AsyncEngine, not {type(engine).__name__}.")
     http = httpx2.AsyncClient(transport=_Transport(engine), trust_env=False)
-    return openai.AsyncOpenAI(api_key="unused", base_url="http://headrace.invalid/v1", http_client=http, max_retries=0, timeout=None)
+    return openai.AsyncOpenAI(
+        api_key="unused", base_url="http://headrace.invalid/v1", http_client=http, max_retries=0, timeout=None
+    )
 
 
 @contextmanager
@@ -44,7 +46,9 @@ class _Transport(httpx2.AsyncBaseTransport):
         if request.method == "GET" and path in ("/models", f"/models/{self._engine.model}"):
             return httpx2.Response(200, json={"object": "list", "data": [model]} if path == "/models" else model)
         if request.method != "POST" or path not in ("/chat/completions", "/completions"):
-            message = f"There is no {request.method} {path}. The engine serves chat completions, completions and models."
+            message = (
+                f"There is no {request.method} {path}. The engine serves chat completions, completions and models."
+            )
             return httpx2.Response(404, json=error_body(InvalidRequest(message))[1])
         try:
             with _read_timeout(request):
@@ -60,7 +64,9 @@ class _Transport(httpx2.AsyncBaseTransport):
         events = _Events(call, request)
         try:
             for prompt in call.prompts:
-                for each in engine._samples(prompt, call.n, call.params, {}) if call.n > 1 else [Request(prompt, call.params)]:
+                for each in (
+                    engine._samples(prompt, call.n, call.params, {}) if call.n > 1 else [Request(prompt, call.params)]
+                ):
                     events.streams.append(await engine.submit(each))
             if call.streams:
                 return httpx2.Response(200, headers={"content-type": "text/event-stream"}, stream=events)

@@ -1,0 +1,37 @@
+"""An engine in each replica of a Ray Serve deployment."""
+
+import sys
+from collections.abc import AsyncIterator
+
+import ray
+from ray import serve
+
+from headrace import AsyncEngine
+
+MODEL = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+# Serve's default of five requests at once would leave the batch nearly empty.
+@serve.deployment(num_replicas=1, max_ongoing_requests=256)
+class Chat:
+    async def __init__(self, model: str) -> None:
+        self.engine = AsyncEngine(model)
+        await self.engine.start()
+
+    async def __call__(self, question: str) -> AsyncIterator[str]:
+        async with self.engine.stream([{"role": "user", "content": question}], max_tokens=24) as stream:
+            async for token in stream:
+                yield token.text
+
+    def check_health(self) -> None:
+        if self.engine.state != "running":
+            raise RuntimeError(f"the engine is {self.engine.state}")  # Serve then replaces the replica
+
+
+ray.init(include_dashboard=False)
+serve.start(proxy_location="Disabled")  # this example calls through a handle, not over HTTP
+chat = serve.run(Chat.bind(MODEL), route_prefix=None).options(stream=True)
+questions = [f"Question {n}: name a river." for n in range(4)]
+for question, pieces in zip(questions, [chat.remote(question) for question in questions]):
+    print(question, repr("".join(pieces)))
+serve.shutdown()

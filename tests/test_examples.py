@@ -1,0 +1,134 @@
+import asyncio
+import json
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.checkpoints import SMOL
+from tests.support import emptied, run_python, slowed
+
+ROOT = Path(__file__).parents[1]
+
+
+def example(name, model, python=sys.executable, **options):
+    result = subprocess.run(
+        [python, ROOT / "examples" / name, model], capture_output=True, text=True, timeout=280, **options
+    )
+    assert result.returncode == 0, result.stderr[-3000:]
+    return result.stdout
+
+
+def test_many_prompts(tiny):
+    assert re.search(r"300 answers, [\d,]+ tokens/s, [1-9]\d* preemptions", example("many_prompts.py", tiny))
+
+
+def test_producer_and_consumer(tiny):
+    assert example("producer_consumer.py", tiny).count("Follow-up to") == 3
+
+
+@pytest.mark.hub
+def test_typed_extraction():
+    assert example("typed_extraction.py", SMOL).count("Order(") == 2
+
+
+@pytest.mark.hub
+def test_agent_loop():
+    assert re.search(r"forecast\(city='\w+'\) -> .*\n.+", example("agent_loop.py", SMOL))
+
+
+@pytest.mark.hub
+def test_the_readmes_programs_run():
+    programs = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    assert programs
+    for program in programs:
+        result = run_python(program)
+        assert result.returncode == 0 and result.stdout, result.stderr
+
+
+async def test_the_fastapi_route_streams_refuses_and_frees_on_a_disconnect(engine):
+    app = runpy.run_path(str(ROOT / "examples/fastapi_stream.py"))["app"]
+
+    async def post(question, pieces_wanted):
+        sent, incoming = [], asyncio.Queue()
+        incoming.put_nowait({"type": "http.request", "body": json.dumps({"text": question}).encode()})
+
+        async def send(message):
+            sent.append(message)
+            if len(sent) > pieces_wanted:
+                incoming.put_nowait({"type": "http.disconnect"})
+
+        scope = {"type": "http", "method": "POST", "path": "/ask", "query_string": b"", "state": {"engine": engine}}
+        await app(scope | {"headers": [(b"content-type", b"application/json")]}, incoming.get, send)
+        return sent[0]["status"]
+
+    with slowed(engine, 0.2):
+        assert await post("Hello", pieces_wanted=0) == 200
+        await emptied(engine)
+    assert engine.stats().cancelled == 1
+    assert await post("x" * 9000, pieces_wanted=9) == 400
+
+
+@pytest.fixture
+def quiet_ray(monkeypatch, tmp_path):
+    # Without a cluster config in its home, Ray asks cloud metadata services where it runs, even with stats off.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # a one-machine cluster, on loopback
+
+
+def test_ray_data(tiny, quiet_ray):
+    assert example("ray_data.py", tiny).count("Question ") == 20
+
+
+def test_ray_serve(tiny, quiet_ray):
+    assert example("ray_serve.py", tiny).count("Question ") == 4
+
+
+def test_each_row_comes_out_once_when_a_ray_actor_is_killed(tiny, tmp_path, quiet_ray):
+    script = """
+        import os, signal, sys, ray, headrace
+        model, marker = sys.argv[1:]
+
+        class Mortal(headrace.RayGenerator):
+            async def __call__(self, batch):
+                if 40 in batch["id"] and not os.path.exists(marker):
+                    open(marker, "w").close()
+                    os.kill(os.getpid(), signal.SIGKILL)
+                return await super().__call__(batch)
+
+        ray.init(num_cpus=4, include_dashboard=False, object_store_memory=10**8)
+        prompts = ray.data.from_items([{"id": n, "prompt": f"row {n}"} for n in range(80)], override_num_blocks=10)
+        rows = prompts.map_batches(
+            Mortal, fn_constructor_args=(model, {"max_tokens": 5, "ignore_eos": True}),
+            batch_size=8, compute=ray.data.ActorPoolStrategy(size=2), max_concurrency=2,
+        ).take_all()
+        assert sorted((row["id"], row["completion_tokens"]) for row in rows) == [(n, 5) for n in range(80)]
+    """
+    result = run_python(script, tiny, tmp_path / "killed")
+    assert result.returncode == 0 and (tmp_path / "killed").exists(), result.stderr[-3000:]
+
+
+@pytest.mark.packaging
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("source", ["wheel", "git", "no compiler"])
+def test_it_installs_into_a_clean_environment(tiny, tmp_path, source):
+    def call(*command, **options):
+        return subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True, **options).stdout
+
+    python, target = tmp_path / "env/bin/python", f"git+{ROOT.as_uri()}"
+    call(sys.executable, "-m", "venv", "env")
+    if source == "wheel":
+        call(python, "-m", "pip", "install", "build")
+        call(python, "-m", "build", ROOT, "--outdir", "dist")  # by way of the source package
+        (target,) = tmp_path.glob("dist/*.whl")
+    compilers = {"CC": "false", "CXX": "false"} if source == "no compiler" else {}
+    call(python, "-m", "pip", "install", "--no-cache-dir", "torch==2.13.0", target, env=os.environ | compilers)
+    plan = json.loads(call(tmp_path / "env/bin/headrace", "plan", tiny, "--device", "cpu", "--json"))
+    assert plan["backend"] == ("reference" if compilers else "native")
+    assert "300 answers" in example("many_prompts.py", tiny, python, cwd=tmp_path)
