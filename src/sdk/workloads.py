@@ -17,12 +17,13 @@ class Turn(NamedTuple):
 
 
 Conversation = list[Turn]
-MIXES = {"chat": 64, "stream": 1, "prefill": 1, "agent": 16, "gpu": 256}  # with their usual number of requests
+_LENGTHS_SEED = 8  # gives the chat mix about 9,000 tokens in and 8,000 out
+MIXES = {"chat": 64, "stream": 1, "prefill": 1, "agent": 16, "arrival": 8, "gpu": 256}  # how many start at once
 
 
 def mix(name: str, vocabulary: int, requests: int | None = None, seed: int = 0) -> list[Conversation]:
     """Conversations to start all at once. The seed changes the tokens, and not the lengths."""
-    lengths, words, count = random.Random(0), random.Random(seed), requests or MIXES[name]
+    lengths, words, count = random.Random(_LENGTHS_SEED), random.Random(seed), requests or MIXES[name]
 
     def tokens(length: int) -> list[int]:
         return words.choices(range(vocabulary // 16, vocabulary // 2), k=length)  # clear of special tokens
@@ -33,6 +34,8 @@ def mix(name: str, vocabulary: int, requests: int | None = None, seed: int = 0) 
     if name == "agent":
         system = tokens(1000)
         return [[Turn(system * (turn == 0) + tokens(60), 40) for turn in range(4)] for _ in range(count)]
+    if name == "arrival":  # a long prompt arrives while others are being answered
+        return [[Turn(tokens(32), 8), Turn(tokens(2000), 1)], *([Turn(tokens(32), 64)] for _ in range(count))]
     sizes: Callable[[], tuple[int, int]] = {
         "chat": lambda: (lognormal(4.7, 16, 1024), lognormal(4.3, 8, 512)),
         "stream": lambda: (32, 256),

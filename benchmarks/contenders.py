@@ -1,0 +1,83 @@
+"""headrace and its peers behind one interface: each opens as a function that times a workload."""
+
+import asyncio
+import json
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.peers import call
+from headrace import AsyncEngine
+from headrace.engine.bound import bound_seconds, measure_machine
+from headrace.sdk.bench import measure, percentiles
+from headrace.sdk.workloads import Conversation, Turn, mix
+
+
+class Timing(NamedTuple):
+    seconds: float
+    slowest_gap_ms: float | None = None  # at the 99th percentile
+    share: float | None = None  # of the machine's bound
+
+
+Timer = Callable[[str, list[Conversation]], Timing]
+
+
+def warm_up(vocabulary: int) -> list[Conversation]:
+    return [[Turn(turns[0].tokens[:64], 4)] for turns in mix("chat", vocabulary, 4, seed=99)]
+
+
+@contextmanager
+def headrace(model: Path, **options: Any) -> Iterator[Timer]:
+    engine = AsyncEngine(model, speculation="off", progress=False, **options)
+    asyncio.run(engine.start())
+    backend = asyncio.run(engine._loaded()).loop.runner.backend
+
+    def timer(name: str, conversations: list[Conversation]) -> Timing:
+        report = asyncio.run(measure(engine, conversations))
+        bound = bound_seconds(backend, measure_machine(backend), engine.plan.max_running, conversations)
+        return Timing(report["seconds"], report["between_tokens_ms"].get("p99"), bound / report["seconds"])
+
+    try:
+        yield timer
+    finally:
+        asyncio.run(engine.aclose())
+
+
+@contextmanager
+def driven(python: Path | str, peer: str, **settings: Any) -> Iterator[Timer]:
+    command = [python, Path(__file__).with_name("drivers.py"), peer, json.dumps(settings, default=str)]
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True) as process,
+    ):
+
+        def timer(name: str, conversations: list[Conversation]) -> Timing:
+            print(json.dumps([conversations, name == "arrival"]), file=process.stdin, flush=True)
+            if not (line := process.stdout.readline()):
+                log.seek(0)
+                raise RuntimeError(f"{peer} failed:\n{log.read()[-3000:]}")
+            report = json.loads(line)
+            return Timing(report["seconds"], percentiles(report["gaps"]).get("p99"))
+
+        yield timer
+
+
+@contextmanager
+def llama(server: Path | None, bench: Path, model: Path, threads: int) -> Iterator[Timer]:
+    """llama-bench is faster than the server for one request, so it takes those."""
+
+    def alone(name: str, conversations: list[Conversation]) -> Timing:
+        prompt, output = len(conversations[0][0].tokens), conversations[0][0].output
+        sizes = ("-p", prompt, "-n", 0) if name == "prefill" else ("-p", 0, "-n", 0, "-pg", f"{prompt},{output}")
+        # Its own warm-up would repeat the whole prompt. A short test before the real one does as well.
+        report = call(bench, "-m", model, "-t", threads, "-r", 1, "-o", "json", "--no-warmup", "-p", 16, *sizes)
+        return Timing(json.loads(report)[-1]["avg_ns"] / 1e9)
+
+    if not server:
+        yield alone
+        return
+    with driven("python3", "llama", server=server, model=model, threads=threads) as served:
+        yield lambda name, work: (alone if name in ("stream", "prefill") else served)(name, work)

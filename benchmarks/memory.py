@@ -1,0 +1,57 @@
+"""Measured memory against the plan and the limit. Each measurement has a process of its own. Linux only."""
+
+import json
+import random
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.peers import MODELS, SMALL, Peers, call
+from headrace import Engine
+from headrace.sizes import format_size
+
+
+def resident(field: str = "VmRSS") -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def full_cache(model: str, options: str) -> None:
+    import headrace.sdk.loading  # noqa: F401  (the limit counts what the process gains beyond its imports)
+
+    before = resident()
+    with Engine(model, **json.loads(options)) as engine:
+        plan, loading, words = engine.plan, resident("VmHWM") - before, random.Random(0)
+        count = max(plan.max_running, plan.kv_cache_tokens // 32)
+        prompts = [words.choices(range(100, 9000), k=plan.kv_cache_tokens * 11 // 10 // count) for _ in range(count)]
+        engine.generate_many(prompts, max_tokens=6, ignore_eos=True, temperature=1, top_p=0.9)
+        peak = resident("VmHWM") - before
+    print(
+        f"{Path(model).name} {options}: {format_size(plan.weights_bytes)} of weights took {format_size(loading)} to "
+        f"load. The peak is {peak / plan.memory_limit:.1%} of the limit and {peak / plan.total_bytes:.1%} of the plan."
+    )
+
+
+def long_map(model: str) -> None:
+    with Engine(model, kv_cache_tokens=4096) as engine:
+        prompts = (f"Prompt number {n}" for n in range(100_000))
+        for count, _ in enumerate(engine.map(prompts, max_tokens=2, ordered=True), 1):
+            if count in (10_000, 100_000):
+                print(f"map, after {count:,} prompts: {resident() / 2**20:.1f} MiB")
+
+
+def main() -> None:
+    from tests.checkpoints import save_random
+
+    for model, options in (
+        (SMALL, {"memory_limit": "512MiB"}),
+        (SMALL, {"memory_limit": "320MiB", "quantization": "int4", "kv_dtype": "int8"}),
+        (Peers().model(MODELS[1]), {"memory_limit": "1088MiB", "quantization": "int4"}),
+    ):
+        print(call(sys.executable, "-m", __spec__.name, "full_cache", model, json.dumps(options)), end="")
+    with tempfile.TemporaryDirectory() as folder:
+        print(call(sys.executable, "-m", __spec__.name, "long_map", save_random("llama", Path(folder))), end="")
+
+
+if __name__ == "__main__":
+    {"full_cache": full_cache, "long_map": long_map}[sys.argv[1]](*sys.argv[2:]) if sys.argv[1:] else main()
