@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from itertools import pairwise
 from typing import Any
 
 from benchmarks.peers import SMALL
@@ -35,8 +36,8 @@ async def demand(label: str, fed_as_fits: bool = False, **options: Any) -> float
     return rate
 
 
-async def step_cost(waiting: int) -> float:
-    """Seconds of a step outside the kernels. 64 requests run, and sample with top-p from the whole vocabulary."""
+async def step_cost(waiting: int) -> None:
+    """64 requests run, and sample with top-p from the whole vocabulary."""
     async with AsyncEngine(SMALL, speculation="off") as engine:
         backend, inside = (await engine._loaded()).loop.runner.backend, []
         flush = backend.flush
@@ -65,12 +66,9 @@ async def step_cost(waiting: int) -> float:
         steps = inside[:100]
         for task in (feeding, *readers):
             task.cancel()
-    outside = sum(later[0] - earlier[1] for earlier, later in zip(steps, steps[1:])) / 99
+    outside = sum(later[0] - earlier[1] for earlier, later in pairwise(steps)) / 99
     step = (steps[-1][0] - steps[0][0]) / 99
-    print(
-        f"{waiting:,} waiting: Python takes {1000 * outside:.2f} ms of a {1000 * step:.0f} ms step, {outside / step:.1%}"
-    )
-    return outside
+    print(f"{waiting:,} waiting: a step takes {1000 * step:.0f} ms, of which {outside / step:.1%} is Python")
 
 
 async def main() -> None:
