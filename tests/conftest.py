@@ -1,5 +1,6 @@
 import os
 
+import numpy
 import pytest
 import torch
 
@@ -19,6 +20,19 @@ def guarded_buffers(request, monkeypatch):
     if request.config.getoption("--guard-buffers"):
         for module in ("headrace.kernels.backend", "headrace.kernels.native.backend"):
             monkeypatch.setattr(f"{module}.zeros", lambda shape, dtype, device: torch.zeros(shape, dtype=dtype))
+
+
+@pytest.fixture
+def dot_as_on_a_gpu(monkeypatch):
+    """A GPU sums every row of a tile alike. Triton's interpreter calls BLAS, which on some CPUs does not."""
+    from triton.runtime import interpreter
+
+    def dot(builder, a, b, start, *_):
+        product = numpy.einsum("...ik,...kj->...ij", a.data, b.data, dtype=start.data.dtype)
+        return interpreter.TensorHandle(product + start.data, start.dtype.scalar)
+
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
 
 
 @pytest.fixture(scope="session")

@@ -54,6 +54,18 @@ def paused(engine):
             go.set()
 
 
+def start_together(engine, count):
+    """No step runs until `count` requests have arrived. A tiny model could otherwise finish each before the next."""
+    loop = step_loop(engine)
+
+    def wait():
+        if len(loop._jobs) >= count:
+            del loop.step
+        time.sleep(0.001)
+
+    loop.step = wait
+
+
 def slowed(engine, seconds=0.002):
     """So that a long request can't finish before a test has acted."""
     return before_forward(engine, lambda spans: time.sleep(seconds))

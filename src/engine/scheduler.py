@@ -59,6 +59,7 @@ class Scheduler:
         self._queue: list[tuple[tuple[int, int], Sequence]] = []  # a heap that may still list ended sequences
         self._serial = itertools.count()
         self._uncollected = 0
+        self._eviction_due = False  # it must wait until no step is uncollected
         self._headroom: float = _HEADROOM_TOKENS[0]
 
     def add(self, sequence: Sequence, priority: int = 0, arrival: int | None = None) -> None:
@@ -85,6 +86,9 @@ class Scheduler:
     def plan(self, drafter: Drafter | None = None, only: Sequence | None = None) -> Plan:
         """The next step, for all or for `only` one. It is empty if there is nothing to do before a collect."""
         plan = Plan()
+        if self._eviction_due and self._uncollected:
+            return plan
+        self._eviction_due = False
         head = None if only else self._head()
         if head and (not self.running or head.rank < self.running[0].rank):
             self._admit_next(plan, first=True)
@@ -188,9 +192,10 @@ class Scheduler:
         def lacks(soon: int) -> bool:
             return self.pool.free + soon < needed() or (seat and len(self.running) >= self.max_running)
 
-        while (
-            lacks(plan.releasing) and not self._uncollected and self.running and self.running[-1].rank > sequence.rank
-        ):
+        while lacks(plan.releasing) and self.running and self.running[-1].rank > sequence.rank:
+            if self._uncollected:
+                self._eviction_due = True
+                break
             self._evict(plan, self.running.pop())
         plan.short_of_blocks |= lacks(0)
         return not lacks(0)

@@ -6,7 +6,7 @@ import pytest
 
 from headrace import AsyncEngine, ContextTooLong, Request, SamplingParams
 from tests.checkpoints import SMOL, TRITON, random_prompts
-from tests.support import bits, emptied, slowed, step_loop, until
+from tests.support import bits, emptied, slowed, start_together, step_loop, until
 
 STYLES = [
     {"temperature": 0},
@@ -27,6 +27,7 @@ def requests(count, max_tokens):
 
 async def answers(model, batch, **options):
     async with AsyncEngine(model, **options) as engine:
+        start_together(engine, len(batch))
         results = await asyncio.gather(*map(engine.generate, batch))
         return bits(results), engine.stats()
 
@@ -56,7 +57,7 @@ async def test_bits_are_the_same_under_any_load(tiny, tmp_path, model, numerics)
 
 
 @pytest.mark.parametrize("preemption", ["swap", "recompute"])
-async def test_triton_keeps_its_bits_while_running_a_step_ahead(tiny, preemption):
+async def test_triton_keeps_its_bits_while_running_a_step_ahead(tiny, preemption, dot_as_on_a_gpu):
     batch = requests(3, 6)
     together, _ = await answers(tiny, batch, **TRITON, speculation="ngram")
     async with AsyncEngine(
@@ -80,6 +81,7 @@ async def test_running_a_step_ahead_changes_nothing(tiny, speculation):
         tiny, backend="native", kv_cache_tokens=320, max_step_tokens=20, speculation=speculation
     ) as engine:
         step_loop(engine).runner.runs_ahead = True
+        start_together(engine, len(batch))
         assert bits(await asyncio.gather(*map(engine.generate, batch))) == expected
         assert engine.stats().preemptions > 0
         await emptied(engine)
@@ -97,6 +99,7 @@ async def test_200_requests_pass_through_a_512_token_cache(tiny):
 @pytest.mark.parametrize("swap_space", [0, "96KiB", "1GiB"])
 async def test_long_requests_finish_with_swap_off_tiny_or_ample(tiny, swap_space):  # L2, L3
     async with AsyncEngine(tiny, kv_cache_tokens=512, swap_space=swap_space, preemption="swap") as engine:
+        start_together(engine, 16)
         results = await engine.generate_many(random_prompts(16, 20, 100), ignore_eos=True)
         assert {len(each.prompt_token_ids + each.token_ids) for each in results} == {512}
         assert {each.stop_reason for each in results} == {"max_context"}

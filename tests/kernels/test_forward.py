@@ -59,7 +59,7 @@ def test_sixteen_bits_stay_near_the_reference(kernels, name):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("name", ["plain", "window, odd head", "int4", "experts", "int8 cache"])
 @pytest.mark.parametrize("kernels", KERNELS)
-def test_bits_do_not_depend_on_batch_chunk_or_threads(kernels, name, dtype):
+def test_bits_do_not_depend_on_batch_chunk_or_threads(kernels, name, dtype, dot_as_on_a_gpu):
     with closing(open_backend(kernels, CASES[name], dtype, threads=3)) as backend:
         together = run(backend, REQUESTS, MIXED, rows=3)
     with closing(open_backend(kernels, CASES[name], dtype, threads=1)) as backend:

@@ -14,11 +14,11 @@ from headrace.kernels.triton import backend as triton_backend
 from tests.kernels.compile_triton import SETUPS, SHARED_BYTES
 from tests.kernels.harness import open_backend, run, sequences
 
-# The smallest and largest model on every architecture, and each other model on one. The script does them all.
-EVERYWHERE = ("llama-3.2-1b", "llama-3.1-70b")
+# The largest model on every architecture, and each other model on one. The script does them all.
+LARGEST = "llama-3.1-70b"
 JOBS = [
-    *itertools.product(EVERYWHERE, SHARED_BYTES),
-    *zip((name for name in SETUPS if name not in EVERYWHERE), itertools.cycle([90, 86, 80, 89])),
+    *((LARGEST, arch) for arch in SHARED_BYTES),
+    *zip((name for name in SETUPS if name != LARGEST), itertools.cycle([90, 86, 80, 89])),
 ]
 
 

@@ -9,6 +9,7 @@ from headrace.models.architectures import FAMILIES
 from headrace.models.positions import alibi_slopes
 from tests import checkpoints
 from tests.checkpoints import BACKENDS, error_against, random_prompts, save_random, variant
+from tests.support import start_together
 
 ORIGINAL = {"original_max_position_embeddings": 16}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL}
@@ -44,6 +45,7 @@ async def worst_error(model, backend="native", oracle=None, **options):
     count, max_tokens = (2, 2) if backend == "triton" else (4, 45)
     async with AsyncEngine(model, **BACKENDS[backend], dtype="float32", kv_cache_tokens=128, **options) as engine:
         scoring = {"logprobs": True, "prompt_logprobs": True, "ignore_eos": True, "seed": 0, "on_error": "raise"}
+        start_together(engine, count)
         results = await engine.generate_many(random_prompts(count, 18, 30), max_tokens=max_tokens, **scoring)
         assert engine.stats().preemptions > 0 or backend == "triton"
     return max(error_against(oracle or model, result) for result in results)

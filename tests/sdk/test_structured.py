@@ -9,6 +9,7 @@ import pytest
 from pydantic import BaseModel, Field, field_validator
 
 from headrace import AsyncEngine, InvalidRequest, Request, SamplingParams
+from tests.support import start_together
 
 
 class Colour(enum.Enum):
@@ -76,6 +77,7 @@ async def test_200_sampled_outputs_of_the_real_model_all_validate(smol):
 async def test_grammars_survive_preemption(tiny):
     requests = [Request("x", SamplingParams(schema=schema), metadata=schema) for schema in SCHEMAS * 3]
     async with AsyncEngine(tiny, kv_cache_tokens=160, preemption="recompute") as engine:
+        start_together(engine, len(requests))
         for result in await engine.generate_many(requests, seed=0, max_tokens=120, on_error="raise"):
             check(result.metadata, result)
         assert engine.stats().preemptions > 0
