@@ -25,6 +25,7 @@ class AttentionTask {
     const Attention& op;
     const Pages<F> pages;
     const int64_t size;
+    const bool reshaped = op.cap || op.slopes;  // if not, a query's scale waits until it is in the exponent
     int64_t count;    // of queries
     int64_t start;    // of the span being summed
     int64_t visible;  // how many of its positions the last query sees
@@ -40,7 +41,7 @@ class AttentionTask {
     alignas(64) float results[QUERIES * MAX_HEAD];
     alignas(64) float scores[QUERIES][SPAN];
     alignas(64) Input weights[QUERIES][SPAN];
-    alignas(64) float key_scales[SPAN], value_scales[SPAN];
+    alignas(64) float value_scales[SPAN];
 
     template <int R, bool FETCH>
     void score(int64_t row) {
@@ -53,34 +54,43 @@ class AttentionTask {
             }
             constexpr int STEP_BYTES = BLOCK_TOKENS * LANE_BYTES<F>;
             int64_t values = pages.values;
-            accumulate<F>(dots, keys, STEP_BYTES, inputs + row * size, size, size / F::PER_LANE, [&](int64_t step) INLINED {
+            auto fetch_values = [&](int64_t step) INLINED {
                 UNROLL for (int v = 0; FETCH && v < TILE_VECTORS; v += BLOCK_TOKENS / LANES) {
                     prefetch(uintptr_t(keys[v]) + values + step * STEP_BYTES);
                 }
-            });
-            UNROLL for (int r = 0; r < R; r++) {
-                UNROLL for (int v = 0; v < TILE_VECTORS; v++) store(&scores[row + r][first + v * LANES], to_floats(dots[r][v]));
+            };
+            accumulate<F>(dots, keys, STEP_BYTES, inputs + row * size, size, size / F::PER_LANE, fetch_values);
+            UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+                Floats scales = scales_at(first + v * LANES, false);
+                UNROLL for (int r = 0; r < R; r++) {
+                    store(&scores[row + r][first + v * LANES], to_floats(dots[r][v]) * scales);
+                }
             }
         }
+    }
+
+    Floats scales_at(int64_t slot, bool of_values) const {
+        if constexpr (IS_FLOAT<F>) return splat(1.0f);
+        int64_t index = of_values * BLOCK_TOKENS + uint64_t(slot) % BLOCK_TOKENS;
+        return load(page[uint64_t(slot) / BLOCK_TOKENS] + pages.scales + index * sizeof(float));
     }
 
     // Each of these three passes covers every query, so that one query's reductions overlap the next one's.
     void find_peak(int64_t row, int64_t length) {
         Query& q = query[row];
-        int32_t newest = q.position - start, oldest = op.window ? newest - op.window + 1 : 0;
-        bool plain = !op.cap && !op.slopes && oldest <= 0 && newest >= length - 1;
-        Floats peak = splat(q.peak);
-        for (int32_t i = 0; i < length; i += LANES) {
-            Floats score = load(&scores[row][i]) * (load(key_scales + i) * q.scale);
-            if (!plain) {
-                Ints slot = lane_numbers() + i;
-                if (op.cap) score = soft_cap(score, op.cap);
-                if (op.slopes) score -= q.slope * to_floats(newest - slot);
-                score = (slot <= newest) & (slot >= oldest) ? score : splat(-INFINITY);
-            }
-            store(&scores[row][i], score);
-            peak = maximum(score, peak);
+        float* score = scores[row];
+        for (int32_t i = 0; reshaped && i < length; i += LANES) {
+            Floats scaled = load(score + i) * q.scale;
+            if (op.cap) scaled = soft_cap(scaled, op.cap);
+            store(score + i, scaled - q.slope * to_floats(q.position - int32_t(start) - i - lane_numbers()));
         }
+        int32_t newest = q.position - start, oldest = op.window ? newest - op.window + 1 : 0;
+        for (int32_t i = 0; (oldest > 0 || newest < length - 1) && i < length; i += LANES) {
+            Ints slot = lane_numbers() + i;
+            store(score + i, (slot <= newest) & (slot >= oldest) ? load(score + i) : splat(-INFINITY));
+        }
+        Floats peak = splat(q.peak);
+        for (int64_t i = 0; i < length; i += LANES) peak = maximum(load(score + i), peak);
         float highest = lane_maximum(peak);
         q.decay = q.peak - highest;
         q.peak = highest;
@@ -88,14 +98,26 @@ class AttentionTask {
 
     void exponentiate(int64_t row, int64_t length) {
         Query& q = query[row];
-        Floats decay = exponential(splat(q.decay)), total = q.total * decay, peak = splat(q.peak);
+        Floats unit = splat(reshaped ? LOG2_E : LOG2_E * q.scale), peak = splat(q.peak), squares = {};
+        Floats decay = power_of_two(q.decay * unit), total = q.total * decay;
         for (int64_t i = 0; i < length; i += LANES) {
-            Floats weight = exponential(load(&scores[row][i]) - peak);
+            Floats weight = power_of_two((load(&scores[row][i]) - peak) * unit);
             total += weight;
-            store(&scores[row][i], weight * load(value_scales + i));
+            weight *= load(value_scales + i);
+            squares = multiply_add(weight, weight, squares);
+            store(&scores[row][i], weight);
         }
         q.total = total;
         q.decay = decay[0];
+        q.weight_scale = IS_FLOAT<F> ? 1 : std::sqrt(lane_sum(squares)) * (1 / INPUT_LENGTH);
+    }
+
+    void make_weights(int64_t row, int64_t length) {
+        if constexpr (IS_FLOAT<F>) {
+            std::copy_n(scores[row], length, weights[row]);
+        } else {
+            query[row].weight_scale = quantize(scores[row], length, query[row].weight_scale, weights[row]);
+        }
     }
 
     template <int R, int V, bool FETCH>
@@ -141,14 +163,11 @@ class AttentionTask {
         }
         for_tiles([&](int64_t row, auto rows, auto fetch) { score<rows(), fetch()>(row); });
         for (int32_t i = 0; i < length; i += LANES) {
-            const uint8_t* scales = page[i / BLOCK_TOKENS] + pages.scales + i % BLOCK_TOKENS * sizeof(float);
-            store(key_scales + i, IS_FLOAT<F> ? splat(1.0f) : load(scales));
-            Floats of_values = IS_FLOAT<F> ? splat(1.0f) : load(scales + BLOCK_TOKENS * sizeof(float));
-            store(value_scales + i, lane_numbers() + i < int32_t(visible) ? of_values : Floats{});
+            store(value_scales + i, lane_numbers() + i < int32_t(visible) ? scales_at(i, true) : Floats{});
         }
         for (int64_t row = 0; row < count; row++) find_peak(row, length);
         for (int64_t row = 0; row < count; row++) exponentiate(row, length);
-        for (int64_t row = 0; row < count; row++) query[row].weight_scale = to_inputs(scores[row], length, weights[row]);
+        for (int64_t row = 0; row < count; row++) make_weights(row, length);
         for_tiles([&](int64_t row, auto rows, auto fetch) {
             int64_t first = 0;
             for (; first + TILE_VECTORS * LANES <= size; first += TILE_VECTORS * LANES) {
@@ -185,7 +204,8 @@ public:
                 int64_t block = start / BLOCK_TOKENS + i;
                 // Past the end, fetch the first pages of the next head, which this thread likely takes next.
                 bool onward = i >= BLOCKS && block > last_block && kv_head + 1 < step.kv_heads;
-                page[i] = pages.at(table[std::min(onward ? i - BLOCKS : block, last_block)], op.layer, kv_head + onward);
+                block = std::min(onward ? i - BLOCKS : block, last_block);
+                page[i] = pages.at(table[block], op.layer, kv_head + onward);
             }
             sum_span();
         }
@@ -204,12 +224,12 @@ inline void attention(const Step& step, const Attention& op) {
     auto* first_task = reinterpret_cast<int64_t*>(step.scratch);
     int64_t spans = step.span_count();
     first_task[0] = 0;
-    for (int64_t span = 0; span < spans; span++) first_task[span + 1] = first_task[span] + tiles_of(span) * step.kv_heads;
+    for (int64_t i = 0; i < spans; i++) first_task[i + 1] = first_task[i] + tiles_of(i) * step.kv_heads;
     with_pages(step, [&](auto pages) {
         step.team->run(first_task[spans], 1, [&](int64_t task, int64_t, int) {
             int64_t span = std::upper_bound(first_task, first_task + spans, task) - first_task - 1;
-            int64_t index = task - first_task[span], tiles = tiles_of(span);
-            AttentionTask(op, pages).run(step.spans[span], index / tiles, index % tiles * QUERIES);
+            int64_t index = task - first_task[span];
+            AttentionTask(op, pages).run(step.spans[span], index % step.kv_heads, index / step.kv_heads * QUERIES);
         });
     });
 }

@@ -39,6 +39,7 @@ struct alignas(64) Inputs {
 
 template <class F>
 void prepare_inputs(const Matrix& matrix, const float* x, Inputs<F>* inputs, int64_t rows) {
+    [[maybe_unused]] int64_t group = matrix.group;
     for (int64_t k = 0; k < matrix.depth; k += CHUNK, inputs += rows) {
         int64_t depth = std::min<int64_t>(CHUNK, matrix.depth - k);
         alignas(64) float gathered[CHUNK];
@@ -54,14 +55,15 @@ void prepare_inputs(const Matrix& matrix, const float* x, Inputs<F>* inputs, int
         if constexpr (F::BITS >= 16) {
             inputs->scales[0] = to_inputs(values, depth, inputs->values);
         } else {
-            for (int64_t group = 0, i = 0; i < depth; group++, i += matrix.group) {
-                float scale = largest_magnitude(values + i, matrix.group) * (1.0f / 127);
-                inputs->scales[group] = quantize(values + i, matrix.group, scale, inputs->values + i);
-                int32_t sum = 0;
-                for (int64_t j = 0; j < matrix.group; j += 32) {
-                    for (int n = 0; n < 32; n++) sum += inputs->values[i + j + n];
-                }
-                inputs->negated_sums[group] = -sum & 0xffff;
+            // Two passes, so that one group's reduction and division overlap the next one's.
+            for (int64_t g = 0, i = 0; i < depth; g++, i += group) {
+                inputs->scales[g] = largest_magnitude(values + i, group) * (1.0f / 127);
+            }
+            for (int64_t g = 0, i = 0; i < depth; g++, i += group) {
+                float sum;
+                inputs->scales[g] = quantize(values + i, group, inputs->scales[g], inputs->values + i, &sum);
+                sum = ROUNDER - sum;
+                inputs->negated_sums[g] = load<int32_t>(&sum) & 0xffff;
             }
         }
     }
@@ -107,6 +109,7 @@ void multiply_tile(float* sums, const Inputs<F>* inputs, const uint8_t* chunk, i
             accumulate<F>(dots, stored, PANEL * LANE_BYTES<F>, inputs->values + k,
                           sizeof(Inputs<F>) / sizeof(typename F::Input), std::min(group_depth, depth - k) / F::PER_LANE,
                           [&](int64_t) INLINED { ahead.advance<ceil_div(LINES, PASSES)>(); });
+            asm volatile("" : "+r"(sums));  // or GCC keeps a second copy of the sums on the stack
             UNROLL for (int v = 0; v < V; v++) {
                 Floats scales = group_scales<F>(group, column + v * LANES);
                 UNROLL for (int r = 0; r < R; r++) {
@@ -120,34 +123,43 @@ void multiply_tile(float* sums, const Inputs<F>* inputs, const uint8_t* chunk, i
     shared_ahead.limit = ahead.limit;
 }
 
-template <class F>
+template <class F, class AfterTile>
 void multiply_chunk(float* sums, const Inputs<F>* inputs, int64_t rows, const uint8_t* chunk, int64_t depth,
-                    int64_t group_depth, Lookahead& ahead) {
+                    int64_t group_depth, Lookahead& ahead, AfterTile after_tile) {
     for (int64_t tiles = ceil_div(rows, TILE_ROWS), row = 0; row < rows; tiles--) {
         with_constant<TILE_ROWS>(ceil_div(rows - row, tiles), [&](auto count) {
             auto tile = ahead.pace > 80 ? multiply_tile<F, count(), 4> : multiply_tile<F, count(), 1>;
             tile(sums + row * PANEL, inputs + row, chunk, depth, group_depth, ahead);
+            after_tile(row, count());
             row += count();
         });
     }
 }
 
-inline void finish_panel(const Linear& op, int64_t panel, const float* sums, int64_t first_row, int64_t rows) {
+// Applies the bias, activation and gate to a panel's sums, and writes them out.
+__attribute__((noinline)) inline void finish_rows(const Linear& op, int64_t panel, float* sums, int64_t first_row, int64_t rows) {
     const Matrix& matrix = *op.matrix;
-    int64_t first = panel * matrix.panel_outputs(), count = std::min(matrix.panel_outputs(), matrix.outputs - first);
-    for (int64_t row = 0; row < rows; row++, sums += PANEL) {
-        for (int64_t i = 0; i < count; i += LANES) {
-            auto biased = [&](int half) INLINED {
-                Floats y = load(sums + half * PANEL / 2 + i);
-                return matrix.bias ? y + load_some(matrix.bias + half * matrix.outputs + first + i, count - i) : y;
-            };
-            Floats y = activate(biased(0), op.activation, op.cap);
-            store_some(op.out + (first_row + row) * matrix.outputs + first + i, matrix.gated ? y * biased(1) : y, count - i);
-        }
+    const int64_t outputs = matrix.outputs, width = matrix.panel_outputs();
+    const int64_t first = panel * width, count = std::min(width, outputs - first);
+    for (int64_t i = 0; matrix.bias && i < PANEL; i += LANES) {
+        Floats bias = load_some(matrix.bias + i / width * outputs + first + i % width, count - i % width);
+        for (float* sum = sums + i; sum < sums + rows * PANEL; sum += PANEL) store(sum, load(sum) + bias);
     }
+    const bool gated = matrix.gated;
+    const float cap = op.cap;
+    with_constant<SOFT_CAP + 1>(op.activation + 1, [&](auto kind) {
+        float* out = op.out + first_row * outputs + first;
+        for (const float* sum = sums; sum < sums + rows * PANEL; sum += PANEL, out += outputs) {
+            for (int64_t i = 0; i < count; i += LANES) {
+                Floats y = activate(load(sum + i), Activation(kind() - 1), cap);
+                store_some(out + i, gated ? y * load(sum + PANEL / 2 + i) : y, count - i);
+            }
+        }
+    });
 }
 
 constexpr int ROWS_AT_ONCE = 44 * TILE_ROWS;
+constexpr int BAND_ROWS = 40;  // at least: with fewer, a thread would wait for its weights
 
 // Weights are stored as F and multiplied as Arithmetic: the same, or Float32 after dequantizing.
 template <class F, class Arithmetic>
@@ -162,8 +174,13 @@ void multiply_panel(const Linear& op, const Inputs<Arithmetic>* inputs, int64_t 
     for (int64_t k = 0; k < matrix.depth; k += CHUNK) {
         int64_t depth = std::min<int64_t>(CHUNK, matrix.depth - k);
         const Inputs<Arithmetic>* chunk_inputs = inputs + k / CHUNK * all_rows + first_row;
+        // Writing a tile at a time lets its stores drain behind the next tile's arithmetic.
+        auto finish = [&](int64_t row, int64_t count) {
+            if (k + CHUNK >= matrix.depth) finish_rows(op, panel, sums + row * PANEL, first_row + row, count);
+        };
         if constexpr (std::is_same_v<F, Arithmetic>) {
-            multiply_chunk<F>(sums, chunk_inputs, rows, matrix.group_at<F>(panel, k), depth, matrix.group, ahead);
+            const uint8_t* chunk = matrix.group_at<F>(panel, k);
+            multiply_chunk<F>(sums, chunk_inputs, rows, chunk, depth, matrix.group, ahead, finish);
         } else {
             alignas(64) uint8_t floats[group_bytes<Float32>(CHUNK)];
             for (int64_t i = 0; i < depth; i++) {
@@ -173,10 +190,9 @@ void multiply_panel(const Linear& op, const Inputs<Arithmetic>* inputs, int64_t 
                 }
             }
             ahead.pace = 0;
-            multiply_chunk<Float32>(sums, chunk_inputs, rows, floats, depth, CHUNK, ahead);
+            multiply_chunk<Float32>(sums, chunk_inputs, rows, floats, depth, CHUNK, ahead, finish);
         }
     }
-    finish_panel(op, panel, sums, first_row, rows);
 }
 
 template <class F, class Arithmetic>
@@ -187,16 +203,20 @@ void multiply_as(const Step& step, const Linear& op, int64_t rows, const int32_t
     team.for_rows(rows, matrix.depth, [&](int64_t row) {
         prepare_inputs(matrix, op.x + (picked ? picked[row] : row) * matrix.columns, inputs + row, rows);
     });
-    // A thread takes whole panels while it can. Slices of rows even out what is left.
-    int64_t tiles = ceil_div(rows, TILE_ROWS), slices = std::clamp<int64_t>(tiles / 3, 1, 2 * team.size());
-    int64_t units = matrix.panels() * slices;
-    team.run(units, slices, [&](int64_t begin, int64_t end, int thread) {
-        int64_t panel = begin / slices, limit = ceil_div(team.share(units, thread + 1), slices);
+    // Passing activations between cores costs more than reading weights twice, so many rows are cut into bands,
+    // each with threads of its own. In a band a thread takes whole panels, and slices of one even out what is left.
+    int64_t bands = team.size();
+    while (bands > 1 && (team.size() % bands || rows < bands * BAND_ROWS)) bands--;
+    int64_t slices = std::clamp<int64_t>(rows / bands / (3 * TILE_ROWS), 1, 2 * team.size() / bands);
+    int64_t panels = matrix.panels(), sharers = team.size() / bands;
+    team.run(bands * panels * slices, slices, [&](int64_t begin, int64_t end, int thread) {
+        int64_t band = begin / slices / panels, panel = begin / slices % panels, place = thread % sharers;
+        int64_t limit = ceil_div(panels * (place + 1), sharers);
         const Matrix& next = *op.following;
         Lookahead ahead = {0, panel < limit ? uintptr_t(matrix.data + limit * matrix.panel_bytes) : UINTPTR_MAX,
-                           uintptr_t(next.data + team.share(next.panels(), thread) * next.panel_bytes), 0};
-        int64_t last = std::min(rows, (end - panel * slices) * tiles / slices * TILE_ROWS);
-        for (int64_t row = begin % slices * tiles / slices * TILE_ROWS; row < last; row += ROWS_AT_ONCE) {
+                           uintptr_t(next.data + next.panels() * place / sharers * next.panel_bytes), 0};
+        int64_t slice = band * slices + begin % slices, last = rows * (slice + end - begin) / (bands * slices);
+        for (int64_t row = rows * slice / (bands * slices); row < last; row += ROWS_AT_ONCE) {
             multiply_panel<F>(op, inputs, rows, panel, row, std::min<int64_t>(ROWS_AT_ONCE, last - row), ahead);
         }
     });

@@ -59,12 +59,26 @@ INLINE void store(void* to, T value) {
     std::memcpy(to, &value, sizeof value);
 }
 
+// After a memcpy the compiler must read every variable again. After this, only floats.
+INLINE void store(float* to, Floats value) {
+    typedef float Unaligned __attribute__((vector_size(4 * LANES), aligned(4)));
+    *reinterpret_cast<Unaligned*>(to) = value;
+}
+
 INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Ints splat(int32_t value) { return value - Ints{}; }
 INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 INLINE Floats to_floats(Floats values) { return values; }
-INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
 INLINE Floats magnitude(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
+
+// `b` if either is NaN.
+INLINE Floats maximum(Floats a, Floats b) {
+#if defined(__AVX2__)
+    return X86(max_ps)(a, b);
+#else
+    return a > b ? a : b;
+#endif
+}
 
 INLINE Ints lane_numbers() {
     static constexpr int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -80,8 +94,10 @@ INLINE Floats load_some(const float* from, int64_t count, float rest = 0) {
 }
 
 INLINE void store_some(float* to, Floats value, int64_t count) {
-    if (count >= LANES) return store(to, value);
-    for (int lane = 0; lane < count; lane++) to[lane] = value[lane];
+    if (__builtin_expect(count >= LANES, 1)) return store(to, value);
+    float lanes[LANES];
+    store(lanes, value);
+    for (int lane = 0; lane < count; lane++) to[lane] = lanes[lane];
 }
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
@@ -145,6 +161,20 @@ INLINE Ints load_unsigned_bytes(const void* from) {
 #endif
 }
 
+// Each lane's low bits. GCC narrows straight to bytes one lane at a time.
+INLINE void store_narrowed(int16_t* to, Ints values) { store(to, __builtin_convertvector(values, Shorts)); }
+
+INLINE void store_narrowed(int8_t* to, Ints values) {
+#if defined(__AVX512F__)
+    store(to, _mm512_cvtepi32_epi8(Register(values)));
+#elif defined(__AVX2__)
+    __m256i halves = _mm256_shuffle_epi8(Register(values), Register(splat(0x0c080400)));
+    store(to, _mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1))));
+#else
+    store(to, __builtin_convertvector(__builtin_convertvector(values, Shorts), Bytes));
+#endif
+}
+
 INLINE Floats load_float16(const void* from) {
 #if defined(__AVX512F__)
     return _mm512_cvtph_ps(load<__m256i>(from));
@@ -196,11 +226,12 @@ INLINE float lane_maximum(Floats x) {
 
 // Adding this rounds a float to an integer, which is then in its low bits. Unlike a cast, it takes NaN.
 constexpr float ROUNDER = 0x1.8p23f;
+constexpr float LOG2_E = 1.44269504f;
 
 // Exactly 1 at 0, exactly 0 below -87.3, and NaN for NaN. It saturates above 88.
 INLINE Floats exponential(Floats x) {
     Floats bounded = splat(88.0f) < x ? splat(88.0f) : x;
-    Floats shifted = multiply_add(bounded, splat(1.44269504f), splat(ROUNDER)), twos = shifted - ROUNDER;
+    Floats shifted = multiply_add(bounded, splat(LOG2_E), splat(ROUNDER)), twos = shifted - ROUNDER;
     Floats rest = multiply_add(twos, splat(-0.693359375f), bounded);
     rest = multiply_add(twos, splat(2.12194440e-4f), rest);
     Floats series = splat(1.0f / 720);
@@ -208,6 +239,25 @@ INLINE Floats exponential(Floats x) {
         series = multiply_add(series, rest, splat(term));
     }
     return x < -87.3f ? Floats{} : series * Floats((Bits(shifted) << 23) + 0x3f800000);
+}
+
+// For x <= 0, in half the instructions of `exponential`. Exactly 1 at 0, exactly 0 far below it, and NaN for NaN.
+INLINE Floats power_of_two(Floats x) {
+#if defined(__AVX512F__)
+    Floats rest = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    constexpr float terms[] = {0.00186713102f, 0.00901702829f, 0.0557999146f, 0.24016445f, 0.693151312f, 1};
+#else
+    x = maximum(splat(-127.0f), x);
+    Floats shifted = x + (ROUNDER + 127), rest = x - (shifted - (ROUNDER + 127));
+    constexpr float terms[] = {0.00132647274f, 0.00967151297f, 0.0555073375f, 0.240222421f, 0.693146978f, 1};
+#endif
+    Floats series = splat(terms[0]);  // a minimax fit, within 1e-7
+    UNROLL for (int i = 1; i < 6; i++) series = multiply_add(series, rest, splat(terms[i]));
+#if defined(__AVX512F__)
+    return _mm512_scalef_ps(series, x);
+#else
+    return series * Floats(Bits(shifted) << 23);
+#endif
 }
 
 INLINE Floats soft_cap(Floats x, float cap) { return cap - 2 * cap / (exponential(x * (2 / cap)) + 1); }

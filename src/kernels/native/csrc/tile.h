@@ -104,15 +104,18 @@ INLINE float largest_magnitude(const float* x, int64_t count) {
     return any(poison != poison) ? NAN : lane_maximum(largest);
 }
 
-// Writes round(x / scale), and returns the scale, raised if it was too small to divide by.
+// Writes round(x / scale) and their `sum`, and returns the scale, raised if it was too small to divide by.
 template <class T>
-INLINE float quantize(const float* x, int64_t count, float scale, T* out) {
+INLINE float quantize(const float* x, int64_t count, float scale, T* out, float* sum = nullptr) {
     scale = scale < 1e-20f ? 1e-20f : scale;
     Floats inverse = splat(1 / scale);
+    Floats total = {};
     for (int64_t i = 0; i < count; i += LANES) {
-        Ints rounded = Ints(multiply_add(load(x + i), inverse, splat(ROUNDER)));
-        store(out + i, __builtin_convertvector(rounded, std::conditional_t<sizeof(T) == 2, Shorts, Bytes>));
+        Floats rounded = multiply_add(load(x + i), inverse, splat(ROUNDER));
+        store_narrowed(out + i, Ints(rounded));
+        total += rounded - ROUNDER;
     }
+    if (sum) *sum = lane_sum(total);
     return scale;
 }
 
