@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import statistics
 import sys
 import time
 from collections.abc import AsyncIterator
@@ -81,13 +82,14 @@ async def busy_host() -> None:
 
     async with AsyncEngine(SMALL, threads=max(1, plan(SMALL).threads - 1), speculation="off") as engine:
         for name, requests in (("chat", 16), ("stream", 1)):
-            quiet = await measure(engine, mix(name, VOCABULARY, requests, seed=1))
-            task = asyncio.create_task(work_half_the_time())
-            busy = await measure(engine, mix(name, VOCABULARY, requests, seed=2))
-            task.cancel()
-            print(
-                f"Beside a busy host, the {name} workload keeps {quiet['seconds'] / busy['seconds']:.0%} of its speed"
-            )
+            kept = []
+            for pair in range(3):
+                quiet = await measure(engine, mix(name, VOCABULARY, requests, seed=2 * pair))
+                task = asyncio.create_task(work_half_the_time())
+                busy = await measure(engine, mix(name, VOCABULARY, requests, seed=2 * pair + 1))
+                task.cancel()
+                kept.append(quiet["seconds"] / busy["seconds"])
+            print(f"Beside a busy host, the {name} workload keeps {statistics.median(kept):.0%} of its speed")
 
 
 async def leaks() -> None:

@@ -26,9 +26,12 @@ def full_cache(model: str, options: str) -> None:
         prompts = [words.choices(range(100, 9000), k=plan.kv_cache_tokens * 11 // 10 // count) for _ in range(count)]
         engine.generate_many(prompts, max_tokens=6, ignore_eos=True, temperature=1, top_p=0.9)
         peak = resident("VmHWM") - before
+        engine.generate("A number:", regex="[0-9]+", max_tokens=4)
+        with_grammar = resident("VmHWM") - before
     print(
         f"{Path(model).name} {options}: {format_size(plan.weights_bytes)} of weights took {format_size(loading)} to "
-        f"load. The peak is {peak / plan.memory_limit:.1%} of the limit and {peak / plan.total_bytes:.1%} of the plan."
+        f"load. The plan is {plan.total_bytes / plan.memory_limit:.1%} of the limit. A full cache peaks at "
+        f"{peak / plan.total_bytes:.1%} of the plan, and at {with_grammar / plan.total_bytes:.1%} with a grammar."
     )
 
 

@@ -1,5 +1,6 @@
 """What speculation="auto" gains where output copies the prompt, and loses where it does not."""
 
+import statistics
 import time
 from typing import Any
 
@@ -29,14 +30,15 @@ TASKS: dict[str, tuple[list[str], dict[str, Any]]] = {
 def main() -> None:
     with Engine(SMALL, speculation="off") as plain, Engine(SMALL, speculation="auto") as drafting:
         for name, (questions, options) in TASKS.items():
-            chats, seconds, outputs = [[{"role": "user", "content": each}] for each in questions], {}, []
-            for repeat, engine in enumerate([plain, drafting] * 4):
+            chats, seconds, outputs = [[{"role": "user", "content": each}] for each in questions], [], []
+            for repeat, engine in enumerate([plain, drafting] * 9):
                 started = time.perf_counter()
                 results = engine.generate_many(chats, max_tokens=192, cache_salt=str(repeat), **options)
-                seconds[engine] = min(seconds.get(engine, 1e9), time.perf_counter() - started)
+                seconds.append(time.perf_counter() - started)
                 outputs.append([result.token_ids for result in results])
+            gain = statistics.median(off / auto for off, auto in zip(seconds[::2], seconds[1::2]))
             same = all(output == outputs[0] for output in outputs)
-            print(f"{name}: {seconds[plain] / seconds[drafting]:.2f} times as fast. The same tokens: {same}")
+            print(f"{name}: {gain:.2f} times as fast. The same tokens: {same}")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import llguidance
 from ..errors import InvalidRequest, RequestFailed
 from ..kernels.step import mask_bytes
 from ..models.tokenizer import Tokenizer
+from .hardware import return_freed_memory
 
 
 class Grammars:
@@ -20,6 +21,7 @@ class Grammars:
             self._tokenizer = llguidance.LLTokenizer(tokenizer.fast.to_str(), n_vocab=size, eos_token=end)
         except ValueError as error:
             raise InvalidRequest(f"This model's tokenizer can't be used with a grammar: {error}") from error
+        return_freed_memory()
         self.end_token: int = self._tokenizer.eos_token
         self._mask_bytes = mask_bytes(vocabulary)
         self._compiled = functools.lru_cache(maxsize=128)(functools.partial(_compile, self._tokenizer))

@@ -1,6 +1,7 @@
 """What this process may really use: cores, memory and devices, inside any container's limits."""
 
 import contextlib
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -49,6 +50,12 @@ def free_host_memory(root: Path = Path("/")) -> int:
                 cached = sum(int(stat.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
                 free = min(free, int(_words(group / limit)[0]) - int(_words(group / usage)[0]) + cached)
     return max(0, int(free))
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what a thread has freed for that thread's later use, and it counts against the process."""
+    with contextlib.suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def usable_cores(root: Path = Path("/")) -> int:

@@ -80,8 +80,8 @@ class _Planner:
         """It follows the size of a step, never of the context."""
         if not self.on_host:
             return self.backend.scratch_bytes(limits) + 256 * MiB  # loaded kernels, and the allocator's rounding
-        # The tokenizer, the code that loading pages in, and the rows being converted.
-        return self.backend.scratch_bytes(limits) + 64 * MiB + 900 * self.backend.recording.logits.width
+        # The tokenizer, the grammars' copy of it, the code that loading pages in, and the rows being converted.
+        return self.backend.scratch_bytes(limits) + 56 * MiB + 900 * self.backend.recording.logits.width
 
     def blueprint(self) -> Blueprint:
         config, context = self.config, self.choice.context

@@ -14,6 +14,7 @@ import torch
 from ..config import EngineConfig
 from ..engine.blocks import BlockPool, blocks_for
 from ..engine.drafts import Drafter
+from ..engine.hardware import return_freed_memory
 from ..engine.loop import Message, StepLoop
 from ..engine.planner import Blueprint, make_blueprint
 from ..engine.runner import Runner, is_out_of_memory
@@ -91,6 +92,7 @@ def load(
     checkpoint: Callable[[], None],
 ) -> Loaded:
     """`checkpoint` raises if the caller has given up. What must be closed goes on `resources`."""
+    resources.callback(return_freed_memory)
     progress = on_terminal() if config.progress is None else config.progress
     source = ModelSource(model, config.revision, progress)
     blueprint = make_blueprint(source, config, starting=True)  # refuses before any weights are fetched
@@ -123,6 +125,7 @@ def load(
     runner.probe()
     # The imports leave a full collection due. Better now than as a stall in the first requests.
     gc.collect()
+    return_freed_memory()
 
     sized_by_user = config.kv_cache_tokens or config.memory_limit
     idle_limit = blocks_for(_IDLE_CACHE_TOKENS) if plan.device == "cpu" and not sized_by_user else None
