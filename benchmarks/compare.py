@@ -26,14 +26,15 @@ def entries(peers: Peers, model: str, bits: int) -> Iterator[Entry]:
     gguf = peers.gguf(model, {16: "f16", 8: "q8_0", 4: "q4_0"}[bits])
     server, bench, alone = peers.llama("llama-server"), peers.llama("llama-bench"), ("stream", "prefill")
     exported = {"model": peers.openvino_model(model, bits), "threads": threads}
+    has_bf16 = "bf16" in Path("/proc/cpuinfo").read_text()
 
     yield "headrace", contenders.headrace(folder, **options), WORKLOADS
     yield "llama.cpp", contenders.llama(server, bench, gguf, threads), WORKLOADS
-    if bits == 16 and (small or "bf16" in Path("/proc/cpuinfo").read_text()):
+    if bits == 16 and (small or has_bf16):
         yield "llama.cpp", contenders.llama(server, bench, peers.gguf(model, "bf16"), threads), WORKLOADS[:3]
     yield "OpenVINO", contenders.driven(peers.openvino("python"), "openvino", **exported), WORKLOADS
     if small and bits == 16:
-        settings = {"model": folder, "dtype": "float32", "device": "cpu"}
+        settings = {"model": folder, "dtype": "bfloat16" if has_bf16 else "float32", "device": "cpu"}
         yield "transformers", contenders.driven(sys.executable, "transformers", **settings), ("chat",)
     if small and "avx2" in usable_variants()[:-1]:
         yield "headrace (AVX2)", contenders.headrace(folder, cpu_variant="avx2", **options), alone

@@ -31,7 +31,7 @@ def main() -> None:
     with Engine(SMALL, speculation="off") as plain, Engine(SMALL, speculation="auto") as drafting:
         for name, (questions, options) in TASKS.items():
             chats, seconds, outputs = [[{"role": "user", "content": each}] for each in questions], [], []
-            for repeat, engine in enumerate([plain, drafting] * 9):
+            for repeat, engine in enumerate([plain, drafting] * 15):
                 started = time.perf_counter()
                 results = engine.generate_many(chats, max_tokens=192, cache_salt=str(repeat), **options)
                 seconds.append(time.perf_counter() - started)

@@ -15,7 +15,7 @@ _REST_STEPS = 200
 @dataclass
 class _History:
     tokens: bytearray = field(default_factory=bytearray)
-    length: int = 2  # of the next draft
+    length: int = 1  # of the next draft
 
 
 class Drafter:
@@ -54,7 +54,7 @@ class Drafter:
         self.drafted += drafted
         self.accepted += accepted
         history = self._histories[job]
-        history.length = min(_LONGEST_DRAFT, 2 * history.length + 1) if accepted == drafted else max(2, accepted + 1)
+        history.length = min(_LONGEST_DRAFT, 2 * history.length + 1) if accepted == drafted else accepted + 1
 
     def account(self, plan: Plan, new_tokens: int, seconds: float) -> None:
         batch = len(plan.shares)

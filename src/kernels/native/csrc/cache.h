@@ -86,10 +86,12 @@ inline void write_cache(const Step& step, const WriteCache& op) {
         step.team->for_rows(step.rows(), 4 * width, [&](int64_t row) {
             float* qkv = op.qkv + row * width;
             for (int64_t head = 0; head < op.heads + step.kv_heads; head++) {
-                if (op.query_norm) normalize(qkv + head * size, size, head < op.heads ? op.query_norm : op.key_norm, op.eps);
+                const float* weight = head < op.heads ? op.query_norm : op.key_norm;
+                if (weight) normalize(qkv + head * size, size, weight, op.eps);
                 if (op.angles) rotate(qkv + head * size, op.angles + row * 2 * op.rotated_pairs, op.rotated_pairs);
             }
-            int32_t position = step.positions[row], block = step.tables[step.token_tables[row] + position / BLOCK_TOKENS];
+            int32_t position = step.positions[row];
+            int32_t block = step.tables[step.token_tables[row] + position / BLOCK_TOKENS];
             for (int64_t head = 0; head < step.kv_heads; head++) {
                 uint8_t* page = pages.at(block, op.layer, head);
                 pages.write(page, position % BLOCK_TOKENS, qkv + (op.heads + head) * size, false);

@@ -33,10 +33,11 @@ EXPORT void headrace_replay(const Step* step, const Call* calls, int64_t count) 
 EXPORT void headrace_pack(const Pack* op) { pack(*op); }
 EXPORT Team* headrace_open_team(int64_t threads) { return new Team(threads); }
 EXPORT void headrace_close_team(Team* team) { delete team; }
-EXPORT void headrace_read(const uint8_t* memory, int64_t bytes, int64_t threads) { read_memory(memory, bytes, threads); }
+EXPORT void headrace_read(const uint8_t* from, int64_t bytes, int64_t threads) { read_memory(from, bytes, threads); }
 
 EXPORT int64_t headrace_multiply(int64_t bits, int64_t threads) {
-    return (bits == 32 ? multiply_in_cache<Float32> : bits == 16 ? multiply_in_cache<Pairs16> : multiply_in_cache<Quads8>)(threads);
+    if (bits == 32) return multiply_in_cache<Float32>(threads);
+    return bits == 16 ? multiply_in_cache<Pairs16>(threads) : multiply_in_cache<Quads8>(threads);
 }
 
 // How many of portable, avx2, avx512 and avx512_vnni this CPU and its system can run. Ask the portable one.
@@ -44,7 +45,8 @@ EXPORT int64_t headrace_supported_variants() {
 #if defined(__x86_64__)
     __builtin_cpu_init();
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 1;
-    if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl")) return 2;
+    if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq")) return 2;
+    if (!__builtin_cpu_supports("avx512vl")) return 2;
     return __builtin_cpu_supports("avx512vnni") ? 4 : 3;
 #else
     return 1;

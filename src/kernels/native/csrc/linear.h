@@ -22,7 +22,8 @@ struct Linear {
 INLINE Floats activate(Floats y, Activation activation, float cap) {
     switch (activation) {
         case SILU: return y / (1 + exponential(-y));
-        case GELU_TANH: return y / (1 + exponential(y * multiply_add(y * y, splat(-0.0713548163f), splat(-1.59576912f))));
+        case GELU_TANH:
+            return y / (1 + exponential(y * multiply_add(y * y, splat(-0.0713548163f), splat(-1.59576912f))));
         case SOFT_CAP: return soft_cap(y, cap);
         default: return y;
     }
@@ -136,8 +137,8 @@ void multiply_chunk(float* sums, const Inputs<F>* inputs, int64_t rows, const ui
     }
 }
 
-// Applies the bias, activation and gate to a panel's sums, and writes them out.
-__attribute__((noinline)) inline void finish_rows(const Linear& op, int64_t panel, float* sums, int64_t first_row, int64_t rows) {
+// Applies the bias, activation and gate to some rows of a panel's sums, and writes them out.
+[[gnu::noinline]] inline void finish_rows(const Linear& op, int64_t panel, float* sums, int64_t row, int64_t rows) {
     const Matrix& matrix = *op.matrix;
     const int64_t outputs = matrix.outputs, width = matrix.panel_outputs();
     const int64_t first = panel * width, count = std::min(width, outputs - first);
@@ -148,7 +149,7 @@ __attribute__((noinline)) inline void finish_rows(const Linear& op, int64_t pane
     const bool gated = matrix.gated;
     const float cap = op.cap;
     with_constant<SOFT_CAP + 1>(op.activation + 1, [&](auto kind) {
-        float* out = op.out + first_row * outputs + first;
+        float* out = op.out + row * outputs + first;
         for (const float* sum = sums; sum < sums + rows * PANEL; sum += PANEL, out += outputs) {
             for (int64_t i = 0; i < count; i += LANES) {
                 Floats y = activate(load(sum + i), Activation(kind() - 1), cap);

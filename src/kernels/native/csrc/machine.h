@@ -34,7 +34,9 @@ int64_t multiply_in_cache(int threads) {
             asm volatile("" : : "r"(memory), "r"(inputs) : "memory");  // or the compiler would know the answer
             accumulate<F>(sums, stored, STEP_BYTES, inputs, STEPS * F::PER_LANE, STEPS, [](int64_t) {});
             UNROLL for (int r = 0; r < TILE_ROWS; r++) {
-                UNROLL for (int v = 0; v < TILE_VECTORS; v++) store(memory + 4 * LANES * (r * TILE_VECTORS + v), sums[r][v]);
+                UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+                    store(memory + 4 * LANES * (r * TILE_VECTORS + v), sums[r][v]);
+                }
             }
         }
     });

@@ -141,7 +141,8 @@ inline void report_likeliest(const float* logits, int64_t count, float log_total
         if (!any(load_some(logits + first, count - first, -INFINITY) > logprobs[MAX_TOP_LOGPROBS - 1])) continue;
         for (int64_t token = first; token < std::min(first + LANES, count); token++) {
             for (int place = MAX_TOP_LOGPROBS - 1; place >= 0 && logits[token] > logprobs[place]; place--) {
-                if (place + 1 < MAX_TOP_LOGPROBS) tokens[place + 1] = tokens[place], logprobs[place + 1] = logprobs[place];
+                int next = place + 1;
+                if (next < MAX_TOP_LOGPROBS) tokens[next] = tokens[place], logprobs[next] = logprobs[place];
                 tokens[place] = token, logprobs[place] = logits[token];
             }
         }

@@ -169,7 +169,8 @@ INLINE void store_narrowed(int8_t* to, Ints values) {
     store(to, _mm512_cvtepi32_epi8(Register(values)));
 #elif defined(__AVX2__)
     __m256i halves = _mm256_shuffle_epi8(Register(values), Register(splat(0x0c080400)));
-    store(to, _mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1))));
+    __m128i joined = _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
+    store(to, _mm_cvtsi128_si64(joined));
 #else
     store(to, __builtin_convertvector(__builtin_convertvector(values, Shorts), Bytes));
 #endif
