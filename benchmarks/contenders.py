@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from benchmarks.peers import call
 from headrace import AsyncEngine
-from headrace.engine.bound import bound_seconds, measure_machine
+from headrace.engine.bound import Machine, bound_seconds, measure_machine
 from headrace.sdk.bench import measure, percentiles
 from headrace.sdk.workloads import Conversation, Turn, mix
 
@@ -34,10 +34,12 @@ def headrace(model: Path, **options: Any) -> Iterator[Timer]:
     engine = AsyncEngine(model, speculation="off", progress=False, **options)
     asyncio.run(engine.start())
     backend = asyncio.run(engine._loaded()).loop.runner.backend
+    # A shared machine's speed wanders, and a low reading would flatter the engine.
+    machine = Machine(*map(max, *(measure_machine(backend) for _ in range(10))))
 
     def timer(name: str, conversations: list[Conversation]) -> Timing:
         report = asyncio.run(measure(engine, conversations))
-        bound = bound_seconds(backend, measure_machine(backend), engine.plan.max_running, conversations)
+        bound = bound_seconds(backend, machine, engine.plan.max_running, conversations)
         return Timing(report["seconds"], report["between_tokens_ms"].get("p99"), bound / report["seconds"])
 
     try:
