@@ -17,7 +17,7 @@ class Turn(NamedTuple):
 
 
 Conversation = list[Turn]
-_LENGTHS_SEED = 8  # gives the chat mix about 9,000 tokens in and 8,000 out
+_LENGTHS_SEED = 8  # gives the chat mix about 9,000 tokens in and 7,500 out
 MIXES = {"chat": 64, "stream": 1, "prefill": 1, "agent": 16, "arrival": 8, "gpu": 256}  # how many start at once
 
 
