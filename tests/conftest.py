@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import numpy
@@ -25,14 +26,15 @@ def guarded_buffers(request, monkeypatch):
 @pytest.fixture
 def dot_as_on_a_gpu(monkeypatch):
     """A GPU sums every row of a tile alike. Triton's interpreter calls BLAS, which on some CPUs does not."""
+    if torch.cuda.is_available() or not importlib.util.find_spec("triton"):
+        return
     from triton.runtime import interpreter
 
     def dot(builder, a, b, start, *_):
         product = numpy.einsum("...ik,...kj->...ij", a.data, b.data, dtype=start.data.dtype)
         return interpreter.TensorHandle(product + start.data, start.dtype.scalar)
 
-    if not torch.cuda.is_available():
-        monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
 
 
 @pytest.fixture(scope="session")
