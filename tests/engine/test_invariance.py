@@ -118,6 +118,6 @@ async def test_a_stop_inside_accepted_drafts_ends_the_output(tiny):  # R9
     async with AsyncEngine(tiny, speculation="ngram") as engine:
         (letter,) = await engine.tokenize("x")
         forced = {"logit_bias": {letter: 100}, "max_tokens": 50}
-        result = await engine.generate([letter] * 9, stop="x" * 7, **forced)
-        assert (result.token_ids, result.text) == ([letter] * 7, "")
+        result = await engine.generate([letter] * 9, stop="x" * 10, **forced)
+        assert (result.token_ids, result.text) == ([letter] * 10, "")
         assert engine.stats().drafted_tokens > engine.stats().accepted_tokens > 0
