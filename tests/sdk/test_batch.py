@@ -53,6 +53,7 @@ FILES = {
     "a.csv": table(","),
     "semicolons.csv": table(";", " Prompt ") + ";\n",
     "titled.csv": "Questions for March, final\n\n" + table(",", "PROMPT"),
+    "spaced.csv": 'id, prompt\n0, "café, noir"\n1, say "hi"; twice\n2,one\u2028line\n',
     "a.tsv": table("\t"),
     "one-column.csv": "prompt\n" + "\n".join(PROMPTS) + "\n",
 }

@@ -101,8 +101,9 @@ class Input:
                 f"{self.source.path} has no column {missing[0]!r}. Its header seems to be {str(header.fields)[:300]}. "
                 "Name the one that holds the prompts with --column."
             )
-        # With one column, a comma is part of the prompt.
-        return delimiter if len(header.fields) > 1 else "\n", header
+        if len(header.fields) == 1:
+            return "\n", header  # so that a comma is part of the prompt
+        return delimiter + " " * all(name.startswith(" ") for name in header.fields[1:]), header
 
     def _records(self) -> Iterator[Record]:
         if self.format == "csv":

@@ -70,7 +70,10 @@ class TextFile:
                 yield Line(number, "" if problem else text.removesuffix("\n").removeprefix("\ufeff"), problem)
 
     def records(self, delimiter: str) -> Iterator[Record]:
-        """The csv module is not used because its limit on a field's size is one setting for the whole process."""
+        """A delimiter such as ", " also matches without its space.
+
+        The csv module is not used because its limit on a field's size is one setting for the whole process.
+        """
         lines, put_back = self.lines(), deque[Line]()
 
         def next_line() -> Line | None:
@@ -110,7 +113,7 @@ def _split(text: str, delimiter: str, fields: list[list[str]], continued: bool) 
             quoted = text.startswith('"', close + 1)
             fields[-1].append('"' * quoted)
             at = close + 1 + quoted
-        end = text.find(delimiter, at)
+        end = text.find(delimiter[0], at)
         rest = text[at:] if end < 0 else text[at:end]
         if was_quoted and rest.strip():
             if continued:
@@ -119,4 +122,4 @@ def _split(text: str, delimiter: str, fields: list[list[str]], continued: bool) 
         fields[-1].append(rest if rest.strip() or not was_quoted else "")
         if end < 0:
             return False
-        at, continued = end + 1, False
+        at, continued = end + (len(delimiter) if text.startswith(delimiter, end) else 1), False
