@@ -8,6 +8,7 @@ from typing import Any
 from benchmarks.peers import SMALL
 from headrace import AsyncEngine
 from headrace.sdk.workloads import mix
+from headrace.sizes import round_up
 
 VOCABULARY = 49152
 ENDLESS = {"max_tokens": 4000, "ignore_eos": True}
@@ -20,7 +21,7 @@ async def demand(label: str, fed_as_fits: bool = False, **options: Any) -> float
     async with AsyncEngine(SMALL, kv_cache_tokens=cache, speculation="off", **options) as engine:
         started, tasks = time.perf_counter(), {}
         for turn in turns:
-            size = -(-(len(turn.tokens) + turn.output) // 16) * 16
+            size = round_up(len(turn.tokens) + turn.output, 16)
             while fed_as_fits and size > room:
                 done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
                 room += sum(map(tasks.pop, done))

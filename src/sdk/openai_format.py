@@ -145,7 +145,8 @@ class Call:
         spell = self._tokenizer.spell
 
         def entry(token: int, logprob: float | None) -> dict[str, Any]:
-            return {"token": spell(token), "logprob": logprob, "bytes": list(spell(token).encode())}
+            text = spell(token)
+            return {"token": text, "logprob": logprob, "bytes": list(text.encode())}
 
         if self.chat:
             ranked = [[entry(*each) for each in (top or {}).items()] for top in tops]

@@ -10,6 +10,7 @@ from array import array
 import triton
 import triton.language as tl
 
+from ...sizes import ceil_div
 from ..step import Span
 from .matmul import dot, soft_cap
 from .rowwise import BLOCK
@@ -32,7 +33,7 @@ def list_work(spans: list[Span], tile_tokens: int, slot_tokens: int, split: bool
     for span in spans:
         count = len(span.tokens)
         end = span.start + count
-        parts = -(-end // SPLIT_TOKENS)
+        parts = ceil_div(end, SPLIT_TOKENS)
         if split and count <= slot_tokens and 1 < parts <= MAX_SLOTS - slots:
             merges += (row, count, slots, parts)
             for begin in range(0, end, SPLIT_TOKENS):

@@ -18,7 +18,7 @@ from ...params import MAX_TOP_LOGPROBS
 from ...sizes import KiB
 from ..rowmajor import RowMajorBackend
 from ..step import Draws, Limits, Sampled, Span
-from .attention import list_work
+from .attention import ITEM_WORDS, MERGE_WORDS, list_work
 from .launches import Call, Launcher, Shapes
 from .matmul import INTERPRETED
 from .staging import Staging
@@ -125,7 +125,7 @@ class TritonBackend(RowMajorBackend):
         tokens, split = view[0], len(spans) * self.recording.cache.kv_heads < _ENOUGH_PROGRAMS
         items, merges = list_work(spans, shapes.tile_tokens, shapes.slot_rows // shapes.group, split)
         view = work.view()
-        view[0], view[1] = len(items) // 8, len(merges) // 4
+        view[0], view[1] = len(items) // ITEM_WORDS, len(merges) // MERGE_WORDS
         view[4 : 4 + len(merges)], view[shapes.items_start : shapes.items_start + len(items)] = merges, items
         work.upload(own["work"], shapes.items_start + len(items))
         bucket = self._buckets[bisect.bisect_left(self._buckets, tokens)]
@@ -142,9 +142,9 @@ class TritonBackend(RowMajorBackend):
         return partial(self._fetch, len(draws), draws.wants_top)
 
     def _fetch(self, rows: int, wants_top: bool) -> Sampled:
-        words = self._results.view()
+        words, start = self._results.view(), self.launcher.shapes.top_start
         tokens, logprobs = words[: len(words) // 2], words[len(words) // 2 :].cast("B").cast("f")
-        top = slice(self.launcher.top_start, self.launcher.top_start + rows * MAX_TOP_LOGPROBS * wants_top)
+        top = slice(start, start + rows * MAX_TOP_LOGPROBS * wants_top)
         return Sampled(tokens[:rows].tolist(), list(logprobs[:rows]), tokens[top].tolist(), list(logprobs[top]))
 
     def reset(self) -> None:

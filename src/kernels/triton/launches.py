@@ -46,7 +46,7 @@ class Shapes:
         self.group = next((op.heads for op in recording.ops if isinstance(op, ops.Attention)), 1) // cache.kv_heads or 1
         self.attention = attention_tiles(cache.head_size, self.group, dtype.itemsize)
         self.tile_tokens, self.slot_rows = self.attention["TILE_M"] // self.group, power_of_two(self.group)
-        self.layout = StepLayout(limits)
+        self.layout, self.top_start = StepLayout(limits), round_up(rows, 4)
         # The work list is a count of items and one of merges, then the merges, then the items.
         self.items_start = 4 + attention.MERGE_WORDS * rows
         items = rows + limits.tokens // self.tile_tokens + attention.MAX_SLOTS
@@ -56,7 +56,7 @@ class Shapes:
             "work": ((self.items_start + attention.ITEM_WORDS * items,), torch.int32),
             "partials": ((*slots, self.attention["TILE_D"]), torch.float32),
             "sums": ((*slots, 2), torch.float32),
-            "sampled": ((2, round_up(rows, 4) * (1 + MAX_TOP_LOGPROBS)), torch.int32),
+            "sampled": ((2, self.top_start * (1 + MAX_TOP_LOGPROBS)), torch.int32),
             "weights": ((rows, recording.logits.width), torch.float32),
         }
         if not backend.numerics.deterministic:
@@ -83,7 +83,6 @@ class Launcher:
     def __init__(self, backend: RowMajorBackend, target: Target) -> None:
         self.backend, self.target, self.shapes = backend, target, Shapes(backend, backend.limits)
         self.own = {name: zeros(*layout, backend.device) for name, layout in self.shapes.buffers.items()}
-        self.top_start = round_up(backend.limits.logit_rows, 4)
 
     def _step(self, part: str, skip: int = 0) -> Tensor:
         return self.own["step"][getattr(self.shapes.layout, part) + skip :]
@@ -232,9 +231,9 @@ class Launcher:
     def sample(self, packed: Tensor, rows: int) -> Launch:
         """Row 0 of "sampled" gets the tokens and then the top tokens, and row 1 their log-probabilities."""
         tokens, logprobs = self.own["sampled"][0], self.own["sampled"][1].view(torch.float32)
-        logits = self.backend.recording.logits
+        logits, top = self.backend.recording.logits, self.shapes.top_start
         return _launch(
-            sampling.sample, (rows,), tokens, logprobs, tokens[self.top_start :], logprobs[self.top_start :],
+            sampling.sample, (rows,), tokens, logprobs, tokens[top:], logprobs[top:],
             self._tensor(logits), self.own["weights"], packed,
             COUNT=logits.width, **sampling_tiles(self.target, logits.width),
         )  # fmt: skip

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio.to_thread
+import msgspec
 
 from ...engine.tickets import Ticket
 from ...errors import InvalidConfig, InvalidRequest
@@ -160,8 +161,7 @@ def _error_text(result: Completion) -> str | None:
 
 
 def _plain_row(result: Completion) -> dict[str, Any]:
-    row, result.metadata = result.metadata, None
-    plain, result.metadata = result.to_dict(), row
+    plain = msgspec.structs.replace(result, metadata=None).to_dict()
     usual = {name: plain[name] for name in ("index", "id", "text", "finish_reason", "usage")}
     return (
         usual

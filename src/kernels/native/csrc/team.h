@@ -31,9 +31,6 @@ public:
 
     int size() const { return int(ranges.size()); }
 
-    // Where a thread's own share of `count` units begins.
-    int64_t share(int64_t count, int thread) const { return count * thread / size(); }
-
     // Calls body(begin, end, thread) until [0, count) is covered. No call crosses a multiple of `grain`.
     template <class Body>
     void run(int64_t count, int64_t grain, Body body) {
@@ -71,6 +68,9 @@ private:
 
     static uint64_t pack(uint64_t begin, uint64_t end, uint64_t grain) { return begin | end << 26 | grain << 52; }
     static void relax(int spins) { spins < 2000 ? spin_pause() : std::this_thread::yield(); }
+
+    // Where a thread's own share of `count` units begins.
+    int64_t share(int64_t count, int thread) const { return count * thread / size(); }
 
     void announce() {
         jobs++;
