@@ -1,0 +1,32 @@
+"""The calls that began the jobs stored here. Never regenerate the files: they stand for what users have stored.
+
+Each folder has a job's input, its first rows, its job file, and the whole output that its release gave.
+"""
+
+from decimal import Decimal
+from functools import partial
+
+from pydantic import BaseModel
+
+
+class Price(BaseModel):
+    paid: bool
+    amount: Decimal
+
+
+def convert(amount: float, currency: str, rate: float) -> float:
+    """Converts an amount to a currency."""
+    return amount * rate
+
+
+ENGINE = {"device": "cpu", "cpu_variant": "portable", "dtype": "float32"}
+SHORT = {"max_tokens": 12, "seed": 5}
+# The model, the input, and the options of run_batch.
+CALLS = {
+    "decimal_schema": ("llama", "in.jsonl", {"schema": Price, "max_tokens": 40, "seed": 5}),
+    "partial_tool": ("llama", "in.jsonl", {"tools": [partial(convert, rate=1.1)], "chat": True, **SHORT}),
+    "cp1252": ("llama", "in.csv", {"keep_columns": True, **SHORT}),
+    "cp1252_taken_for_utf8": ("llama", "in.csv", {"keep_columns": True, **SHORT}),
+    "misread_header": ("llama", "in.csv", {"keep_columns": True, **SHORT}),
+    "fallback_model": ("olmo2", "in.jsonl", {"temperature": 0, **SHORT}),
+}
