@@ -11,9 +11,9 @@ from typing import Any
 from benchmarks import contenders, report
 from benchmarks.contenders import Timer
 from benchmarks.peers import MODELS, WORK, Peers
-from headrace.engine.hardware import usable_cores
+from headrace.engine.devices.hardware import usable_cores
 from headrace.kernels.native.library import usable_variants
-from headrace.sdk.workloads import MIXES, mix
+from headrace.sdk.bench.workloads import MIXES, mix
 
 WORKLOADS = ("chat", "stream", "prefill", "agent", "arrival")
 Entry = tuple[str, AbstractContextManager[Timer], tuple[str, ...]]

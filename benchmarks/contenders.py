@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from benchmarks.peers import call
 from headrace import AsyncEngine
-from headrace.engine.bound import Machine, bound_seconds, measure_machine
-from headrace.sdk.bench import measure, percentiles
-from headrace.sdk.workloads import Conversation, Turn, mix
+from headrace.sdk.bench.roofline import Machine, bound_seconds, measure_machine
+from headrace.sdk.bench.timing import measure, percentiles
+from headrace.sdk.bench.workloads import Conversation, Turn, mix
 
 
 class Timing(NamedTuple):
@@ -33,7 +33,7 @@ def warm_up(vocabulary: int) -> list[Conversation]:
 def headrace(model: Path, **options: Any) -> Iterator[Timer]:
     engine = AsyncEngine(model, speculation="off", progress=False, **options)
     asyncio.run(engine.start())
-    backend = asyncio.run(engine._loaded()).loop.runner.backend
+    backend = asyncio.run(engine.session.loaded()).loop.runner.backend
     # A shared machine's speed wanders, and a low reading would flatter the engine.
     machine = Machine(*map(max, *(measure_machine(backend) for _ in range(10))))
 

@@ -12,11 +12,11 @@ import torch
 from benchmarks import contenders, random_model
 from benchmarks.peers import WORK
 from headrace import Engine, InsufficientMemory, plan
-from headrace.engine.bound import measure_machine
 from headrace.kernels import ops
 from headrace.kernels.step import BLOCK_TOKENS, Span
 from headrace.kernels.triton.backend import buckets
-from headrace.sdk.workloads import mix
+from headrace.sdk.bench.roofline import measure_machine
+from headrace.sdk.bench.workloads import mix
 from tests.checkpoints import TRITON
 from tests.real_configs import CONFIGS
 from tests.support import step_loop

@@ -12,8 +12,8 @@ import psutil
 
 from benchmarks.peers import SMALL, call
 from headrace import AsyncEngine, ContextTooLong, plan
-from headrace.sdk.bench import measure, percentiles
-from headrace.sdk.workloads import mix
+from headrace.sdk.bench.timing import measure, percentiles
+from headrace.sdk.bench.workloads import mix
 
 VOCABULARY = 49152
 PROCESS = psutil.Process()

@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks.peers import SMALL
 from headrace import AsyncEngine
-from headrace.sdk.workloads import mix
+from headrace.sdk.bench.workloads import mix
 from headrace.sizes import round_up
 
 VOCABULARY = 49152
@@ -40,7 +40,7 @@ async def demand(label: str, fed_as_fits: bool = False, **options: Any) -> float
 async def step_cost(waiting: int) -> None:
     """64 requests run, and sample with top-p from the whole vocabulary."""
     async with AsyncEngine(SMALL, speculation="off") as engine:
-        backend, inside = (await engine._loaded()).loop.runner.backend, []
+        backend, inside = (await engine.session.loaded()).loop.runner.backend, []
         flush = backend.flush
 
         def timed() -> None:
@@ -52,7 +52,7 @@ async def step_cost(waiting: int) -> None:
         streams = [await engine.submit([1000 + n] * 8, top_p=0.9, temperature=1, **ENDLESS) for n in range(64)]
         queue = engine.map(([n % VOCABULARY, 7] for n in range(waiting)), window=waiting, priority=100)
         feeding = asyncio.create_task(anext(queue))
-        while engine.stats().waiting < waiting or (await engine._loaded()).loop.scheduler.waiting < waiting:
+        while engine.stats().waiting < waiting or (await engine.session.loaded()).loop.scheduler.waiting < waiting:
             await asyncio.sleep(0.2)
 
         async def read(stream: Any) -> None:

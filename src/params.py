@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, TypeAlias
 from pydantic import Field, field_validator, model_validator
 
 from .errors import HeadraceError, InvalidRequest
-from .validation import Options
+from .validation import Options, given_options
 
 MAX_TOP_LOGPROBS = 20
 
@@ -101,7 +101,7 @@ def merge(*layers: SamplingParams | Mapping[str, Any] | None) -> SamplingParams:
     for layer in given:
         if not isinstance(layer, SamplingParams | Mapping):
             raise InvalidRequest(f"params must be a SamplingParams, not {type(layer).__name__}")
-        options.update(layer._given() if isinstance(layer, SamplingParams) else layer)
+        options.update(given_options(layer) if isinstance(layer, SamplingParams) else layer)
     return SamplingParams(**options) if options else _DEFAULTS
 
 

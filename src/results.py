@@ -8,13 +8,14 @@ from pydantic import BaseModel
 
 from .errors import describe
 from .params import SamplingParams
+from .validation import given_options
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "error"]
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, SamplingParams):
-        return value._given()
+        return given_options(value)
     if isinstance(value, BaseModel):
         return value.model_dump(mode="json")
     if isinstance(value, BaseException):

@@ -22,10 +22,6 @@ class Options(BaseModel):
             problems = dict.fromkeys(self._explain(problem) for problem in error.errors()[:4])
             raise self._error("; ".join(problems)) from None
 
-    def _given(self) -> dict[str, Any]:
-        """The options that the user set, as they are."""
-        return {name: getattr(self, name) for name in self.model_fields_set}
-
     @classmethod
     def _explain(cls, problem: Any) -> str:
         message = str(problem["msg"]).removeprefix("Value error, ")
@@ -38,3 +34,8 @@ class Options(BaseModel):
             iter(difflib.get_close_matches(name, cls.model_fields, n=1)), None
         )
         return f"unknown option {name!r}" + (f": did you mean {nearest}?" if nearest else "")
+
+
+def given_options(options: Options) -> dict[str, Any]:
+    """Those that the user set, as they are."""
+    return {name: getattr(options, name) for name in options.model_fields_set}

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 
 import anyio
 
+from headrace.sdk.waiting import run_blocking
+
 LONG = {"max_tokens": 8000, "ignore_eos": True}
 
 
@@ -16,8 +18,12 @@ def bits(completions):
     return [(each.token_ids, each.logprobs, each.prompt_logprobs) for each in completions]
 
 
+def loaded(engine):
+    return run_blocking(engine.session.loaded())
+
+
 def step_loop(engine):
-    return getattr(engine, "_engine", engine)._service.loaded.loop
+    return loaded(engine).loop
 
 
 async def until(condition):

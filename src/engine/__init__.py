@@ -1,1 +1,1 @@
-"""The step loop, the scheduler and what they need. Importing this package does not import torch."""
+"""The engine's threads, its step loop and what they need. Importing this package does not import torch."""

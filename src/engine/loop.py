@@ -14,13 +14,13 @@ from ..errors import RequestFailed, RequestTimeout, caused_by, describe
 from ..histogram import Latencies
 from ..kernels.step import BLOCK_TOKENS, Draws
 from ..results import Completion, Stats
-from .drafts import Drafter
-from .job import Job
-from .runner import Handle, Runner, is_out_of_memory
-from .sampler import UNUSED_DRAW
-from .scheduler import Scheduler
-from .sequence import Plan, State
-from .swap_policy import SwapPolicy
+from .devices.runner import Handle, Runner, is_out_of_memory
+from .jobs.drafts import Drafter
+from .jobs.generation import Job
+from .jobs.sampler import UNUSED_DRAW
+from .scheduling.scheduler import Scheduler
+from .scheduling.sequence import Plan, State
+from .scheduling.swap_policy import SwapPolicy
 from .tickets import Register, Signal, Ticket, ring
 
 logger = logging.getLogger("headrace")

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from ..errors import EngineClosed, EngineOverloaded, caused_by
 from ..params import Request, SamplingParams
 from ..results import Completion, Timings, Token
-from .scheduler import PRIORITY_STEPS
+from .scheduling.scheduler import PRIORITY_STEPS
 
 
 class Waiter(Protocol):

@@ -9,10 +9,10 @@ from ..kernels import ops
 from ..kernels.ops import Activation, Buffer
 from ..kernels.weights import Matrix, Vector
 from ..sizes import ceil_div
+from .checkpoints.formats import Projection
+from .checkpoints.matrices import Matrices, Piece, whole
 from .config import ModelConfig
-from .formats import Projection
-from .matrices import Matrices, Piece, whole
-from .positions import rotary_frequencies
+from .layers.positions import rotary_frequencies
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",

@@ -11,11 +11,11 @@ from ..errors import ModelError
 from ..kernels.ops import Recording
 from .architectures import FAMILIES
 from .builder import Builder, Shard
-from .checkpoint import DTYPES, StoredTensor, open_checkpoint
+from .checkpoints.formats import Formats
+from .checkpoints.matrices import Matrices
+from .checkpoints.tensors import DTYPES, StoredTensor, open_checkpoint
 from .config import ModelConfig
 from .files import ModelFiles, read_json
-from .formats import Formats
-from .matrices import Matrices
 
 FLOAT_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _BITS = {None: 0, "int8": 8, "int4": 4}

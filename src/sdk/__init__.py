@@ -1,1 +1,1 @@
-"""What users touch: the engines, streams, bulk calls, prompts and the command line."""
+"""What users touch: the engines, streams, bulk calls, batch files and the command line."""

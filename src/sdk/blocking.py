@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 from ..config import EngineConfig
+from ..engine.service import EngineState
 from ..memory_plan import MemoryPlan
 from ..params import Prompt, SamplingParams
 from ..results import BatchSummary, Completion, Score, Stats, Token
 from .engine import AsyncEngine
-from .service import EngineState
 from .stream import Item, Stream, TokenStream
 from .waiting import run_blocking
 
@@ -37,7 +37,7 @@ class BlockingStream(Generic[Item]):
         try:
             yield from iter(self.__next__, None)
         finally:
-            self._stream._leave()
+            self._stream.abandon()
 
     def close(self) -> None:
         run_blocking(self._stream.aclose())
@@ -49,12 +49,16 @@ class BlockingStream(Generic[Item]):
         run_blocking(self._stream.__aexit__(kind))
 
 
+class _NeverYields(AsyncEngine):
+    _blocking = True
+
+
 class Engine:
     """`AsyncEngine` for scripts, threads and notebooks. Its methods and options are the same."""
 
     def __init__(self, model: str | os.PathLike[str], config: EngineConfig | None = None, **options: Any) -> None:
-        self._engine = AsyncEngine(model, config, **options)
-        self._engine._blocking = True
+        self._engine = _NeverYields(model, config, **options)
+        self.session = self._engine.session  # internal: not part of the API
         self.model, self.config = self._engine.model, self._engine.config
 
     def __repr__(self) -> str:

@@ -5,26 +5,36 @@ import time
 from collections import deque
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Sized
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import anyio
 import anyio.lowlevel
 
+from ..engine.prompts.intake import as_request, is_one_prompt, snapshot
 from ..engine.tickets import Signal, Ticket, ring
 from ..errors import EngineClosed, InvalidRequest
-from ..params import SamplingParams, derive_seed, merge
+from ..params import Prompt, Request, SamplingParams, derive_seed, merge
+from ..progress import ProgressBar
 from ..results import Completion
-from .progress import ProgressBar
-from .prompts import as_request, is_one_prompt, snapshot
+from .session import Session
 from .stream import Stream
 from .waiting import loop_caller, spawn
 
-if TYPE_CHECKING:
-    from .engine import AsyncEngine
-
 logger = logging.getLogger("headrace")
 BULK_PRIORITY = 10
+MAX_SAMPLES = 65536
 _BURST_SECONDS = 0.001  # of reading prompts, before results and other tasks get their turn
+
+
+def samples(prompt: Prompt, n: int, *options: SamplingParams | dict[str, Any] | None) -> Iterator[Request]:
+    """`n` requests for one prompt, each with its own seed."""
+    if type(n) is not int or not 1 <= n <= MAX_SAMPLES:
+        raise InvalidRequest(f"n must be a whole number from 1 to {MAX_SAMPLES:,}, not {n!r}.")
+    request = as_request(prompt)
+    shared = merge({"priority": 0}, request.params, *options)
+    copy = snapshot(request.prompt)[0]
+    seeds = (None if shared.seed is None else derive_seed(shared.seed, index) for index in range(n))
+    return (Request(copy, shared.model_copy(update={"seed": seed}), request.id, request.metadata) for seed in seeds)
 
 
 class Feed:
@@ -32,13 +42,15 @@ class Feed:
 
     def __init__(
         self,
-        engine: "AsyncEngine",
+        session: Session,
         params: SamplingParams,
         window: int | None,
         amend: Callable[[Ticket], None] | None = None,
     ) -> None:
         """`amend` may change each ticket before it is submitted, or raise InvalidRequest."""
-        self.engine, self.window, self._amend = engine, window, amend
+        self.session = session
+        self.window = window
+        self._amend = amend
         self._params = params if params.priority is not None else params.model_copy(update={"priority": BULK_PRIORITY})
         self.signal, self.room = Signal(), Signal()
         self.outstanding: dict[int, Ticket] = {}  # read and not yet taken, oldest first
@@ -64,9 +76,9 @@ class Feed:
                     update={"seed": derive_seed(self._params.seed, ticket.index or 0)}
                 )
             ticket.prompt, ticket.size = snapshot(request.prompt)
-            self.engine._service.submit(ticket, wait_for_room=True)
+            self.session.submit_in_bulk(ticket)
         except InvalidRequest as error:
-            self.engine._service.register.turn_away(ticket, error.with_traceback(None))
+            self.session.turn_away(ticket, error.with_traceback(None))
         self.outstanding[self.count] = ticket
         ticket.place = self.count
         self.count += 1
@@ -76,8 +88,11 @@ class Feed:
         try:
             while self.has_room() and time.perf_counter() < deadline:
                 self.add(next(prompts))
+        except StopIteration:
+            self.exhausted = True
         except Exception as error:
-            self.exhausted, self.error = True, None if isinstance(error, StopIteration) else error
+            self.exhausted = True
+            self.error = error
 
     async def produce(self, prompts: AsyncIterable[Any], scope: anyio.CancelScope) -> None:
         try:
@@ -87,7 +102,7 @@ class Feed:
                         break
                     self.add(prompt)
                     await anyio.lowlevel.checkpoint()
-                    await self.engine._wait(self.room, self.has_room)
+                    await self.session.wait(self.room, self.has_room)
         except BaseException as error:
             self.error = error
             if not isinstance(error, Exception):
@@ -111,14 +126,18 @@ class CompletionStream(Stream[Completion]):
         on_error: str = "return",
         progress: bool = False,
     ) -> None:
-        self._feed, self._prompts, self._ordered, self._raises = feed, prompts, ordered, on_error == "raise"
-        self._progress, self._started, self._logged = progress, False, False
+        self._feed = feed
+        self._prompts = prompts
+        self._ordered = ordered
+        self._raises = on_error == "raise"
+        self._progress = progress
+        self._started = self._logged = False
         self._plain: Iterator[Any] | None = None
         if is_one_prompt(prompts) or not isinstance(prompts, Iterable | AsyncIterable):
             raise InvalidRequest(
                 "This call takes an iterable of prompts. For one, use generate(), or put it in a list."
             )
-        if feed.engine._blocking and not isinstance(prompts, Iterable):
+        if feed.session.blocking and not isinstance(prompts, Iterable):
             raise InvalidRequest("The blocking Engine takes a plain iterable. Use AsyncEngine for an async one.")
         if on_error not in ("return", "raise"):
             raise InvalidRequest(f'on_error must be "return" or "raise", not {on_error!r}.')
@@ -126,17 +145,18 @@ class CompletionStream(Stream[Completion]):
             raise InvalidRequest(f"window must be a whole number from 1 up, not {feed.window!r}.")
 
     async def _start(self) -> None:
-        feed, prompts, self._started = self._feed, self._prompts, True
-        plan = (await feed.engine._loaded()).plan
+        feed, prompts = self._feed, self._prompts
+        self._started = True
+        plan = (await feed.session.loaded()).plan
         # In order, one long request holds up delivery, so more must be ready to run behind it.
         feed.window = feed.window or max(16, plan.max_running * (8 if self._ordered else 4))
         if self._progress:
             self._bar = ProgressBar("Generating", len(prompts) if isinstance(prompts, Sized) else None)
-        if isinstance(prompts, AsyncIterable) and not feed.engine._blocking:
+        if isinstance(prompts, AsyncIterable) and not feed.session.blocking:
             scope, call_soon = anyio.CancelScope(), loop_caller()
             self._stop_producer = lambda: call_soon(scope.cancel)
             self._task = spawn(lambda: feed.produce(prompts, scope))
-            feed.engine._service.watchers.add(feed.signal)
+            feed.session.watch(feed.signal)
         elif isinstance(prompts, Iterable):
             self._plain = iter(prompts)
 
@@ -149,25 +169,26 @@ class CompletionStream(Stream[Completion]):
         return oldest if oldest and oldest.completion else None
 
     async def _next(self) -> Completion:
-        feed, engine = self._feed, self._feed.engine
+        feed = self._feed
+        session = feed.session
         if not self._started:
             await self._start()
         while True:
             if self._plain:
                 feed.read(self._plain)
-            await engine._checkpoint()
+            await session.checkpoint()
             if ticket := self._ready():
                 return self._take(ticket)
             if feed.exhausted and not feed.outstanding:
                 raise feed.error or StopAsyncIteration
-            if engine._service.finished:
-                raise engine._service.register.refusal()
+            if session.finished:
+                raise session.refusal()
             if not (self._plain and feed.has_room()):
-                await engine._wait(feed.signal, self._can_go_on)
+                await session.wait(feed.signal, self._can_go_on)
 
     def _can_go_on(self) -> object:
         feed = self._feed
-        return self._ready() or (feed.exhausted and not feed.outstanding) or feed.engine._service.finished
+        return self._ready() or (feed.exhausted and not feed.outstanding) or feed.session.finished
 
     def _take(self, ticket: Ticket) -> Completion:
         feed, completion = self._feed, ticket.completion
@@ -188,9 +209,9 @@ class CompletionStream(Stream[Completion]):
     def _release(self) -> None:
         feed = self._feed
         feed.stopped = True
-        feed.engine._service.watchers.discard(feed.signal)
+        feed.session.unwatch(feed.signal)
         for ticket in list(feed.outstanding.values()):
-            feed.engine._service.cancel(ticket)
+            feed.session.cancel(ticket)
         if self._stop_producer and not feed.exhausted:
             with suppress(RuntimeError):  # its event loop has closed
                 self._stop_producer()
@@ -200,6 +221,6 @@ class CompletionStream(Stream[Completion]):
     async def _released(self) -> None:
         feed = self._feed
         for ticket in list(feed.outstanding.values()):
-            await feed.engine._wait(feed.signal, lambda: ticket.completion)  # noqa: B023
+            await feed.session.wait(feed.signal, lambda: ticket.completion)  # noqa: B023
         if self._stop_producer:
-            await feed.engine._wait(feed.signal, lambda: feed.exhausted)
+            await feed.session.wait(feed.signal, lambda: feed.exhausted)

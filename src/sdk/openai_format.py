@@ -8,7 +8,7 @@ from ..params import SamplingParams
 from ..results import Completion, Token, openai_tool_call
 
 if TYPE_CHECKING:
-    from ..models.tokenizer import Tokenizer
+    from ..models.tokenizers.tokenizer import Tokenizer
 
 MAX_CHOICES = 4096
 _RENAMED = {"max_completion_tokens": "max_tokens", "chat_template_kwargs": "template_kwargs"}

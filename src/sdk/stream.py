@@ -1,14 +1,11 @@
 """Streams of results. However one is left, its requests are freed."""
 
 from abc import ABC, abstractmethod
-from collections import deque
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from ..engine.tickets import Ticket
 from ..results import Completion, Token
-
-if TYPE_CHECKING:
-    from .engine import AsyncEngine
+from .session import Session
 
 Item = TypeVar("Item")
 _Self = TypeVar("_Self", bound="Stream")  # type: ignore[type-arg]
@@ -27,7 +24,8 @@ class Stream(ABC, Generic[Item]):
     @abstractmethod
     async def _released(self) -> None: ...
 
-    def _leave(self) -> None:
+    def abandon(self) -> None:
+        """Like `aclose`, without the wait."""
         if not self._left:
             self._left = True
             self._release()
@@ -38,7 +36,7 @@ class Stream(ABC, Generic[Item]):
                 raise StopAsyncIteration
             return await self._next()
         except BaseException:
-            self._leave()
+            self.abandon()
             raise
 
     def __aiter__(self) -> "_Loop[Item]":
@@ -46,19 +44,19 @@ class Stream(ABC, Generic[Item]):
 
     async def aclose(self) -> None:
         """Cancels what is unfinished, and returns once the engine has let go of it."""
-        self._leave()
+        self.abandon()
         await self._released()
 
     async def __aenter__(self: _Self) -> _Self:
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._leave()
+        self.abandon()
         if kind is None or issubclass(kind, Exception):  # cancellation does not wait
             await self._released()
 
     def __del__(self) -> None:
-        self._leave()
+        self.abandon()
 
 
 class _Loop(Generic[Item]):
@@ -77,39 +75,32 @@ class _Loop(Generic[Item]):
         await self._stream.aclose()
 
     def __del__(self) -> None:
-        self._stream._leave()
+        self._stream.abandon()
 
 
 class TokenStream(Stream[Token]):
     """One request's tokens. If nobody reads them, it runs on into a buffer."""
 
-    def __init__(self, engine: "AsyncEngine", ticket: Ticket) -> None:
-        self._engine, self._ticket, self._submitted = engine, ticket, False
-        self._tokens = ticket.tokens = deque[Token]()
+    def __init__(self, session: Session, ticket: Ticket, submitted: bool) -> None:
+        """If the ticket has not been submitted, the first read does that."""
+        self._session = session
+        self._ticket = ticket
+        self._submitted = submitted
+        assert ticket.tokens is not None
+        self._tokens = ticket.tokens
 
     @property
     def completion(self) -> Completion | None:
         """The whole result, once the request has ended."""
         return self._ticket.completion
 
-    async def _submit(self) -> None:
-        if not self._submitted:
-            await self._engine._submit(self._ticket)
-            self._submitted = True
-
-    async def _accepted(self) -> None:
-        ticket = self._ticket
-        ticket.awaits_acceptance = True
-        await self._submit()
-        await self._engine._wait(ticket.signal, lambda: ticket.accepted or ticket.completion)
-        if ticket.completion and ticket.completion.error and not ticket.accepted:
-            raise ticket.completion.error
-
     async def _next(self) -> Token:
         ticket, tokens = self._ticket, self._tokens
-        await self._submit()
+        if not self._submitted:
+            await self._session.submit(ticket)
+            self._submitted = True
         # The last token waits for the completion, so that whoever has one can read the other.
-        await self._engine._wait(ticket.signal, lambda: ticket.completion or (tokens and not tokens[0].finish_reason))
+        await self._session.wait(ticket.signal, lambda: ticket.completion or (tokens and not tokens[0].finish_reason))
         if tokens:
             return tokens.popleft()
         if ticket.completion and ticket.completion.error and not ticket.abandoned:
@@ -118,8 +109,8 @@ class TokenStream(Stream[Token]):
 
     def _release(self) -> None:
         if self._submitted:
-            self._engine._service.cancel(self._ticket)
+            self._session.cancel(self._ticket)
 
     async def _released(self) -> None:
         if self._submitted:
-            await self._engine._wait(self._ticket.signal, lambda: self._ticket.completion)
+            await self._session.wait(self._ticket.signal, lambda: self._ticket.completion)

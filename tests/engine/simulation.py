@@ -11,9 +11,9 @@ import sys
 from collections import Counter
 from itertools import accumulate
 
-from headrace.engine.blocks import BlockPool
-from headrace.engine.scheduler import Scheduler
-from headrace.engine.sequence import Sequence, State
+from headrace.engine.scheduling.blocks import BlockPool
+from headrace.engine.scheduling.scheduler import Scheduler
+from headrace.engine.scheduling.sequence import Sequence, State
 from headrace.kernels.step import BLOCK_TOKENS
 
 

@@ -6,7 +6,7 @@ import torch
 
 import headrace
 from headrace import AsyncEngine, InsufficientMemory, InvalidConfig, ModelError
-from headrace.engine import hardware
+from headrace.engine.devices import hardware
 from headrace.kernels.memory import host_buffer
 from headrace.kernels.native import library
 from headrace.kernels.native.backend import NativeBackend

@@ -3,7 +3,7 @@ import types
 
 import pytest
 
-from headrace.engine import blocks, scheduler
+from headrace.engine.scheduling import blocks, scheduler
 from tests.engine.simulation import simulate
 
 

@@ -1,8 +1,8 @@
 import pytest
 
-from headrace.engine.runner import Handle
-from headrace.engine.sequence import Plan, Work
-from headrace.engine.swap_policy import SwapPolicy
+from headrace.engine.devices.runner import Handle
+from headrace.engine.scheduling.sequence import Plan, Work
+from headrace.engine.scheduling.swap_policy import SwapPolicy
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headrace import Token
-from headrace.engine.reply import ReplyParser
-from headrace.engine.text import Detokenizer, Markers
+from headrace.engine.jobs.reply import ReplyParser
+from headrace.engine.jobs.text import Detokenizer, Markers
 from headrace.models.files import ModelFiles
-from headrace.models.tokenizer import Tokenizer
+from headrace.models.tokenizers.tokenizer import Tokenizer
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None, database=None)
 

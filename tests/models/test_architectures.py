@@ -6,7 +6,7 @@ from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 import headrace
 from headrace import AsyncEngine, ModelError
 from headrace.models.architectures import FAMILIES
-from headrace.models.positions import alibi_slopes
+from headrace.models.layers.positions import alibi_slopes
 from tests import checkpoints
 from tests.checkpoints import BACKENDS, error_against, random_prompts, save_random, variant
 from tests.support import start_together

@@ -3,7 +3,7 @@ import torch
 
 import headrace
 from headrace import AsyncEngine, ModelError
-from headrace.models.quantize import GROUPS, quantize
+from headrace.models.checkpoints.quantize import GROUPS, quantize
 from tests.checkpoints import BACKENDS, error_against, random_prompts, variant
 from tests.models.quantized import pack, save_quantized
 

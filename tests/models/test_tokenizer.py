@@ -8,10 +8,10 @@ import tokenizers
 import transformers
 
 from headrace import AsyncEngine, InvalidConfig, InvalidRequest
-from headrace.engine.text import Detokenizer
-from headrace.models.chat import ChatTemplate
+from headrace.engine.jobs.text import Detokenizer
 from headrace.models.files import ModelFiles
-from headrace.models.tokenizer import Tokenizer
+from headrace.models.tokenizers.chat import ChatTemplate
+from headrace.models.tokenizers.tokenizer import Tokenizer
 from tests.checkpoints import CHATML, SMOL, TEXT, save_tokenizer, variant
 
 CHAT = [

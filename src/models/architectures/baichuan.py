@@ -2,7 +2,7 @@
 
 from ...kernels.ops import Buffer
 from ..builder import Builder
-from ..positions import alibi_slopes
+from ..layers.positions import alibi_slopes
 from . import llama
 from .family import Family, attention_layers, full_rotary
 

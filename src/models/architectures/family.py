@@ -6,9 +6,9 @@ from typing import Any
 
 from ...kernels.ops import Buffer
 from ..builder import Builder
-from ..formats import Projection
-from ..matrices import Piece, split, whole
-from ..positions import rotary_settings
+from ..checkpoints.formats import Projection
+from ..checkpoints.matrices import Piece, split, whole
+from ..layers.positions import rotary_settings
 
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 

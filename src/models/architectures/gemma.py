@@ -5,7 +5,7 @@ from functools import partial
 from ...kernels.ops import Buffer
 from ..builder import Builder
 from ..config import ModelConfig
-from ..positions import rotary_settings
+from ..layers.positions import rotary_settings
 from . import llama
 from .family import Family, attention_layers, defaults, full_rotary, mlp_layers, windows
 

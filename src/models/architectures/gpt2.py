@@ -1,8 +1,8 @@
 """GPT-2: learned positions, layer norms, and weights stored transposed."""
 
 from ..builder import Builder
-from ..formats import Projection
-from ..matrices import split, whole
+from ..checkpoints.formats import Projection
+from ..checkpoints.matrices import split, whole
 from .family import Family
 
 

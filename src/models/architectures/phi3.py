@@ -2,9 +2,9 @@
 
 from ...kernels.ops import Buffer
 from ..builder import Builder
-from ..formats import Projection
-from ..matrices import split, whole
-from ..positions import rotary_settings
+from ..checkpoints.formats import Projection
+from ..checkpoints.matrices import split, whole
+from ..layers.positions import rotary_settings
 from . import llama
 from .family import Family, attention_layers, defaults
 

@@ -9,10 +9,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from ...engine.prompts.intake import map_strings
 from ...errors import InvalidRequest
 from ...params import Request, SamplingParams
 from ..openai_format import Call
-from ..prompts import map_strings
 from .text_file import Record, TextFile
 
 _FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv", ".txt": "lines"}

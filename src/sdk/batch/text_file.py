@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from ...engine.prompts.intake import MAX_CHARACTERS
 from ...errors import InvalidRequest
-from ..prompts import MAX_CHARACTERS
 
 _NOT_TEXT = {
     b"\x1f\x8b": "compressed",

@@ -14,6 +14,7 @@ import openai
 from ...errors import HeadraceError, InvalidRequest
 from ...params import Request
 from ...results import Completion, Token
+from ..bulk import samples
 from ..engine import AsyncEngine
 from ..openai_format import Call, error_body
 from ..stream import TokenStream
@@ -59,14 +60,12 @@ class _Transport(httpx2.AsyncBaseTransport):
 
     async def _complete(self, call: Call, request: httpx2.Request) -> httpx2.Response:
         engine = self._engine
-        tokenizer = (await engine._loaded()).preparer.encoder.tokenizer
+        tokenizer = (await engine.session.loaded()).preparer.encoder.tokenizer
         call.answer_as(engine.model, tokenizer, secrets.token_hex(12), int(time.time()))
         events = _Events(call, request)
         try:
             for prompt in call.prompts:
-                for each in (
-                    engine._samples(prompt, call.n, call.params, {}) if call.n > 1 else [Request(prompt, call.params)]
-                ):
+                for each in samples(prompt, call.n, call.params) if call.n > 1 else [Request(prompt, call.params)]:
                     events.streams.append(await engine.submit(each))
             if call.streams:
                 return httpx2.Response(200, headers={"content-type": "text/event-stream"}, stream=events)
@@ -112,7 +111,7 @@ class _Events(httpx2.AsyncByteStream):
 
     def leave(self) -> None:
         for stream in self.streams:
-            stream._leave()
+            stream.abandon()
 
     async def aclose(self) -> None:
         self.leave()

@@ -32,10 +32,10 @@ _COUNTERS = {
 
 class EngineCollector(Collector):
     def __init__(self, engine: AsyncEngine | Engine) -> None:
-        self._service = (engine._engine if isinstance(engine, Engine) else engine)._service
+        self._session = engine.session
 
     def collect(self) -> Iterator[Metric]:
-        stats, latencies, labels = self._service.stats(), self._service.latencies, [self._service.model]
+        stats, latencies, labels = self._session.stats(), self._session.latencies, [self._session.model]
         for kind, descriptions in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for name, description in descriptions.items():
                 # Prometheus keeps the ending _total for counters.

@@ -1,0 +1,1 @@
+"""What runs the steps: hardware, the memory plan, the runner, swap and shards."""

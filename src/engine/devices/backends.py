@@ -1,0 +1,121 @@
+"""Chooses the device, back end and arithmetic for a model."""
+
+import importlib.util
+import os
+import shutil
+from dataclasses import dataclass, replace
+
+import torch
+
+from ...config import EngineConfig
+from ...errors import InvalidConfig
+from ...kernels.backend import Backend, Numerics
+from ...kernels.native import library
+from ...kernels.native.backend import NativeBackend
+from ...kernels.reference.backend import ReferenceBackend
+from ...models.builder import Shard
+from ...models.source import FLOAT_DTYPES, ModelSource
+from . import hardware
+
+
+@dataclass(frozen=True)
+class Choice:
+    backend: str
+    numerics: Numerics
+    quantization: str | None
+    context: int  # the longest asked for, before memory has a say. It fixes the rotary factors.
+    warning: str | None
+    trust_remote_code: bool
+
+    def make(self, source: ModelSource, shard: Shard) -> Backend:
+        numerics = replace(self.numerics, device=hardware.rank_devices(self.numerics.device, shard.ranks)[shard.rank])
+        if self.backend == "transformers":
+            from ...models.fallback.batched import TransformersBackend
+
+            return TransformersBackend(source, numerics, self.trust_remote_code)
+        recording = source.record(numerics.dtype, self.quantization, self.context, shard)
+        if self.backend == "triton":
+            from ...kernels.triton.backend import TritonBackend
+
+            return TritonBackend(recording, numerics)
+        return (NativeBackend if self.backend == "native" else ReferenceBackend)(recording, numerics)
+
+
+def choose(source: ModelSource, config: EngineConfig) -> Choice:
+    device = torch.device(config.device or ("cpu" if config.backend == "native" else hardware.best_device()))
+    backend, warning = _backend(source, config, device)
+    variant = None
+    if backend == "native":
+        usable = library.usable_variants()
+        variant = config.cpu_variant or usable[-1]
+        if variant not in usable:
+            raise InvalidConfig(f'cpu_variant="{variant}" does not run here. This CPU runs {", ".join(usable)}.')
+    context = _longest_context(source, config)
+    if config.max_context and config.max_context > context:
+        raise InvalidConfig(
+            f"max_context={config.max_context:,} is longer than the {context:,} tokens that {source.files.name} "
+            f"takes. Lower it to {context:,}, or leave it out."
+        )
+    threads = max(1, (config.threads or hardware.usable_cores()) // config.tensor_parallel)
+    dtype = _dtype(source, config, device, backend)
+    numerics = Numerics(device, dtype, config.kv_dtype == "int8", config.deterministic, variant, threads)
+    return Choice(
+        backend, numerics, config.quantization, config.max_context or context, warning, config.trust_remote_code
+    )
+
+
+def _longest_context(source: ModelSource, config: EngineConfig) -> int:
+    if source.family:
+        return source.config.count("max_position_embeddings", source.config.get("model_max_length"))
+    from ...models.fallback.batched import read_config
+
+    text = read_config(source, config.trust_remote_code).get_text_config()
+    return getattr(text, "max_position_embeddings", None) or 2048
+
+
+def _backend(source: ModelSource, config: EngineConfig, device: torch.device) -> tuple[str, str | None]:
+    if not source.family:
+        if config.quantization or config.tensor_parallel > 1:
+            raise InvalidConfig(
+                f"{source.model_type} models run through transformers, without quantization or tensor_parallel."
+            )
+        return "transformers", f"{source.model_type} models run through transformers, which is slower."
+    wanted = config.backend or {"cpu": "native", "mps": "reference"}.get(device.type, "triton")
+    obstacle = _obstacle(wanted, device)
+    if obstacle and config.backend:
+        raise InvalidConfig(f'backend="{wanted}" can\'t run: {obstacle}.')
+    return ("reference", f"Running on the slow reference back end: {obstacle}.") if obstacle else (wanted, None)
+
+
+def _obstacle(backend: str, device: torch.device) -> str | None:
+    if backend == "native" and not library.usable_variants():
+        return "the native kernels were not built. Install a C++ compiler, then install headrace again"
+    if backend != "triton":
+        return None
+    if not importlib.util.find_spec("triton"):
+        return "Triton is not installed"
+    if device.type in ("cpu", "mps"):
+        interpreting = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
+        return None if interpreting else 'Triton needs a GPU, or device="cpu" with TRITON_INTERPRET=1'
+    if not any(shutil.which(compiler) for compiler in (os.environ.get("CC", "gcc"), "clang")):
+        return "Triton needs a C compiler. Install gcc, or set CC"
+    return None
+
+
+def _dtype(source: ModelSource, config: EngineConfig, device: torch.device, backend: str) -> torch.dtype:
+    if config.dtype == "bfloat16" and not hardware.has_bfloat16(device):
+        raise InvalidConfig(f'{device} has no bfloat16. Leave dtype out, or use "float16" or "float32".')
+    if config.dtype:
+        return FLOAT_DTYPES[config.dtype]
+    dtype = source.stored_dtype
+    if backend == "triton" and device.type == "cpu":
+        return torch.float32  # the interpreter's bfloat16 is not sound
+    if dtype == torch.float32 and config.quantization:
+        dtype = torch.bfloat16
+    # The native kernels' activations are scaled, so they never overflow.
+    overflows = bool(source.family and source.family.overflows_float16) and backend != "native"
+    if dtype == torch.float16 and overflows:
+        dtype = torch.bfloat16
+    if dtype == torch.bfloat16 and not hardware.has_bfloat16(device):
+        return torch.float32 if overflows else torch.float16
+    return dtype

@@ -1,0 +1,109 @@
+"""Runs steps on a back end. It alone holds tensors."""
+
+import contextlib
+import time
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from ...kernels.backend import Backend
+from ...kernels.step import Draws, Limits, Sampled, Span
+from ..jobs.sampler import UNUSED_DRAW
+from ..scheduling.sequence import Work
+from .swap import Swap
+
+
+@dataclass
+class Handle:
+    """A step that has been launched."""
+
+    started: float = field(default_factory=time.perf_counter)
+    sampled: Callable[[], Sampled] = lambda: Sampled([], [], [], [])
+    swapped: Callable[[], None] = lambda: None
+    swap_error: Exception | None = None
+    swap_seconds: float = 0.0
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only a failed allocation. Anything else keeps its own cause."""
+    if isinstance(error, OSError):
+        return error.errno == 12
+    signs = ("can't allocate memory", "CUDA error: out of memory", "MPS backend out of memory", "[CUDA]: out of memory")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    )
+
+
+class Runner:
+    """A step is `launch`, `sample` and `collect`. The next may be launched before this one is collected."""
+
+    _swap: Swap | None = None
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.runs_ahead = backend.device.type in ("cuda", "xpu")
+
+    def load(self, limits: Limits, swap_dir: Path | None, loaded: Callable[[int], None]) -> None:
+        """Call this on the thread that will run the steps: a device and a stream are chosen for each thread."""
+        device = self.backend.device
+        if device.type in ("cuda", "xpu"):
+            streams = torch.get_device_module(device)
+            streams.set_device(device)
+            streams.set_stream(streams.Stream(device))
+        self.backend.load(limits, loaded)
+        self._swap = Swap(self.backend.cache, swap_dir)
+
+    def launch(self, work: Work) -> Handle:
+        handle = Handle()
+        if self._swap and (work.swap_outs or work.swap_ins):
+            try:
+                handle.swapped = self._swap.start(work)
+            except Exception as error:
+                handle.swap_error = error
+            handle.swap_seconds = time.perf_counter() - handle.started
+        if work.copies:
+            self.backend.copy_blocks(work.copies)
+        if work.spans:
+            self.backend.forward(work.spans)
+        else:
+            self.backend.flush()
+        return handle
+
+    def sample(self, handle: Handle, draws: Draws) -> None:
+        if draws.rows:
+            handle.sampled = self.backend.sample(draws)
+
+    def collect(self, handle: Handle) -> Sampled:
+        sampled, waiting_since = handle.sampled(), time.perf_counter()
+        handle.swapped()
+        handle.swap_seconds += time.perf_counter() - waiting_since
+        return sampled
+
+    def probe(self) -> None:
+        """Drops what a failed step left, and runs one token in a spare block. It raises if nothing can run."""
+        self.backend.reset()
+        draws = Draws()
+        draws.rows += UNUSED_DRAW
+        handle = self.launch(Work([Span(0, [0], array("i", [self.backend.limits.blocks - 1]), 1)]))
+        self.sample(handle, draws)
+        self.collect(handle)
+
+    def check(self, error: Exception) -> None:
+        """After a step failed with `error`: raises if the engine can't go on."""
+        for patience in (0.01, 0.1, 0.5, 0):
+            with contextlib.suppress(Exception):
+                return self.probe()
+            time.sleep(patience)
+        raise error
+
+    def close(self) -> None:
+        if self._swap:
+            self._swap.close()
+        device = self.backend.device
+        self.backend.close()
+        if device.type != "cpu":
+            with contextlib.suppress(RuntimeError):  # a device that has failed stays failed
+                torch.get_device_module(device).empty_cache()

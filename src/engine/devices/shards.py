@@ -1,0 +1,220 @@
+"""Tensor parallelism. The engine's process is rank 0, and each other rank is a worker that mirrors its steps."""
+
+import contextlib
+import os
+import pickle
+import queue
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from torch import Tensor, distributed
+
+from ...errors import HeadraceError, caused_by, describe
+from ...kernels.backend import Backend
+from ...kernels.step import Limits, Sampled
+from ...models.builder import Shard
+from ...models.files import ModelFiles
+from ...models.source import ModelSource
+from ..scheduling.sequence import Work
+from .backends import Choice
+from .runner import Handle, Runner
+
+_COLLECTIVE_TIMEOUT = timedelta(minutes=5)
+_WORKER = f"import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); from {__name__} import serve; serve()"
+
+
+@dataclass
+class _Assignment:
+    model: str
+    revision: str | None
+    choice: Choice
+    shard: Shard
+    limits: Limits
+    swap_dir: Path | None
+    meeting_place: str
+
+
+class _Group:
+    """A process group of our own: `init_process_group` is global, and changes the host's exception hook."""
+
+    def __init__(self, meeting_place: str, shard: Shard, device: torch.device) -> None:
+        backends: Any = distributed
+        store = backends.FileStore(os.path.join(meeting_place, "store"), shard.ranks)
+        store.set_timeout(_COLLECTIVE_TIMEOUT)
+        if device.type == "cpu":
+            options = backends.ProcessGroupGloo._Options()
+            options._devices = [backends.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+            options._timeout, options._threads = _COLLECTIVE_TIMEOUT, 1
+            self._group = backends.ProcessGroupGloo(store, shard.rank, shard.ranks, options)
+        else:
+            kind = backends.ProcessGroupNCCL if device.type == "cuda" else backends.ProcessGroupXCCL
+            self._group = kind(store, shard.rank, shard.ranks)
+        self._ranks = shard.ranks
+
+    def sum(self, rows: Tensor) -> None:
+        """Gathers and adds in rank order. An all-reduce's order depends on the size of the batch."""
+        parts = rows.new_empty((self._ranks, *rows.shape))
+        self._group.allgather([list(parts)], [rows]).wait()
+        torch.add(parts[0], parts[1], out=rows)
+        for part in parts[2:]:
+            rows += part
+
+    def abort(self) -> None:
+        with contextlib.suppress(Exception):
+            self._group.abort()
+
+
+def _send(pipe: IO[bytes] | None, message: object) -> None:
+    assert pipe
+    pipe.write(pickle.dumps(message))
+    pipe.flush()
+
+
+def _relay(pipe: IO[bytes], messages: "queue.SimpleQueue[Any]") -> None:
+    with contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
+        while True:
+            messages.put(pickle.load(pipe))
+
+
+class ShardedRunner(Runner):
+    """A worker answers once when it has loaded, and once for each step that swaps."""
+
+    _group: _Group | None = None
+
+    def __init__(
+        self, backend: Backend, files: ModelFiles, choice: Choice, ranks: int, on_death: Callable[[Exception], None]
+    ) -> None:
+        super().__init__(backend)
+        self.runs_ahead = False
+        self._files, self._choice, self._ranks, self._on_death = files, choice, ranks, on_death
+        self._workers: list[tuple[subprocess.Popen[bytes], threading.Thread]] = []
+        self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._death: Exception | None = None
+        self._dead = threading.Event()
+        self._meeting_place = tempfile.mkdtemp(prefix="headrace-")
+
+    def load(self, limits: Limits, swap_dir: Path | None, loaded: Callable[[int], None]) -> None:
+        model = str(self._files.folder or self._files.name)
+        for rank in range(1, self._ranks):
+            # In a session of its own, so that Ctrl-C reaches only the application.
+            process = subprocess.Popen(
+                [sys.executable, "-c", _WORKER], stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True,
+                env={"NCCL_SOCKET_IFNAME": "lo", **os.environ},
+            )  # fmt: skip
+            watcher = threading.Thread(
+                target=self._watch, args=(process, rank), name=f"headrace-rank-{rank}", daemon=True
+            )
+            self._workers.append((process, watcher))
+            watcher.start()
+            shard = Shard(rank, self._ranks)
+            _send(process.stdin, sys.path)
+            _send(
+                process.stdin,
+                _Assignment(model, self._files.revision, self._choice, shard, limits, swap_dir, self._meeting_place),
+            )
+        super().load(limits, swap_dir, loaded)
+        while self._answers.qsize() < len(self._workers) and not self._dead.wait(0.02):
+            loaded(0)
+        self._hear_all()
+        self._group = _Group(self._meeting_place, Shard(0, self._ranks), self.backend.device)
+        self.backend.sum_shards = self._group.sum
+
+    def _watch(self, process: "subprocess.Popen[bytes]", rank: int) -> None:
+        assert process.stdout
+        last: Any = None
+        with contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
+            while not isinstance(last := pickle.load(process.stdout), Exception):
+                self._answers.put(last)
+        code = process.wait()
+        ending = f"was killed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
+        cause = last if isinstance(last, Exception) else None
+        message = f"the worker of rank {rank} (process {process.pid}) {f'failed: {cause}' if cause else ending}"
+        self._death = self._death or caused_by(RuntimeError(message), cause)
+        self._dead.set()
+        self._answers.put(self._death)
+        self._on_death(self._death)
+        # The others may be waiting for it in a collective, and rank 0 for them.
+        for other, _ in self._workers:
+            other.kill()
+        if self._group and self._choice.numerics.device.type != "cpu":
+            self._group.abort()
+
+    def _hear_all(self) -> list[str]:
+        answers: list[str] = []
+        while len(answers) < len(self._workers) and not self._death:
+            answers.append(self._answers.get())
+        if self._death:
+            raise self._death
+        return answers
+
+    def launch(self, work: Work) -> Handle:
+        for process, _ in self._workers:
+            _send(process.stdin, work)
+        handle = super().launch(work)
+        if (work.swap_outs or work.swap_ins) and (errors := list(filter(None, self._hear_all()))):
+            handle.swap_error = OSError(errors[0])
+        return handle
+
+    def collect(self, handle: Handle) -> Sampled:
+        sampled = super().collect(handle)
+        if self._death:  # an aborted collective leaves garbage
+            raise self._death
+        return sampled
+
+    def check(self, error: Exception) -> None:
+        # The ranks may now be at different collectives, so no step can be retried.
+        self._dead.wait(2)
+        raise self._death or error
+
+    def close(self) -> None:
+        for process, _ in self._workers:
+            process.kill()
+        for process, watcher in self._workers:
+            watcher.join()
+            with contextlib.suppress(OSError), process:
+                pass
+        self._group = None
+        super().close()
+        shutil.rmtree(self._meeting_place, ignore_errors=True)
+
+
+def serve() -> None:
+    """A worker's life. It ends the moment that its parent's end of the pipe closes."""
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what libraries print must not reach the pipe
+    task: _Assignment = pickle.load(sys.stdin.buffer)
+    orders: queue.SimpleQueue[Work] = queue.SimpleQueue()
+
+    def listen() -> None:
+        _relay(sys.stdin.buffer, orders)
+        shutil.rmtree(task.meeting_place, ignore_errors=True)
+        os._exit(0)
+
+    threading.Thread(target=listen, daemon=True).start()
+    try:
+        torch.set_num_threads(task.choice.numerics.threads)
+        runner = Runner(task.choice.make(ModelSource(task.model, task.revision), task.shard))
+        runner.load(task.limits, task.swap_dir, lambda size: None)
+        _send(answers, "")
+        runner.backend.sum_shards = _Group(task.meeting_place, task.shard, runner.backend.device).sum
+        while True:
+            work = orders.get()
+            handle = runner.launch(work)
+            runner.backend.flush()
+            runner.collect(handle)
+            if work.swap_outs or work.swap_ins:
+                _send(answers, describe(handle.swap_error) if handle.swap_error else "")
+    except BaseException as error:
+        with contextlib.suppress(OSError):
+            _send(answers, caused_by(HeadraceError(describe(error)), error))
+        os._exit(1)

@@ -1,0 +1,109 @@
+"""Where swapped-out blocks wait: host memory taken on demand, or a private file."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...kernels.memory import host_buffer, map_pages, view_of
+from ...sizes import MiB
+from ..scheduling.sequence import Work
+
+_SLAB_BYTES = 32 * MiB
+
+
+class MemoryStore:
+    def __init__(self, block_bytes: int) -> None:
+        self._block_bytes = block_bytes
+        self._slab_slots = max(1, _SLAB_BYTES // block_bytes)
+        self._slabs: dict[int, Any] = {}
+
+    def _allocate(self, size: int) -> Any:
+        return memoryview(map_pages(size))
+
+    def _slot(self, slot: int) -> Any:
+        slab, index = divmod(slot, self._slab_slots)
+        if slab not in self._slabs:
+            self._slabs[slab] = self._allocate(self._slab_slots * self._block_bytes)
+        return self._slabs[slab][index * self._block_bytes : (index + 1) * self._block_bytes]
+
+    def write(self, slot: int, block: Any) -> None:
+        self._slot(slot)[:] = block
+
+    def read(self, slot: int, block: Any) -> None:
+        block[:] = self._slot(slot)
+
+    def close(self) -> None:
+        self._slabs.clear()
+
+
+class PinnedStore(MemoryStore):
+    """For a cache on an accelerator. Copies are only started, on the current stream."""
+
+    def _allocate(self, size: int) -> Tensor:
+        return host_buffer(size, pinned=True)
+
+    def write(self, slot: int, block: Tensor) -> None:
+        self._slot(slot).copy_(block, non_blocking=True)
+
+    def read(self, slot: int, block: Tensor) -> None:
+        block.copy_(self._slot(slot), non_blocking=True)
+
+
+class FileStore:
+    """The file has no name, so nobody else can open it and a crash leaves nothing behind."""
+
+    def __init__(self, folder: Path) -> None:
+        self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+
+    def write(self, slot: int, block: memoryview | Tensor) -> None:
+        data = view_of(block.cpu()) if isinstance(block, Tensor) else block
+        if os.pwrite(self._file.fileno(), data, slot * len(data)) < len(data):
+            raise OSError("the swap file's disk is full")
+
+    def read(self, slot: int, block: memoryview | Tensor) -> None:
+        data = memoryview(bytearray(len(block))) if isinstance(block, Tensor) else block
+        if os.preadv(self._file.fileno(), [data], slot * len(data)) < len(data):
+            raise OSError("the swap file is shorter than what was written")
+        if isinstance(block, Tensor):
+            block.copy_(torch.frombuffer(data, dtype=torch.uint8))
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class Swap:
+    def __init__(self, cache: Tensor, folder: Path | None) -> None:
+        self._size, on_host = cache.shape[1], cache.device.type == "cpu"
+        self._cache: Any = view_of(cache.flatten()) if on_host else cache.flatten()
+        self.store = FileStore(folder) if folder else (MemoryStore if on_host else PinnedStore)(self._size)
+        self._streams: Any = torch.get_device_module(cache.device) if cache.device.type in ("cuda", "xpu") else None
+        self._side = self._streams and self._streams.Stream(cache.device)
+
+    def start(self, work: Work) -> Callable[[], None]:
+        """Returns the wait for these copies. On an accelerator they run beside the step."""
+        if not self._side:
+            self._copy(work)
+            return lambda: None
+        self._side.wait_stream(self._streams.current_stream())
+        with self._streams.stream(self._side):
+            try:
+                self._copy(work)
+            except BaseException:
+                self._side.synchronize()  # the blocks are about to be reused
+                raise
+            done: Callable[[], None] = self._side.record_event().synchronize
+        return done
+
+    def _copy(self, work: Work) -> None:
+        for move, pairs in ((self.store.write, work.swap_outs), (self.store.read, work.swap_ins)):
+            for block, slot in pairs:
+                move(slot, self._cache[block * self._size : (block + 1) * self._size])
+
+    def close(self) -> None:
+        self.store.close()
+        self._cache = None

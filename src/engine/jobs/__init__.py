@@ -1,0 +1,1 @@
+"""Tokens become results: generation and scoring, with their stops, grammars and replies."""

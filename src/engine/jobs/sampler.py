@@ -1,0 +1,94 @@
+"""One request's sampling state, as the draws that the kernels take."""
+
+import math
+from typing import Protocol
+
+from ...kernels.step import ADJUSTMENT, DRAW, Draw, Draws
+from ...params import SamplingParams
+
+_MASK = 2**64 - 1
+_NEARLY_GREEDY = 1e-30  # the reciprocal of a lower temperature may overflow
+UNUSED_DRAW = DRAW.pack(*Draw())
+
+
+class Constraint(Protocol):
+    def mask(self) -> bytes: ...
+
+    def advance(self, token: int) -> bool:
+        """Returns whether the output is complete."""
+
+
+def _scramble(bits: int) -> int:
+    """The output function of SplitMix64."""
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB & _MASK
+    return bits ^ bits >> 31
+
+
+def scoring_draw(token: int) -> bytes:
+    return DRAW.pack(*Draw(target=token, top_count=0))
+
+
+class Sampler:
+    """A draw's random number depends only on the seed and the position. Stored batch jobs rely on the formula."""
+
+    def __init__(
+        self, params: SamplingParams, prompt: list[int], end_tokens: frozenset[int], constraint: Constraint | None
+    ) -> None:
+        self._params, self._constraint = params, constraint
+        self._key = _scramble((params.seed or 0) & _MASK)
+        greedy = (params.temperature or 0) < _NEARLY_GREEDY or params.top_k == 1
+        self._filters = (0.0 if greedy else params.temperature, params.top_p or 1.0, params.min_p or 0.0)
+        self._top_k = min(max(params.top_k or 0, 0), 2**31 - 1)
+        self._top_count = params.top_logprobs if params.logprobs or params.top_logprobs else -1
+        self._repetition = params.repetition_penalty or 1.0
+        self._penalized = self._repetition != 1 or bool(params.presence_penalty or params.frequency_penalty)
+        self._repeated = set(prompt) if self._repetition != 1 else set()
+        self._counts: dict[int, int] = {}
+        self._banned = end_tokens if params.min_tokens else frozenset()
+        self._generated = 0
+        self._adjustments = bytearray()
+        self._places: dict[int, int] = {}
+        for token in {*self._repeated, *self._banned, *(params.logit_bias or ())}:
+            self._adjust(token)
+
+    @property
+    def depends_on_output(self) -> bool:
+        """If not, draws for later positions can be made before the earlier ones are known."""
+        return self._penalized or bool(self._banned) or self._constraint is not None
+
+    def _adjust(self, token: int) -> None:
+        params, count = self._params, self._counts.get(token, 0)
+        added = max((params.logit_bias or {}).get(token, 0.0), -1e38)
+        added -= params.presence_penalty * (count > 0) + params.frequency_penalty * count
+        entry = ADJUSTMENT.pack(
+            token, count > 0 or token in self._repeated, -math.inf if token in self._banned else added
+        )
+        at = self._places.setdefault(token, len(self._adjustments))
+        self._adjustments[at : at + ADJUSTMENT.size] = entry
+
+    def add_draw(self, draws: Draws, position: int) -> None:
+        mask, uniform, first = -1, 0.0, len(draws.adjustments) // ADJUSTMENT.size
+        if self._constraint:
+            allowed = self._constraint.mask()
+            mask = len(draws.masks) // len(allowed)
+            draws.masks += allowed
+        if self._filters[0]:
+            uniform = (_scramble(self._key + position * 0x9E3779B97F4A7C15 & _MASK) >> 40) / 2**24
+        draws.adjustments += self._adjustments
+        draws.wants_top |= self._top_count > 0
+        draws.rows += DRAW.pack(
+            *self._filters, uniform, self._repetition, self._top_k, -1, self._top_count, mask, first, len(self._places)
+        )
+
+    def observe(self, token: int) -> bool:
+        """Takes in a drawn token, and returns whether it completes the constraint."""
+        self._generated += 1
+        if self._penalized:
+            self._counts[token] = self._counts.get(token, 0) + 1
+            self._adjust(token)
+        if self._banned and self._generated >= self._params.min_tokens:
+            allowed, self._banned = self._banned, frozenset()
+            for each in allowed:
+                self._adjust(each)
+        return self._constraint is not None and self._constraint.advance(token)

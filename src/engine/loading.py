@@ -1,0 +1,158 @@
+"""Loads a model and assembles the engine around it. This is where torch is first imported."""
+
+import gc
+import hashlib
+import json
+import logging
+import queue
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import torch
+
+from ..config import EngineConfig
+from ..errors import HeadraceError, InsufficientMemory, InvalidConfig, ModelError, describe
+from ..memory_plan import MemoryPlan
+from ..models.files import ModelFiles
+from ..models.source import ModelSource
+from ..models.tokenizers.tokenizer import Tokenizer
+from ..progress import ProgressBar, on_terminal
+from .devices.hardware import return_freed_memory
+from .devices.planner import Blueprint, make_blueprint
+from .devices.runner import Runner, is_out_of_memory
+from .jobs.drafts import Drafter
+from .loop import Message, StepLoop
+from .prompts.encoding import PromptEncoder
+from .prompts.preparer import Preparer
+from .scheduling.blocks import BlockPool, blocks_for
+from .scheduling.scheduler import Scheduler
+from .scheduling.swap_policy import SwapPolicy
+from .tickets import Register
+
+logger = logging.getLogger("headrace")
+_IDLE_CACHE_TOKENS = 32768  # how much of a default cache on the host may hold prefixes that nobody is using
+
+
+@dataclass
+class Loaded:
+    plan: MemoryPlan
+    source: ModelSource
+    preparer: Preparer
+    loop: StepLoop
+
+    @property
+    def revision(self) -> str | None:
+        return None if self.source.files.folder else self.source.files.revision
+
+    def fingerprints(self) -> dict[str, str]:
+        """Tell one model from another wherever its files lie. Stored batch jobs depend on these formulas."""
+        tokenizer, files = self.preparer.encoder.tokenizer, self.source.files
+        samples = {
+            name: tensor.read(slice(0, 1), slice(0, 256)).view(torch.uint8).numpy().tobytes().hex()
+            for name, tensor in self.source.tensors.items()
+            if all(tensor.shape)
+        }
+        parts = {
+            "weights": samples,
+            "settings": [files.json("config.json"), files.json("generation_config.json")],
+            "tokens": tokenizer.fast.get_vocab(),
+            "chat templates": tokenizer.templates,
+        }
+        return {
+            name: hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest() for name, part in parts.items()
+        }
+
+
+def explain(model: str, error: Exception) -> HeadraceError:
+    """The error to raise, from `error`, for a failure to start."""
+    if is_out_of_memory(error):
+        return InsufficientMemory(
+            f"Memory ran out while {model} loaded ({describe(error)}). Something else may be using it: set a lower "
+            "memory_limit, or use quantization."
+        )
+    return ModelError(f"{model} could not be loaded ({describe(error)}).")
+
+
+def make_plan(model: str, config: EngineConfig) -> MemoryPlan:
+    try:
+        return make_blueprint(ModelSource(model, config.revision), config, starting=False).plan
+    except HeadraceError:
+        raise
+    except Exception as error:
+        raise explain(model, error) from error
+
+
+def load(
+    model: str,
+    config: EngineConfig,
+    register: Register,
+    inbox: "queue.SimpleQueue[Message]",
+    resources: ExitStack,
+    checkpoint: Callable[[], None],
+) -> Loaded:
+    """`checkpoint` raises if the caller has given up. What must be closed goes on `resources`."""
+    resources.callback(return_freed_memory)
+    progress = on_terminal() if config.progress is None else config.progress
+    source = ModelSource(model, config.revision, progress)
+    blueprint = make_blueprint(source, config, starting=True)  # refuses before any weights are fetched
+    _check_swap_dir(config)
+    files = ModelFiles(config.tokenizer, progress=progress) if config.tokenizer else source.files
+    tokenizer = Tokenizer(files, source.model_type, config.chat_template, config.trust_remote_code)
+    checkpoint()
+    if not source.tensors:
+        source.open_weights(download=True)
+        blueprint = make_blueprint(source, config, starting=True)
+    plan = blueprint.plan
+    preparer = Preparer(source, PromptEncoder(tokenizer, blueprint.backend.recording.logits.width, plan.max_context))
+    logger.info("%s", plan)
+    for warning in blueprint.warnings:
+        logger.warning("%s", warning)
+
+    runner = _runner(source, config, blueprint, inbox)
+    resources.callback(runner.close)
+    with ExitStack() as showing:
+        bar = ProgressBar("Loading", plan.weights_bytes, percent=True) if progress else None
+        if bar:
+            showing.callback(bar.close)
+
+        def loaded(size: int) -> None:
+            checkpoint()
+            if bar:
+                bar.advance(size)
+
+        runner.load(blueprint.limits, config.swap_dir, loaded)
+    runner.probe()
+    # The imports leave a full collection due. Better now than as a stall in the first requests.
+    gc.collect()
+    return_freed_memory()
+
+    sized_by_user = config.kv_cache_tokens or config.memory_limit
+    idle_limit = blocks_for(_IDLE_CACHE_TOKENS) if plan.device == "cpu" and not sized_by_user else None
+    pool, limits = BlockPool(blocks_for(plan.kv_cache_tokens), idle_limit), blueprint.limits
+    scheduler = Scheduler(
+        pool, blueprint.swap_slots, plan.max_running, limits.tokens, limits.logit_rows, config.prefix_cache
+    )
+    drafter = None if config.speculation == "off" else Drafter(cautious=config.speculation == "auto")
+    loop = StepLoop(runner, scheduler, register, inbox, SwapPolicy(by_cost=config.preemption == "auto"), drafter)
+    return Loaded(plan, source, preparer, loop)
+
+
+def _check_swap_dir(config: EngineConfig) -> None:
+    if config.swap_dir:
+        try:
+            config.swap_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise InvalidConfig(
+                f"swap_dir={str(config.swap_dir)!r} can't be used as a folder: {error.strerror}."
+            ) from error
+
+
+def _runner(
+    source: ModelSource, config: EngineConfig, blueprint: Blueprint, inbox: "queue.SimpleQueue[Message]"
+) -> Runner:
+    if config.tensor_parallel == 1:
+        return Runner(blueprint.backend)
+    from .devices.shards import ShardedRunner
+
+    return ShardedRunner(blueprint.backend, source.files, blueprint.choice, config.tensor_parallel, inbox.put)

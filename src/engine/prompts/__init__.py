@@ -1,0 +1,1 @@
+"""A request becomes tokens: encoding, messages, tools and output shapes."""

@@ -1,0 +1,217 @@
+"""The engine's threads and their life: one loads and then steps, and two prepare requests."""
+
+import atexit
+import logging
+import os
+import queue
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import TYPE_CHECKING, Literal
+
+from ..config import EngineConfig
+from ..errors import EngineClosed, HeadraceError, InvalidRequest, caused_by, describe
+from ..histogram import Latencies
+from ..memory_plan import MemoryPlan
+from ..results import Stats
+from .tickets import Register, Signal, Ticket, ring
+
+if TYPE_CHECKING:
+    from .loading import Loaded
+    from .loop import Message
+
+logger = logging.getLogger("headrace")
+EngineState = Literal["new", "starting", "running", "draining", "closed", "failed"]
+_QUICK_SIZE = 32768  # larger prompts, and grammars, are prepared apart so that they delay no others
+
+
+class _Lane:
+    """A thread that runs tasks in order."""
+
+    def __init__(self, name: str) -> None:
+        self.tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
+        self._thread.start()
+
+    def _serve(self) -> None:
+        while task := self.tasks.get():
+            task()
+            del task  # an idle thread must not keep the last prompt alive
+
+    def close(self) -> None:
+        self.tasks.put(None)
+        self._thread.join()
+
+
+class Service:
+    _quick_lane: _Lane
+    _slow_lane: _Lane
+
+    def __init__(self, model: str, config: EngineConfig) -> None:
+        self.model, self.config = model, config
+        self.state: EngineState = "new"
+        self.error: BaseException | None = None
+        self.finished = False  # everything has been given back
+        self.changed = Signal()
+        self.watchers: set[Signal] = set()  # also rung at the end
+        self.register = Register(config.max_queued, self._dispatch)
+        self.loaded: Loaded | None = None
+        self.plan: MemoryPlan | None = None
+        self.latencies = Latencies()
+        self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._last_stats = Stats()
+        self._stopping = False
+        self._process = os.getpid()
+        self._thread = threading.Thread(target=self._main, name="headrace-engine", daemon=True)
+        self._lock = threading.Lock()
+
+    @property
+    def forked(self) -> bool:
+        return self.state != "new" and os.getpid() != self._process
+
+    def start(self) -> None:
+        with self._lock:
+            if self.state == "new":
+                self._process, self.state = os.getpid(), "starting"
+                atexit.register(self._stop_at_exit)
+                self._thread.start()
+
+    def request_stop(self) -> None:
+        """Takes no lock, so a finalizer may call it."""
+        self._stopping = True
+        self._inbox.put(None)
+
+    def stop(self) -> None:
+        self.register.refuse("The engine is closed.")
+        with self._lock:
+            self.finished |= self.state == "new"
+            self.state = "failed" if self.state == "failed" else "closed"
+        self.request_stop()
+
+    def drain(self) -> None:
+        self.register.refuse("The engine is draining, and takes no more requests.")
+        with self._lock:
+            self.state = "draining" if self.state == "running" else self.state
+
+    def join(self) -> None:
+        if self._thread.ident:
+            self._thread.join()
+
+    def _stop_at_exit(self) -> None:
+        # Python would otherwise free the weights while native threads still read them.
+        if not self.forked:
+            self.request_stop()
+            self._thread.join(30 if self.loaded else 5)
+
+    def check_process(self) -> None:
+        if self.forked:
+            raise EngineClosed(
+                "This engine was started before the process forked, and its threads did not come along. Start an "
+                "engine in the child, or use multiprocessing's spawn method."
+            )
+
+    def require(self) -> "Loaded":
+        self.check_process()
+        if (loaded := self.loaded) and self.state in ("running", "draining"):
+            return loaded
+        if self.state in ("new", "starting"):
+            raise EngineClosed("The engine has not started. Use it in `async with` or `with`, or call start() first.")
+        raise self.register.refusal()
+
+    def submit(self, ticket: Ticket, wait_for_room: bool) -> None:
+        ticket.arrival = self.require().loop.scheduler.steps
+        self.register.add(ticket, wait_for_room)
+        if ticket.params.timeout:
+            self._inbox.put(ticket)
+
+    def cancel(self, ticket: Ticket) -> None:
+        """Takes no lock, so a finalizer may call it."""
+        if not ticket.completion and not ticket.abandoned:
+            ticket.abandoned = True
+            self._inbox.put(ticket)
+
+    def run_aside(self, task: Callable[[], None], size: int, slow: bool = False) -> None:
+        lane = self._slow_lane if slow or size > _QUICK_SIZE else self._quick_lane
+        lane.tasks.put(task)
+
+    def _dispatch(self, ticket: Ticket) -> None:
+        params = ticket.params
+        shaped = params.schema is not None or params.regex is not None or bool(params.choices or params.tools)
+        self.run_aside(partial(self._prepare, ticket), ticket.size, shaped)
+
+    def _prepare(self, ticket: Ticket) -> None:
+        if ticket.completion or ticket.abandoned or not (loaded := self.loaded):
+            return
+        try:
+            job = loaded.preparer.prepare(ticket)
+        except BaseException as error:  # a panic in a Rust library is no Exception
+            ring(self.register.close(ticket, ticket.failure(as_request_error(error))))
+        else:
+            self._inbox.put(job)
+            ticket.accepted = True
+            if ticket.awaits_acceptance:
+                ring([ticket.signal])
+
+    def stats(self) -> Stats:
+        loaded = self.loaded
+        return loaded.loop.stats(loaded.plan.kv_cache_tokens) if loaded else self._last_stats
+
+    def _checkpoint(self) -> None:
+        if self._stopping:
+            raise EngineClosed("The engine was closed while it started.")
+
+    def _main(self) -> None:
+        try:
+            with ExitStack() as resources:
+                try:
+                    self._load_and_run(resources)
+                except BaseException as error:
+                    self._fail(error)
+                self.stop()
+                self.register.fail_all()
+                gone = {"running": 0, "waiting": 0, "swapped": 0, "kv_tokens_used": 0}
+                self._last_stats, self.loaded = Stats(**self.stats().to_dict() | gone), None
+        finally:
+            while not self._inbox.empty():
+                self._inbox.get()
+            atexit.unregister(self._stop_at_exit)
+            self.finished = True
+            ring([self.changed, *list(self.watchers)])
+
+    def _load_and_run(self, resources: ExitStack) -> None:
+        from . import loading
+
+        try:
+            loaded = loading.load(self.model, self.config, self.register, self._inbox, resources, self._checkpoint)
+        except HeadraceError:
+            raise
+        except Exception as error:
+            raise loading.explain(self.model, error) from error
+        self._quick_lane = resources.enter_context(closing(_Lane("headrace-prepare")))
+        self._slow_lane = resources.enter_context(closing(_Lane("headrace-prepare-large")))
+        self.loaded, self.plan = loaded, loaded.plan
+        self.latencies = loaded.loop.latencies
+        with self._lock:
+            self.state = "running" if self.state == "starting" else self.state
+        ring([self.changed])
+        loaded.loop.run()
+
+    def _fail(self, error: BaseException) -> None:
+        if self.state == "closed":
+            return
+        if self.loaded:
+            logger.error("The engine has failed.", exc_info=error)
+        for each in filter(None, (error, error.__cause__)):
+            traceback.clear_frames(each.__traceback__)  # their locals hold the weights
+        self.error = error
+        self.register.refuse(f"The engine has failed ({describe(error)}). Start a new one.", error)
+        self.state = "failed"
+
+
+def as_request_error(error: BaseException) -> Exception:
+    traceback.clear_frames(error.__traceback__)
+    if isinstance(error, HeadraceError):
+        return error
+    return caused_by(InvalidRequest(f"The request could not be prepared ({describe(error)})."), error)

@@ -1,0 +1,1 @@
+"""Stored tensors, the formats of stored layers, and the matrices made from them."""

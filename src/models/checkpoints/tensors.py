@@ -1,0 +1,164 @@
+"""Reads slices of a checkpoint's tensors, holding only a few megabytes of the file at a time.
+
+The safetensors library maps a whole file, which a small host may refuse and which counts as the process's
+memory once read. So this reads the format's header itself.
+"""
+
+import math
+import mmap
+import pickle
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...errors import ModelError, describe
+from ...sizes import MiB
+from ..files import MAX_JSON_BYTES, ModelFiles, check_content, read_json
+
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+_WINDOW_BYTES = 4 * MiB
+_ALL = slice(None)
+_CURE = "Delete it and download it again."
+
+
+@dataclass
+class StoredTensor:
+    path: Path
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    offset: int = 0
+    # For a tensor that does not lie in the file row after row.
+    load: Callable[[], Tensor] | None = None
+
+    def read(self, rows: slice = _ALL, columns: slice = _ALL) -> Tensor:
+        """A 2-D slice. The last axis is the columns, and all the others together are the rows."""
+        width = self.shape[-1] if self.shape else 1
+        if self.load:
+            return self.load().reshape(-1, width)[rows, columns].clone()
+        first, last, _ = rows.indices(math.prod(self.shape[:-1]))
+        left, right, _ = columns.indices(width)
+        item = self.dtype.itemsize
+        result = np.empty((last - first, (right - left) * item), np.uint8)
+        together = max(1, _WINDOW_BYTES // (width * item))
+        with self.path.open("rb") as file:
+            for row in range(first, last, together):
+                count = min(together, last - row)
+                start, skip = divmod(self.offset + row * width * item, mmap.ALLOCATIONGRANULARITY)
+                length, offset = skip + count * width * item, start * mmap.ALLOCATIONGRANULARITY
+                with mmap.mmap(file.fileno(), length, offset=offset, access=mmap.ACCESS_READ) as window:
+                    stored = np.frombuffer(window, np.uint8, offset=skip).reshape(count, -1)
+                    result[row - first : row - first + count] = stored[:, left * item : right * item]
+                    del stored
+        return torch.from_numpy(result).view(self.dtype)
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+def _open_safetensors(path: Path) -> dict[str, StoredTensor]:
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        if length > min(size - 8, MAX_JSON_BYTES):
+            raise ModelError(f"{path} is truncated, or is not a safetensors file. {_CURE}")
+        try:
+            header = msgspec.json.decode(file.read(length), type=dict[str, msgspec.Raw])
+            header.pop("__metadata__", None)
+            entries = {name: msgspec.json.decode(entry, type=_Entry) for name, entry in header.items()}
+        except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+            raise ModelError(f"{path} has a damaged header ({error}). {_CURE}") from error
+    tensors = {}
+    for name, entry in entries.items():
+        start, end = (8 + length + offset for offset in entry.data_offsets)
+        if entry.dtype not in DTYPES:
+            raise ModelError(f"{name} in {path} is stored as {entry.dtype}. Use a checkpoint in another format.")
+        if end > size:
+            raise ModelError(f"{path} is truncated: it has {size:,} bytes, and {name} ends at {end:,}. {_CURE}")
+        if start < 8 + length or end - start != math.prod(entry.shape) * DTYPES[entry.dtype].itemsize:
+            raise ModelError(f"{path} has a damaged header: the size of {name} does not fit its shape. {_CURE}")
+        tensors[name] = StoredTensor(path, DTYPES[entry.dtype], entry.shape, start)
+    return tensors
+
+
+def _unpickle(path: Path, device: str) -> dict[str, Tensor]:
+    try:
+        mapped = device == "cpu" and zipfile.is_zipfile(path)
+        content = torch.load(path, map_location=device, weights_only=True, mmap=mapped)
+        return {name: value for name, value in content.items() if isinstance(value, Tensor)}
+    except pickle.UnpicklingError as error:
+        raise ModelError(
+            f"{path} is damaged, or holds code besides tensors, which is never run. Use a safetensors checkpoint."
+        ) from error
+    except Exception as error:
+        raise ModelError(f"{path} is truncated or damaged ({describe(error)}). {_CURE}") from error
+
+
+def _open_pickle(path: Path) -> dict[str, StoredTensor]:
+    whole = None if zipfile.is_zipfile(path) else _unpickle(path, "cpu")  # torch's oldest format has no index
+
+    def load(name: str) -> Tensor:
+        return (whole or _unpickle(path, "cpu"))[name]
+
+    tensors = {}
+    for name, tensor in (whole or _unpickle(path, "meta")).items():
+        stored = tensors[name] = StoredTensor(path, tensor.dtype, tuple(tensor.shape))
+        offset = getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
+        if offset is not None and tensor.is_contiguous():
+            stored.offset = offset + int(tensor.storage_offset()) * tensor.itemsize
+        else:
+            stored.load = partial(load, name)
+    return tensors
+
+
+def _weight_files(files: ModelFiles, download: bool) -> list[Path] | None:
+    for single in ("model.safetensors", "pytorch_model.bin"):
+        if path := files.find(single, download):
+            return [path]
+        if index := files.find(f"{single}.index.json", download):
+            places = read_json(index).get("weight_map")
+            if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
+                raise ModelError(f"{index} has no weight_map from tensors to files. {_CURE}")
+            names = sorted(set(places.values()))
+            present = [files.find(name, download=False) for name in names]
+            return [files.require(name) for name in names] if download or all(present) else None
+    # Older GPTQ and AWQ tools named the file after their settings.
+    others = list(files.folder.glob("*.safetensors")) if files.folder else []
+    if len(others) == 1 and "-of-" not in others[0].name:
+        return others
+    if download:
+        files.require("model.safetensors.index.json" if others else "model.safetensors")
+    return None
+
+
+def open_checkpoint(files: ModelFiles, download: bool) -> dict[str, StoredTensor]:
+    """Every tensor by name. Without `download`, there are none unless all the files are already here."""
+    tensors: dict[str, StoredTensor] = {}
+    for path in _weight_files(files, download) or []:
+        check_content(path)
+        tensors |= _open_safetensors(path) if path.suffix == ".safetensors" else _open_pickle(path)
+    if download and not tensors:
+        raise ModelError(f"The weight files of {files.name} hold no tensors. Download them again.")
+    return tensors

@@ -1,0 +1,89 @@
+"""Rotary frequencies and ALiBi slopes. They are fixed for an engine, since cached keys depend on them."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..config import ModelConfig
+
+
+def rotary_settings(config: ModelConfig) -> ModelConfig:
+    """The rotary fields in one place, from either the old spelling or the new."""
+    names = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
+    settings = {name: config.get(name) for name in names}
+    settings |= config.section("rope_parameters").fields | config.section("rope_scaling").fields
+    scaling = config.section("rope_scaling")
+    kind = scaling.get("rope_type", scaling.get("type")) or settings.get("rope_type") or settings.get("type")
+    settings["rope_type"] = kind or "default"
+    original = "original_max_position_embeddings"
+    settings[original] = config.get(original, settings.get(original, settings["max_position_embeddings"]))
+    return ModelConfig(config.model, settings)
+
+
+def rotary_frequencies(settings: ModelConfig, head_size: int, context: int) -> tuple[Tensor, float]:
+    """The angle of each pair at position 1, and what cosines and sines are multiplied by."""
+    # Dynamic scaling begins only past max_position_embeddings, where no context reaches.
+    settings.expect("rope_type", "default", "dynamic", "linear", "llama3", "yarn", "longrope")
+    size = int(head_size * settings.number("partial_rotary_factor", 1))
+    if size % 2 or not 0 < size <= head_size:
+        raise settings.error("partial_rotary_factor", f"{size} of a head's {head_size} elements can't be paired")
+    periods = settings.number("rope_theta", 10_000) ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
+    match settings.get("rope_type"):
+        case "linear":
+            return 1 / periods / settings.number("factor"), 1.0
+        case "llama3":
+            low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
+            turns = settings.count("original_max_position_embeddings") / (2 * math.pi * periods)
+            return _blend(periods, settings.number("factor"), (turns - low) / max(high - low, 1e-9)), 1.0
+        case "yarn":
+            return _yarn(settings, periods)
+        case "longrope":
+            return _longrope(settings, periods, context)
+    return 1 / periods, 1.0
+
+
+def _blend(periods: Tensor, factor: float, unscaled_share: Tensor) -> Tensor:
+    share = unscaled_share.clamp(0, 1)
+    return (1 - share) / (factor * periods) + share / periods
+
+
+def _stretch(settings: ModelConfig) -> tuple[int, float]:
+    trained = settings.count("original_max_position_embeddings")
+    return trained, settings.number("factor", settings.count("max_position_embeddings") / trained)
+
+
+def _yarn(settings: ModelConfig, periods: Tensor) -> tuple[Tensor, float]:
+    trained, factor = _stretch(settings)
+
+    def pair_making(turns: float) -> float:
+        return len(periods) * math.log(trained / (2 * math.pi * turns), settings.number("rope_theta", 10_000))
+
+    def gain(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    first, last = pair_making(settings.number("beta_fast", 0) or 32), pair_making(settings.number("beta_slow", 0) or 1)
+    if settings.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * len(periods) - 1)
+    ramp = (torch.arange(len(periods), dtype=torch.float32) - first) / (last - first or 0.001)
+    above, below = settings.number("mscale", 0), settings.number("mscale_all_dim", 0)
+    scale = gain(above) / gain(below) if above and below else gain(1)
+    return _blend(periods, factor, 1 - ramp), settings.number("attention_factor", scale)
+
+
+def _longrope(settings: ModelConfig, periods: Tensor, context: int) -> tuple[Tensor, float]:
+    trained, factor = _stretch(settings)
+    name = "long_factor" if context > trained else "short_factor"
+    factors = settings.get(name)
+    if not isinstance(factors, list) or len(factors) != len(periods):
+        raise settings.error(name, f"it must list {len(periods)} numbers")
+    scale = math.sqrt(1 + math.log(max(factor, 1), trained))
+    return 1 / (torch.tensor(factors, dtype=torch.float32) * periods), settings.number("attention_factor", scale)
+
+
+def alibi_slopes(heads: int) -> Tensor:
+    """A geometric series for the largest power of two, then every other term of one twice as fine."""
+    whole = 2 ** int(math.log2(heads))
+    exponents = [i + 1.0 for i in range(whole)] + [i + 0.5 for i in range(heads - whole)]
+    return torch.tensor([2 ** (-8 * exponent / whole) for exponent in exponents], dtype=torch.float32)

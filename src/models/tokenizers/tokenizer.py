@@ -1,0 +1,158 @@
+"""A model's tokenizer and chat template, read without transformers where the files allow it."""
+
+import json
+import os
+import re
+import secrets
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from ...errors import InvalidConfig, ModelError, describe
+from ..architectures import baichuan
+from ..files import ModelFiles, read_text
+from .spm import read_sentencepiece
+
+_NAMED = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_MARKERS = re.compile(r"</?(think|tool_call|tool_response)>|<\|.+\|>|<｜.+｜>")
+
+
+class Tokenizer:
+    """Encoding lets go of the GIL. `named` holds the tokens that templates know by name."""
+
+    def __init__(self, files: ModelFiles, model_type: str, template: str | None, trust_remote_code: bool) -> None:
+        settings = files.json("tokenizer_config.json")
+        if "added_tokens_decoder" not in settings:
+            settings |= files.json("special_tokens_map.json")
+        self.named = {name: _content(settings[name]) for name in _NAMED if settings.get(name)}
+        try:
+            self.fast = _read_tokenizer(files, model_type, trust_remote_code)
+            self._add_tokens(settings)
+        except ModelError:
+            raise
+        except Exception as error:
+            raise ModelError(
+                f"Could not read the tokenizer of {files.name} ({describe(error)}). Download its tokenizer.json "
+                "again, or pass tokenizer= a folder or hub name that has one."
+            ) from error
+        self.fast.no_truncation()
+        self.fast.no_padding()
+        self.templates = {"default": _given_template(template)} if template else _stored_templates(files, settings)
+        if model_type == "baichuan":
+            self._add_baichuan_roles(files.json("generation_config.json"))
+        self.eos: int | None = self.fast.token_to_id(self.named.get("eos_token", ""))
+
+        added = self.fast.get_added_tokens_decoder()
+        self.special = {index for index, token in added.items() if token.special}
+        source = "".join(self.templates.values())
+        self._controls = {
+            token.content
+            for token in added.values()
+            if len(token.content.strip()) > 1
+            and (token.special or token.content in source or _MARKERS.fullmatch(token.content))
+        }
+        # What the tokenizer puts before a text, and after it.
+        plain, framed = self.encode("a"), self.fast.encode("a").ids
+        start = next((i for i in range(len(framed)) if framed[i : i + len(plain)] == plain), 0)
+        self.opening: list[int] = framed[:start]
+        self.closing: list[int] = framed[start + len(plain) :]
+        self.ordinary = plain  # a token that stands in for the text before an output
+        self._nonce = "q" + secrets.token_hex(12)
+
+    def _add_tokens(self, settings: dict[str, Any]) -> None:
+        listed = sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
+        wanted = [tokenizers.AddedToken(t["content"], **{f: t[f] for f in _FLAGS if f in t}) for _, t in listed]
+        known = {token.content for token in (*self.fast.get_added_tokens_decoder().values(), *wanted)}
+        self.fast.add_tokens(wanted)
+        self.fast.add_special_tokens([text for text in self.named.values() if text not in known])
+
+    def _add_baichuan_roles(self, generation: dict[str, Any]) -> None:
+        roles: dict[str, Any] = {
+            name: self.fast.id_to_token(generation.get(f"{name}_id", usual))
+            for name, usual in baichuan.ROLE_TOKENS.items()
+        }
+        if all(roles.values()):
+            self.named |= roles
+            self.fast.add_special_tokens(list(roles.values()))
+            self.templates = self.templates or {"default": baichuan.CHAT_TEMPLATE}
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = self.fast.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return ids
+
+    def decode(self, ids: list[int], skip_special_tokens: bool = True) -> str:
+        text: str = self.fast.decode(ids, skip_special_tokens=skip_special_tokens)
+        return text
+
+    def spell(self, token: int) -> str:
+        """A token as it reads in the middle of a text."""
+        return self.decode([*self.ordinary, token], False)[len(self.decode(self.ordinary, False)) :]
+
+    @cached_property
+    def _control_pattern(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, sorted(self._controls, key=len, reverse=True))) or "(?!)")
+
+    def shield(self, text: str) -> str:
+        """Breaks up any control token in a user's text, so that `encode_shielded` reads it as plain text."""
+        pieces, done = [], 0
+        while match := self._control_pattern.search(text, done):
+            pieces.append(text[done : match.start() + 1])
+            done = match.start() + 1
+        return self._nonce.join([*pieces, text[done:]]) if pieces else text
+
+    def encode_shielded(self, text: str) -> list[int]:
+        """Encoding the pieces apart would change the ids at the seams, so the real control tokens get aliases."""
+        if self._nonce not in text:
+            return self.encode(text)
+        aliased, aliases, real_ids = self._aliased
+        text = self._control_pattern.sub(lambda match: aliases[match[0]], text).replace(self._nonce, "")
+        ids = aliased.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return [real_ids.get(index, index) for index in ids]
+
+    @cached_property
+    def _aliased(self) -> tuple[tokenizers.Tokenizer, dict[str, str], dict[int | None, int]]:
+        prefix = "q" + secrets.token_hex(12)
+        aliases = {content: f"{prefix}{number}q" for number, content in enumerate(self._controls)}
+        description = json.loads(self.fast.to_str())
+        for token in description["added_tokens"]:
+            token["content"] = aliases.get(token["content"], token["content"])
+        aliased = tokenizers.Tokenizer.from_str(json.dumps(description))
+        return aliased, aliases, {aliased.token_to_id(t["content"]): t["id"] for t in description["added_tokens"]}
+
+
+def _content(token: Any) -> str:
+    return str(token.get("content") if isinstance(token, dict) else token)
+
+
+def _read_tokenizer(files: ModelFiles, model_type: str, trust_remote_code: bool) -> tokenizers.Tokenizer:
+    if path := files.find("tokenizer.json"):
+        return tokenizers.Tokenizer.from_str(read_text(path))
+    if model_type == "baichuan":
+        return read_sentencepiece(files.require("tokenizer.model"))
+    if not files.find("tokenizer.model") and not files.find("vocab.json"):
+        raise ModelError(f"{files.name} has no tokenizer.json. Pass tokenizer= a folder or hub name that has one.")
+    from transformers import AutoTokenizer
+
+    loaded = AutoTokenizer.from_pretrained(
+        files.folder or files.name, revision=files.revision, trust_remote_code=trust_remote_code
+    )
+    fast: tokenizers.Tokenizer = loaded.backend_tokenizer
+    return fast
+
+
+def _given_template(template: str) -> str:
+    if "{{" in template or "{%" in template:
+        return template
+    if not os.path.isfile(path := Path(template).expanduser()):
+        raise InvalidConfig(f"chat_template={template[:200]!r} is neither a file nor a Jinja template.")
+    return read_text(path)
+
+
+def _stored_templates(files: ModelFiles, settings: dict[str, Any]) -> dict[str, str]:
+    if path := files.find("chat_template.jinja"):
+        return {"default": read_text(path)}
+    stored = settings.get("chat_template") or []
+    return {"default": stored} if isinstance(stored, str) else {each["name"]: each["template"] for each in stored}

@@ -1,0 +1,1 @@
+"""Workloads, their timing, and the limit that the machine sets."""

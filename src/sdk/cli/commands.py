@@ -1,0 +1,91 @@
+"""What each command does, and how its errors reach the terminal."""
+
+import argparse
+import asyncio
+import json
+import os
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from ...config import EngineConfig
+from ...errors import HeadraceError, InvalidConfig, InvalidRequest
+from ...params import SamplingParams
+from ...progress import on_terminal
+from ..engine import AsyncEngine, plan
+from .arguments import given, make_parser
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def _harmless(text: str) -> str:
+    """Shows control characters instead of letting a terminal obey them."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+async def _generate(arguments: argparse.Namespace) -> None:
+    params = SamplingParams(**given(arguments, SamplingParams))
+    text = sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
+    show = _harmless if sys.stdout.isatty() else str
+    async with AsyncEngine(arguments.model, **given(arguments, EngineConfig)) as engine:
+        stream = engine.stream([{"role": "user", "content": text}] if arguments.chat else text, params)
+        async for token in stream:
+            if not arguments.json:
+                calls = "".join(json.dumps(call.to_dict()) for call in token.tool_calls)
+                print(show(token.text + calls), end="", flush=True)
+        print(json.dumps(stream.completion.to_dict()) if arguments.json and stream.completion else "")
+
+
+async def _plan(arguments: argparse.Namespace) -> None:
+    result = plan(arguments.model, **given(arguments, EngineConfig))
+    print(json.dumps(result.to_dict(), indent=2) if arguments.json else _harmless(str(result)))
+
+
+async def _batch(arguments: argparse.Namespace) -> None:
+    from ..batch.rows import Source
+    from ..batch.run import BatchRun
+
+    source = Source.of(arguments.input, arguments.format, arguments.column, arguments.chat, arguments.keep_columns)
+    params = SamplingParams(**given(arguments, SamplingParams))
+    progress = vars(arguments).get("progress", on_terminal())
+    job = BatchRun(source, arguments.output, params, arguments.retry_errors, progress)
+    options = job.engine_options(arguments.model) | given(arguments, EngineConfig)
+    job.read_input()  # a mistake there should not wait for the model to load
+    async with AsyncEngine(arguments.model, **options) as engine:
+        summary = await job.run(engine.session)
+    print(
+        f"{summary.rows:,} rows in {arguments.output}: {summary.errors:,} with errors, "
+        f"{summary.resumed:,} from an earlier run. {summary.generated_tokens / summary.seconds:,.0f} tokens/s, "
+        f"{engine.stats().preemptions:,} preemptions.",
+        file=sys.stderr,
+    )
+
+
+async def _bench(arguments: argparse.Namespace) -> None:
+    from ..bench.timing import bench, describe_report
+
+    # Random prompts make repetitive output, which would flatter speculation.
+    options: dict[str, Any] = {"speculation": "auto" if arguments.dataset else "off"} | given(arguments, EngineConfig)
+    async with AsyncEngine(arguments.model, **options) as engine:
+        report = await bench(
+            engine, arguments.mix, arguments.requests, arguments.dataset, **given(arguments, SamplingParams)
+        )
+    print(json.dumps(report, indent=2) if arguments.json else describe_report(report))
+
+
+_COMMANDS = {"generate": _generate, "plan": _plan, "batch": _batch, "bench": _bench}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = make_parser().parse_args(argv)
+    try:
+        asyncio.run(_COMMANDS[arguments.command](arguments))
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the last flush would complain
+        sys.exit(141)
+    except (HeadraceError, OSError) as error:
+        print(_harmless(f"headrace: {error}"), file=sys.stderr)
+        sys.exit(2 if isinstance(error, InvalidConfig | InvalidRequest) else 1)

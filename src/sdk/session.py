@@ -1,0 +1,168 @@
+"""The one door to a running engine. Engines, streams, bulk calls, batches and integrations all go through it."""
+
+import time
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+import anyio
+import anyio.lowlevel
+
+from ..config import EngineConfig
+from ..engine.service import EngineState, Service, as_request_error
+from ..engine.tickets import Signal, Ticket, ring
+from ..histogram import Latencies
+from ..memory_plan import MemoryPlan
+from ..results import Stats
+from .waiting import wait_until
+
+if TYPE_CHECKING:
+    from ..engine.loading import Loaded
+
+_Result = TypeVar("_Result")
+
+
+class Session:
+    """When it is `blocking`, its coroutines never yield. The engine stops once nothing holds its session."""
+
+    def __init__(self, model: str, config: EngineConfig, blocking: bool) -> None:
+        self.model = model
+        self.blocking = blocking
+        self._waits_for_room = config.when_full == "wait"
+        self._service = Service(model, config)
+        weakref.finalize(self, self._service.request_stop).atexit = False
+
+    @property
+    def state(self) -> EngineState:
+        return self._service.state
+
+    @property
+    def plan(self) -> MemoryPlan:
+        return self._service.plan or self._service.require().plan
+
+    @property
+    def latencies(self) -> Latencies:
+        return self._service.latencies
+
+    @property
+    def finished(self) -> bool:
+        """Whether the engine has stopped, and given everything back."""
+        return self._service.finished
+
+    def stats(self) -> Stats:
+        return self._service.stats()
+
+    def refusal(self) -> Exception:
+        """Why the engine takes no more requests."""
+        return self._service.register.refusal()
+
+    async def start(self) -> None:
+        service = self._service
+        service.check_process()
+        service.start()
+        try:
+            await self.wait(service.changed, lambda: service.state != "starting")
+        except BaseException:
+            await self.close(patience=2)  # a download can't be interrupted
+            raise
+        if service.error and not service.plan:
+            await self.close()
+            raise service.error
+        service.require()
+
+    async def drain(self, timeout: float | None) -> None:
+        service = self._service
+        if self.state == "starting":
+            await self.loaded()
+        if self.state in ("running", "draining"):
+            service.check_process()
+            service.drain()
+            await wait_until(service.register.emptied, lambda: not service.register.open, self.blocking, timeout)
+
+    async def close(self, patience: float | None = None) -> None:
+        service = self._service
+        if service.forked:
+            return
+        service.stop()
+        if self.blocking:
+            await wait_until(service.changed, lambda: service.finished, True, patience)
+        else:
+            with anyio.CancelScope(shield=True):
+                await wait_until(service.changed, lambda: service.finished, False, patience)
+        if service.finished:
+            service.join()
+
+    async def loaded(self) -> "Loaded":
+        await self.wait(self._service.changed, lambda: self.state != "starting")
+        return self._service.require()
+
+    async def submit(self, ticket: Ticket) -> None:
+        await self.checkpoint()
+        await self.loaded()
+        if ticket.tokens is not None:
+            ticket.created = time.monotonic()  # a stream may have been made long before it was read
+        self._service.submit(ticket, self._waits_for_room)
+
+    async def submit_and_validate(self, ticket: Ticket) -> None:
+        """Returns once the request is in the queue, and raises if it was refused."""
+        ticket.awaits_acceptance = True
+        await self.submit(ticket)
+        try:
+            await self.wait(ticket.signal, lambda: ticket.accepted or ticket.completion)
+        except BaseException:
+            self.cancel(ticket)
+            raise
+        if ticket.completion and ticket.completion.error and not ticket.accepted:
+            raise ticket.completion.error
+
+    def submit_in_bulk(self, ticket: Ticket) -> None:
+        """A bulk call's window bounds it, so a full queue is no refusal."""
+        self._service.submit(ticket, wait_for_room=True)
+
+    def turn_away(self, ticket: Ticket, error: Exception) -> None:
+        """Fails a ticket that was never submitted."""
+        self._service.register.turn_away(ticket, error)
+
+    def cancel(self, ticket: Ticket) -> None:
+        """Takes no lock, so a finalizer may call it."""
+        self._service.cancel(ticket)
+
+    def watch(self, signal: Signal) -> None:
+        """Has the signal rung when the engine has finished."""
+        self._service.watchers.add(signal)
+
+    def unwatch(self, signal: Signal) -> None:
+        self._service.watchers.discard(signal)
+
+    async def wait(self, signal: Signal, ready: Callable[[], object]) -> None:
+        if not ready():
+            self._service.check_process()
+            await wait_until(signal, ready, self.blocking)
+
+    async def checkpoint(self) -> None:
+        """Gives the caller's other tasks a turn."""
+        if not self.blocking:
+            await anyio.lowlevel.checkpoint()
+
+    async def aside(self, function: Callable[[], _Result], size: int) -> _Result:
+        """Runs a function on one of the engine's threads. `size` is that of its input, in characters or tokens."""
+        signal = Signal()
+        results: list[_Result] = []
+        errors: list[Exception] = []
+
+        def task() -> None:
+            try:
+                results.append(function())
+            except BaseException as error:
+                errors.append(as_request_error(error))
+            ring([signal])
+
+        self.watch(signal)
+        try:
+            self._service.run_aside(task, size)
+            await self.wait(signal, lambda: results or errors or self.finished)
+        finally:
+            self.unwatch(signal)
+        if results:
+            return results[0]
+        raise errors[0] if errors else self.refusal()
