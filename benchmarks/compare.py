@@ -10,7 +10,7 @@ from typing import Any
 
 from benchmarks import contenders, report
 from benchmarks.contenders import Timer
-from benchmarks.peers import MODELS, WORK, Peers
+from benchmarks.peers import HYBRID, MODELS, WORK, Peers
 from headrace.engine.devices.hardware import usable_cores
 from headrace.kernels.native.library import usable_variants
 from headrace.sdk.bench.workloads import MIXES, mix
@@ -25,14 +25,15 @@ def entries(peers: Peers, model: str, bits: int) -> Iterator[Entry]:
     options = {"device": "cpu", "quantization": {16: None, 8: "int8", 4: "int4"}[bits]}
     gguf = peers.gguf(model, {16: "f16", 8: "q8_0", 4: "q4_0"}[bits])
     server, bench, alone = peers.llama("llama-server"), peers.llama("llama-bench"), ("stream", "prefill")
-    exported = {"model": peers.openvino_model(model, bits), "threads": threads}
     has_bf16 = "bf16" in Path("/proc/cpuinfo").read_text()
 
     yield "headrace", contenders.headrace(folder, **options), WORKLOADS
     yield "llama.cpp", contenders.llama(server, bench, gguf, threads), WORKLOADS
     if bits == 16 and (small or has_bf16):
         yield "llama.cpp", contenders.llama(server, bench, peers.gguf(model, "bf16"), threads), WORKLOADS[:3]
-    yield "OpenVINO", contenders.driven(peers.openvino("python"), "openvino", **exported), WORKLOADS
+    if model != HYBRID:
+        exported = {"model": peers.openvino_model(model, bits), "threads": threads}
+        yield "OpenVINO", contenders.driven(peers.openvino("python"), "openvino", **exported), WORKLOADS
     if small and bits == 16:
         settings = {"model": folder, "dtype": "bfloat16" if has_bf16 else "float32", "device": "cpu"}
         yield "transformers", contenders.driven(sys.executable, "transformers", **settings), ("chat",)

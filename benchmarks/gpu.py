@@ -13,7 +13,8 @@ from benchmarks import contenders, random_model
 from benchmarks.peers import WORK
 from headrace import Engine, InsufficientMemory, plan
 from headrace.kernels import ops
-from headrace.kernels.step import BLOCK_TOKENS, Span
+from headrace.kernels.step import Span
+from headrace.kernels.storage import BLOCK_TOKENS
 from headrace.kernels.triton.backend import buckets
 from headrace.sdk.bench.roofline import measure_machine
 from headrace.sdk.bench.workloads import mix
@@ -28,7 +29,7 @@ def decode_attention(model: Path, context: int = 2048, repeats: int = 20) -> flo
         backend, blocks = step_loop(engine).runner.backend, context // BLOCK_TOKENS
         count = min(64, engine.plan.max_running, engine.plan.kv_cache_tokens // context)
         tables = [array("i", range(index * blocks, (index + 1) * blocks)) for index in range(count)]
-        backend.forward([Span(context - 1, [0], table, 1) for table in tables])
+        backend.forward([Span(context - 1, [0], [table], 1) for table in tables])
         attention = [op for op in backend.recording.ops if isinstance(op, ops.Attention)]
         calls = backend.launcher.calls(attention, min(size for size in buckets(backend.limits.tokens) if size >= count))
         backend.reset()  # waits for the device
@@ -36,7 +37,7 @@ def decode_attention(model: Path, context: int = 2048, repeats: int = 20) -> flo
         for call in calls * repeats:
             call()
         backend.reset()
-        rate = repeats * count * blocks * backend.block_bytes() / (time.perf_counter() - started)
+        rate = repeats * count * blocks * backend.layout.block_bytes / (time.perf_counter() - started)
         del calls, call
         return rate / measure_machine(backend).bytes_per_second
 

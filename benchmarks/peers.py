@@ -10,7 +10,8 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MODELS = ("smollm2-135m", "llama-3.2-1b")
+HYBRID = "qwen3.5-0.8b"
+MODELS = ("smollm2-135m", "llama-3.2-1b", HYBRID)
 WORK = Path.home() / ".cache/headrace-benchmarks"
 _LEFT_OUT = ("OPENSSL", "CURL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_UI", "USE_PREBUILT_UI", "BUILD_APP")
 _BUILDS = {

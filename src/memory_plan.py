@@ -29,6 +29,7 @@ class MemoryPlan(Result, kw_only=True):
     max_running: int
     max_step_tokens: int
     notes: list[str]
+    state_bytes: int = 0  # of the cache, for each running request, whatever its length
 
     @property
     def total_bytes(self) -> int:
@@ -52,5 +53,9 @@ class MemoryPlan(Result, kw_only=True):
                 lines.append(f"  {name:8}{format_size(size):>11}  {bar:{_BAR_WIDTH}}  {detail}".rstrip())
         swap = f"up to {format_size(self.swap_bytes)}, taken on demand" if self.swap_bytes else "none"
         lines.append(f"Longest context: {self.max_context:,} tokens. Requests at once: {self.max_running}.")
+        if self.state_bytes:
+            lines.append(
+                f"State: each running request takes {format_size(self.state_bytes)} of the cache, at any length."
+            )
         lines.append(f"Swap: {swap}. Work past that waits its turn.")
         return "\n".join(lines + self.notes)

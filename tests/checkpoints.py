@@ -93,7 +93,7 @@ def oracle(model, dtype=torch.float32):
 def logprobs(model, ids, dtype=torch.float32):
     """Row i is the distribution of token i + 1."""
     with torch.no_grad():
-        return oracle(model, dtype)(torch.tensor([ids])).logits[0].float().log_softmax(-1)
+        return oracle(model, dtype)(torch.tensor([ids]), use_cache=False).logits[0].float().log_softmax(-1)
 
 
 def picked(table, ids):

@@ -10,6 +10,7 @@ if not torch.cuda.is_available():
 
 from headrace import AsyncEngine
 from tests import checkpoints
+from tests.models.hybrids import save_hybrid
 
 
 def pytest_addoption(parser):
@@ -41,6 +42,20 @@ def dot_as_on_a_gpu(monkeypatch):
 def tiny(tmp_path_factory):
     """A random two-layer Llama with a chat template."""
     return checkpoints.save_random("llama", tmp_path_factory.mktemp("tiny"), max_position_embeddings=8192)
+
+
+@pytest.fixture(scope="session")
+def hybrid(tmp_path_factory):
+    """A random Qwen3.5: two layers with states, and one with pages."""
+    return save_hybrid("qwen3_5_text", tmp_path_factory.mktemp("hybrid"))
+
+
+@pytest.fixture(scope="session")
+def windowed(tmp_path_factory):
+    """A random Gemma 3: two layers with a window of 24, and one without."""
+    layers = {"num_hidden_layers": 3, "layer_types": ["sliding_attention", "sliding_attention", "full_attention"]}
+    sizes = {"sliding_window": 24, "head_dim": 16, "max_position_embeddings": 4096}
+    return checkpoints.save_random("gemma3_text", tmp_path_factory.mktemp("windowed"), **layers, **sizes)
 
 
 @pytest.fixture

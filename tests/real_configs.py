@@ -21,6 +21,8 @@ def _config(model_type, *sizes, context, **others):
 
 
 _AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
+_GEMMA3 = {"head_dim": 128, "sliding_window": 1024, "query_pre_attn_scalar": 168}
+_QWEN_SMALL = {"linear_num_value_heads": 16, "tie_word_embeddings": True}
 CONFIGS = {
     "qwen3-0.6b": _config(
         "qwen3", 151936, 1024, 3072, 28, 16, 8, context=40960, head_dim=128, tie_word_embeddings=True
@@ -33,6 +35,10 @@ CONFIGS = {
     "mistral-7b-awq": _config("mistral", 32000, 4096, 14336, 32, 32, 8, context=32768, quantization_config=_AWQ),
     "mixtral-8x7b": _config("mixtral", 32000, 4096, 14336, 32, 32, 8, context=32768),
     "gemma-2-9b": _config("gemma2", 256000, 3584, 14336, 42, 16, 8, context=8192),
+    "gemma-3-27b": _config("gemma3_text", 262208, 5376, 21504, 62, 32, 16, context=131072, **_GEMMA3),
+    "qwen3.5-0.8b": _config("qwen3_5_text", 248320, 1024, 3584, 24, 8, 2, context=262144, **_QWEN_SMALL),
+    "qwen3.5-27b": _config("qwen3_5_text", 248320, 5120, 17408, 64, 24, 4, context=262144, linear_num_value_heads=48),
+    "qwen3.5-35b-a3b": _config("qwen3_5_moe_text", 248320, 2048, None, 40, 16, 2, context=262144),
     "phi-3-mini": _config("phi3", 32064, 3072, 8192, 32, 32, 32, context=4096, sliding_window=2047),
     "baichuan2-7b": _config("baichuan", 125696, 4096, 11008, 32, 32, context=4096),
     "baichuan2-13b": _config("baichuan", 125696, 5120, 13696, 40, 40, context=None, model_max_length=4096),

@@ -65,7 +65,7 @@ def start_together(engine, count):
     loop = step_loop(engine)
 
     def wait():
-        if len(loop._jobs) >= count:
+        if len(loop.jobs) >= count:
             del loop.step
         time.sleep(0.001)
 

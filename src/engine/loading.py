@@ -25,13 +25,13 @@ from .jobs.drafts import Drafter
 from .loop import Message, StepLoop
 from .prompts.encoding import PromptEncoder
 from .prompts.preparer import Preparer
-from .scheduling.blocks import BlockPool, blocks_for
+from .scheduling.blocks import BlockPool
+from .scheduling.cache import Cache
 from .scheduling.scheduler import Scheduler
 from .scheduling.swap_policy import SwapPolicy
 from .tickets import Register
 
 logger = logging.getLogger("headrace")
-_IDLE_CACHE_TOKENS = 32768  # how much of a default cache on the host may hold prefixes that nobody is using
 
 
 @dataclass
@@ -127,15 +127,21 @@ def load(
     gc.collect()
     return_freed_memory()
 
-    sized_by_user = config.kv_cache_tokens or config.memory_limit
-    idle_limit = blocks_for(_IDLE_CACHE_TOKENS) if plan.device == "cpu" and not sized_by_user else None
-    pool, limits = BlockPool(blocks_for(plan.kv_cache_tokens), idle_limit), blueprint.limits
-    scheduler = Scheduler(
-        pool, blueprint.swap_slots, plan.max_running, limits.tokens, limits.logit_rows, config.prefix_cache
-    )
+    limits = blueprint.limits
+    scheduler = Scheduler(_cache(config, blueprint), plan.max_running, limits.tokens, limits.logit_rows)
     drafter = None if config.speculation == "off" else Drafter(cautious=config.speculation == "auto")
     loop = StepLoop(runner, scheduler, register, inbox, SwapPolicy(by_cost=config.preemption == "auto"), drafter)
     return Loaded(plan, source, preparer, loop)
+
+
+def _cache(config: EngineConfig, blueprint: Blueprint) -> Cache:
+    capacity = blueprint.capacity
+    sized_by_user = config.kv_cache_tokens or config.memory_limit
+    idle_limit = capacity.modest_idle() if blueprint.plan.device == "cpu" and not sized_by_user else None
+    pool = BlockPool(blueprint.limits.blocks - 1, idle_limit)  # the last block is the runner's spare
+    return Cache(
+        capacity.layout, pool, blueprint.swap_slots, capacity.span_tokens, capacity.states, config.prefix_cache
+    )
 
 
 def _check_swap_dir(config: EngineConfig) -> None:

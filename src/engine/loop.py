@@ -1,4 +1,4 @@
-"""The step loop: it reads the inbox, plans, runs and collects a step, and tells the callers."""
+"""The step loop: it reads the inbox, schedules, runs and collects a step, and tells the callers."""
 
 import contextlib
 import heapq
@@ -12,14 +12,15 @@ from typing import TypeAlias
 
 from ..errors import RequestFailed, RequestTimeout, caused_by, describe
 from ..histogram import Latencies
-from ..kernels.step import BLOCK_TOKENS, Draws
+from ..kernels.step import UNUSED_DRAW, Draws, Sampled
+from ..kernels.storage import BLOCK_TOKENS
 from ..results import Completion, Stats
+from ..sizes import round_up
 from .devices.runner import Handle, Runner, is_out_of_memory
 from .jobs.drafts import Drafter
-from .jobs.generation import Job
-from .jobs.sampler import UNUSED_DRAW
+from .jobs.protocol import Job
 from .scheduling.scheduler import Scheduler
-from .scheduling.sequence import Plan, State
+from .scheduling.sequence import Schedule, Sequence, Share
 from .scheduling.swap_policy import SwapPolicy
 from .tickets import Register, Signal, Ticket, ring
 
@@ -33,7 +34,7 @@ _MESSAGES_A_STEP = 4096
 
 @dataclass
 class _Flight:
-    plan: Plan
+    schedule: Schedule
     handle: Handle | None = None
 
 
@@ -47,24 +48,30 @@ class StepLoop:
         swap_policy: SwapPolicy,
         drafter: Drafter | None,
     ) -> None:
-        self.runner, self.scheduler, self.register, self.inbox = runner, scheduler, register, inbox
+        self.runner = runner
+        self.scheduler = scheduler
+        self.register = register
+        self.inbox = inbox
         self.latencies = Latencies()
-        self._swap_policy, self._drafter = swap_policy, drafter
-        self._jobs: dict[Ticket, Job] = {}
+        self._swap_policy = swap_policy
+        self._drafter = drafter
+        self.jobs: dict[Sequence, Job] = {}
+        self._by_ticket: dict[Ticket, Job] = {}
         self._deadlines: list[tuple[float, int, weakref.ref[Ticket]]] = []
         self._serial = itertools.count()
         self._flights: list[_Flight] = []
         self._ended: list[tuple[Ticket, Completion]] = []
         self._signals: list[Signal] = []
-        self._suspects: list[Job] = []  # of a failed step. Each runs alone next.
-        self._full_budget, self._regrow_at = scheduler.max_tokens, 0
+        self._suspects: list[Sequence] = []  # of a failed step. Each runs alone next.
+        self._full_budget = scheduler.max_tokens
+        self._regrow_at = 0
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
 
     def run(self) -> None:
         """Returns when told to stop, and raises if the engine can't go on."""
         while self._read_inbox():
             self._expire()
-            if self._jobs or self._flights:
+            if self.jobs or self._flights:
                 try:
                     self.step()
                 except Exception as error:
@@ -72,43 +79,48 @@ class StepLoop:
             self._tell_callers()
 
     def step(self) -> None:
-        scheduler, drafter = self.scheduler, self._drafter
-        drafting = drafter if drafter and drafter.active(len(scheduler.running)) else None
+        scheduler = self.scheduler
+        drafting = self._drafter is not None and self._drafter.active(len(scheduler.running))
         alone = self._suspects[-1] if self._suspects else None
         scheduler.prefer_swap = self._swap_policy.prefers_swap(scheduler.steps)
-        plan = scheduler.plan(drafting.propose if drafting else None, alone)
+        schedule = scheduler.schedule(self._propose if drafting else None, alone)
         previous = list(self._flights)
-        if plan:
-            self._flights.append(flight := _Flight(plan))
-            self._note_starts(plan)
-            flight.handle = handle = self.runner.launch(plan.work)
+        if schedule:
+            self._flights.append(flight := _Flight(schedule))
+            self._note_starts(schedule)
+            flight.handle = handle = self.runner.launch(schedule.work)
         for earlier in previous:
             self._collect(earlier)
-        if plan:
-            self.runner.sample(handle, self._draws(plan))
-            if not self.runner.runs_ahead or alone or (drafting and drafting.expects_drafts(plan)):
+        if schedule:
+            self.runner.sample(handle, self._draws(schedule))
+            if not self.runner.runs_ahead or alone or (drafting and self._expects_drafts(schedule)):
                 self._collect(flight)
         if alone:
             self._suspects.pop()
         if scheduler.max_tokens < self._full_budget and scheduler.steps >= self._regrow_at:
             self._set_budget(2 * scheduler.max_tokens)
 
-    def _note_starts(self, plan: Plan) -> None:
-        for share in plan.shares:
-            job = share.sequence
-            assert isinstance(job, Job)
-            if job.started is None:
-                job.started = time.monotonic()
-                self._prompt_tokens += job.prompt_length
-                self._cached_tokens += job.cached or 0
-                self.register.leave_queue(job.ticket)
+    def _propose(self, sequence: Sequence, most: int) -> list[int]:
+        job = self.jobs.get(sequence)
+        return self._drafter.propose(job, most) if job and self._drafter else []
 
-    def _draws(self, plan: Plan) -> Draws:
+    def _expects_drafts(self, schedule: Schedule) -> bool:
+        """Drafts need the newest tokens, so the engine does not run a step ahead while they are likely."""
+        return any(share.drafts or self._propose(share.sequence, 1) for share in schedule.shares)
+
+    def _note_starts(self, schedule: Schedule) -> None:
+        for share in schedule.shares:
+            ticket = self.jobs[share.sequence].ticket
+            if ticket.started is None:
+                ticket.started = time.monotonic()
+                self._prompt_tokens += share.sequence.prompt_length
+                self._cached_tokens += share.sequence.cached or 0
+                self.register.leave_queue(ticket)
+
+    def _draws(self, schedule: Schedule) -> Draws:
         draws = Draws()
-        for share in plan.shares:
-            job = share.sequence
-            assert isinstance(job, Job)
-            if job.state is not State.ENDED:
+        for share in schedule.shares:
+            if job := self.jobs.get(share.sequence):
                 try:
                     job.add_draws(draws, share)
                     continue
@@ -118,59 +130,61 @@ class StepLoop:
         return draws
 
     def _collect(self, flight: _Flight) -> None:
-        plan, handle = flight.plan, flight.handle
+        schedule, handle = flight.schedule, flight.handle
         assert handle
         sampled = self.runner.collect(handle)
-        now, before = time.monotonic(), self._generated_tokens
-        for share in plan.shares:
-            job = share.sequence
-            assert isinstance(job, Job)
-            if job.state is State.ENDED:
-                continue
-            try:
-                new = job.take(share, sampled)
-            except Exception as error:
-                self._end(job, _failed(error), poisoned=True)
-                continue
-            self.scheduler.commit(share, new)
-            if share.drafts and self._drafter:
-                self._drafter.judge(job, len(share.drafts), len(new) - 1)
-            if new:
-                self._hand_over(job, len(new), now)
-            if job.finish_reason:
-                self._end(job)
+        now = time.monotonic()
+        generated_before = self._generated_tokens
+        for share in schedule.shares:
+            if job := self.jobs.get(share.sequence):
+                self._take(job, share, sampled, now)
         del self._flights[0]
-        self.scheduler.settle(plan, swapped=handle.swap_error is None)
+        self.scheduler.settle(schedule, swapped=handle.swap_error is None)
         seconds = time.perf_counter() - handle.started - handle.swap_seconds
-        self._swap_policy.observe(plan, handle, seconds, self.scheduler.steps)
+        if handle.swap_error:
+            self._swap_policy.observe_failure(handle.swap_error, self.scheduler.steps)
+        else:
+            self._swap_policy.observe(schedule, seconds, handle.swap_seconds, self.scheduler.steps)
         if self._drafter:
-            self._drafter.account(plan, self._generated_tokens - before, seconds)
+            self._drafter.account(schedule, self._generated_tokens - generated_before, seconds)
 
-    def _hand_over(self, job: Job, count: int, now: float) -> None:
+    def _take(self, job: Job, share: Share, sampled: Sampled, now: float) -> None:
+        try:
+            new = job.take(share, sampled)
+        except Exception as error:
+            return self._end(job, _failed(error), poisoned=True)
+        self.scheduler.commit(share, new)
+        if share.drafts and self._drafter:
+            self._drafter.judge(job, len(share.drafts), len(new) - 1)
+        if new:
+            self._note_tokens(job, len(new), now)
+        if job.finished:
+            self._end(job)
+
+    def _note_tokens(self, job: Job, count: int, now: float) -> None:
         ticket = job.ticket
         self._generated_tokens += count
-        if job.first_token is None:
-            job.first_token = now
+        if ticket.first_token is None:
+            ticket.first_token = now
             self.latencies.first_token.observe(now - ticket.created)
         else:
-            self.latencies.between_tokens.observe((now - job.last_token) / count, count)
-        job.last_token = now
+            self.latencies.between_tokens.observe((now - ticket.last_token) / count, count)
+        ticket.last_token = now
         if ticket.tokens is not None:
-            ticket.tokens.extend(job.latest(count))
             self._signals.append(ticket.signal)
-            if ticket.signal.deserted and not job.finish_reason:
+            if ticket.signal.deserted and not job.finished:
                 ticket.abandoned = True
                 self.inbox.put(ticket)
 
     def _end(self, job: Job, error: Exception | None = None, poisoned: bool = False) -> None:
-        self.scheduler.end(job, poisoned)
-        del self._jobs[job.ticket]
+        self.scheduler.end(job.sequence, poisoned)
+        del self.jobs[job.sequence], self._by_ticket[job.ticket]
         if self._drafter:
             self._drafter.forget(job)
         self._ended.append((job.ticket, job.complete(error)))
 
     def _give_up(self, ticket: Ticket, error: Exception) -> None:
-        if job := self._jobs.get(ticket):
+        if job := self._by_ticket.get(ticket):
             self._end(job, error)
         else:
             self._ended.append((ticket, ticket.failure(error)))
@@ -191,7 +205,7 @@ class StepLoop:
         timeout = min(max(0.0, self._deadlines[0][0] - time.monotonic()), 3600) if self._deadlines else None
         with contextlib.suppress(queue.Empty):
             for count in range(_MESSAGES_A_STEP):
-                message = self.inbox.get(not (count or self._jobs or self._flights), timeout)
+                message = self.inbox.get(not (count or self.jobs or self._flights), timeout)
                 if message is None:
                     return False
                 if isinstance(message, Exception):
@@ -200,14 +214,14 @@ class StepLoop:
         return True
 
     def _receive(self, message: Job | Ticket) -> None:
-        ticket = message.ticket if isinstance(message, Job) else message
+        ticket = message if isinstance(message, Ticket) else message.ticket
         if ticket.completion:
             return
         if ticket.abandoned:
             self._give_up(ticket, RequestFailed("The request was cancelled."))
-        elif isinstance(message, Job):
-            self._jobs[ticket] = message
-            self.scheduler.add(message, ticket.params.priority or 0, ticket.arrival)
+        elif not isinstance(message, Ticket):
+            self.jobs[message.sequence] = self._by_ticket[ticket] = message
+            self.scheduler.add(message.sequence, ticket.params.priority or 0, ticket.arrival)
         elif ticket.params.timeout:
             if len(self._deadlines) > 2 * len(self.register.open) + 1024:
                 self._deadlines = sorted(entry for entry in self._deadlines if entry[2]() in self.register.open)
@@ -219,10 +233,9 @@ class StepLoop:
         while self._deadlines and self._deadlines[0][0] <= time.monotonic():
             ticket = heapq.heappop(self._deadlines)[2]()
             if ticket and not ticket.completion:
-                job = self._jobs.get(ticket)
-                stage = (
-                    f"after {len(job.tokens) - job.prompt_length:,} tokens" if job and job.started else "in the queue"
-                )
+                stage = "in the queue"
+                if ticket.started and (job := self._by_ticket.get(ticket)):
+                    stage = f"after {len(job.sequence.tokens) - job.sequence.prompt_length:,} tokens"
                 message = (
                     f"The request's timeout of {ticket.params.timeout:g} s passed {stage}. Raise it, or send less."
                 )
@@ -230,21 +243,21 @@ class StepLoop:
 
     def _recover(self, error: Exception) -> None:
         """After a failed step: shrink it if memory ran out, or else find the request that caused it."""
-        plans = [flight.plan for flight in self._flights]
-        if not plans:
+        schedules = [flight.schedule for flight in self._flights]
+        if not schedules:
             raise error  # from the scheduler itself
         self._flights.clear()
-        self.scheduler.abandon(plans)
+        self.scheduler.abandon(schedules)
         self.runner.check(error)
-        jobs = dict.fromkeys(share.sequence for plan in plans for share in plan.shares)
-        tokens = max(plan.tokens for plan in plans)
+        sequences = dict.fromkeys(share.sequence for each in schedules for share in each.shares)
+        tokens = max(each.tokens for each in schedules)
         if is_out_of_memory(error) and tokens > 1:
             logger.warning("A step of %d tokens ran out of memory. Retrying with %d.", tokens, tokens // 2)
             self._set_budget(tokens // 2)
         elif not self._suspects:
             logger.warning("A step failed (%s). Retrying its requests one at a time.", describe(error))
-            self._suspects = [job for job in reversed(jobs) if isinstance(job, Job)]
-        elif (culprit := self._suspects.pop()).state is not State.ENDED:
+            self._suspects = list(reversed(sequences))
+        elif culprit := self.jobs.get(self._suspects.pop()):
             self._end(culprit, _failed(error), poisoned=True)
 
     def _set_budget(self, tokens: int) -> None:
@@ -254,13 +267,13 @@ class StepLoop:
     def stats(self, kv_tokens_total: int) -> Stats:
         """Safe from any thread: it only reads counters."""
         scheduler, register, drafter = self.scheduler, self.register, self._drafter
-        preempted = scheduler.preempted
+        preempted, pool = scheduler.preempted, scheduler.cache.pool
         return Stats(
             running=len(scheduler.running),
             waiting=max(0, len(register.queued) + preempted - scheduler.swapped),
             swapped=scheduler.swapped,
             kv_tokens_total=kv_tokens_total,
-            kv_tokens_used=min(scheduler.pool.used * BLOCK_TOKENS, kv_tokens_total),
+            kv_tokens_used=min(round_up(kv_tokens_total, BLOCK_TOKENS) * pool.used // pool.size, kv_tokens_total),
             preemptions=scheduler.preemptions,
             swap_outs=scheduler.swap_outs,
             prompt_tokens=self._prompt_tokens,

@@ -57,13 +57,19 @@ class Ticket:
     """One request, from the call to its completion. The engine writes it, and the caller reads it."""
 
     def __init__(self, request: Request, params: SamplingParams, signal: Signal, index: int | None = None) -> None:
-        self.request, self.params, self.signal, self.index = request, params, signal, index
+        self.request = request
+        self.params = params
+        self.signal = signal
+        self.index = index
         self.prompt: str | list[Any] = ""  # a copy of the request's
         self.size = 0  # its characters or token ids
         self.now: datetime | None = None  # what templates see, if not the clock
         self.max_context: int | None = None  # if lower than the engine's
         self.place = 0  # among the tickets of its bulk call
         self.created = time.monotonic()
+        self.started: float | None = None  # its first step
+        self.first_token: float | None = None
+        self.last_token = 0.0
         self.arrival = 0  # in steps
         self.accepted = False  # it is valid, and in the queue
         self.awaits_acceptance = False
@@ -71,18 +77,20 @@ class Ticket:
         self.tokens: deque[Token] | None = None  # if it is streamed
         self.deliver: Callable[[Ticket], None] | None = None  # told when it ends
         self.continuation: str | list[Any] | None = None  # to score after the prompt
-        self.score_from: int | None = None
         self.greedy = True  # whether every scored token was the likeliest
         self.completion: Completion | None = None
 
     def outcome(self, **fields: Any) -> Completion:
-        fields.setdefault("timings", Timings(total=time.monotonic() - self.created))
-        return Completion(
-            params=self.params, index=self.index, id=self.request.id, metadata=self.request.metadata, **fields
-        )
+        request = self.request
+        return Completion(params=self.params, index=self.index, id=request.id, metadata=request.metadata, **fields)
+
+    def timings(self) -> Timings:
+        now = time.monotonic()
+        first_token = self.first_token and self.first_token - self.created
+        return Timings(queued=(self.started or now) - self.created, first_token=first_token, total=now - self.created)
 
     def failure(self, error: Exception) -> Completion:
-        return self.outcome(finish_reason="error", error=error)
+        return self.outcome(finish_reason="error", error=error, timings=Timings(total=time.monotonic() - self.created))
 
 
 class Register:

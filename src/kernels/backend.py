@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from .memory import zeros
 from .ops import Buffer, Recording
 from .step import Draws, Limits, Sampled, Span
+from .storage import CacheLayout, Pages, Place, Storage, lay_out
 from .weights import Matrix, Vector
 
 
@@ -33,8 +35,8 @@ class Backend(ABC):
     """
 
     name: ClassVar[str]
-    # [blocks, block_bytes]. A block holds all layers of its tokens, so one copy swaps it.
-    cache: Tensor
+    cache: Tensor  # [blocks, block_bytes]
+    places: dict[Storage, Place]
     buffers: dict[Buffer, Tensor]
     vectors: dict[Vector, Tensor]
     # Sums a buffer's first rows over the ranks, in place. Set where the model is sharded.
@@ -44,6 +46,18 @@ class Backend(ABC):
         self.recording = recording
         self.numerics = numerics
         self.device = numerics.device
+
+    @cached_property
+    def storage(self) -> list[Storage]:
+        return self.recording.storage()
+
+    @cached_property
+    def layout(self) -> CacheLayout:
+        """The other ranks of a sharded model are given the first's, since they all use its tables."""
+        return lay_out(self.storage, self.page_bytes, self.pad_block)
+
+    def pad_block(self, size: int) -> int:
+        return size
 
     def weights_bytes(self) -> int:
         matrices = sum(self.matrix_bytes(matrix) for matrix in self.recording.parts(Matrix))
@@ -57,12 +71,15 @@ class Backend(ABC):
         return 0
 
     def buffer_dtype(self, buffer: Buffer) -> torch.dtype:
+        if buffer.indices:
+            return torch.int32
         return torch.float32 if buffer.wide else self.numerics.dtype
 
     def load(self, limits: Limits, loaded: Callable[[int], None]) -> None:
         """Allocates and reads everything. `loaded` hears each weight's size, and may raise to give up."""
         self.limits = limits
-        self.cache = zeros((limits.blocks, self.block_bytes()), torch.uint8, self.device)
+        self.cache = zeros((limits.blocks, self.layout.block_bytes), torch.uint8, self.device)
+        self.places = dict(zip(self.storage, self.layout.places, strict=True))
         self.buffers = {
             buffer: zeros((_rows(buffer, limits), buffer.width), self.buffer_dtype(buffer), self.device)
             for buffer in self.recording.parts(Buffer)
@@ -79,7 +96,8 @@ class Backend(ABC):
     def matrix_bytes(self, matrix: Matrix) -> int: ...
 
     @abstractmethod
-    def block_bytes(self) -> int: ...
+    def page_bytes(self, pages: Pages) -> int:
+        """Of one layer's 16 tokens."""
 
     @abstractmethod
     def copy_blocks(self, pairs: list[tuple[int, int]]) -> None:

@@ -11,29 +11,26 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias, TypeVar
 
+from .storage import Pages, State, Storage
 from .weights import Matrix, Vector
 
-Activation: TypeAlias = Literal["none", "silu", "gelu_tanh", "soft_cap"]
-ACTIVATIONS: tuple[Activation, ...] = ("none", "silu", "gelu_tanh", "soft_cap")
+Activation: TypeAlias = Literal["none", "silu", "gelu_tanh", "sigmoid", "soft_cap"]
+ACTIVATIONS: tuple[Activation, ...] = ("none", "silu", "gelu_tanh", "sigmoid", "soft_cap")
+MAX_HEAD = 256  # elements in a query, key or value
+MAX_TAPS = 8  # of a convolution
 
 
 @dataclass(eq=False)
 class Buffer:
     """[rows, width] activations, with a row for each token, or for each token that needs logits.
 
-    A wide buffer is float32 whatever the engine's dtype.
+    A wide buffer is float32 whatever the engine's dtype, and one of indices is int32.
     """
 
     width: int
     wide: bool = False
     per_logit_row: bool = False
-
-
-@dataclass(frozen=True)
-class CacheShape:
-    layers: int
-    kv_heads: int
-    head_size: int
+    indices: bool = False
 
 
 @dataclass(eq=False)
@@ -87,15 +84,31 @@ class Angles:
 
 
 @dataclass(eq=False)
+class Gate:
+    """out = x * activation(gate), or with `add`, out += that. A gate of width 1 serves the whole row.
+
+    With a `norm`, each run of its size in x is first root-mean-square normalized, and multiplied by it.
+    """
+
+    out: Buffer
+    x: Buffer
+    gate: Buffer
+    activation: Activation
+    norm: Vector | None = None
+    eps: float = 0.0
+    add: bool = False
+
+
+@dataclass(eq=False)
 class WriteCache:
     """Normalizes and rotates queries (in place) and keys, and writes keys and values to the cache.
 
-    qkv is [tokens, (heads + 2 * kv_heads) * head_size]. Rotation pairs element i of a head with element
-    i + angles.width / 2. An int8 cache has one scale for each token and head.
+    A row of qkv is `heads` queries, then the keys, then the values. Rotation pairs element i of a head with
+    element i + angles.width / 2. An int8 cache has one scale for each token and head.
     """
 
     qkv: Buffer
-    layer: int
+    pages: Pages
     heads: int
     angles: Buffer | None = None
     query_norm: Vector | None = None
@@ -105,37 +118,92 @@ class WriteCache:
 
 @dataclass(eq=False)
 class Attention:
-    """Causal attention of each token over its request's cache, its own step's tokens included.
+    """Causal attention of each token over its request's pages, its own step's tokens included.
 
-    A score is cap * tanh(q . k * scale / cap), less slope * distance. A token sees the last `window`
-    positions, itself among them. Softmax runs online over fixed spans of absolute positions.
+    A row of qkv begins with the queries. A score is cap * tanh(q . k * scale / cap), less slope * distance.
+    Softmax runs online over fixed ranges of absolute positions.
     """
 
     out: Buffer
     qkv: Buffer
-    layer: int
+    pages: Pages
     heads: int
     scale: float
-    window: int = 0
     cap: float = 0.0
     slopes: Vector | None = None
 
 
 @dataclass(eq=False)
-class Experts:
-    """out = the sum, over each token's top_k experts, of softmax(router)[e] * down[e](up[e](x)).
+class Convolve:
+    """out[t] = activation(the sum over j of weight[j] * x[t - taps + 1 + j]), for each channel, oldest first.
 
-    Ties go to the lower expert, and no token is dropped. `normalize` rescales the chosen weights to sum to 1.
+    weight is [taps, channels]. The state is the inputs before the span: [taps - 1, channels].
     """
 
     out: Buffer
     x: Buffer
-    router: Buffer
+    state: State
+    weight: Vector
+    activation: Activation
+
+    @property
+    def taps(self) -> int:
+        return self.state.shape[0] + 1
+
+
+@dataclass(eq=False)
+class DeltaRule:
+    """The gated delta rule, a token at a time, so that a state's bits don't depend on where spans end.
+
+    A row of qkv is `key_heads` queries, as many keys, and a value for each head of the state S, which is
+    [heads, key_size, value_size]. Consecutive heads share a query and a key, both scaled to length 1. A row of
+    gates is b and then a for each head. Both buffers are wide, and are overwritten.
+
+        decay = exp(-rates * softplus(a + biases))
+        S = decay * S + outer(k, sigmoid(b) * (v - decay * k . S))
+        out = q . S / sqrt(key_size)
+    """
+
+    out: Buffer
+    qkv: Buffer
+    gates: Buffer
+    state: State
+    key_heads: int
+    rates: Vector
+    biases: Vector
+
+
+UNIT_LENGTH_EPS = 1e-6  # added to a query's or key's squared length
+
+
+@dataclass(eq=False)
+class Route:
+    """chosen = each token's likeliest experts under softmax(scores), best first. shares = their probabilities.
+
+    Ties go to the lower expert. `normalize` rescales the shares to sum to 1.
+    """
+
+    chosen: Buffer
+    shares: Buffer
+    scores: Buffer
+    normalize: bool
+
+
+@dataclass(eq=False)
+class Experts:
+    """out = the sum, over each token's chosen experts e, of its share * down[e](up[e](x)). No token is dropped."""
+
+    out: Buffer
+    x: Buffer
+    chosen: Buffer
+    shares: Buffer
     up: list[Matrix]
     down: list[Matrix]
-    top_k: int
-    normalize: bool
     activation: Activation
+
+    @property
+    def top_k(self) -> int:
+        return self.chosen.width
 
 
 @dataclass(eq=False)
@@ -145,7 +213,9 @@ class SumShards:
     x: Buffer
 
 
-Kernel: TypeAlias = Embed | Norm | Linear | Angles | WriteCache | Attention | Experts
+Kernel: TypeAlias = (
+    Embed | Norm | Linear | Angles | Gate | WriteCache | Attention | Convolve | DeltaRule | Route | Experts
+)
 _Part = TypeVar("_Part", Buffer, Matrix, Vector)
 
 
@@ -153,9 +223,13 @@ _Part = TypeVar("_Part", Buffer, Matrix, Vector)
 class Recording:
     """A model's forward pass. Ranks other than the first compute no logits."""
 
-    cache: CacheShape
     logits: Buffer
     ops: list[Kernel | SumShards] = field(default_factory=list)
+
+    def storage(self) -> list[Storage]:
+        """All that the operations keep between steps, once each."""
+        named = (value for op in self.ops for value in vars(op).values() if isinstance(value, Pages | State))
+        return list(dict.fromkeys(named))
 
     def parts(self, kind: type[_Part]) -> list[_Part]:
         """Every buffer, matrix or vector that the operations use, once each."""

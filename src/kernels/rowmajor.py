@@ -1,16 +1,18 @@
 """The layout of weights and cache that the reference and Triton back ends share."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..sizes import round_up
 from .backend import Backend
 from .memory import zeros
 from .ops import Experts
-from .step import BLOCK_TOKENS, Limits
+from .step import Limits
+from .storage import BLOCK_TOKENS, Pages
 from .weights import Matrix, Rows
 
 
@@ -65,11 +67,16 @@ def _load_stack(matrices: list[Matrix], dtype: torch.dtype, device: torch.device
     return stack
 
 
+class PageViews(NamedTuple):
+    """One layer's part of every block, as views of the cache."""
+
+    keys: Tensor  # [blocks, kv_heads, BLOCK_TOKENS, key_size]
+    values: Tensor  # [blocks, kv_heads, BLOCK_TOKENS, value_size]
+    scales: Tensor | None  # of an int8 cache: [blocks, keys or values, kv_heads, BLOCK_TOKENS]
+
+
 class RowMajorBackend(Backend):
-    # [blocks, layers, keys or values, kv_heads, BLOCK_TOKENS, head_size], a view of `cache`.
-    entries: Tensor
-    # For an int8 cache, the same without the last axis.
-    entry_scales: Tensor | None
+    views: dict[Pages, PageViews]
     # Keyed by a stack's first matrix.
     stacks: dict[Matrix, Stack]
 
@@ -78,24 +85,29 @@ class RowMajorBackend(Backend):
             return matrix.rows * matrix.depth * self.numerics.dtype.itemsize
         return matrix.rows * (matrix.depth * matrix.bits // 8 + 3 * matrix.depth // matrix.group)
 
-    def block_bytes(self) -> int:
-        shape = self.recording.cache
-        entry = shape.head_size * self.numerics.dtype.itemsize
-        if self.numerics.int8_cache:
-            entry = shape.head_size + 4
-        return round_up(shape.layers * 2 * shape.kv_heads * BLOCK_TOKENS * entry, 16)
+    def page_bytes(self, pages: Pages) -> int:
+        elements = pages.key_size + pages.value_size
+        entry = elements + 2 * 4 if self.numerics.int8_cache else elements * self.numerics.dtype.itemsize
+        return pages.kv_heads * BLOCK_TOKENS * entry
+
+    def _view_pages(self, pages: Pages) -> PageViews:
+        offset = self.places[pages].offset
+
+        def take(dtype: torch.dtype, *shape: int) -> Tensor:
+            nonlocal offset
+            start = offset
+            offset += math.prod(shape) * dtype.itemsize
+            return self.cache[:, start:offset].view(dtype).view(-1, *shape)
+
+        dtype = torch.int8 if self.numerics.int8_cache else self.numerics.dtype
+        keys = take(dtype, pages.kv_heads, BLOCK_TOKENS, pages.key_size)
+        values = take(dtype, pages.kv_heads, BLOCK_TOKENS, pages.value_size)
+        scales = take(torch.float32, 2, pages.kv_heads, BLOCK_TOKENS) if self.numerics.int8_cache else None
+        return PageViews(keys, values, scales)
 
     def load(self, limits: Limits, loaded: Callable[[int], None]) -> None:
         super().load(limits, loaded)
-        shape = self.recording.cache
-        axes = torch.Size((shape.layers, 2, shape.kv_heads, BLOCK_TOKENS))
-        dtype = torch.int8 if self.numerics.int8_cache else self.numerics.dtype
-        size = axes.numel() * shape.head_size * dtype.itemsize
-        self.entries = self.cache[:, :size].view(dtype).unflatten(1, (*axes, shape.head_size))
-        self.entry_scales = None
-        if self.numerics.int8_cache:
-            self.entry_scales = self.cache[:, size:].view(torch.float32).unflatten(1, axes)
-
+        self.views = {each: self._view_pages(each) for each in self.storage if isinstance(each, Pages)}
         groups = [side for op in self.recording.ops if isinstance(op, Experts) for side in (op.up, op.down)]
         grouped = {matrix for group in groups for matrix in group}
         groups += [[matrix] for matrix in self.recording.parts(Matrix) if matrix not in grouped]

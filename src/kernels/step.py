@@ -7,19 +7,31 @@ from typing import NamedTuple
 
 import msgspec
 
-BLOCK_TOKENS = 16
+from ..sizes import round_up
+from .storage import CacheLayout
 
 
 class Span(msgspec.Struct, gc=False):
     """Consecutive tokens of one request, from position `start`. Its last `logit_rows` tokens get logits.
 
-    A token id of -1 - r stands for whatever row r of the step before samples.
+    A token id of -1 - r stands for whatever row r of the step before samples. `tables` are those that
+    `CacheLayout` lists, and a window's begin at its `first_page`. The last `drafts` tokens are guesses.
     """
 
     start: int
     tokens: list[int]
-    blocks: "array[int]"
+    tables: "list[array[int]]"
     logit_rows: int
+    drafts: int = 0
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+    @property
+    def state_end(self) -> int:
+        """The state that is written sums up this many tokens. A guess can't be taken out of a state again."""
+        return self.end - self.drafts
 
 
 @dataclass(frozen=True)
@@ -31,61 +43,85 @@ class Limits:
     context: int
     blocks: int
 
-    @property
-    def table_entries(self) -> int:
-        return self.logit_rows * -(-self.context // BLOCK_TOKENS)
+
+class Counts(NamedTuple):
+    tokens: int
+    spans: int
+    logit_rows: int
+
+
+class SpanHeader(NamedTuple):
+    first_row: int
+    rows: int
+    first_position: int
+    state_rows: int  # the state is written after this many
 
 
 class StepLayout:
     """Where each part of a step lies in one flat int32 buffer.
 
-    counts: tokens, spans and logit rows. tokens, positions, token_tables: a token's id, its position, and
-    where its block table starts in `tables`. logit_rows: the token row behind each row of logits.
-    spans: first row, rows, first position and table start.
+    counts: a `Counts`. tokens, positions, token_spans: each token's id, position and span. logit_rows: the token
+    row behind each row of logits. spans: `SpanHeader`s. table_starts: [table, span], where in `tables` the
+    block of position 0 is, or would be if a window had kept it.
     """
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, cache: CacheLayout) -> None:
+        self._cache = cache
+        self._groups = [group for group in cache.groups for _ in range(group.tables)]
+        self.table_stride = round_up(limits.logit_rows, 4)
         self.counts = 0
-        self.tokens = 4
+        self.tokens = round_up(len(Counts._fields), 4)
         self.positions = self.tokens + limits.tokens
-        self.token_tables = self.positions + limits.tokens
-        self.logit_rows = self.token_tables + limits.tokens
+        self.token_spans = self.positions + limits.tokens
+        self.logit_rows = self.token_spans + limits.tokens
         self.spans = self.logit_rows + limits.logit_rows
-        self.tables = self.spans + 4 * limits.logit_rows
-        self.size = self.tables + limits.table_entries
+        self.table_starts = self.spans + len(SpanHeader._fields) * limits.logit_rows
+        self.tables = self.table_starts + cache.tables * self.table_stride
+        self.size = self.tables + limits.logit_rows * cache.most_blocks(limits.context, limits.tokens, states=2)
 
     def fill(self, buffer: memoryview, spans: list[Span]) -> int:
         """Writes a step without letting go of the GIL, and returns how many entries it reaches."""
         tokens: list[int] = []
         positions: list[int] = []
-        token_tables: list[int] = []
+        token_spans: list[int] = []
         logit_rows: list[int] = []
         headers: list[int] = []
-        tables = array("i")
-        for span in spans:
-            row, count, table = len(tokens), len(span.tokens), len(tables)
-            headers += (row, count, span.start, table)
+        for index, span in enumerate(spans):
+            row, count = len(tokens), len(span.tokens)
+            headers += (row, count, span.start, count - span.drafts)  # a SpanHeader
             tokens += span.tokens
-            tables += span.blocks
             if count == 1:
                 positions.append(span.start)
-                token_tables.append(table)
+                token_spans.append(index)
                 logit_rows.append(row)
             else:
                 positions += range(span.start, span.start + count)
-                token_tables += [table] * count
+                token_spans += [index] * count
                 logit_rows += range(row + count - span.logit_rows, row + count)
         for offset, values in (
-            (self.counts, [len(tokens), len(spans), len(logit_rows)]),
+            (self.counts, Counts(len(tokens), len(spans), len(logit_rows))),
             (self.tokens, tokens),
             (self.positions, positions),
-            (self.token_tables, token_tables),
+            (self.token_spans, token_spans),
             (self.logit_rows, logit_rows),
             (self.spans, headers),
         ):
             buffer[offset : offset + len(values)] = array("i", values)
-        buffer[self.tables : self.tables + len(tables)] = tables
-        return self.tables + len(tables)
+        return self._fill_tables(buffer, spans)
+
+    def _fill_tables(self, buffer: memoryview, spans: list[Span]) -> int:
+        blocks = array("i")
+        for table in range(self._cache.tables):
+            starts = []
+            for span in spans:
+                starts.append(len(blocks))
+                blocks += span.tables[table]
+            if table < len(self._groups) and (group := self._groups[table]).window:
+                starts = [start - group.first_page(span.start) for start, span in zip(starts, spans)]
+            offset = self.table_starts + table * self.table_stride
+            buffer[offset : offset + len(starts)] = array("i", starts)
+        buffer[self.tables : self.tables + len(blocks)] = blocks
+        return self.tables + len(blocks)
 
 
 class Draw(NamedTuple):
@@ -109,9 +145,18 @@ class Draw(NamedTuple):
     adjustments: int = 0
 
 
-DRAW = struct.Struct("5f6i")
-# A token, whether the repetition penalty applies to it, and what is then added to its logit.
-ADJUSTMENT = struct.Struct("iif")
+class Adjustment(NamedTuple):
+    token: int
+    repeated: int  # whether the repetition penalty applies to it
+    added: float  # to its logit, after that
+
+
+def _packing(fields: type) -> struct.Struct:
+    return struct.Struct("".join("f" if kind is float else "i" for kind in fields.__annotations__.values()))
+
+
+DRAW, ADJUSTMENT = _packing(Draw), _packing(Adjustment)
+UNUSED_DRAW = DRAW.pack(*Draw())
 NOT_FINITE, NOTHING_ALLOWED = -1, -2  # in place of a token
 
 

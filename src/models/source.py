@@ -9,7 +9,7 @@ import torch
 
 from ..errors import ModelError
 from ..kernels.ops import Recording
-from .architectures import FAMILIES
+from .architectures import FAMILIES, WRAPPERS
 from .builder import Builder, Shard
 from .checkpoints.formats import Formats
 from .checkpoints.matrices import Matrices
@@ -38,15 +38,15 @@ _UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
 }
 # Tensors that older libraries saved and that no forward pass needs, or that only quantize activations.
 _SPARE = re.compile(r"(inv_freq|\.attn\.(masked_)?bias|_shape|\.(input|output|k|v|q|kv)_(scale\w*|zero_point))$")
+_PREDICTION_HEAD = "mtp."  # drafts tokens for other engines' speculation
 
 
 class ModelSource:
     def __init__(self, model: str, revision: str | None = None, progress: bool = False) -> None:
         self.files = ModelFiles(model, revision, progress)
         fields = read_json(self.files.require("config.json"))
-        self._multimodal = fields.get("model_type") == "gemma3"
-        if self._multimodal:
-            fields |= {**ModelConfig(model, fields).section("text_config").fields, "model_type": "gemma3_text"}
+        if text_type := WRAPPERS.get(str(fields.get("model_type"))):
+            fields = _text_fields(ModelConfig(model, fields)) | {"model_type": text_type}
         if "quantization_config" not in fields and self.files.find("quantize_config.json", download=False):
             fields["quantization_config"] = {"quant_method": "gptq", **self.files.json("quantize_config.json")}
         self.model_type = str(fields.get("model_type"))
@@ -61,7 +61,7 @@ class ModelSource:
     def open_weights(self, download: bool) -> None:
         if not self.tensors:
             self.tensors = open_checkpoint(self.files, download)
-            if self._multimodal:
+            if self.model_type in WRAPPERS.values() and any("language_model." in name for name in self.tensors):
                 self.tensors = _text_model(self.tensors)
 
     @property
@@ -91,7 +91,12 @@ class ModelSource:
         self.family.record(builder)
         for name in sorted(self.tensors.keys() - formats.used):
             layer = re.search(r"\b(?:layers|h)\.(\d+)\.", name)
-            if layer and int(layer[1]) < builder.layers and not self._is_spare(name):
+            if (
+                layer
+                and not name.startswith(_PREDICTION_HEAD)
+                and int(layer[1]) < builder.layers
+                and not self._is_spare(name)
+            ):
                 raise ModelError(
                     f"{name} in {self.tensors[name].path} has no place in the {self.model_type} model that "
                     "config.json describes. Check that both come from the same model."
@@ -101,6 +106,13 @@ class ModelSource:
     def _is_spare(self, name: str) -> bool:
         # AutoGPTQ writes a bias of zeros for every layer.
         return bool(_SPARE.search(name)) or (name.endswith(".bias") and not self.tensors[name].read().any())
+
+
+def _text_fields(wrapper: ModelConfig) -> dict[str, Any]:
+    fields = wrapper.fields | wrapper.section("text_config").fields
+    if wrapper.get("tie_word_embeddings"):  # the head is the wrapper's own
+        fields["tie_word_embeddings"] = True
+    return fields
 
 
 def _text_model(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:

@@ -1,9 +1,10 @@
-"""Drives the scheduler, block pool and swap through random load and faults, against a brute-force model.
+"""Drives the scheduler and its cache through random load and faults, against a brute-force model.
 
     python -m tests.engine.simulation 10000000
 
-The model's cache holds, in each slot, a hash of the salt and every token up to that one. So a request reads
-exactly its own tokens if and only if each of its slots holds the hash that its own history gives.
+In the model, a slot of a page holds a hash of its table, the salt and every token up to that one, and each block
+of a state holds its own number and such a hash. So a request reads exactly its own tokens if and only if all that
+it reads is what its own history gives.
 """
 
 import random
@@ -12,43 +13,70 @@ from collections import Counter
 from itertools import accumulate
 
 from headrace.engine.scheduling.blocks import BlockPool
+from headrace.engine.scheduling.cache import Cache, state_places
 from headrace.engine.scheduling.scheduler import Scheduler
-from headrace.engine.scheduling.sequence import Sequence, State
-from headrace.kernels.step import BLOCK_TOKENS
+from headrace.engine.scheduling.sequence import Sequence, Status
+from headrace.kernels.storage import BLOCK_TOKENS, CacheLayout, PageGroup
+
+GARBAGE = ["garbage"] * BLOCK_TOKENS
+FULL = PageGroup(window=0, tables=1)
+# Groups of layers, and the blocks of a state.
+MODELS = [
+    ((FULL,), 0),
+    ((FULL,), 0),
+    ((PageGroup(20, 1),), 0),
+    ((PageGroup(5, 2), FULL), 0),
+    ((FULL,), 1),
+    ((FULL,), 3),
+    ((PageGroup(0, 2), PageGroup(40, 1)), 2),
+    ((), 2),
+]
 
 
-def chain(state, token):
-    return hash((state, token))
+def chain(digest, token):
+    return hash((digest, token))
 
 
-def next_token(state):
-    return state % 3
+def next_token(digest):
+    return digest % 3
 
 
 class Request(Sequence):
     def __init__(self, prompt, limit, salt, score_from, deadline):
         super().__init__(prompt, limit, str(salt), score_from)
-        self.salt, self.deadline, self.endings = salt, deadline, 0
-        self.states = list(accumulate(prompt, chain, initial=salt))[1:]
-        while len(self.states) < limit:
-            self.states.append(chain(self.states[-1], next_token(self.states[-1])))
+        self.deadline = deadline
+        self.endings = 0
+        self.digests = list(accumulate(prompt, chain, initial=salt))  # of no token, of one, and so on
+        while len(self.digests) <= limit:
+            self.digests.append(chain(self.digests[-1], next_token(self.digests[-1])))
         self.unscored = set(range(score_from - 1, len(prompt) - 1)) if score_from else set()
 
 
 class Simulation:
-    def __init__(self, seed, scheduler=Scheduler, pool=BlockPool):
+    def __init__(self, seed, scheduler=Scheduler, cache=Cache, pool=BlockPool):
         self.rng = rng = random.Random(seed)
-        self.blocks = rng.choice([1, 2, 3, 5, 8, 16])
-        self.slots, running, tokens = rng.choice([0, 2, 64]), rng.choice([1, 3, 8]), rng.choice([1, 5, 16, 64])
-        self.pool = pool(self.blocks, rng.choice([None, 1]))
-        self.scheduler = scheduler(self.pool, self.slots, running, tokens, rng.choice([2, 8]), rng.random() < 0.8)
-        self.runs_ahead, self.speculates, self.faults = rng.random() < 0.5, rng.random() < 0.5, rng.choice([0, 0.02])
-        self.cache = [[None] * BLOCK_TOKENS for _ in range(self.blocks)]
+        self.layout = layout = CacheLayout(1, *rng.choice(MODELS))
+        self.groups = [group for group in layout.groups for _ in range(group.tables)]
+        slides = any(group.window for group in layout.groups)
+        self.context = BLOCK_TOKENS * rng.choice([3, 12, 20, 28] if slides else [1, 2, 3, 5, 8, 18])
+        self.runs_ahead = rng.random() < 0.5
+        self.speculates = rng.random() < 0.5
+        self.faults = rng.choice([0, 0.02])
+        self.slots = rng.choice([0, 2, 64, 500])
+        tokens = rng.choice([1, 5, 16, 64, 64])
+        places = state_places(self.runs_ahead and rng.random() < 0.9)  # with too few, it must wait for a collect
+        self.pool = pool(
+            layout.most_blocks(self.context, tokens, places) + rng.choice([0, 0, 3, 40]), rng.choice([None, 1])
+        )
+        self.cache = cache(layout, self.pool, self.slots, tokens, places, rng.random() < 0.8)
+        self.scheduler = scheduler(self.cache, rng.choice([1, 3, 8]), tokens, rng.choice([2, 8]))
+        self.memory = [GARBAGE[:] for _ in range(self.pool.size)]
         self.swap = {}
-        self.stems = [rng.choices(range(3), k=self.blocks * BLOCK_TOKENS) for _ in range(2)]
+        self.stems = [rng.choices(range(3), k=self.context) for _ in range(2)]
         self.requests, self.live, self.flights, self.sampled, self.suspects = [], [], [], [], []
         self.time = self.last_progress = 0
-        self.first, self.seen = None, Counter()
+        self.first = None
+        self.seen = Counter()
 
     def run(self, arriving_steps):
         while self.time < arriving_steps or self.live or self.flights:
@@ -62,20 +90,25 @@ class Simulation:
             self.step()
             self.check()
         assert all(request.endings == 1 for request in self.requests), "a request did not end exactly once"
-        assert (self.pool.used, self.scheduler.swap.free, self.scheduler.waiting) == (0, self.slots, 0), "a leak"
+        assert (self.pool.used, self.cache.swap.free, self.scheduler.waiting) == (0, self.slots, 0), "a leak"
+        assert sorted(self.pool.allocate(self.pool.size).blocks) == list(range(self.pool.size)), "a block was lost"
         self.seen.update(steps=self.time, preemptions=self.scheduler.preemptions, swap_outs=self.scheduler.swap_outs)
         return self.seen
 
     def arrive(self):
-        rng, context = self.rng, self.blocks * BLOCK_TOKENS
-        length = rng.randint(1, rng.choice([context // 4, context - 1]))
+        rng = self.rng
+        stem = rng.choice(self.stems)
+        length = rng.randint(1, rng.choice([self.context // 4, self.context - 1]))
         shared = rng.choice([0, length, rng.randint(0, length)])
-        prompt = rng.choice(self.stems)[:shared] + rng.choices(range(3), k=length - shared)
-        limit = min(context, length + rng.choice([0, 1, 5, 40, 90]))
+        if self.requests and rng.random() < 0.3:  # a conversation's next turn
+            stem = rng.choice(self.requests[-12:]).tokens
+            shared = min(max(1, len(stem) - rng.choice([0, 0, 3, 20])), self.context - 1)
+            length = min(shared + rng.randint(0, 20), self.context - 1)
+        prompt = stem[:shared] + rng.choices(range(3), k=length - shared)
+        limit = min(self.context, length + rng.choice([0, 1, 5, 40, 90]))
         score_from = rng.randint(1, length) if rng.random() < 0.1 else None
-        request = Request(
-            prompt, limit, rng.random() < 0.1, score_from, self.time + rng.choice([20, 10**9, 10**9, 10**9])
-        )
+        deadline = self.time + rng.choice([20, 10**9, 10**9, 10**9])
+        request = Request(prompt, limit, rng.random() < 0.1, score_from, deadline)
         self.scheduler.add(request, rng.choice([0, 0, 0, -1, 1]))
         self.requests.append(request)
         self.live.append(request)
@@ -86,118 +119,152 @@ class Simulation:
         request.endings += 1
 
     def draft(self, request, most):
-        start = len(request.tokens) - 1
-        right = [next_token(state) for state in request.states[start : start + self.rng.randint(0, most)]]
+        right = map(next_token, request.digests[len(request.tokens) :][: self.rng.randint(0, most)])
         return [token if self.rng.random() < 0.8 else 3 for token in right]
 
     def step(self):
         alone = self.suspects.pop() if self.suspects and not self.flights else None
-        plan = self.scheduler.plan(self.draft if self.speculates else None, alone)
+        schedule = self.scheduler.schedule(self.draft if self.speculates else None, alone)
         previous = self.flights[:]
-        if plan:
-            self.flights.append((plan, *self.launch(plan)))
+        if schedule:
+            self.flights.append((schedule, *self.launch(schedule)))
             if self.rng.random() < self.faults:
                 return self.fail()
         for flight in previous:
             self.collect(*flight)
-        if plan and (not self.runs_ahead or self.rng.random() < 0.2 or any(share.drafts for share in plan.shares)):
+        drafts = any(share.drafts for share in schedule.shares)
+        if schedule and (not self.runs_ahead or self.rng.random() < 0.2 or drafts):
             self.collect(*self.flights[0])
 
     def fail(self):
         """Whatever the uncollected steps were writing is now garbage."""
         self.seen["failed steps"] += 1
-        for plan, *_ in self.flights:
-            for block in [block for _, block in plan.work.copies] + [block for block, _ in plan.work.swap_ins]:
-                self.cache[block] = ["garbage"] * BLOCK_TOKENS
-            for span in plan.work.spans:
-                for position in range(span.start, span.start + len(span.tokens)):
-                    self.cache[span.blocks[position // BLOCK_TOKENS]][position % BLOCK_TOKENS] = "garbage"
-        self.suspects = [share.sequence for plan, *_ in self.flights for share in plan.shares]
-        self.scheduler.abandon([plan for plan, *_ in self.flights])
+        for schedule, *_ in self.flights:
+            work = schedule.work
+            for block in [block for _, block in work.copies] + [block for block, _ in work.swap_ins]:
+                self.memory[block] = GARBAGE[:]
+            for span in work.spans:
+                for _, block, slot in self.slots_of(span, span.start, span.end):
+                    self.memory[block][slot] = "garbage"
+                for block in self.state_tables(span)[1]:
+                    self.memory[block] = GARBAGE[:]
+        self.suspects = [share.sequence for schedule, *_ in self.flights for share in schedule.shares]
+        self.scheduler.abandon([schedule for schedule, *_ in self.flights])
         self.flights.clear()
         self.last_progress = self.time + 2 * len(self.suspects)
 
-    def launch(self, plan):
-        work, swapped = plan.work, self.rng.random() >= 5 * self.faults
-        assert plan.tokens <= self.scheduler.max_tokens and plan.rows <= self.scheduler.max_rows, "over budget"
+    def launch(self, schedule):
+        work = schedule.work
+        swapped = self.rng.random() >= 5 * self.faults
+        assert schedule.tokens <= self.scheduler.max_tokens and schedule.rows <= self.scheduler.max_rows, "over budget"
         for block, slot in work.swap_outs:
-            self.swap[slot] = self.cache[block][:] if swapped else ["garbage"] * BLOCK_TOKENS
+            self.swap[slot] = (self.memory[block] if swapped else GARBAGE)[:]
         for block, slot in work.swap_ins:
-            self.cache[block] = self.swap[slot][:] if swapped else ["garbage"] * BLOCK_TOKENS
+            self.memory[block] = (self.swap[slot] if swapped else GARBAGE)[:]
         for source, destination in work.copies:
-            self.cache[destination] = self.cache[source][:]
-        self.seen.update(copies=len(work.copies), failed_swaps=bool(plan.swapping) and not swapped)
+            self.memory[destination] = self.memory[source][:]
+        self.seen["copies"] += len(work.copies)
+        if schedule.swapping and not swapped:
+            self.seen["failed swaps"] += 1
         written = [block for span in work.spans for block in self.written_blocks(span)]
         written += [block for block, _ in work.swap_ins]
         assert len(set(written)) == len(written), "a block has two writers"
         assert not set(written) & {block for block, _ in work.swap_outs}, "a block is written while it is swapped out"
-        self.sampled = [token for share in plan.shares for token in self.forward(share)]
+        self.sampled = [token for share in schedule.shares for token in self.forward(share)]
         return self.sampled, swapped
 
+    def slots_of(self, span, start, end):
+        for table, (group, blocks) in enumerate(zip(self.groups, span.tables)):
+            first = group.first_page(span.start)
+            for position in range(start, end):
+                yield (table, position), blocks[position // BLOCK_TOKENS - first], position % BLOCK_TOKENS
+
+    def state_tables(self, span):
+        return span.tables[len(self.groups) :] or [(), ()]
+
     def written_blocks(self, span):
-        return span.blocks[span.start // BLOCK_TOKENS : (span.start + len(span.tokens) - 1) // BLOCK_TOKENS + 1]
+        return [*{block for _, block, _ in self.slots_of(span, span.start, span.end)}, *self.state_tables(span)[1]]
 
     def forward(self, share):
         request, span = share.sequence, share.span
-        assert request.state is State.RUNNING, "a victim is still in the plan"
-        read = [state for block in span.blocks for state in self.cache[block]][: span.start]
-        assert read == request.states[: span.start], "a request read tokens that are not its own"
-        states = [read[-1] if read else request.salt]
-        for position, token in enumerate(span.tokens, span.start):
-            states.append(chain(states[-1], token if token >= 0 else self.sampled[-1 - token]))
-            self.cache[span.blocks[position // BLOCK_TOKENS]][position % BLOCK_TOKENS] = states[-1]
-        return [next_token(state) for state in states[-span.logit_rows :]]
+        assert request.status is Status.RUNNING, "a victim is still in the step"
+        for table, (group, blocks) in enumerate(zip(self.groups, span.tables)):
+            assert len(blocks) <= group.most_pages(self.context, self.scheduler.max_tokens), "a table is too long"
+            first = group.first_page(span.start) * BLOCK_TOKENS
+            assert first <= max(0, span.start - group.window + 1 if group.window else 0), "part of a window is gone"
+            read = [entry for block in blocks for entry in self.memory[block]][: span.start - first]
+            own = [digest + table for digest in request.digests[first + 1 : span.start + 1]]
+            assert read == own, "a request read tokens that are not its own"
+            self.seen["spans past a window"] += min(first, 1)
+        read, write = self.state_tables(span)
+        for number, block in enumerate(read if span.start else ()):
+            assert self.memory[block][0] == (number, request.digests[span.start]), "a state is not its own"
+            assert block not in write, "a state is written in place"
 
-    def collect(self, plan, sampled, swapped):
-        for request, span, row, drafts in plan.shares:
-            if request.state is State.ENDED:
+        digests = [request.digests[span.start]]
+        for token in span.tokens:
+            digests.append(chain(digests[-1], token if token >= 0 else self.sampled[-1 - token]))
+        for (table, position), block, slot in self.slots_of(span, span.start, span.end):
+            self.memory[block][slot] = digests[position - span.start + 1] + table
+        for number, block in enumerate(write):
+            self.memory[block] = [(number, digests[span.state_end - span.start])] * BLOCK_TOKENS
+        return [next_token(digest) for digest in digests[-span.logit_rows :]]
+
+    def collect(self, schedule, sampled, swapped):
+        for share in schedule.shares:
+            request, span, row, drafts = share
+            if request.status is Status.ENDED:
                 continue
             if self.rng.random() < self.faults / 4:
                 self.end(request, poisoned=True)
                 continue
-            end, new = span.start + len(span.tokens), []
-            request.unscored -= set(range(end - span.logit_rows, end))
-            if end >= len(request.tokens) < request.limit:
+            new = []
+            request.unscored -= set(range(span.end - span.logit_rows, span.end))
+            if span.end >= len(request.tokens) < request.limit:
                 rows = sampled[row + span.logit_rows - len(drafts) - 1 : row + span.logit_rows]
                 new = rows[: next((i for i, (a, b) in enumerate(zip(rows, drafts)) if a != b), len(drafts)) + 1]
-            right = request.states[len(request.tokens) - 1 :][: len(new)]
-            assert new == [next_token(state) for state in right], "load changed an answer"
-            self.scheduler.commit(plan.shares[plan.work.spans.index(span)], new)
-            self.seen["accepted drafts"] += len(new) > 1
+            right = request.digests[len(request.tokens) :][: len(new)]
+            assert new == [next_token(digest) for digest in right], "load changed an answer"
+            self.scheduler.commit(share, new)
+            if len(new) > 1:
+                self.seen["accepted drafts"] += 1
             if request is min(self.live, key=lambda each: each.rank):
                 self.last_progress = self.time
-            if len(request.tokens) == request.limit and end >= request.prompt_length:
+            if len(request.tokens) == request.limit and span.end >= request.prompt_length:
                 assert not request.unscored, "a prompt's logits were skipped"
                 self.seen.update(finished=1, cached_tokens=request.cached)
+                if request.cached and self.layout.state_blocks:
+                    self.seen["resumed snapshots"] += 1
                 self.end(request)
         del self.flights[0]
-        self.scheduler.settle(plan, swapped)
+        self.scheduler.settle(schedule, swapped)
 
     def check(self):
-        holding = {*self.live, *(each for plan, *_ in self.flights for each in plan.swapping + plan.copying)}
-        holding |= {share.sequence for plan, *_ in self.flights for share in plan.shares}
-        held = Counter(block for request in holding for block in request.blocks)
-        held.update(source for plan, *_ in self.flights for source, _ in plan.work.copies)
-        assert {block: count for block, count in enumerate(self.pool.holders) if count} == held, "blocks not conserved"
-        assert self.pool.used == len(held) == len(self.pool.holders) - len(self.pool._idle) - len(self.pool._empty)
-        in_flight = (block for plan, *_ in self.flights for span in plan.work.spans for block in span.blocks)
-        assert all(block in held for block in in_flight), "a block was released under a running step"
-        slots = [slot for request in holding for slot in request.slots]
-        assert len(set(slots)) == len(slots) == self.slots - self.scheduler.swap.free, "swap slots not conserved"
-        assert not any(request.blocks for request in self.live if request.state is State.WAITING)
+        in_flight = {share.sequence for schedule, *_ in self.flights for share in schedule.shares}
+        in_flight |= {request for schedule, *_ in self.flights for request in schedule.swapping}
+        placed = {request for request in self.live if request.status is not Status.WAITING}
+        assert self.cache.holdings.keys() == placed | in_flight, "blocks were released under a step, or kept too long"
+        held = Counter(extent for holding in self.cache.holdings.values() for extent in holding)
+        assert all(extent.holders == count for extent, count in held.items()), "holders are miscounted"
+        blocks = [block for extent in held for block in extent.blocks]
+        assert len(set(blocks)) == len(blocks) == self.pool.used, "blocks not conserved"
+        slots = [slot for each in self.cache.swapped.values() for slot in each]
+        assert len(set(slots)) == len(slots) == self.slots - self.cache.swap.free, "swap slots not conserved"
         assert len(self.scheduler.running) <= self.scheduler.max_running
 
         # The first in rank gets tokens within a few steps, unless another is computing its prefix.
         first = min(self.live, key=lambda each: each.rank, default=None)
-        following = first and first.state is State.WAITING and self.scheduler._has_leader(first, self.reusable(first))
-        if first is not self.first or not first or following:
-            self.first, self.last_progress = first, max(self.time, self.last_progress)
+        if first is not self.first or not first or self.follows(first):
+            self.first = first
+            self.last_progress = max(self.time, self.last_progress)
         assert self.time - self.last_progress < 24, "the first in rank is not advancing"
         assert self.time < 10**5, "the run does not end"
 
-    def reusable(self, request):
-        hits, _, copied = self.scheduler._cached_prefix(request)
-        return len(hits) * BLOCK_TOKENS + copied
+    def follows(self, request):
+        return request.status is Status.WAITING and any(
+            other.computed < other.prompt_length and other.digests[1] == request.digests[1]
+            for other in self.scheduler.running
+        )
 
 
 def simulate(steps, first_seed=0, **parts):
@@ -213,4 +280,4 @@ def simulate(steps, first_seed=0, **parts):
 
 if __name__ == "__main__":
     for name, count in sorted(simulate(int(sys.argv[1])).items()):
-        print(f"{name:16}{count:14,}")
+        print(f"{name:20}{count:14,}")

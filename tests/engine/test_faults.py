@@ -14,7 +14,7 @@ OPTIONS = {"max_tokens": 60, "ignore_eos": True, "seed": 1, "logprobs": True}
 PROMPTS = random_prompts(12, 20, 40)
 
 
-async def test_nan_fails_its_own_request_and_reaches_no_other(tiny, tmp_path):  # L7
+async def test_nan_fails_its_own_request_and_reaches_no_other(tiny, tmp_path):
     poisoned = variant(tiny, tmp_path, lambda weights: weights["model.embed_tokens.weight"][320].fill_(math.nan))
     options = OPTIONS | {"logit_bias": {320: -math.inf}}
     bad = [*PROMPTS[0], 320, *PROMPTS[1]]
@@ -67,7 +67,7 @@ async def test_a_passing_failure_costs_nothing(engine):
     assert not faults
 
 
-async def test_when_the_engine_cannot_go_on_every_caller_hears_why(tiny):  # L6
+async def test_when_the_engine_cannot_go_on_every_caller_hears_why(tiny):
     def broken(spans):
         raise RuntimeError("the device fell off the bus")
 

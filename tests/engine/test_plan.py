@@ -10,6 +10,7 @@ from headrace.engine.devices import hardware
 from headrace.kernels.memory import host_buffer
 from headrace.kernels.native import library
 from headrace.kernels.native.backend import NativeBackend
+from headrace.sizes import format_size
 from tests.checkpoints import SMOL
 from tests.real_configs import CONFIGS
 from tests.support import run_python
@@ -26,7 +27,7 @@ def plan(tmp_path):
     return make
 
 
-def test_a_context_longer_than_the_cache_is_lowered_unless_it_was_asked_for(plan):  # S1
+def test_a_context_longer_than_the_cache_is_lowered_unless_it_was_asked_for(plan):
     made = plan("llama-3.2-3b", memory_limit="16GB")
     assert made.weights_bytes == pytest.approx(2 * 3.21e9, rel=0.01)
     assert 60_000 < made.max_context == made.kv_cache_tokens < 131_072
@@ -47,13 +48,13 @@ async def test_the_engine_follows_the_plan_and_says_once_what_it_lowered(tiny, c
     assert ["lowered" in record.message for record in caplog.records if record.levelno >= logging.WARNING] == [True]
 
 
-def test_swap_is_sized_from_free_memory_and_works_unpinned(plan, monkeypatch):  # S3
+def test_swap_is_sized_from_free_memory_and_works_unpinned(plan, monkeypatch):
     monkeypatch.setattr(hardware, "free_host_memory", lambda: 3 * GiB)
     assert 0 < plan("mistral-7b-awq", memory_limit="12GB").swap_bytes <= 0.75 * GiB
     assert len(host_buffer(64, pinned=True)) == 64
 
 
-def test_a_model_that_cannot_fit_is_told_what_would(plan):  # S4
+def test_a_model_that_cannot_fit_is_told_what_would(plan):
     with pytest.raises(InsufficientMemory, match=r"87\.0 GiB of weights.*37\.3 GiB") as refusal:
         plan("mixtral-8x7b", memory_limit="40GB")
     offers = [line.split(" (")[0] for line in str(refusal.value).splitlines() if "=" in line]
@@ -69,7 +70,7 @@ async def test_the_refusal_comes_before_any_weights_are_needed(tmp_path):
         await AsyncEngine(tmp_path, device="cpu", memory_limit="8GiB").start()
 
 
-async def test_too_few_devices_names_both_counts_and_the_variables(tiny, monkeypatch):  # S5
+async def test_too_few_devices_names_both_counts_and_the_variables(tiny, monkeypatch):
     monkeypatch.setattr(hardware, "device_count", lambda kind: 2)
     monkeypatch.setattr(hardware, "has_bfloat16", lambda device: True)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
@@ -80,7 +81,7 @@ async def test_too_few_devices_names_both_counts_and_the_variables(tiny, monkeyp
 @pytest.mark.parametrize(
     ("cause", "kind"), [(KeyError("W_pack"), ModelError), (torch.OutOfMemoryError("full"), InsufficientMemory)]
 )
-async def test_only_a_failed_allocation_is_insufficient_memory(tiny, plan, monkeypatch, cause, kind):  # S6
+async def test_only_a_failed_allocation_is_insufficient_memory(tiny, plan, monkeypatch, cause, kind):
     def fail(*arguments):
         raise cause
 
@@ -95,7 +96,7 @@ async def test_only_a_failed_allocation_is_insufficient_memory(tiny, plan, monke
     assert failure.value.__cause__ is cause and engine.state == "failed"
 
 
-def test_scratch_follows_the_step_and_not_the_context(plan):  # S7
+def test_scratch_follows_the_step_and_not_the_context(plan):
     options = {"memory_limit": "24GiB", "tensor_parallel": 2}
     short, long = (plan("codellama-13b", **options, max_context=context) for context in (2048, 16384))
     assert long.scratch_bytes - short.scratch_bytes < 2**20 < long.graph_bytes
@@ -124,7 +125,7 @@ def test_scratch_follows_the_step_and_not_the_context(plan):  # S7
     ],
     ids=["v2", "v1"],
 )
-def test_a_containers_limits_are_respected(tmp_path, files):  # S8
+def test_a_containers_limits_are_respected(tmp_path, files):
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content + "\n")
@@ -160,6 +161,25 @@ def test_a_missing_compiler_means_the_reference_back_end_and_a_note(plan, monkey
     for device in ("cpu", "cuda"):
         made = plan("llama-3.2-1b", device=device, memory_limit="8GB")
         assert made.backend == "reference" and "compiler" in made.notes[0]
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_long_request_keeps_only_the_window_of_its_sliding_layers(plan, device):
+    every_layer = 32768 * 62 * 2 * 16 * 128 * 2
+    made = plan("gemma-3-27b", device=device, memory_limit="80GB", kv_cache_tokens=32768)
+    assert made.max_context == 32768
+    assert 10 / 62 < made.kv_cache_bytes / every_layer < 0.3
+
+
+@pytest.mark.parametrize(("device", "places"), [("cpu", 2), ("cuda", 3)])
+def test_a_plan_counts_and_shows_a_requests_state(plan, device, places):
+    state = 4 * 30 * (32 * 128 * 128 + 3 * 8192)
+    pages = 4096 * 10 * 2 * 2 * 256 * 2
+    made = plan("qwen3.5-35b-a3b", device=device, memory_limit="80GB", kv_cache_tokens=4096)
+    assert made.state_bytes == pytest.approx(places * state, rel=0.01)
+    assert made.kv_cache_bytes == pytest.approx(places * state + pages, rel=0.01)
+    assert made.weights_bytes == pytest.approx(2 * 34.66e9, rel=0.01)
+    assert f"each running request takes {format_size(made.state_bytes)}" in str(made)
 
 
 @pytest.mark.hub

@@ -57,7 +57,7 @@ async def test_two_ranks_match_one_device(tiny, tmp_path, kind):
     await assert_matches_one_device(model, results, dtype="float32")
 
 
-async def test_a_killed_worker_is_an_error_for_every_caller(tiny):  # L6
+async def test_a_killed_worker_is_an_error_for_every_caller(tiny):
     async with AsyncEngine(tiny, device="cpu", tensor_parallel=2, max_running=2) as engine:
         calls = asyncio.gather(*(engine.generate(prompt, **LONG) for prompt in PROMPTS), return_exceptions=True)
         await until(lambda: engine.stats().generated_tokens > 4)
@@ -67,7 +67,7 @@ async def test_a_killed_worker_is_an_error_for_every_caller(tiny):  # L6
         assert engine.state == "failed"
 
 
-async def test_workers_need_no_main_guard_and_die_with_their_parent(tiny, tmp_path):  # S9
+async def test_workers_need_no_main_guard_and_die_with_their_parent(tiny, tmp_path):
     script = tmp_path / "app.py"
     script.write_text(
         f"import headrace\ne = headrace.Engine({str(tiny)!r}, device='cpu', tensor_parallel=2)\n"

@@ -1,52 +1,91 @@
-import inspect
-import types
+"""The simulation passes, and it fails when a faulty part is put in the place of a sound one."""
 
 import pytest
 
-from headrace.engine.scheduling import blocks, scheduler
+from headrace.engine.scheduling.blocks import BlockPool
+from headrace.engine.scheduling.cache import Cache
+from headrace.engine.scheduling.prefixes import find_prefix
+from headrace.engine.scheduling.scheduler import Scheduler
 from tests.engine.simulation import simulate
 
-
-def test_invariants_hold_under_load_and_faults():  # L9
-    seen = simulate(60_000)
-    events = ("preemptions", "swap_outs", "failed_swaps", "failed steps", "copies", "cached_tokens", "accepted drafts")
-    assert all(seen[event] > 10 for event in (*events, "cancelled", "finished")), seen
+EVENTS = ["preemptions", "swap_outs", "failed swaps", "failed steps", "copies", "cached_tokens", "accepted drafts"]
+EVENTS += ["resumed snapshots", "spans past a window", "cancelled", "finished"]
 
 
-def mutated(module, right, wrong):
-    source = inspect.getsource(module)
-    assert source.count(right) == 1, "the line to break has changed"
-    copy = types.ModuleType(module.__name__)
-    copy.__package__ = module.__package__
-    exec(source.replace(right, wrong), vars(copy))
-    return copy
+def test_invariants_hold_under_load_and_faults():
+    seen = simulate(100_000)
+    assert all(seen[event] > 10 for event in EVENTS), seen
 
 
-BUGS = {
-    "releasing blocks in flight": ("State.ENDED and not sequence.flights:", "State.ENDED:"),
-    "evicting what is planned": ("self._evict(plan, self.running.pop())", "self._evict(plan, self.running.pop(0))"),
-    "the first in rank waiting its turn": (
-        "(not self.running or head.rank < self.running[0].rank)",
-        "not self.running",
-    ),
-    "trusting a failed swap": (
-        "sequence.state = State.RUNNING\n                if not swapped:",
-        "sequence.state = State.RUNNING\n                if False:",
-    ),
-    "leaking a copy's source": ("self.pool.release(source for source, _ in plan.work.copies)", "pass"),
-    "keeping rejected drafts": ("end = len(sequence.tokens) - 1 if new_tokens else", "end = 0 if False else"),
-    "reusing what must be scored": ("end = sequence.first_logit if", "end = len(sequence.tokens) - 1 if"),
-}
+class ReleasesInFlight(Scheduler):
+    def end(self, sequence, poisoned=False):
+        super().end(sequence, poisoned)
+        self.cache.release(sequence)
 
 
-@pytest.mark.parametrize("bug", BUGS)
-def test_it_catches_a_bug_planted_in_the_scheduler(bug):
-    broken = mutated(scheduler, *BUGS[bug])
-    with pytest.raises((AssertionError, KeyError, IndexError)):
-        simulate(100_000, scheduler=broken.Scheduler)
+class TrustsFailedSwaps(Scheduler):
+    def settle(self, step, swapped=True):
+        super().settle(step, swapped=True)
 
 
-def test_it_catches_a_reused_block_that_keeps_its_key():
-    broken = mutated(blocks, "popitem(last=False)\n            self.forget(block)", "popitem(last=False)")
-    with pytest.raises(AssertionError, match="not its own"):
-        simulate(100_000, pool=broken.BlockPool)
+class KeepsTheFirstWaiting(Scheduler):
+    def _admit_first(self, step, head):
+        if not self.running:
+            super()._admit_first(step, head)
+
+
+class KeepsRejectedDrafts(Cache):
+    def commit(self, sequence, span, confirmed):
+        super().commit(sequence, span, min(span.end, len(sequence.tokens)))
+
+
+class ReusesWhatMustBeScored(Cache):
+    def match(self, sequence):
+        return find_prefix(self.pool, self.layout, sequence, len(sequence.tokens) - 1, may_copy=False)
+
+
+class ForgetsToCopy(Cache):
+    def grow(self, sequence, start, end, work):
+        tables = super().grow(sequence, start, end, work)
+        work.copies.clear()
+        return tables
+
+
+class TrustsAFailedState(Cache):
+    def rewind(self, sequence):
+        sequence.scheduled = sequence.computed
+
+
+class ResumesWithoutItsSnapshot(Cache):
+    def match(self, sequence):
+        match = super().match(sequence)
+        match.state = None
+        return match
+
+
+class KeepsTheKeyOfAReusedBlock(BlockPool):
+    def allocate(self, count):
+        extent = super().allocate(count)
+        for idle in list(self._idle)[:1]:
+            if len(idle.blocks) == count:
+                idle.blocks, extent.blocks = extent.blocks, idle.blocks
+        return extent
+
+
+@pytest.mark.parametrize(
+    ("part", "faulty", "symptom"),
+    [
+        ("scheduler", ReleasesInFlight, "released under a step"),
+        ("scheduler", TrustsFailedSwaps, "not its own"),
+        ("scheduler", KeepsTheFirstWaiting, "not advancing"),
+        ("cache", KeepsRejectedDrafts, "not its own"),
+        ("cache", ReusesWhatMustBeScored, "logits were skipped"),
+        ("cache", ForgetsToCopy, "not its own"),
+        ("cache", TrustsAFailedState, "state is not its own|not advancing"),
+        ("cache", ResumesWithoutItsSnapshot, "state is not its own|in place"),
+        ("pool", KeepsTheKeyOfAReusedBlock, "not its own"),
+    ],
+)
+def test_it_catches_a_faulty_part(part, faulty, symptom):
+    with pytest.raises(AssertionError, match=symptom):
+        simulate(100_000, **{part: faulty})

@@ -1,7 +1,6 @@
 import pytest
 
-from headrace.engine.devices.runner import Handle
-from headrace.engine.scheduling.sequence import Plan, Work
+from headrace.engine.scheduling.sequence import Schedule
 from headrace.engine.scheduling.swap_policy import SwapPolicy
 
 
@@ -10,6 +9,6 @@ from headrace.engine.scheduling.swap_policy import SwapPolicy
 )
 def test_swap_is_chosen_by_measured_cost(by_cost, swap_seconds, swaps):
     policy = SwapPolicy(by_cost)
-    policy.observe(Plan(Work(swap_outs=[(0, 0)]), tokens=100), Handle(swap_seconds=swap_seconds), 0.1, step=5)
+    policy.observe(Schedule(tokens=100, swapped_tokens=16), 0.1, swap_seconds, step=5)
     assert policy.prefers_swap(6) is swaps
     assert policy.prefers_swap(5000)

@@ -15,7 +15,7 @@ seeded = settings(derandomize=True, max_examples=300, deadline=None, database=No
 
 @seeded
 @given(st.lists(st.text("abc", min_size=1, max_size=4), min_size=1, max_size=3), st.lists(st.text("abcd", max_size=3)))
-def test_only_what_may_become_a_stop_string_is_held_back(stops, pieces):  # R4
+def test_only_what_may_become_a_stop_string_is_held_back(stops, pieces):
     markers, seen, passed = Markers(stops), "", ""
     for piece in pieces:
         seen += piece
@@ -35,7 +35,7 @@ def tokenizer(tiny):
 
 @seeded
 @given(st.lists(st.integers(0, 332), max_size=50) | st.text())
-def test_streamed_text_equals_decoding_the_whole(tokenizer, content):  # R5
+def test_streamed_text_equals_decoding_the_whole(tokenizer, content):
     ids = tokenizer.encode(content) if isinstance(content, str) else content
     detokenizer = Detokenizer(tokenizer, continues=False)
     assert "".join(map(detokenizer.push, ids)) + detokenizer.flush() == tokenizer.decode(ids)

@@ -47,6 +47,7 @@ SETUPS = {
     "gemma-2-9b": {},
     "phi-3-mini": {"deterministic": False},
     "qwen3-0.6b": {},
+    "qwen3.5-35b-a3b": {},
     "baichuan2-13b": {"deterministic": False},
     "llama-3.2-3b": {"dtype": torch.float32},
 }
@@ -62,7 +63,9 @@ def launches(name, arch):
         "deterministic": True,
     } | SETUPS[name]
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(CONFIGS[name] | {"num_hidden_layers": 2}))
+        Path(folder, "config.json").write_text(
+            json.dumps(CONFIGS[name] | {"num_hidden_layers": 2, "full_attention_interval": 2})
+        )
         recording = ModelSource(folder).record(setup["dtype"], setup["quantization"], 4096, Shard(0, setup["ranks"]))
     for vector in recording.parts(Vector):
         vector.read = lambda size=vector.size: torch.empty(size)
@@ -78,7 +81,7 @@ def launches(name, arch):
         for kernels, _ in recording.segments()
         for call in launcher.calls(kernels, tokens)
     ]
-    calls += [launcher.sample(launcher.own["work"], 1), launcher.copy_blocks(launcher.own["work"], 1)]
+    calls += [launcher.sample(launcher.own["step"], 1), launcher.copy_blocks(launcher.own["step"], 1)]
     return [call for call in calls if isinstance(call, Launch)]
 
 
@@ -91,6 +94,8 @@ def describe(launch):
             constants[name] = None
         elif isinstance(value, float):
             signature[name] = "fp32"
+        elif isinstance(value, int):
+            signature[name] = "i32"
         else:
             signature[name] = "*" + TYPES[value.dtype]
             if value.storage_offset() * value.itemsize % 16 == 0:

@@ -11,13 +11,14 @@ from headrace.kernels.backend import Numerics
 from headrace.kernels.native.backend import NativeBackend
 from headrace.kernels.native.library import usable_variants
 from headrace.kernels.reference.backend import ReferenceBackend
-from headrace.kernels.step import BLOCK_TOKENS, DRAW, Draw, Draws, Limits, Span
+from headrace.kernels.step import UNUSED_DRAW, Draws, Limits, Span
+from headrace.kernels.storage import Pages, State, pages_for
 from headrace.kernels.weights import Matrix, Rows, Vector
 from tests.checkpoints import TRITON
 
 KERNELS = [*usable_variants(), "triton"]
 VOCABULARY = 211
-LIMITS = Limits(tokens=400, logit_rows=16, context=640, blocks=64)
+LIMITS = Limits(tokens=400, logit_rows=16, context=640, blocks=512)
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Case:
     heads: int = 4
     kv_heads: int = 2
     head_size: int = 16
+    value_size: int | None = None
     rotated: int | None = None
     window: int = 0
     cap: float = 0.0
@@ -38,6 +40,8 @@ class Case:
     experts: int = 0
     int8_cache: bool = False
     deterministic: bool = True
+    second_layer: tuple[int, int, int] | None = None  # its cache heads, head size and window
+    delta_rule: tuple[int, int, int, int] | None = None  # key heads, heads, key size and value size
 
 
 def record(case):
@@ -68,9 +72,39 @@ def record(case):
         bias = vector(case.width) if case.layer_norm else None
         return ops.Norm(out, stream, delta, vector(case.width, 1), 1e-5, bias, case.layer_norm)
 
+    def attention(pages):
+        qkv = ops.Buffer((case.heads + pages.kv_heads) * pages.key_size + pages.kv_heads * pages.value_size)
+        attended = ops.Buffer(case.heads * pages.value_size)
+        return [
+            ops.Linear(qkv, normed, matrix(qkv.width, width, bias=vector(qkv.width))),
+            ops.WriteCache(qkv, pages, case.heads, None if case.alibi else angles, *head_norms, 1e-5),
+            ops.Attention(attended, qkv, pages, case.heads, pages.key_size**-0.5, case.cap, slopes),
+            ops.Linear(delta, attended, matrix(width, attended.width)),
+            norm(normed, delta),
+        ]
+
+    def delta_net(key_heads, heads, key_size, value_size):
+        channels = 2 * key_heads * key_size + heads * value_size
+        unmixed, mixed = ops.Buffer(channels), ops.Buffer(channels, wide=True)
+        controls, recalled = ops.Buffer(2 * heads, wide=True), ops.Buffer(heads * value_size, wide=True)
+        gate, gated, opening = ops.Buffer(recalled.width), ops.Buffer(recalled.width), ops.Buffer(1, wide=True)
+        rates = Vector(heads, lambda: torch.logspace(-3, 0.5, heads))
+        memory = State((heads, key_size, value_size))
+        return [
+            ops.Linear(unmixed, normed, matrix(channels, width)),
+            ops.Convolve(mixed, unmixed, State((3, channels)), vector(4 * channels, 0.3), "silu"),
+            ops.Linear(controls, normed, matrix(controls.width, width)),
+            ops.DeltaRule(recalled, mixed, controls, memory, key_heads, rates, vector(heads)),
+            ops.Linear(gate, normed, matrix(gate.width, width)),
+            ops.Gate(gated, recalled, gate, "silu", vector(value_size, 1), 1e-2),
+            ops.Linear(delta, gated, matrix(width, gated.width)),
+            ops.Linear(opening, normed, matrix(1, width)),
+            ops.Gate(delta, normed, opening, "sigmoid", add=True),
+            norm(normed, delta),
+        ]
+
     width, size, pairs = case.width, case.head_size, (case.rotated or case.head_size) // 2
     stream, delta, normed = ops.Buffer(width, wide=True), ops.Buffer(width, wide=True), ops.Buffer(width)
-    qkv, attended = ops.Buffer((case.heads + 2 * case.kv_heads) * size), ops.Buffer(case.heads * size)
     angles, hidden, last = ops.Buffer(2 * pairs, wide=True), ops.Buffer(300), ops.Buffer(width, per_logit_row=True)
     logits = ops.Buffer(VOCABULARY, wide=True, per_logit_row=True)
     table = matrix(VOCABULARY, width, shuffled=False)
@@ -81,19 +115,22 @@ def record(case):
         ops.Embed(stream, matrix(LIMITS.context, width, bits=0), by_position=True),
         ops.Angles(angles, Vector(pairs, lambda: 0.7 ** torch.arange(pairs)), 1.1),
         norm(normed, None),
-        ops.Linear(qkv, normed, matrix(qkv.width, width, bias=vector(qkv.width))),
-        ops.WriteCache(qkv, 1, case.heads, None if case.alibi else angles, *head_norms, 1e-5),
-        ops.Attention(attended, qkv, 1, case.heads, size**-0.5, case.window, case.cap, slopes),
-        ops.Linear(delta, attended, matrix(width, attended.width)),
-        norm(normed, delta),
+        *attention(Pages(case.kv_heads, size, case.value_size or size, case.window)),
     ]
+    if case.second_layer:
+        kv_heads, head_size, window = case.second_layer
+        steps += attention(Pages(kv_heads, head_size, head_size, window))
+    if case.delta_rule:
+        steps += delta_net(*case.delta_rule) + delta_net(*case.delta_rule)
     if case.experts:
         router = ops.Buffer(case.experts, wide=True)
+        chosen, shares = ops.Buffer(2, indices=True), ops.Buffer(2, wide=True)
         up = [matrix(2 * 40, width, gated=True) for _ in range(case.experts)]
         down = [matrix(width, 40) for _ in range(case.experts)]
         steps += [
             ops.Linear(router, normed, matrix(case.experts, width, bits=0)),
-            ops.Experts(delta, normed, router, up, down, 2, not case.bits, "silu"),
+            ops.Route(chosen, shares, router, normalize=not case.bits),
+            ops.Experts(delta, normed, chosen, shares, up, down, "silu"),
         ]
     else:
         rows = hidden.width * (1 if case.layer_norm else 2)
@@ -103,7 +140,7 @@ def record(case):
             ops.Linear(delta, hidden, matrix(width, hidden.width)),
         ]
     steps += [norm(last, delta), ops.Linear(logits, last, table, "soft_cap" if case.cap else "none", case.cap)]
-    return ops.Recording(ops.CacheShape(2, case.kv_heads, size), logits, steps)
+    return ops.Recording(logits, steps)
 
 
 def open_backend(kernels, case=Case(), dtype=torch.float32, threads=2):
@@ -120,31 +157,48 @@ def open_backend(kernels, case=Case(), dtype=torch.float32, threads=2):
 
 
 def sequences(lengths, seed=0):
-    """Each one's tokens, and its blocks in shuffled order."""
     rng = random.Random(seed)
-    free = rng.sample(range(LIMITS.blocks), LIMITS.blocks)
-    return [
-        (rng.choices(range(VOCABULARY), k=length), array("i", [free.pop() for _ in range(-(-length // BLOCK_TOKENS))]))
-        for length in lengths
-    ]
+    return [rng.choices(range(VOCABULARY), k=length) for length in lengths]
+
+
+class Request:
+    """Tokens, and blocks for all of them. Each span writes its state to the place that it does not read."""
+
+    def __init__(self, layout, tokens, free):
+        def table(blocks):
+            return array("i", [free.pop() for _ in range(blocks)])
+
+        self.tokens = tokens
+        self.pages = [(group, table(pages_for(len(tokens)))) for group in layout.groups for _ in range(group.tables)]
+        self.states = [table(layout.state_blocks) for _ in range(layout.tables - layout.page_tables)]
+
+    def span(self, start, end, rows=1, drafts=0):
+        self.states = self.states[::-1]
+        tables = [table[group.first_page(start) : pages_for(end)] for group, table in self.pages]
+        return Span(start, self.tokens[start:end], tables + self.states, rows, drafts)
+
+
+def place(backend, token_lists):
+    """A request for each, with its blocks in shuffled order."""
+    free = random.Random(0).sample(range(LIMITS.blocks), LIMITS.blocks)
+    return [Request(backend.layout, tokens, free) for tokens in token_lists]
 
 
 def step(backend, spans):
     backend.forward(spans)
     draws = Draws()
-    draws.rows += DRAW.pack(*Draw()) * sum(span.logit_rows for span in spans)
+    draws.rows += UNUSED_DRAW * sum(span.logit_rows for span in spans)
     backend.sample(draws)()
     return backend.buffers[backend.recording.logits][: len(draws)].cpu().clone()
 
 
-def run(backend, requests, schedule, rows=1):
+def run(backend, token_lists, schedule, rows=1):
     """`schedule` lists, for each step, how far each request gets. Returns logits by request and position."""
+    requests = place(backend, token_lists)
     done, found = [0] * len(requests), {}
     for ends in schedule:
         going = [(index, end) for index, end in enumerate(ends) if end > done[index]]
-        spans = [
-            Span(done[i], requests[i][0][done[i] : end], requests[i][1], min(rows, end - done[i])) for i, end in going
-        ]
+        spans = [requests[i].span(done[i], end, min(rows, end - done[i])) for i, end in going]
         places = [
             (i, position) for (i, end), span in zip(going, spans) for position in range(end - span.logit_rows, end)
         ]

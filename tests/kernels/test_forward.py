@@ -6,8 +6,10 @@ from contextlib import closing
 import pytest
 import torch
 
-from headrace.kernels.step import Span
-from tests.kernels.harness import KERNELS, Case, open_backend, run, sequences, step
+from headrace.kernels.native.library import load, usable_variants
+from headrace.kernels.native.records import structs
+from headrace.kernels.step import Adjustment, Counts, Draw, Span, SpanHeader
+from tests.kernels.harness import KERNELS, Case, open_backend, place, run, sequences, step
 
 CASES = {
     "plain": Case(),
@@ -23,6 +25,10 @@ CASES = {
     "quantized experts": Case(experts=3, bits=4, shuffled=True),
     "int8 cache": Case(int8_cache=True, head_size=64),
     "vendor matmul": Case(deterministic=False),
+    "values narrower than keys": Case(head_size=48, value_size=20),
+    "unlike layers": Case(second_layer=(1, 40, 50)),
+    "delta rule": Case(delta_rule=(1, 2, 16, 32)),
+    "delta rule, odd sizes": Case(delta_rule=(2, 2, 10, 83)),
 }
 REQUESTS = sequences([300, 45, 2, 131])
 MIXED = [(130, 17, 1, 0), (297, 18, 1, 128), (298, 45, 2, 129), (300, 45, 2, 131)]
@@ -57,7 +63,7 @@ def test_sixteen_bits_stay_near_the_reference(kernels, name):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize("name", ["plain", "window, odd head", "int4", "experts", "int8 cache"])
+@pytest.mark.parametrize("name", ["plain", "window, odd head", "int4", "experts", "int8 cache", "delta rule"])
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_bits_do_not_depend_on_batch_chunk_or_threads(kernels, name, dtype, dot_as_on_a_gpu):
     with closing(open_backend(kernels, CASES[name], dtype, threads=3)) as backend:
@@ -72,19 +78,42 @@ def test_bits_do_not_depend_on_batch_chunk_or_threads(kernels, name, dtype, dot_
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_a_step_writes_only_its_own_blocks(kernels):
     """A step of 5 tokens runs in a bucket of 8, after one that left other rows in the buffers."""
-    (tokens, blocks), (other_tokens, other_blocks) = sequences([40, 5])
-    with closing(open_backend(kernels)) as backend:
-        step(backend, [Span(0, tokens, blocks, 1)])
+    with closing(open_backend(kernels, CASES["delta rule"])) as backend:
+        first, second = place(backend, sequences([40, 5]))
+        step(backend, [first.span(0, 40)])
         backend.cache.fill_(255)
-        step(backend, [Span(0, other_tokens, other_blocks, 1)])
-        assert (backend.cache != 255).any(dim=1).nonzero().flatten().tolist() == list(other_blocks)
+        pages, _, written = (span := second.span(0, 5)).tables
+        step(backend, [span])
+        assert set((backend.cache != 255).any(dim=1).nonzero().flatten().tolist()) == {*pages, *written}
+
+
+@pytest.mark.parametrize("kernels", [*KERNELS, "reference"])
+def test_drafts_get_their_logits_and_leave_the_state_as_it_was_before_them(kernels, dot_as_on_a_gpu):
+    (tokens,) = sequences([12])
+    with closing(open_backend(kernels, CASES["delta rule"])) as backend:
+        plain, drafting = place(backend, [tokens, [*tokens[:8], 1, 2, 3]])
+        expected = step(backend, [plain.span(0, 12, rows=6)])
+        guessed = step(backend, [drafting.span(0, 11, rows=5, drafts=5)])
+        drafting.tokens = tokens
+        resumed = step(backend, [drafting.span(6, 12, rows=6)])
+    tolerance = 1e-5 if kernels == "reference" else 0
+    torch.testing.assert_close(guessed[:2], expected[:2], atol=tolerance, rtol=0)
+    torch.testing.assert_close(resumed, expected, atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("kernels", [*KERNELS, "reference"])
 def test_a_copied_block_and_a_token_still_on_the_device_stand_in_for_the_originals(kernels):
-    (tokens, blocks), (_, spare) = sequences([9, 9])
     with closing(open_backend(kernels)) as backend:
-        sampled = int(step(backend, [Span(0, tokens, blocks, 2)])[1].argmax())
-        backend.copy_blocks([(blocks[0], spare[0])])
-        by_row, by_id = step(backend, [Span(9, [-2], spare, 1), Span(9, [sampled], blocks, 1)])
+        original, copy = (each.span(0, 9, rows=2) for each in place(backend, sequences([9, 9])))
+        sampled = int(step(backend, [original])[1].argmax())
+        backend.copy_blocks([(original.tables[0][0], copy.tables[0][0])])
+        by_row, by_id = step(backend, [Span(9, [-2], copy.tables, 1), Span(9, [sampled], original.tables, 1)])
         torch.testing.assert_close(by_row, by_id, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("variant", usable_variants())
+@pytest.mark.parametrize("kind", [Counts, SpanHeader, Draw, Adjustment])
+def test_packed_tuples_lie_as_the_native_structs_do(variant, kind):
+    codes = {name: "f" if annotation is float else "i" for name, annotation in kind.__annotations__.items()}
+    packed = {name: (4 * index, codes[name]) for index, name in enumerate(kind._fields)}
+    assert structs(load(variant))[kind.__name__] == packed

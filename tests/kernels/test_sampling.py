@@ -15,9 +15,9 @@ COUNT = 5003
 
 @pytest.fixture(params=[*harness.KERNELS, "reference"])
 def sample(request, monkeypatch):
-    empty = ops.Recording(ops.CacheShape(1, 1, 16), ops.Buffer(COUNT, wide=True, per_logit_row=True))
+    empty = ops.Recording(ops.Buffer(COUNT, wide=True, per_logit_row=True))
     monkeypatch.setattr(harness, "record", lambda case: empty)
-    ((tokens, blocks),) = harness.sequences([16])
+    (tokens,) = harness.sequences([16])
 
     def run(logits, rows, adjustments=(), allowed=()):
         draws = Draws()
@@ -27,7 +27,7 @@ def sample(request, monkeypatch):
             sum(1 << token for token in each).to_bytes(mask_bytes(COUNT), "little") for each in allowed
         )
         draws.wants_top = any(row.top_count > 0 for row in rows)
-        backend.forward([Span(0, tokens, blocks, len(rows))])
+        backend.forward([Span(0, tokens, [], len(rows))])
         backend.buffers[empty.logits][: len(rows)] = logits
         return backend.sample(draws)()
 
@@ -60,7 +60,7 @@ def test_draws_follow_transformers_filters(sample, seed):
     assert sample(logits, rows).tokens == wanted
 
 
-def test_tiny_temperatures_and_top_p_are_nearly_greedy(sample):  # R2
+def test_tiny_temperatures_and_top_p_are_nearly_greedy(sample):
     logits = logits_for(0, spread=20)
     rows = [
         Draw(1e-4, uniform=0.999),

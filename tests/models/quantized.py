@@ -1,5 +1,7 @@
 """Writes quantized checkpoints in each published layout, with the floats that they stand for."""
 
+import re
+
 import numpy as np
 import torch
 
@@ -35,7 +37,7 @@ def save_quantized(original, folder, method, bits, group, act_order=False, symme
     floats = {}
 
     def quantize(weights):
-        for name in [name for name in weights if "_proj.weight" in name]:
+        for name in [name for name in weights if re.search(r"_proj(_qkv|_z|_qkvz)?\.weight", name)]:
             weight, generator = weights.pop(name), torch.Generator().manual_seed(0)
             groups = torch.arange(weight.shape[1]) // (group if group > 0 else weight.shape[1])
             groups = groups[torch.randperm(len(groups), generator=generator)] if act_order else groups

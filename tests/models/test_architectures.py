@@ -67,7 +67,7 @@ async def test_the_old_spelling_of_rotary_scaling_is_read(tiny, tmp_path, scalin
     )
 
 
-async def test_long_rotary_factors_follow_the_context_asked_for_and_never_memory(tmp_path):  # R10
+async def test_long_rotary_factors_follow_the_context_asked_for_and_never_memory(tmp_path):
     model = save_random("phi3", tmp_path, **MODELS["phi3"][1] | {"original_max_position_embeddings": 64})
     results = []
     for options in ({}, {"kv_cache_tokens": 48}, {"max_context": 48}):

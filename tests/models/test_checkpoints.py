@@ -25,12 +25,12 @@ def sharded(tiny, tmp_path):
     return folder
 
 
-async def test_only_the_files_that_the_index_names_are_opened(tiny, sharded):  # S2
+async def test_only_the_files_that_the_index_names_are_opened(tiny, sharded):
     (sharded / "consolidated.safetensors").write_bytes(b"it would be an error to read this")
     assert error_against(tiny, await scored(sharded)) < 1e-3
 
 
-async def test_only_the_files_that_the_index_names_are_downloaded(tiny, sharded, monkeypatch):  # S2
+async def test_only_the_files_that_the_index_names_are_downloaded(tiny, sharded, monkeypatch):
     from huggingface_hub.errors import LocalEntryNotFoundError
 
     (sharded / "consolidated.safetensors").write_bytes(b"large")

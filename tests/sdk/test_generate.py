@@ -18,7 +18,7 @@ DEEP.append({"role": "user", "content": DEEP})
 @pytest.mark.parametrize(
     ("prompt", "options", "message"),
     [
-        ("x", {"logit_bias": {333: 1}}, "333, outside the vocabulary"),  # R1
+        ("x", {"logit_bias": {333: 1}}, "333, outside the vocabulary"),
         ("x", {"logit_bias": {-1: 1}}, "outside the vocabulary"),
         ("x", {"logit_bias": {1: math.nan}}, "logit_bias"),
         ("x", {"stop_token_ids": [10**30]}, "stop_token_ids"),
@@ -103,7 +103,7 @@ async def test_min_tokens_holds_off_the_end(engine):
     assert (len(result.token_ids), result.token_ids[-1], result.finish_reason) == (6, 2, "stop")
 
 
-async def test_a_prompt_is_scored_the_same_cached_or_not(engine, tiny):  # R3
+async def test_a_prompt_is_scored_the_same_cached_or_not(engine, tiny):
     (prompt,) = random_prompts(1, 700, 700)
     first, second = [await engine.generate(prompt, max_tokens=0, prompt_logprobs=True) for _ in range(2)]
     assert first.prompt_logprobs == second.prompt_logprobs and len(first.prompt_logprobs) == 700
@@ -165,7 +165,7 @@ async def test_truncation_drops_the_start_of_text_or_the_oldest_turns(tiny):
             await engine.generate([{"role": "user", "content": TEXT * 9}], truncate=True)
 
 
-async def test_streamed_tokens_join_to_the_completion_around_stop_strings(engine):  # R4, R5
+async def test_streamed_tokens_join_to_the_completion_around_stop_strings(engine):
     whole = await engine.generate(TEXT, seed=2, max_tokens=80, ignore_eos=True)
     assert whole.text == await engine.detokenize(whole.token_ids, skip_special_tokens=True)
     for stop in (whole.text[40:47], whole.text[-2:] + "never"):

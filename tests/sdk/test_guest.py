@@ -1,4 +1,4 @@
-"""The engine is a good guest in any host (S9)."""
+"""The engine is a good guest in any host."""
 
 import asyncio
 import gc

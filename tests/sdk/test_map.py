@@ -8,7 +8,7 @@ from tests.support import LONG, emptied, slowed
 
 
 @pytest.mark.parametrize("ordered", [False, True])
-async def test_it_reads_only_a_window_ahead_of_a_slow_consumer(engine, ordered):  # L1, L5
+async def test_it_reads_only_a_window_ahead_of_a_slow_consumer(engine, ordered):
     read, indices = itertools.count(), []
     prompts = (Request([5], SamplingParams(max_tokens=1 + 40 * (next(read) % 9 == 0))) for _ in itertools.count())
     async for result in engine.map(prompts, ordered=ordered, window=8, ignore_eos=True):

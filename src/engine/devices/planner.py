@@ -8,14 +8,17 @@ from typing import Any
 from ...config import EngineConfig
 from ...errors import HeadraceError, InsufficientMemory
 from ...kernels.backend import Backend
-from ...kernels.step import BLOCK_TOKENS, Limits
+from ...kernels.step import Limits
+from ...kernels.storage import BLOCK_TOKENS
 from ...memory_plan import MemoryPlan
 from ...models.builder import Shard
 from ...models.source import ModelSource
 from ...sizes import MiB, format_size
-from ..scheduling.blocks import blocks_for
+from ..scheduling.cache import state_places
 from . import hardware
 from .backends import Choice, choose
+from .capacity import Capacity
+from .runner import runs_ahead
 
 _SMALLEST_CACHE = 256  # tokens
 _COMFORTABLE_CACHE = 2048  # steps shrink to leave room for this many
@@ -27,6 +30,7 @@ class Blueprint:
     choice: Choice
     backend: Backend
     limits: Limits
+    capacity: Capacity
     swap_slots: int
     warnings: list[str]  # those of the plan's notes that the user did not ask for
 
@@ -62,10 +66,15 @@ def _room(choice: Choice, config: EngineConfig, starting: bool) -> int:
 
 class _Planner:
     def __init__(self, source: ModelSource, config: EngineConfig, choice: Choice, room: int) -> None:
-        self.source, self.config, self.choice, self.room = source, config, choice, room
+        self.source = source
+        self.config = config
+        self.choice = choice
+        self.room = room
         self.on_host = choice.numerics.device.type == "cpu"
         self.backend = choice.make(source, Shard(0, config.tensor_parallel))
-        self.weights, self.block = self.backend.weights_bytes(), self.backend.block_bytes()
+        self.weights = self.backend.weights_bytes()
+        self.block = self.backend.layout.block_bytes
+        self.states = state_places(runs_ahead(choice.numerics.device, config.tensor_parallel))
         self.may_swap = config.preemption != "recompute" and config.swap_space != 0
         self.swap_shares_room = self.on_host and self.may_swap and not config.swap_dir
 
@@ -87,24 +96,27 @@ class _Planner:
         config, context = self.config, self.choice.context
         required = config.kv_cache_tokens or config.max_context or min(context, _SMALLEST_CACHE)
         comfortable = config.kv_cache_tokens or max(required, min(context, _COMFORTABLE_CACHE))
-        reserved = (config.swap_space or 0) * (self.swap_shares_room and config.memory_limit is not None)
+        reserved = self._reserved_swap()
         for shrink in (1, 2, 4, 8, 16):
             limits, running = self._limits(shrink)
+            capacity = Capacity(self.backend.layout, context, limits.tokens, self.states)
             scratch, graphs = self._scratch(limits), self.backend.graph_bytes(limits)
             fixed = self.weights + scratch + graphs + reserved + self.block  # one block is kept spare
             fits = (self.room - fixed) // self.block
-            if fits >= blocks_for(comfortable):
+            if fits >= capacity.blocks(comfortable):
                 break
         # An explicit cache overrides the estimate of free memory, though not an explicit limit.
         overridden = config.kv_cache_tokens and config.memory_limit is None and fits >= 0
-        if fits < blocks_for(required) and not overridden:
-            raise self._shortfall(fixed, required, fits)
+        if fits < capacity.blocks(required) and not overridden:
+            raise self._shortfall(capacity, fixed, required, fits)
 
-        tokens = config.kv_cache_tokens or BLOCK_TOKENS * self._cache_blocks(fits, running, comfortable)
-        limits = replace(limits, context=min(context, tokens), blocks=blocks_for(tokens) + 1)
-        left = self.room - fixed + reserved - blocks_for(tokens) * self.block
-        swap = self._swap_bytes(left, running * blocks_for(limits.context) * self.block)
-        warnings, notes = [self.choice.warning] if self.choice.warning else [], list[str]()
+        blocks = self._cache_blocks(capacity, fits, running, comfortable)
+        tokens = config.kv_cache_tokens or capacity.tokens(blocks)
+        limits = replace(limits, context=min(context, tokens), blocks=blocks + 1)
+        left = self.room - fixed + reserved - blocks * self.block
+        swap = self._swap_bytes(left, running * capacity.blocks(limits.context) * self.block)
+        warnings = [self.choice.warning] if self.choice.warning else []
+        notes: list[str] = []
         if tokens < context:
             (notes if config.kv_cache_tokens else warnings).append(
                 f"max_context is lowered from {context:,} to the {tokens:,} tokens that the cache holds. "
@@ -124,7 +136,8 @@ class _Planner:
             threads=numerics.threads,
             memory_limit=self.room,
             weights_bytes=self.weights,
-            kv_cache_bytes=blocks_for(tokens) * self.block,
+            kv_cache_bytes=blocks * self.block,
+            state_bytes=self.states * self.backend.layout.state_blocks * self.block,
             scratch_bytes=scratch + self.block,
             graph_bytes=graphs,
             swap_bytes=swap,
@@ -134,20 +147,29 @@ class _Planner:
             max_step_tokens=limits.tokens,
             notes=warnings + notes,
         )
-        return Blueprint(plan, self.choice, self.backend, limits, swap // self.block, warnings)
+        return Blueprint(plan, self.choice, self.backend, limits, capacity, swap // self.block, warnings)
 
-    def _cache_blocks(self, fits: int, running: int, comfortable: int) -> int:
+    def _reserved_swap(self) -> int:
+        """Swap that the user sized comes out of a limit that they set, where the two share the host's memory."""
+        config = self.config
+        return (config.swap_space or 0) if self.swap_shares_room and config.memory_limit is not None else 0
+
+    def _cache_blocks(self, capacity: Capacity, fits: int, running: int, comfortable: int) -> int:
         config, share = self.config, fits
+        if config.kv_cache_tokens:
+            return capacity.blocks(config.kv_cache_tokens)
         if self.on_host and config.memory_limit is None:
-            share = max(fits // 2, blocks_for(self.choice.context))  # the application needs room too
+            share = max(fits // 2, capacity.blocks(self.choice.context))  # the application needs room too
         elif self.swap_shares_room and config.preemption == "swap" and config.swap_space is None:
-            share = max(fits // 2, blocks_for(comfortable))
-        return min(fits, share, running * blocks_for(self.choice.context))
+            share = max(fits // 2, capacity.blocks(comfortable))
+        return min(fits, share, capacity.most_useful(running))
 
     def _swap_bytes(self, left: int, most_useful: int) -> int:
         config = self.config
-        if not self.may_swap or config.swap_space is not None:
-            return (config.swap_space or 0) * self.may_swap
+        if not self.may_swap:
+            return 0
+        if config.swap_space is not None:
+            return config.swap_space
         if config.swap_dir:
             folder = config.swap_dir.absolute()
             free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free // 2
@@ -157,8 +179,9 @@ class _Planner:
             free = hardware.free_host_memory() // 4 // config.tensor_parallel
         return max(0, min(free, most_useful)) // self.block * self.block
 
-    def _shortfall(self, fixed: int, tokens: int, fits: int) -> _Shortfall:
-        cache, config = blocks_for(tokens) * self.block, self.config
+    def _shortfall(self, capacity: Capacity, fixed: int, tokens: int, fits: int) -> _Shortfall:
+        config = self.config
+        cache = capacity.blocks(tokens) * self.block
         where = (
             f"each of {config.tensor_parallel} devices" if config.tensor_parallel > 1 else self.choice.numerics.device
         )
@@ -168,7 +191,7 @@ class _Planner:
             f"weights, {format_size(fixed - self.weights)} of scratch and swap, and {format_size(cache)} to cache "
             f"{tokens:,} tokens), and {limit} {format_size(self.room)}.",
             fixed + cache,
-            fits * BLOCK_TOKENS,
+            capacity.tokens(fits),
         )
 
 

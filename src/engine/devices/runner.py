@@ -10,8 +10,7 @@ from pathlib import Path
 import torch
 
 from ...kernels.backend import Backend
-from ...kernels.step import Draws, Limits, Sampled, Span
-from ..jobs.sampler import UNUSED_DRAW
+from ...kernels.step import UNUSED_DRAW, Draws, Limits, Sampled, Span
 from ..scheduling.sequence import Work
 from .swap import Swap
 
@@ -37,6 +36,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
+def runs_ahead(device: torch.device, ranks: int) -> bool:
+    """Whether a step is launched before the last one is collected."""
+    return device.type in ("cuda", "xpu") and ranks == 1
+
+
 class Runner:
     """A step is `launch`, `sample` and `collect`. The next may be launched before this one is collected."""
 
@@ -44,7 +48,7 @@ class Runner:
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self.runs_ahead = backend.device.type in ("cuda", "xpu")
+        self.runs_ahead = runs_ahead(backend.device, ranks=1)
 
     def load(self, limits: Limits, swap_dir: Path | None, loaded: Callable[[int], None]) -> None:
         """Call this on the thread that will run the steps: a device and a stream are chosen for each thread."""
@@ -87,7 +91,9 @@ class Runner:
         self.backend.reset()
         draws = Draws()
         draws.rows += UNUSED_DRAW
-        handle = self.launch(Work([Span(0, [0], array("i", [self.backend.limits.blocks - 1]), 1)]))
+        layout, spare = self.backend.layout, array("i", [self.backend.limits.blocks - 1])
+        tables = [spare] * layout.page_tables + [spare * layout.state_blocks] * (layout.tables - layout.page_tables)
+        handle = self.launch(Work([Span(0, [0], tables, 1)]))
         self.sample(handle, draws)
         self.collect(handle)
 

@@ -22,12 +22,13 @@ from torch import Tensor, distributed
 from ...errors import HeadraceError, caused_by, describe
 from ...kernels.backend import Backend
 from ...kernels.step import Limits, Sampled
+from ...kernels.storage import CacheLayout
 from ...models.builder import Shard
 from ...models.files import ModelFiles
 from ...models.source import ModelSource
 from ..scheduling.sequence import Work
 from .backends import Choice
-from .runner import Handle, Runner
+from .runner import Handle, Runner, runs_ahead
 
 _COLLECTIVE_TIMEOUT = timedelta(minutes=5)
 _WORKER = f"import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); from {__name__} import serve; serve()"
@@ -40,6 +41,7 @@ class _Assignment:
     choice: Choice
     shard: Shard
     limits: Limits
+    layout: CacheLayout
     swap_dir: Path | None
     meeting_place: str
 
@@ -95,8 +97,11 @@ class ShardedRunner(Runner):
         self, backend: Backend, files: ModelFiles, choice: Choice, ranks: int, on_death: Callable[[Exception], None]
     ) -> None:
         super().__init__(backend)
-        self.runs_ahead = False
-        self._files, self._choice, self._ranks, self._on_death = files, choice, ranks, on_death
+        self.runs_ahead = runs_ahead(backend.device, ranks)
+        self._files = files
+        self._choice = choice
+        self._ranks = ranks
+        self._on_death = on_death
         self._workers: list[tuple[subprocess.Popen[bytes], threading.Thread]] = []
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._death: Exception | None = None
@@ -120,7 +125,16 @@ class ShardedRunner(Runner):
             _send(process.stdin, sys.path)
             _send(
                 process.stdin,
-                _Assignment(model, self._files.revision, self._choice, shard, limits, swap_dir, self._meeting_place),
+                _Assignment(
+                    model,
+                    self._files.revision,
+                    self._choice,
+                    shard,
+                    limits,
+                    self.backend.layout,
+                    swap_dir,
+                    self._meeting_place,
+                ),
             )
         super().load(limits, swap_dir, loaded)
         while self._answers.qsize() < len(self._workers) and not self._dead.wait(0.02):
@@ -204,6 +218,7 @@ def serve() -> None:
     try:
         torch.set_num_threads(task.choice.numerics.threads)
         runner = Runner(task.choice.make(ModelSource(task.model, task.revision), task.shard))
+        runner.backend.layout = task.layout
         runner.load(task.limits, task.swap_dir, lambda size: None)
         _send(answers, "")
         runner.backend.sum_shards = _Group(task.meeting_place, task.shard, runner.backend.device).sum

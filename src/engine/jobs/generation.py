@@ -1,19 +1,19 @@
-"""One request in the engine: it turns sampled rows into tokens, text and finally a completion."""
+"""A job that generates: it turns sampled rows into tokens, text and finally a completion."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from ...errors import RequestFailed, describe
-from ...kernels.step import NOT_FINITE, NOTHING_ALLOWED, Draws, Sampled
+from ...kernels.step import NOTHING_ALLOWED, Draws, Sampled
 from ...models.tokenizers.tokenizer import Tokenizer
 from ...params import MAX_TOP_LOGPROBS
-from ...results import Completion, FinishReason, Timings, Token, Usage
+from ...results import Completion, FinishReason, Token, Usage
 from ..scheduling.sequence import Sequence, Share
 from ..tickets import Ticket
 from .reply import ReplyParser
-from .sampler import UNUSED_DRAW, Constraint, Sampler, scoring_draw
+from .sampler import Constraint, Sampler
+from .scoring import PromptScores, check_finite, predicted_positions
 from .text import Detokenizer, Markers
 
 
@@ -32,68 +32,66 @@ class Prepared:
     marker_tokens: dict[int, str] = field(default_factory=dict)  # special tokens that `reply` must see
 
 
-class Job(Sequence):
+class Generation:
     def __init__(self, ticket: Ticket, prepared: Prepared, tokenizer: Tokenizer) -> None:
-        params = ticket.params
-        self._score_from = 1 if params.prompt_logprobs else ticket.score_from
-        super().__init__(prepared.prompt, prepared.limit, params.cache_salt, self._score_from)
-        self.ticket, self.params, self._prepared = ticket, params, prepared
+        params = self.params = ticket.params
+        score_from = 1 if params.prompt_logprobs else None
+        self.ticket = ticket
+        self.sequence = Sequence(prepared.prompt, prepared.limit, params.cache_salt, score_from)
         self.sampler = Sampler(params, prepared.prompt, prepared.end_tokens, prepared.constraint)
-        self.started: float | None = None
-        self.first_token: float | None = None
-        self.last_token = 0.0
         self.finish_reason: FinishReason | None = None
+        self._prepared = prepared
         self._stop_reason: str | int | None = None
         self._detokenizer = Detokenizer(tokenizer, prepared.continues_text)
         self._stops = Markers(params.stop) if params.stop else None
         self._wants_logprobs = params.logprobs or params.top_logprobs > 0
         self._output: list[Token] = []
-        self._prompt_logprobs: list[float | None] = [None] * (self._score_from or 0)
+        self._prompt_scores = PromptScores(prepared.prompt, score_from)
+
+    @property
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+    @property
+    def may_draft(self) -> bool:
+        return not self.sampler.depends_on_output
 
     def add_draws(self, draws: Draws, share: Share) -> None:
-        end = share.span.start + len(share.span.tokens)
-        for position in range(end - share.span.logit_rows + 1, end + 1):  # of the token that a row predicts
-            if len(self.tokens) <= position < self.limit:
+        known, limit = len(self.sequence.tokens), self.sequence.limit
+        for position in predicted_positions(share):
+            if known <= position < limit:
                 self.sampler.add_draw(draws, position)
-            elif self._scores(position):
-                draws.rows += scoring_draw(self.tokens[position])
             else:
-                draws.rows += UNUSED_DRAW
-
-    def _scores(self, position: int) -> bool:
-        return self._score_from is not None and len(self._prompt_logprobs) <= position < self.prompt_length
+                draws.rows += self._prompt_scores.draw(position)
 
     def take(self, share: Share, sampled: Sampled) -> list[int]:
-        """Reads its rows of a step, and returns its new tokens. They end at a stop or after a wrong draft."""
-        span, new = share.span, list[int]()
-        first = span.start + len(span.tokens) - span.logit_rows + 1
-        for offset in range(span.logit_rows):
-            row, position = share.row + offset, first + offset
+        """The new tokens end at a stop, or after a wrong draft."""
+        known, limit = len(self.sequence.tokens), self.sequence.limit
+        new: list[int] = []
+        for row, position in enumerate(predicted_positions(share), share.row):
             token = sampled.tokens[row]
-            if token == NOT_FINITE:
-                raise RequestFailed(
-                    f"The model's logits at position {position:,} are NaN or infinite. If it runs in float16, try "
-                    'dtype="bfloat16" or "float32"; otherwise check its weights.'
-                )
-            if position < len(self.tokens):
-                if self._scores(position):
-                    self._prompt_logprobs.append(sampled.logprobs[row])
-                    self.ticket.greedy &= token == self.tokens[position]
+            check_finite(token, position)
+            if position < known:
+                self._prompt_scores.take(position, sampled, row)
                 continue
-            if position >= self.limit:
+            if position >= limit:
                 self._reach_limit()
                 break
             if token == NOTHING_ALLOWED:
                 raise RequestFailed("No token is allowed: the grammar, logit_bias and min_tokens together forbid all.")
             new.append(token)
-            self._emit(token, sampled, row, position + 1 == self.limit)
+            self._emit(token, sampled, row, position + 1 == limit)
             if self.finish_reason or len(new) > len(share.drafts) or token != share.drafts[len(new) - 1]:
                 break
         return new
 
+    def _finish(self, reason: FinishReason, stop_reason: str | int) -> None:
+        self.finish_reason = reason
+        self._stop_reason = stop_reason
+
     def _reach_limit(self) -> None:
-        by_request = self.limit - self.prompt_length == self.params.max_tokens
-        self.finish_reason, self._stop_reason = "length", "max_tokens" if by_request else "max_context"
+        by_request = self.sequence.limit - self.sequence.prompt_length == self.params.max_tokens
+        self._finish("length", "max_tokens" if by_request else "max_context")
 
     def _emit(self, token_id: int, sampled: Sampled, row: int, at_limit: bool) -> None:
         token, prepared = Token(id=token_id), self._prepared
@@ -106,11 +104,11 @@ class Job(Sequence):
 
         text = ""
         if token_id in prepared.end_tokens:
-            self.finish_reason, self._stop_reason = "stop", token_id
+            self._finish("stop", token_id)
         else:
             text = self._detokenizer.push(token_id) + prepared.marker_tokens.get(token_id, "")
             if self.sampler.observe(token_id):
-                self.finish_reason, self._stop_reason = "stop", "grammar"
+                self._finish("stop", "grammar")
             elif at_limit:
                 self._reach_limit()
         if self.finish_reason:
@@ -118,7 +116,7 @@ class Job(Sequence):
         if self._stops and len(self._output) >= self.params.min_tokens:
             text, stop, _ = self._stops.scan(text)
             if stop:
-                self.finish_reason, self._stop_reason = "stop", stop
+                self._finish("stop", stop)
             elif self.finish_reason:
                 text += self._stops.held
 
@@ -129,13 +127,11 @@ class Job(Sequence):
         else:
             token.text = text
         token.finish_reason = self.finish_reason
-
-    def latest(self, count: int) -> list[Token]:
-        return self._output[-count:]
+        if self.ticket.tokens is not None:
+            self.ticket.tokens.append(token)
 
     def complete(self, error: Exception | None = None) -> Completion:
-        """The outcome. After an error, it has what was made before."""
-        output, params, created, now = self._output, self.params, self.ticket.created, time.monotonic()
+        output, params, sequence = self._output, self.params, self.sequence
         completion = self.ticket.outcome(
             text="".join([token.text for token in output]),
             token_ids=[token.id for token in output],
@@ -143,20 +139,16 @@ class Job(Sequence):
             stop_reason=None if error else self._stop_reason,
             prompt_token_ids=self._prepared.prompt,
             usage=Usage(
-                prompt_tokens=self.prompt_length,
+                prompt_tokens=sequence.prompt_length,
                 completion_tokens=len(output),
-                cached_tokens=self.cached or 0,
+                cached_tokens=sequence.cached or 0,
                 truncated_tokens=self._prepared.truncated,
             ),
             logprobs=[token.logprob for token in output] if self._wants_logprobs else None,
             top_logprobs=[token.top_logprobs for token in output] if params.top_logprobs else None,
-            prompt_logprobs=self._prompt_logprobs or None,
-            timings=Timings(
-                queued=(self.started or now) - created,
-                first_token=self.first_token and self.first_token - created,
-                total=now - created,
-            ),
-            preemptions=self.preemptions,
+            prompt_logprobs=self._prompt_scores.logprobs or None,
+            timings=self.ticket.timings(),
+            preemptions=sequence.preemptions,
             error=error,
         )
         if self._prepared.reply:

@@ -3,12 +3,11 @@
 import math
 from typing import Protocol
 
-from ...kernels.step import ADJUSTMENT, DRAW, Draw, Draws
+from ...kernels.step import ADJUSTMENT, DRAW, Draws
 from ...params import SamplingParams
 
 _MASK = 2**64 - 1
 _NEARLY_GREEDY = 1e-30  # the reciprocal of a lower temperature may overflow
-UNUSED_DRAW = DRAW.pack(*Draw())
 
 
 class Constraint(Protocol):
@@ -23,10 +22,6 @@ def _scramble(bits: int) -> int:
     bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 & _MASK
     bits = (bits ^ bits >> 27) * 0x94D049BB133111EB & _MASK
     return bits ^ bits >> 31
-
-
-def scoring_draw(token: int) -> bytes:
-    return DRAW.pack(*Draw(target=token, top_count=0))
 
 
 class Sampler:
@@ -60,7 +55,8 @@ class Sampler:
     def _adjust(self, token: int) -> None:
         params, count = self._params, self._counts.get(token, 0)
         added = max((params.logit_bias or {}).get(token, 0.0), -1e38)
-        added -= params.presence_penalty * (count > 0) + params.frequency_penalty * count
+        if count:
+            added -= params.presence_penalty + params.frequency_penalty * count
         entry = ADJUSTMENT.pack(
             token, count > 0 or token in self._repeated, -math.inf if token in self._banned else added
         )
@@ -68,7 +64,9 @@ class Sampler:
         self._adjustments[at : at + ADJUSTMENT.size] = entry
 
     def add_draw(self, draws: Draws, position: int) -> None:
-        mask, uniform, first = -1, 0.0, len(draws.adjustments) // ADJUSTMENT.size
+        mask = -1
+        uniform = 0.0
+        first = len(draws.adjustments) // ADJUSTMENT.size
         if self._constraint:
             allowed = self._constraint.mask()
             mask = len(draws.masks) // len(allowed)

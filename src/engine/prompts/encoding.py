@@ -75,7 +75,8 @@ class PromptEncoder:
         return ids
 
     def check_fits(self, length: int, params: SamplingParams) -> None:
-        if length > self.max_context - (params.max_tokens != 0):
+        least_output = 0 if params.max_tokens == 0 else 1
+        if length + least_output > self.max_context:
             raise self._too_long(f"{length:,}")
 
     def _too_long(self, length: str) -> ContextTooLong:

@@ -9,8 +9,10 @@ from ...errors import InvalidRequest, ModelError
 from ...models.source import ModelSource
 from ...params import SamplingParams, merge
 from ...validation import given_options
-from ..jobs.generation import Job, Prepared
+from ..jobs.generation import Generation, Prepared
+from ..jobs.protocol import Job
 from ..jobs.reply import CALL_MARKERS, REASONING_MARKERS, ReplyParser
+from ..jobs.scoring import Scoring
 from ..tickets import Ticket
 from .encoding import Encoded, PromptEncoder
 from .output_shapes import shape_of
@@ -53,31 +55,38 @@ class Preparer:
         return self.encoder.encode(prompt, params, tool_schemas(params), datetime.now(), must_fit=False).ids
 
     def prepare(self, ticket: Ticket) -> Job:
-        encoder, given, tools = self.encoder.limited(ticket.max_context), ticket.params, tool_schemas(ticket.params)
+        encoder = self.encoder.limited(ticket.max_context)
+        given = ticket.params
+        tools = tool_schemas(given)
         encoder.check_ids(list(given.logit_bias or ()), "logit_bias")
         encoder.check_ids(list(given.stop_token_ids), "stop_token_ids")
         functions, must_call = tool_choice(given, tools)
         encoded = encoder.encode(ticket.prompt, given, tools, ticket.now or datetime.now(), must_fit=True)
         ids = encoded.ids
         if ticket.continuation is not None:
-            ticket.score_from = len(ids)
-            ids = ids + encoder.continuation(ticket.prompt, encoded, ticket.continuation)
-            encoder.check_fits(len(ids), given)
+            scored = ids + encoder.continuation(ticket.prompt, encoded, ticket.continuation)
+            encoder.check_fits(len(scored), given)
+            return Scoring(ticket, scored, len(ids), encoded.truncated)
         params = ticket.params = self._resolve(given, bulk=ticket.index is not None)
 
         limit = (
             encoder.max_context if params.max_tokens is None else min(encoder.max_context, len(ids) + params.max_tokens)
         )
-        ends = frozenset() if params.ignore_eos else self._chat_ends if encoded.is_chat else self._text_ends
-        prepared = Prepared(ids, limit, ends.union(params.stop_token_ids), encoded.truncated)
+        prepared = Prepared(ids, limit, self._end_tokens(params, encoded.is_chat), encoded.truncated)
         prepared.continues_text = not encoded.is_chat or params.continue_final_message
         grammar, prepared.parse = shape_of(params, functions, must_call)
         if grammar:
-            prepared.constraint, prepared.continues_text = self._grammars.start(grammar), True
+            prepared.constraint = self._grammars.start(grammar)
+            prepared.continues_text = True
             prepared.end_tokens |= self._in_vocabulary(self._grammars.end_token)
         if encoded.is_chat and (functions or not grammar):
             self._parse_reply(prepared, encoded, frozenset(each["name"] for each in functions), params.seed or 0)
-        return Job(ticket, prepared, encoder.tokenizer)
+        return Generation(ticket, prepared, encoder.tokenizer)
+
+    def _end_tokens(self, params: SamplingParams, is_chat: bool) -> frozenset[int]:
+        if params.ignore_eos:
+            return frozenset(params.stop_token_ids)
+        return (self._chat_ends if is_chat else self._text_ends).union(params.stop_token_ids)
 
     def _resolve(self, params: SamplingParams, bulk: bool) -> SamplingParams:
         defaults: dict[str, Any] = {**self._defaults, "seed": secrets.randbits(53)}

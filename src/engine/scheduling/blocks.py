@@ -1,13 +1,11 @@
-"""The block pool: who holds each block of the cache, and which prefix it contains. It does no I/O."""
+"""The block pool: who holds each block of the cache, and which prefix it contains."""
 
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
-
-from ...kernels.step import BLOCK_TOKENS
 
 _BRANCHES_TRIED = 16
 
@@ -17,97 +15,143 @@ def root_key(salt: str | None) -> bytes:
 
 
 def next_key(parent: bytes, tokens: list[int]) -> bytes:
-    """Names a full block together with everything before it."""
+    """Names some tokens together with everything before them."""
     return hashlib.blake2b(parent + array("i", tokens).tobytes(), digest_size=20).digest()
 
 
-class _Content(NamedTuple):
+class Content(NamedTuple):
+    """What an extent holds: `tokens`, after the whole pages that `parent` names. Kinds never match one another."""
+
+    kind: int
     parent: bytes
     tokens: "array[int]"
-    key: bytes | None  # of a full block
+    key: bytes | None  # once it can change no more
+
+
+class Extent:
+    """Blocks that are held, shared and evicted together: one page of a group of layers, or one state."""
+
+    __slots__ = ("blocks", "content", "holders")
+
+    def __init__(self, blocks: "array[int]") -> None:
+        self.blocks = blocks
+        self.holders = 1
+        self.content: Content | None = None
 
 
 class BlockPool:
-    """A block that nobody holds keeps its content until its room is needed.
+    """An extent that nobody holds keeps its content until its room is needed.
 
-    Past `idle_limit` such blocks, they are reused before untouched ones, so that memory follows real demand.
+    Past `idle_limit` blocks of those, they are reused before untouched ones, so that memory follows real demand.
     """
 
     def __init__(self, size: int, idle_limit: int | None = None) -> None:
         self.size = size
         self.used = 0
-        self.holders: list[int] = []  # a count for each block touched so far
         self._idle_limit = size if idle_limit is None else idle_limit
-        self._empty: list[int] = []
-        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._contents: dict[int, _Content] = {}
-        self._by_key: dict[bytes, int] = {}
-        self._branches: dict[tuple[bytes, int], dict[int, None]] = {}  # by parent and first token
+        self._touched = 0
+        self._empty = array("i")
+        self._idle: OrderedDict[Extent, None] = OrderedDict()  # least recently used first
+        self._by_key: dict[tuple[int, bytes], Extent] = {}
+        self._branches: dict[tuple[int, bytes, int], dict[Extent, None]] = {}  # by kind, parent and first token
 
     @property
     def free(self) -> int:
         return self.size - self.used
 
-    def allocate(self) -> int:
-        if self._empty:
-            block = self._empty.pop()
-        elif len(self.holders) < self.size and len(self._idle) <= self._idle_limit:
-            block = len(self.holders)
-            self.holders.append(0)
-        else:
-            block, _ = self._idle.popitem(last=False)
-            self.forget(block)
-        self.hold(block)
-        return block
+    def allocate(self, count: int) -> Extent:
+        while (missing := count - len(self._empty)) > 0:
+            idle = self._touched - self.used - len(self._empty)
+            if self._touched < self.size and idle <= self._idle_limit:
+                fresh = range(self._touched, min(self._touched + missing, self.size))
+                self._empty.extend(fresh)
+                self._touched = fresh.stop
+            else:
+                self.discard(next(iter(self._idle)))
+        extent = Extent(self._empty[-count:])
+        del self._empty[-count:]
+        self.used += count
+        return extent
 
-    def hold(self, block: int) -> None:
-        if not self.holders[block]:
-            self.used += 1
-            self._idle.pop(block, None)
-        self.holders[block] += 1
+    def hold(self, extent: Extent) -> None:
+        if not extent.holders:
+            self.used += len(extent.blocks)
+            del self._idle[extent]
+        extent.holders += 1
 
-    def release(self, blocks: Iterable[int]) -> None:
+    def release(self, extents: Iterable[Extent]) -> None:
         """The first given is the first to be reused."""
-        for block in blocks:
-            self.holders[block] -= 1
-            if not self.holders[block]:
-                self.used -= 1
-                if block in self._contents:
-                    self._idle[block] = None
+        for extent in extents:
+            extent.holders -= 1
+            if not extent.holders:
+                self.used -= len(extent.blocks)
+                if extent.content:
+                    self._idle[extent] = None
                 else:
-                    self._empty.append(block)
+                    self._empty += extent.blocks
 
-    def publish(self, block: int, parent: bytes, tokens: list[int], key: bytes | None) -> None:
-        """Offers a block's first tokens for reuse. Its holder may go on writing after them."""
-        if key not in self._by_key:
-            self.forget(block)
-            self._contents[block] = _Content(parent, array("i", tokens), key)
-            self._branches.setdefault((parent, tokens[0]), {})[block] = None
-            if key:
-                self._by_key[key] = block
+    def refresh(self, extent: Extent) -> None:
+        if extent in self._idle:
+            self._idle.move_to_end(extent)
 
-    def forget(self, block: int) -> None:
-        if content := self._contents.pop(block, None):
-            branch = content.parent, content.tokens[0]
-            del self._branches[branch][block]
-            if not self._branches[branch]:
-                del self._branches[branch]
-            if content.key:
-                del self._by_key[content.key]
+    def discard(self, extent: Extent) -> None:
+        """Empties it, if it is idle."""
+        if extent in self._idle:
+            del self._idle[extent]
+            self.forget(extent)
+            self._empty += extent.blocks
 
-    def find(self, key: bytes) -> int | None:
-        return self._by_key.get(key)
+    def publish(self, extent: Extent, content: Content) -> None:
+        """Offers it for reuse, unless another has the same. Without a key, its holder may write after its tokens."""
+        kind, parent, tokens, key = content
+        if key and (kind, key) in self._by_key:
+            return
+        self.forget(extent)
+        extent.content = content
+        if tokens:
+            self._branches.setdefault((kind, parent, tokens[0]), {})[extent] = None
+        if key:
+            self._by_key[kind, key] = extent
 
-    def find_partial(self, parent: bytes, tokens: list[int]) -> tuple[int, int]:
-        """The block after `parent` that starts with the most of `tokens`, and how many that is."""
-        best = (0, 0)
-        for block in islice(reversed(self._branches.get((parent, tokens[0]), {})), _BRANCHES_TRIED):
-            held = self._contents[block].tokens
-            count = next((i for i, (a, b) in enumerate(zip(held, tokens)) if a != b), min(len(held), len(tokens)))
-            if count > best[1]:
-                best = (block, count)
-        return best
+    def forget(self, extent: Extent) -> None:
+        if not extent.content:
+            return
+        kind, parent, tokens, key = extent.content
+        extent.content = None
+        if tokens:
+            del self._branches[kind, parent, tokens[0]][extent]
+            if not self._branches[kind, parent, tokens[0]]:
+                del self._branches[kind, parent, tokens[0]]
+        if key:
+            del self._by_key[kind, key]
+
+    def find(self, kind: int, key: bytes) -> Extent | None:
+        return self._by_key.get((kind, key))
+
+    def branches(self, kind: int, parent: bytes, tokens: list[int]) -> Iterator[tuple[Extent, int]]:
+        """The latest extents after `parent` that begin as `tokens` do, and how many tokens of each agree."""
+        for extent in islice(reversed(self._branches.get((kind, parent, tokens[0]), {})), _BRANCHES_TRIED):
+            assert extent.content
+            held = extent.content.tokens
+            differences = (index for index, (own, other) in enumerate(zip(held, tokens)) if own != other)
+            yield extent, next(differences, min(len(held), len(tokens)))
 
 
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)
+class SwapSlots:
+    """A slot has room for one block."""
+
+    def __init__(self, size: int) -> None:
+        self.free = size
+        self._touched = 0
+        self._returned: list[int] = []
+
+    def take(self) -> int:
+        self.free -= 1
+        if self._returned:
+            return self._returned.pop()
+        self._touched += 1
+        return self._touched - 1
+
+    def give_back(self, slots: list[int]) -> None:
+        self.free += len(slots)
+        self._returned += slots

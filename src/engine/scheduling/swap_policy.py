@@ -3,9 +3,7 @@
 import logging
 
 from ...errors import describe
-from ...kernels.step import BLOCK_TOKENS
-from ..devices.runner import Handle
-from .sequence import Plan
+from .sequence import Schedule
 
 logger = logging.getLogger("headrace")
 _RETRY_STEPS = 1000  # after a failure, or after a measurement that may since have changed
@@ -22,14 +20,16 @@ class SwapPolicy:
     def prefers_swap(self, step: int) -> bool:
         return step >= self._resume_at
 
-    def observe(self, plan: Plan, handle: Handle, step_seconds: float, step: int) -> None:
-        if plan.tokens:
-            self._compute_seconds = min(self._compute_seconds, step_seconds / plan.tokens)
-        if handle.swap_error:
-            level = logging.INFO if self._warned else logging.WARNING
-            logger.log(level, "Swapping failed (%s). Recomputing instead.", describe(handle.swap_error))
-            self._warned, self._resume_at = True, step + _RETRY_STEPS
-        elif self._by_cost and (blocks := len(plan.work.swap_outs) + len(plan.work.swap_ins)):
-            self._swap_seconds += (2 * handle.swap_seconds / (blocks * BLOCK_TOKENS) - self._swap_seconds) / 4
+    def observe(self, schedule: Schedule, step_seconds: float, swap_seconds: float, step: int) -> None:
+        if schedule.tokens:
+            self._compute_seconds = min(self._compute_seconds, step_seconds / schedule.tokens)
+        if self._by_cost and schedule.swapped_tokens:
+            self._swap_seconds += (2 * swap_seconds / schedule.swapped_tokens - self._swap_seconds) / 4
             if self._swap_seconds > self._compute_seconds:
                 self._resume_at = step + _RETRY_STEPS
+
+    def observe_failure(self, error: Exception, step: int) -> None:
+        level = logging.INFO if self._warned else logging.WARNING
+        logger.log(level, "Swapping failed (%s). Recomputing instead.", describe(error))
+        self._warned = True
+        self._resume_at = step + _RETRY_STEPS

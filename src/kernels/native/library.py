@@ -21,6 +21,7 @@ def load(variant: str) -> ctypes.CDLL | None:
     integer: Any = ctypes.c_int64
     for function, result, arguments in (
         (library.headrace_replay, None, [address, address, integer]),
+        (library.headrace_structs, ctypes.c_char_p, []),
         (library.headrace_pack, None, [address]),
         (library.headrace_open_team, address, [integer]),
         (library.headrace_close_team, None, [address]),

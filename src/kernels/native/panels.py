@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...sizes import ceil_div, round_up
-from ..weights import Matrix, pad_columns
+from ..weights import Matrix, Rows, pad_columns
 from .records import Record
 
 PANEL, CHUNK = 64, 256
@@ -32,13 +32,19 @@ class Panels:
     def pack(self, library: ctypes.CDLL, memory: Tensor, bias: Tensor | None) -> Record:
         matrix = self.matrix
         order = None if matrix.order is None else matrix.order.to(torch.int32).contiguous()
-        shape = (self.panel_bytes, self.bits, matrix.outputs, matrix.columns, self.depth, self.group)
-        packed = Record(memory, *shape, matrix.gated, self.dtype == torch.float32, order, bias)
+        packed = Record(
+            library, "Matrix", data=memory, panel_bytes=self.panel_bytes, bits=self.bits, outputs=matrix.outputs,
+            columns=matrix.columns, depth=self.depth, group=self.group, gated=matrix.gated,
+            float_inputs=self.dtype == torch.float32, order=order, bias=bias,
+        )  # fmt: skip
         for start, stop in matrix.chunks(matrix.rows):
-            values, *headers = matrix.read(start, stop)
+            read = matrix.read(start, stop)
             if not matrix.bits:
-                values = pad_columns(values.float(), self.depth)
-            parts = [None if part is None else part.contiguous() for part in (values, *headers)]
-            rows = Record(packed, start, stop - start, *parts)
+                read = Rows(pad_columns(read.values.float(), self.depth))
+            values, scales, zeros = (None if part is None else part.contiguous() for part in read)
+            rows = Record(
+                library, "Pack", matrix=packed, first_row=start, rows=stop - start, values=values, scales=scales,
+                zeros=zeros,
+            )  # fmt: skip
             library.headrace_pack(rows.address)
         return packed

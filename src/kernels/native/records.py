@@ -1,29 +1,53 @@
-"""Arguments for the C++ kernels, as structs of 8-byte fields."""
+"""Arguments for the C++ kernels. The library says where each field of a struct lies, and they are filled by name."""
 
+import ctypes
+import functools
 import struct
 from array import array
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
 
-Field: TypeAlias = "int | float | Tensor | Record | array[int] | array[float] | None"
+Value: TypeAlias = "int | float | Tensor | Record | array[int] | array[float] | None"
+
+
+class Field(NamedTuple):
+    offset: int
+    code: str  # for the struct module
+
+
+@functools.cache
+def structs(library: ctypes.CDLL) -> dict[str, dict[str, Field]]:
+    described = {}
+    for line in library.headrace_structs().decode().splitlines():
+        name, size, *words = line.split()
+        parts = (word.split(":") for word in words)
+        described[name] = fields = {field: Field(int(offset), code) for field, offset, code in parts}
+        assert sum(struct.calcsize(field.code) for field in fields.values()) == int(size), (
+            f"fields.h lacks part of {name}"
+        )
+    return described
 
 
 class Record:
-    """Integers and floats are stored as they are. All else is stored by address, and kept alive."""
+    """One struct. Numbers are stored as they are. All else is stored by address, and kept alive."""
 
-    def __init__(self, *fields: Field) -> None:
-        self._fields = fields
-        packed = (struct.pack("d", f) if isinstance(f, float) else struct.pack("Q", _word(f)) for f in fields)
-        self._memory = array("Q", b"".join(packed))
+    def __init__(self, library: ctypes.CDLL, kind: str, /, **values: Value) -> None:
+        fields = structs(library)[kind]
+        assert values.keys() == fields.keys(), f"{kind} and its values differ in {values.keys() ^ fields.keys()}"
+        self.kind = kind
+        self._values = values
+        self._memory = array("Q", bytes(8 * len(fields)))
+        for name, value in values.items():
+            struct.pack_into(fields[name].code, self._memory, fields[name].offset, _number(value))
         self.address = self._memory.buffer_info()[0]
 
 
-def _word(field: Field) -> int:
-    if isinstance(field, Record):
-        return field.address
-    if isinstance(field, array):
-        return field.buffer_info()[0]
-    if isinstance(field, Tensor):
-        return field.data_ptr()
-    return int(field or 0)
+def _number(value: Value) -> int | float:
+    if isinstance(value, Record):
+        return value.address
+    if isinstance(value, array):
+        return value.buffer_info()[0]
+    if isinstance(value, Tensor):
+        return value.data_ptr()
+    return 0 if value is None else value

@@ -1,6 +1,8 @@
 """Every operation in plain torch. It agrees with the other back ends within rounding."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,11 +11,12 @@ from torch.nn import functional
 from ...sizes import MiB
 from .. import ops
 from ..rowmajor import RowMajorBackend, Stack
-from ..step import BLOCK_TOKENS, Draws, Limits, Sampled, Span
+from ..step import Draws, Limits, Sampled, Span
+from ..storage import Pages, State
 from ..weights import Matrix, pad_columns
+from .attention import KEYS_AT_ONCE, PagedLayer
+from .recurrent import convolve, delta_rule
 from .sampling import sample
-
-_KEYS_AT_ONCE = 1024  # bounds attention's memory, however long the context
 
 
 class ReferenceBackend(RowMajorBackend):
@@ -21,9 +24,10 @@ class ReferenceBackend(RowMajorBackend):
 
     def scratch_bytes(self, limits: Limits) -> int:
         heads = max((op.heads for op in self.recording.ops if isinstance(op, ops.Attention)), default=64)
-        scores = 16 * heads * limits.tokens * min(limits.context, _KEYS_AT_ONCE)
+        scores = 16 * heads * limits.tokens * min(limits.context, KEYS_AT_ONCE)
+        state = max((each.floats for each in self.storage if isinstance(each, State)), default=0)
         # Torch makes a temporary for nearly every result.
-        return 4 * super().scratch_bytes(limits) + scores + 32 * MiB
+        return 4 * super().scratch_bytes(limits) + scores + 64 * state + 32 * MiB
 
     def load(self, limits: Limits, loaded: Callable[[int], None]) -> None:
         super().load(limits, loaded)
@@ -44,18 +48,19 @@ class ReferenceBackend(RowMajorBackend):
         return lambda: result
 
     def begin(self, spans: list[Span]) -> None:
-        """Works out each token's id, position and cache slot."""
-        tokens, positions, blocks, logit_rows = [], [], [], []
+        """Works out each token's id and position."""
+        tokens, positions, logit_rows = [], [], []
         for span in spans:
-            for position, token in enumerate(span.tokens, span.start):
-                tokens.append(token if token >= 0 else max(self._last_sampled[-1 - token], 0))
-                positions.append(position)
-                blocks.append(span.blocks[position // BLOCK_TOKENS])
+            tokens += [token if token >= 0 else max(self._last_sampled[-1 - token], 0) for token in span.tokens]
+            positions += list(range(span.start, span.end))
             logit_rows += list(range(len(tokens) - span.logit_rows, len(tokens)))
         self.spans = spans
-        self.tokens, self.positions, self._blocks, self.logit_rows = (
-            torch.tensor(values, device=self.device) for values in (tokens, positions, blocks, logit_rows)
+        self.tokens, self.positions, self.logit_rows = (
+            torch.tensor(values, device=self.device) for values in (tokens, positions, logit_rows)
         )
+
+    def paged(self, pages: Pages) -> PagedLayer:
+        return PagedLayer(pages, self.views[pages], self.places[pages].table, self.spans)
 
     def _rows(self, buffer: ops.Buffer) -> Tensor:
         return self.buffers[buffer][: len(self.logit_rows if buffer.per_logit_row else self.tokens)]
@@ -75,13 +80,24 @@ class ReferenceBackend(RowMajorBackend):
             case ops.Angles():
                 angles = self.positions[:, None].float() * self.vectors[op.frequencies]
                 self._rows(op.out).copy_(torch.cat([angles.cos(), angles.sin()], dim=1) * op.scale)
+            case ops.Gate():
+                self._gate(op)
             case ops.WriteCache():
                 self._write_cache(op)
             case ops.Attention():
-                queries = self._rows(op.qkv)[:, : op.out.width].unflatten(1, (op.heads, -1))
+                queries = self._rows(op.qkv)[:, : op.heads * op.pages.key_size].unflatten(1, (op.heads, -1))
                 slopes = self.vectors[op.slopes] if op.slopes else None
-                attended = self.attend(queries, op.layer, op.scale, op.window, op.cap, slopes)
+                attended = self.paged(op.pages).attend(queries, op.scale, op.pages.window, op.cap, slopes)
                 self._rows(op.out).copy_(attended.flatten(1))
+            case ops.Convolve():
+                weight = self.vectors[op.weight].view(op.taps, -1)
+                sums = self._scan(op.state, partial(convolve, weight), self._rows(op.x).float())
+                self._rows(op.out).copy_(_activate(sums, False, op.activation, 0))
+            case ops.DeltaRule():
+                rule = partial(delta_rule, op.key_heads, self.vectors[op.rates], self.vectors[op.biases])
+                self._rows(op.out).copy_(self._scan(op.state, rule, self._rows(op.qkv), self._rows(op.gates)))
+            case ops.Route():
+                self._route(op)
             case ops.Experts():
                 self._experts(op)
             case ops.SumShards():
@@ -109,76 +125,63 @@ class ReferenceBackend(RowMajorBackend):
         product = torch.cat(parts, dim=1).float()
         return product + self.vectors[matrix.bias] if matrix.bias else product
 
+    def _gate(self, op: ops.Gate) -> None:
+        x = self._rows(op.x).float()
+        if op.norm:
+            x = _root_mean_square_norm(x.unflatten(1, (-1, op.norm.size)), self.vectors[op.norm], op.eps).flatten(1)
+        x = x * _activate(self._rows(op.gate).float(), False, op.activation, 0)
+        self._rows(op.out).copy_(self._rows(op.out) + x if op.add else x)
+
     def _write_cache(self, op: ops.WriteCache) -> None:
-        shape = self.recording.cache
-        qkv = self._rows(op.qkv).unflatten(1, (-1, shape.head_size))
-        queries, keys, values = qkv.float().split_with_sizes([op.heads, shape.kv_heads, shape.kv_heads], dim=1)
+        pages, qkv = op.pages, self._rows(op.qkv)
+        query_width = op.heads * pages.key_size
+        widths = [query_width, pages.kv_heads * pages.key_size, pages.kv_heads * pages.value_size]
+        queries, keys, values = (
+            part.unflatten(1, (heads, -1))
+            for part, heads in zip(qkv.float().split_with_sizes(widths, 1), (op.heads, pages.kv_heads, pages.kv_heads))
+        )
         if op.query_norm and op.key_norm:
             queries = _root_mean_square_norm(queries, self.vectors[op.query_norm], op.eps)
             keys = _root_mean_square_norm(keys, self.vectors[op.key_norm], op.eps)
         if op.angles:
             queries, keys = (_rotate(x, self._rows(op.angles)) for x in (queries, keys))
-        qkv[:, : op.heads] = queries
-        self.store(op.layer, keys, values)
+        qkv[:, :query_width] = queries.flatten(1).clone()
+        self.paged(pages).store(keys, values)
 
-    def store(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        """Writes the step's [tokens, kv_heads, head_size] keys and values."""
-        entries, slots = torch.stack([keys, values], dim=1).float(), self.positions % BLOCK_TOKENS
-        if self.entry_scales is not None:
-            scales = entries.abs().amax(-1) / 127
-            self.entry_scales[:, layer][self._blocks, :, :, slots] = scales
-            entries = (entries / scales.clamp_min(1e-30)[..., None]).round()
-        self.entries[:, layer][self._blocks, :, :, slots] = entries.to(self.entries.dtype)
+    def _scan(self, state: State, advance: Callable[..., tuple[Tensor, Tensor]], *inputs: Tensor) -> Tensor:
+        """`advance(state, *rows)` gives the outputs of some tokens, and the state after them."""
+        table, offset = self.places[state]
+        floats = self.cache.view(torch.float32)
+        indices = torch.arange(offset, offset + math.prod(state.shape), device=self.device).view(state.shape)
+        entries, within = indices // self.layout.block_floats, indices % self.layout.block_floats
+        outputs, row = [], 0
+        for span in self.spans:
+            read, write = (torch.tensor(span.tables[at], device=self.device)[entries] for at in (table, table + 1))
+            before = floats[read, within] if span.start else floats.new_zeros(state.shape)
+            guessed, end = row + span.state_end - span.start, row + len(span.tokens)
+            known_outputs, after = advance(before, *(each[row:guessed] for each in inputs))
+            floats[write, within] = after
+            outputs.append(known_outputs)
+            if span.drafts:
+                outputs.append(advance(after, *(each[guessed:end] for each in inputs))[0])
+            row = end
+        return torch.cat(outputs)
 
-    def attend(
-        self, queries: Tensor, layer: int, scale: float, window: int, cap: float, slopes: Tensor | None
-    ) -> Tensor:
-        """[tokens, heads, head_size] in and out."""
-        results = []
-        for span, rows in zip(self.spans, queries.split_with_sizes([len(s.tokens) for s in self.spans])):
-            end = span.start + len(rows)
-            grouped = rows.float().unflatten(1, (self.recording.cache.kv_heads, -1))
-            peak = torch.full_like(grouped[..., :1], -1e30)
-            total, result = torch.zeros_like(peak), torch.zeros_like(grouped)
-            for first in range(0, end, _KEYS_AT_ONCE):
-                last = min(first + _KEYS_AT_ONCE, end)
-                keys, values = self._read_cache(layer, span, first, last)
-                scores = torch.einsum("thgd,hkd->thgk", grouped, keys) * scale
-                distance = torch.arange(span.start, end)[:, None] - torch.arange(first, last)
-                distance = distance[:, None, None].to(self.device)
-                if cap:
-                    scores = cap * (scores / cap).tanh()
-                if slopes is not None:
-                    scores = scores - slopes.view(len(keys), -1, 1) * distance
-                scores = scores.masked_fill((distance < 0) | (distance >= (window or end)), -torch.inf)
-                new_peak = torch.maximum(peak, scores.amax(-1, keepdim=True))
-                weights, decay, peak = (scores - new_peak).exp(), (peak - new_peak).exp(), new_peak
-                total = total * decay + weights.sum(-1, keepdim=True)
-                result = result * decay + torch.einsum("thgk,hkd->thgd", weights, values)
-            results.append((result / total).flatten(1, 2))
-        return torch.cat(results)
-
-    def _read_cache(self, layer: int, span: Span, first: int, last: int) -> tuple[Tensor, Tensor]:
-        blocks = span.blocks[first // BLOCK_TOKENS : (last - 1) // BLOCK_TOKENS + 1].tolist()
-        entries = self.entries[blocks, layer].float()
-        if self.entry_scales is not None:
-            entries = entries * self.entry_scales[blocks, layer][..., None]
-        keys, values = entries.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, : last - first]
-        return keys, values
+    def _route(self, op: ops.Route) -> None:
+        ranked = self._rows(op.scores).softmax(-1).sort(dim=-1, descending=True, stable=True)
+        shares = ranked.values[:, : op.chosen.width]
+        self._rows(op.chosen).copy_(ranked.indices[:, : op.chosen.width])
+        self._rows(op.shares).copy_(shares / shares.sum(-1, keepdim=True) if op.normalize else shares)
 
     def _experts(self, op: ops.Experts) -> None:
-        x = self._rows(op.x)
-        ranked = self._rows(op.router).softmax(-1).sort(dim=-1, descending=True, stable=True)
-        weights, chosen = ranked.values[:, : op.top_k], ranked.indices[:, : op.top_k]
-        if op.normalize:
-            weights = weights / weights.sum(-1, keepdim=True)
+        x, chosen, shares = (self._rows(buffer) for buffer in (op.x, op.chosen, op.shares))
         result = torch.zeros_like(x, dtype=torch.float32)
         for expert in sorted(set(chosen.flatten().tolist())):
             rows, choice = (chosen == expert).nonzero(as_tuple=True)
             hidden = self._multiply(x[rows], self.stacks[op.up[0]], expert, op.up[expert])
             hidden = _activate(hidden, True, op.activation, 0)
             down = self._multiply(hidden, self.stacks[op.down[0]], expert, op.down[expert])
-            result[rows] += down * weights[rows, choice, None]
+            result[rows] += down * shares[rows, choice, None]
         self._rows(op.out).copy_(result)
 
 
@@ -202,6 +205,8 @@ def _activate(y: Tensor, gated: bool, activation: ops.Activation, cap: float) ->
             return functional.silu(y)
         case "gelu_tanh":
             return functional.gelu(y, approximate="tanh")
+        case "sigmoid":
+            return y.sigmoid()
         case "soft_cap":
             return cap * (y / cap).tanh()
     return y

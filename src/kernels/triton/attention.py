@@ -5,47 +5,66 @@ cut at multiples of SPLIT. Each split is summed from nothing, and the splits are
 done by one program, or by one for each split and then `merge_splits`, and the bits are the same.
 """
 
-from array import array
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from ...sizes import ceil_div
 from ..step import Span
+from .fields import offsets_of
 from .matmul import dot, soft_cap
 from .rowwise import BLOCK
 
 SPLIT_TOKENS = 256
 SPLIT = tl.constexpr(SPLIT_TOKENS)
 MAX_SLOTS = 512  # partial results in one step
-ITEM_WORDS, MERGE_WORDS = 8, 4
 _NO_PEAK = tl.constexpr(-1e30)
 
 
-def list_work(spans: list[Span], tile_tokens: int, slot_tokens: int, split: bool) -> tuple["array[int]", "array[int]"]:
-    """Items: first row, tokens, first position, table, the range of the context, and a slot or -1.
+class Item(NamedTuple):
+    """A tile's tokens, and the range of the context that one program sums for them."""
 
-    Merges: first row, tokens, first slot and slots. Only spans of up to `slot_tokens` are split.
-    """
-    items: list[int] = []
-    merges: list[int] = []
-    row = table = slots = 0
-    for span in spans:
+    first_row: int
+    tokens: int
+    first_position: int
+    span: int
+    begin: int
+    end: int
+    slot: int  # for its partial result, or -1 if it is whole
+    padding: int = 0
+
+
+class Merge(NamedTuple):
+    first_row: int
+    tokens: int
+    first_slot: int
+    slots: int
+
+
+_ITEM, _MERGE = offsets_of(Item), offsets_of(Merge)
+
+
+def list_work(spans: list[Span], tile_tokens: int, slot_tokens: int, split: bool) -> tuple[list[Item], list[Merge]]:
+    """Only spans of up to `slot_tokens` are split."""
+    items: list[Item] = []
+    merges: list[Merge] = []
+    row = slots = 0
+    for index, span in enumerate(spans):
         count = len(span.tokens)
         end = span.start + count
         parts = ceil_div(end, SPLIT_TOKENS)
         if split and count <= slot_tokens and 1 < parts <= MAX_SLOTS - slots:
-            merges += (row, count, slots, parts)
+            merges.append(Merge(row, count, slots, parts))
             for begin in range(0, end, SPLIT_TOKENS):
-                items += (row, count, span.start, table, begin, min(begin + SPLIT_TOKENS, end), slots, 0)
+                items.append(Item(row, count, span.start, index, begin, min(begin + SPLIT_TOKENS, end), slots))
                 slots += 1
         else:
             for first in reversed(range(0, count, tile_tokens)):  # the longest start first
-                tokens = min(tile_tokens, count - first)
-                items += (row + first, tokens, span.start + first, table, 0, span.start + first + tokens, -1, 0)
+                tokens, position = min(tile_tokens, count - first), span.start + first
+                items.append(Item(row + first, tokens, position, index, 0, position + tokens, -1))
         row += count
-        table += len(span.blocks)
-    return array("i", items), array("i", merges)
+    return items, merges
 
 
 @triton.jit
@@ -79,24 +98,26 @@ def read_cache(
 
 @triton.jit
 def attention(
-    out: tl.tensor, qkv: tl.tensor, entries: tl.tensor, entry_scales: tl.tensor, slopes: tl.tensor, tables: tl.tensor,
-    counts: tl.tensor, items: tl.tensor, partials: tl.tensor, sums: tl.tensor, scale: float, cap: float,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WINDOW: tl.constexpr, CAPPED: tl.constexpr,
-    BLOCK_STRIDE: tl.constexpr, SLOT_ROWS: tl.constexpr, TILE_M: tl.constexpr, TILE_N: tl.constexpr,
-    TILE_D: tl.constexpr,
+    out: tl.tensor, qkv: tl.tensor, cached_keys: tl.tensor, cached_values: tl.tensor, key_scales: tl.tensor,
+    value_scales: tl.tensor, slopes: tl.tensor, table_starts: tl.tensor, tables: tl.tensor, counts: tl.tensor,
+    items: tl.tensor, partials: tl.tensor, sums: tl.tensor, scale: float, cap: float,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
+    QKV_WIDTH: tl.constexpr, WINDOW: tl.constexpr, CAPPED: tl.constexpr, BLOCK_STRIDE: tl.constexpr,
+    SLOT_ROWS: tl.constexpr, TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_D: tl.constexpr,
 ) -> None:  # fmt: skip
     """The grid is (any number, KV_HEADS). partials is [slots, KV_HEADS, SLOT_ROWS, TILE_D], and sums [..., 2]."""
     kv_head, queries, elements = tl.program_id(1), tl.arange(0, TILE_M), tl.arange(0, TILE_D)[None, :]
     heads = kv_head * GROUP + queries % GROUP
     for index in range(tl.program_id(0), tl.load(counts), tl.num_programs(0)):
-        item = items + 8 * index
-        first_position, table = tl.load(item + 2), tables + tl.load(item + 3)
-        begin, end, slot = tl.load(item + 4), tl.load(item + 5), tl.load(item + 6)
-        rows, live = (tl.load(item) + queries // GROUP).to(tl.int64), queries // GROUP < tl.load(item + 1)
-        positions, inside = first_position + queries // GROUP, live[:, None] & (elements < SIZE)
-        query = tl.load(
-            qkv + ((rows * (GROUP + 2) * KV_HEADS + heads) * SIZE)[:, None] + elements, mask=inside, other=0
-        )
+        item = items + _ITEM.WORDS * index
+        first_position, slot = tl.load(item + _ITEM.first_position), tl.load(item + _ITEM.slot)
+        table = tables + tl.load(table_starts + tl.load(item + _ITEM.span))
+        begin, end = tl.load(item + _ITEM.begin), tl.load(item + _ITEM.end)
+        rows = (tl.load(item + _ITEM.first_row) + queries // GROUP).to(tl.int64)
+        live = queries // GROUP < tl.load(item + _ITEM.tokens)
+        positions = first_position + queries // GROUP
+        at = qkv + (rows * QKV_WIDTH + heads * KEY_SIZE)[:, None] + elements
+        query = tl.load(at, mask=live[:, None] & (elements < KEY_SIZE), other=0)
         if WINDOW > 0:
             begin = tl.maximum(begin, tl.maximum(first_position - WINDOW + 1, 0) // TILE_N * TILE_N)
 
@@ -109,7 +130,7 @@ def attention(
                 seen = first + tl.arange(0, TILE_N)
                 blocks = tl.load(table + seen // BLOCK, mask=seen < end, other=0).to(tl.int64)
                 slots = kv_head * BLOCK + seen % BLOCK
-                keys = read_cache(entries, entry_scales, blocks, slots, seen < end, SIZE, BLOCK_STRIDE, TILE_D)
+                keys = read_cache(cached_keys, key_scales, blocks, slots, seen < end, KEY_SIZE, BLOCK_STRIDE, TILE_D)
                 scores = dot(query, tl.trans(keys.to(query.dtype)), tl.zeros((TILE_M, TILE_N), tl.float32)) * scale
                 distance = positions[:, None] - seen[None, :]
                 if CAPPED:
@@ -121,14 +142,16 @@ def attention(
                 highest = tl.maximum(own_peak, tl.max(scores, 1))
                 weights, decay = tl.exp(scores - highest[:, None]), tl.exp(own_peak - highest)
                 own_peak, own_total = highest, own_total * decay + tl.sum(weights, 1)
-                slots += KV_HEADS * BLOCK
-                values = read_cache(entries, entry_scales, blocks, slots, seen < end, SIZE, BLOCK_STRIDE, TILE_D)
+                values = read_cache(
+                    cached_values, value_scales, blocks, slots, seen < end, VALUE_SIZE, BLOCK_STRIDE, TILE_D
+                )
                 own_result = dot(weights.to(query.dtype), values.to(query.dtype), own_result * decay[:, None])
             peak, total, result = merge(peak, total, result, own_peak, own_total, own_result)
 
         if slot < 0:
-            at = out + ((rows * GROUP * KV_HEADS + heads) * SIZE)[:, None] + elements
-            tl.store(at, (result / tl.where(live, total, 1)[:, None]).to(out.dtype.element_ty), mask=inside)
+            to = out + ((rows * GROUP * KV_HEADS + heads) * VALUE_SIZE)[:, None] + elements
+            result /= tl.where(live, total, 1)[:, None]
+            tl.store(to, result.to(out.dtype.element_ty), mask=live[:, None] & (elements < VALUE_SIZE))
         else:
             places = (slot * KV_HEADS + kv_head) * SLOT_ROWS + queries
             tl.store(partials + places[:, None] * TILE_D + elements, result, mask=live[:, None])
@@ -143,11 +166,13 @@ def merge_splits(
 ) -> None:  # fmt: skip
     kv_head, queries, elements = tl.program_id(1), tl.arange(0, SLOT_ROWS), tl.arange(0, TILE_D)[None, :]
     for index in range(tl.program_id(0), tl.load(counts), tl.num_programs(0)):
-        entry = merges + 4 * index
-        rows, live = (tl.load(entry) + queries // GROUP).to(tl.int64), queries // GROUP < tl.load(entry + 1)
+        entry = merges + _MERGE.WORDS * index
+        rows = (tl.load(entry + _MERGE.first_row) + queries // GROUP).to(tl.int64)
+        live = queries // GROUP < tl.load(entry + _MERGE.tokens)
+        first_slot = tl.load(entry + _MERGE.first_slot)
         peak, total = tl.full((SLOT_ROWS,), _NO_PEAK, tl.float32), tl.zeros((SLOT_ROWS,), tl.float32)
         result = tl.zeros((SLOT_ROWS, TILE_D), tl.float32)
-        for slot in range(tl.load(entry + 2), tl.load(entry + 2) + tl.load(entry + 3)):
+        for slot in range(first_slot, first_slot + tl.load(entry + _MERGE.slots)):
             places = (slot * KV_HEADS + kv_head) * SLOT_ROWS + queries
             own_peak = tl.load(sums + 2 * places, mask=live, other=0)
             own_total = tl.load(sums + 2 * places + 1, mask=live, other=1)

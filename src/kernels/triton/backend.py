@@ -18,15 +18,16 @@ from ...params import MAX_TOP_LOGPROBS
 from ...sizes import KiB
 from ..rowmajor import RowMajorBackend
 from ..step import Draws, Limits, Sampled, Span
-from .attention import ITEM_WORDS, MERGE_WORDS, list_work
-from .launches import Call, Launcher, Shapes
+from .launches import Call, Launcher
 from .matmul import INTERPRETED
+from .sampling import Header
 from .staging import Staging
 from .tiles import Target
+from .workspace import Workspace
 
 logger = logging.getLogger("headrace")
 _GRAPH_BYTES_AN_OP = 8 * KiB
-_ENOUGH_PROGRAMS = 512  # to fill a device without splitting contexts
+_UPLOAD_WORDS = 8192  # for draws and copies, to begin with
 _interpreter_lock = threading.Lock()  # it keeps its state in globals
 
 
@@ -59,20 +60,23 @@ class TritonBackend(RowMajorBackend):
     name = "triton"
 
     def scratch_bytes(self, limits: Limits) -> int:
-        return super().scratch_bytes(limits) + Shapes(self, limits).bytes()
+        return super().scratch_bytes(limits) + Workspace(self, limits).bytes()
 
     def graph_bytes(self, limits: Limits) -> int:
-        return (self.device.type == "cuda") * len(buckets(limits.tokens)) * len(self.recording.ops) * _GRAPH_BYTES_AN_OP
+        if self.device.type != "cuda":
+            return 0
+        return len(buckets(limits.tokens)) * len(self.recording.ops) * _GRAPH_BYTES_AN_OP
 
     def load(self, limits: Limits, loaded: Callable[[int], None]) -> None:
         super().load(limits, loaded)
         self.launcher = launcher = Launcher(self, Target.of(self.device))
         self._buckets, self._segments = buckets(limits.tokens), self.recording.segments()
         self._replays: dict[int, list[Call]] = {}
+        workspace = launcher.workspace
+        self._fills = {"step": workspace.step.fill} | {each.name: each.fill for each in workspace.work_lists.values()}
         # Two of each, since one step is written while the one before may still be read.
-        self._steps, self._works, self._others = (
-            self._stagings(launcher.own[name].numel()) for name in ("step", "work", "work")
-        )
+        self._inputs = {name: self._stagings(launcher.own[name].numel()) for name in self._fills}
+        self._others = self._stagings(_UPLOAD_WORDS)
         self._results = Staging(self.device, launcher.own["sampled"].numel())
         self._uploaded = torch.empty(0, dtype=torch.int32, device=self.device)
         if not INTERPRETED:
@@ -119,15 +123,10 @@ class TritonBackend(RowMajorBackend):
         _run([self.launcher.copy_blocks(self._upload(array("i", itertools.chain(*pairs))), len(pairs))])
 
     def forward(self, spans: list[Span]) -> None:
-        own, shapes, step, work = self.launcher.own, self.launcher.shapes, next(self._steps), next(self._works)
-        view = step.view()
-        step.upload(own["step"], shapes.layout.fill(view, spans))
-        tokens, split = view[0], len(spans) * self.recording.cache.kv_heads < _ENOUGH_PROGRAMS
-        items, merges = list_work(spans, shapes.tile_tokens, shapes.slot_rows // shapes.group, split)
-        view = work.view()
-        view[0], view[1] = len(items) // ITEM_WORDS, len(merges) // MERGE_WORDS
-        view[4 : 4 + len(merges)], view[shapes.items_start : shapes.items_start + len(items)] = merges, items
-        work.upload(own["work"], shapes.items_start + len(items))
+        for name, fill in self._fills.items():
+            staging = next(self._inputs[name])
+            staging.upload(self.launcher.own[name], fill(staging.view(), spans))
+        tokens = sum(len(span.tokens) for span in spans)
         bucket = self._buckets[bisect.bisect_left(self._buckets, tokens)]
         for replay, (_, summed) in zip(self._replay(bucket), self._segments):
             replay()
@@ -135,16 +134,16 @@ class TritonBackend(RowMajorBackend):
                 self.sum_shards(self.buffers[summed][:tokens])
 
     def sample(self, draws: Draws) -> Callable[[], Sampled]:
-        adjustments_at = 2 + len(draws.rows) // 4
-        header = array("i", [adjustments_at, adjustments_at + len(draws.adjustments) // 4])
+        adjustments_at = len(Header._fields) + len(draws.rows) // 4
+        header = array("i", Header(adjustments_at, masks=adjustments_at + len(draws.adjustments) // 4))
         _run([self.launcher.sample(self._upload(header, draws.rows, draws.adjustments, draws.masks), len(draws))])
         self._results.download(self.launcher.own["sampled"])
         return partial(self._fetch, len(draws), draws.wants_top)
 
     def _fetch(self, rows: int, wants_top: bool) -> Sampled:
-        words, start = self._results.view(), self.launcher.shapes.top_start
+        words, start = self._results.view(), self.launcher.workspace.top_start
         tokens, logprobs = words[: len(words) // 2], words[len(words) // 2 :].cast("B").cast("f")
-        top = slice(start, start + rows * MAX_TOP_LOGPROBS * wants_top)
+        top = slice(start, start + rows * MAX_TOP_LOGPROBS if wants_top else start)
         return Sampled(tokens[:rows].tolist(), list(logprobs[:rows]), tokens[top].tolist(), list(logprobs[top]))
 
     def reset(self) -> None:

@@ -8,15 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...params import MAX_TOP_LOGPROBS
-from ...sizes import ceil_div, round_up
+from ...sizes import ceil_div
 from .. import ops
 from ..memory import zeros
 from ..rowmajor import RowMajorBackend, Stack
-from ..step import Limits, StepLayout
+from ..step import Counts
+from ..storage import Pages, State
 from ..weights import Vector
-from . import attention, experts, matmul, rowwise, sampling
-from .tiles import Target, attention_tiles, matmul_tiles, power_of_two, rows_at_once, sampling_tiles
+from . import attention, experts, matmul, recurrent, rowwise, sampling
+from .tiles import Target, delta_rule_tiles, matmul_tiles, power_of_two, rows_at_once, sampling_tiles
+from .workspace import Heads, Workspace
 
 Call = Callable[[], object]
 
@@ -37,73 +38,42 @@ def _launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: An
     return Launch(kernel, grid, arguments, constants | {"enable_fp_fusion": False})
 
 
-class Shapes:
-    """The buffers that these kernels need beside the recording's."""
-
-    def __init__(self, backend: RowMajorBackend, limits: Limits) -> None:
-        recording, dtype, rows = backend.recording, backend.numerics.dtype, limits.logit_rows
-        cache = recording.cache
-        self.group = next((op.heads for op in recording.ops if isinstance(op, ops.Attention)), 1) // cache.kv_heads or 1
-        self.attention = attention_tiles(cache.head_size, self.group, dtype.itemsize)
-        self.tile_tokens, self.slot_rows = self.attention["TILE_M"] // self.group, power_of_two(self.group)
-        self.layout, self.top_start = StepLayout(limits), round_up(rows, 4)
-        # The work list is a count of items and one of merges, then the merges, then the items.
-        self.items_start = 4 + attention.MERGE_WORDS * rows
-        items = rows + limits.tokens // self.tile_tokens + attention.MAX_SLOTS
-        slots = (attention.MAX_SLOTS, cache.kv_heads, self.slot_rows)
-        self.buffers: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
-            "step": ((self.layout.size,), torch.int32),
-            "work": ((self.items_start + attention.ITEM_WORDS * items,), torch.int32),
-            "partials": ((*slots, self.attention["TILE_D"]), torch.float32),
-            "sums": ((*slots, 2), torch.float32),
-            "sampled": ((2, self.top_start * (1 + MAX_TOP_LOGPROBS)), torch.int32),
-            "weights": ((rows, recording.logits.width), torch.float32),
-        }
-        if not backend.numerics.deterministic:
-            widest = max(
-                op.weight.rows for op in recording.ops if isinstance(op, ops.Linear) and not op.out.per_logit_row
-            )
-            self.buffers["product"] = ((limits.tokens * widest,), dtype)
-        if mix := next((op for op in recording.ops if isinstance(op, ops.Experts)), None):
-            assignments = limits.tokens * mix.top_k
-            self.buffers |= {
-                "chosen": ((assignments,), torch.int32),
-                "shares": ((assignments,), torch.float32),
-                "members": ((len(mix.up), limits.tokens), torch.int32),
-                "member_counts": ((len(mix.up),), torch.int32),
-                "hidden": ((assignments, mix.up[0].outputs), dtype),
-                "results": ((assignments, mix.out.width), torch.float32),
-            }
-
-    def bytes(self) -> int:
-        return sum(torch.Size(shape).numel() * dtype.itemsize for shape, dtype in self.buffers.values())
-
-
 class Launcher:
     def __init__(self, backend: RowMajorBackend, target: Target) -> None:
-        self.backend, self.target, self.shapes = backend, target, Shapes(backend, backend.limits)
-        self.own = {name: zeros(*layout, backend.device) for name, layout in self.shapes.buffers.items()}
+        self.backend = backend
+        self.target = target
+        self.workspace = Workspace(backend, backend.limits)
+        self.own = {name: zeros(*layout, backend.device) for name, layout in self.workspace.buffers.items()}
 
-    def _step(self, part: str, skip: int = 0) -> Tensor:
-        return self.own["step"][getattr(self.shapes.layout, part) + skip :]
+    def _step(self, part: str) -> Tensor:
+        return self.own["step"][getattr(self.workspace.step, part) :]
+
+    def _count(self, name: str) -> Tensor:
+        return self._step("counts")[Counts._fields.index(name) :]
+
+    def _table_starts(self, table: int) -> Tensor:
+        return self._step("table_starts")[table * self.workspace.step.table_stride :]
 
     def _tensor(self, part: ops.Buffer | Vector | None) -> Tensor | None:
         if isinstance(part, Vector):
             return self.backend.vectors[part]
         return None if part is None else self.backend.buffers[part]
 
-    def _extent(self, buffer: ops.Buffer, tokens: int) -> tuple[int, Tensor]:
-        """The most rows that a buffer has in this bucket, and where the step's real count is."""
-        if buffer.per_logit_row:
-            return min(tokens, self.backend.limits.logit_rows), self._step("counts", 2)
-        return tokens, self._step("counts")
+    def _tensors(self, *parts: ops.Buffer | Vector | None) -> list[Tensor | None]:
+        return [self._tensor(part) for part in parts]
+
+    def _extent(self, op: ops.Kernel, tokens: int) -> tuple[int, Tensor]:
+        """The most rows that an operation has in this bucket, and where the step's real count is."""
+        if isinstance(op, ops.Norm | ops.Linear) and op.out.per_logit_row:
+            return min(tokens, self.backend.limits.logit_rows), self._count("logit_rows")
+        return tokens, self._count("tokens")
 
     def calls(self, kernels: list[ops.Kernel], tokens: int) -> list[Call]:
         return [call for op in kernels for call in self._calls(op, tokens)]
 
     def _calls(self, op: ops.Kernel, tokens: int) -> Iterator[Call]:
         tensor, at_once = self._tensor, rows_at_once()
-        rows, count = self._extent(op.qkv if isinstance(op, ops.WriteCache) else op.out, tokens)
+        rows, count = self._extent(op, tokens)
         programs = ceil_div(rows, at_once)
         match op:
             case ops.Embed():
@@ -116,7 +86,7 @@ class Launcher:
             case ops.Norm():
                 tile, sources = power_of_two(op.out.width), self._step("logit_rows") if op.out.per_logit_row else None
                 yield _launch(
-                    rowwise.norm, (programs,), *map(tensor, (op.out, op.x, op.delta, op.weight, op.bias)), sources,
+                    rowwise.norm, (programs,), *self._tensors(op.out, op.x, op.delta, op.weight, op.bias), sources,
                     count, float(op.eps), WIDTH=op.out.width, CENTERED=op.centered, ROWS=at_once, TILE=tile,
                     num_warps=min(16, max(1, tile // 512)),
                 )  # fmt: skip
@@ -127,24 +97,80 @@ class Launcher:
                 )  # fmt: skip
             case ops.Linear():
                 yield from self._linear(op, rows, count)
-            case ops.WriteCache():
-                cache, at_once = self.backend.recording.cache, rows_at_once(8)
+            case ops.Gate():
+                size = op.norm.size if op.norm else 1024
                 yield _launch(
-                    rowwise.write_cache, (ceil_div(rows, at_once), op.heads + 2 * cache.kv_heads),
-                    tensor(op.qkv), *self._layer(op.layer), *map(tensor, (op.angles, op.query_norm, op.key_norm)),
-                    *map(self._step, ("positions", "token_tables", "tables")), count, float(op.eps),
-                    HEADS=op.heads, KV_HEADS=cache.kv_heads, SIZE=cache.head_size,
-                    PAIRS=op.angles.width // 2 if op.angles else 0, BLOCK_STRIDE=self.backend.entries.stride(0),
-                    ROWS=at_once, TILE=power_of_two(cache.head_size),
+                    rowwise.gate, (programs, ceil_div(op.out.width, size)),
+                    *self._tensors(op.out, op.x, op.gate, op.norm), count, float(op.eps),
+                    WIDTH=op.out.width, GATE_WIDTH=op.gate.width, SIZE=size, ACTIVATION=op.activation, ADD=op.add,
+                    ROWS=at_once, TILE=power_of_two(size), num_warps=1 if op.norm else 4,
                 )  # fmt: skip
+            case ops.WriteCache():
+                yield self._write_cache(op, tokens)
             case ops.Attention():
                 yield from self._attention(op, tokens)
+            case ops.Convolve():
+                state, blocks = self._state(op.state)
+                yield _launch(
+                    recurrent.convolve, (programs, ceil_div(op.x.width, 512)), *self._tensors(op.out, op.x, op.weight),
+                    self._step("token_spans"), count, *state,
+                    CHANNELS=op.x.width, TAPS=op.taps, ACTIVATION=op.activation, **blocks, ROWS=at_once, TILE=512,
+                )  # fmt: skip
+            case ops.DeltaRule():
+                yield from self._delta_rule(op, tokens)
+            case ops.Route():
+                yield _launch(
+                    experts.route, (programs,), *self._tensors(op.chosen, op.shares, op.scores), count,
+                    EXPERTS=op.scores.width, TOP_K=op.chosen.width, NORMALIZE=op.normalize, ROWS=at_once,
+                    TILE=power_of_two(op.scores.width), num_warps=1,
+                )  # fmt: skip
             case ops.Experts():
                 yield from self._experts(op, tokens, count)
 
-    def _layer(self, layer: int) -> tuple[Tensor, Tensor | None]:
-        scales = self.backend.entry_scales
-        return self.backend.entries[:, layer], None if scales is None else scales[:, layer]
+    def _pages(self, pages: Pages) -> tuple[tuple[Tensor | None, ...], dict[str, int]]:
+        """The arguments and constants by which a kernel finds a layer's keys and values."""
+        keys, values, scales = self.backend.views[pages]
+        sides = (None, None) if scales is None else scales.unbind(1)
+        sizes = {"KV_HEADS": pages.kv_heads, "KEY_SIZE": pages.key_size, "VALUE_SIZE": pages.value_size}
+        return (keys, values, *sides), sizes | {"BLOCK_STRIDE": keys.stride(0)}
+
+    def _tables(self, pages: Pages) -> tuple[Tensor, Tensor]:
+        return self._table_starts(self.backend.places[pages].table), self._step("tables")
+
+    def _state(self, state: State) -> tuple[tuple[Tensor | int, ...], dict[str, int]]:
+        """The arguments and constants by which a kernel finds a layer's state."""
+        table, offset = self.backend.places[state]
+        cache = self.backend.cache.view(torch.float32)
+        starts = (self._table_starts(table), self._table_starts(table + 1))
+        blocks = {"BLOCK_FLOATS": self.backend.layout.block_floats, "BLOCK_STRIDE": cache.stride(0)}
+        return (cache, self._step("spans"), *starts, self._step("tables"), offset), blocks
+
+    def _write_cache(self, op: ops.WriteCache, tokens: int) -> Launch:
+        at_once = rows_at_once(8)
+        pages, sizes = self._pages(op.pages)
+        return _launch(
+            rowwise.write_cache, (ceil_div(tokens, at_once), op.heads + op.pages.kv_heads),
+            self._tensor(op.qkv), *pages, *self._tensors(op.angles, op.query_norm, op.key_norm),
+            self._step("positions"), self._step("token_spans"), *self._tables(op.pages), self._count("tokens"),
+            float(op.eps), HEADS=op.heads, **sizes, PAIRS=op.angles.width // 2 if op.angles else 0, ROWS=at_once,
+            TILE=power_of_two(max(op.pages.key_size, op.pages.value_size)),
+        )  # fmt: skip
+
+    def _delta_rule(self, op: ops.DeltaRule, tokens: int) -> Iterator[Call]:
+        heads, key_size, value_size = op.state.shape
+        sizes = {"HEADS": heads, "KEY_HEADS": op.key_heads, "KEY_SIZE": key_size, "QKV_WIDTH": op.qkv.width}
+        yield _launch(
+            recurrent.prepare_delta_rule, (ceil_div(tokens, rows_at_once()), 2 * op.key_heads),
+            *self._tensors(op.qkv, op.gates, op.rates, op.biases), self._count("tokens"),
+            **sizes, ROWS=rows_at_once(), TILE=power_of_two(key_size), TILE_HEADS=power_of_two(heads), num_warps=1,
+        )  # fmt: skip
+        state, blocks = self._state(op.state)
+        tiles = delta_rule_tiles(key_size, value_size)
+        grid = (ceil_div(value_size, tiles["TILE_V"]), heads, min(tokens, self.backend.limits.logit_rows))
+        yield _launch(
+            recurrent.delta_rule, grid, *self._tensors(op.out, op.qkv, op.gates), self._count("spans"), *state,
+            **sizes, VALUE_SIZE=value_size, **blocks, **tiles,
+        )  # fmt: skip
 
     def _linear(self, op: ops.Linear, rows: int, count: Tensor) -> Iterator[Call]:
         out, x, stack = self.backend.buffers[op.out], self.backend.buffers[op.x], self.backend.stacks[op.weight]
@@ -176,37 +202,35 @@ class Launcher:
         )  # fmt: skip
 
     def _attention(self, op: ops.Attention, tokens: int) -> Iterator[Call]:
-        shapes, cache, work = self.shapes, self.backend.recording.cache, self.own["work"]
-        spans, partial_results = min(tokens, self.backend.limits.logit_rows), (self.own["partials"], self.own["sums"])
+        heads = Heads.of(op)
+        layout = self.workspace.work_lists[heads]
+        work, partial_results = self.own[layout.name], (self.own["partials"], self.own["sums"])
+        spans = min(tokens, self.backend.limits.logit_rows)
         # Programs stride over the work list. The spare ones are for splits, and leave at once if there are none.
-        programs = 1 if matmul.INTERPRETED else spans + tokens // shapes.tile_tokens + 256 // cache.kv_heads
-        sizes = {
-            "KV_HEADS": cache.kv_heads,
-            "GROUP": shapes.group,
-            "SIZE": cache.head_size,
-            "SLOT_ROWS": shapes.slot_rows,
-        }
+        programs = 1 if matmul.INTERPRETED else spans + tokens // layout.tile_tokens + 256 // heads.kv_heads
+        pages, sizes = self._pages(op.pages)
         yield _launch(
-            attention.attention, (programs, cache.kv_heads),
-            self._tensor(op.out), self._tensor(op.qkv), *self._layer(op.layer), self._tensor(op.slopes),
-            self._step("tables"), work, work[shapes.items_start :], *partial_results, float(op.scale), float(op.cap),
-            **sizes, WINDOW=op.window, CAPPED=bool(op.cap), BLOCK_STRIDE=self.backend.entries.stride(0),
-            **shapes.attention, **self.target.registers(255),
+            attention.attention, (programs, heads.kv_heads),
+            self._tensor(op.out), self._tensor(op.qkv), *pages, self._tensor(op.slopes), *self._tables(op.pages),
+            work[layout.item_count :], work[layout.items :], *partial_results, float(op.scale), float(op.cap),
+            **sizes, GROUP=heads.group, QKV_WIDTH=op.qkv.width, WINDOW=op.pages.window, CAPPED=bool(op.cap),
+            SLOT_ROWS=layout.slot_rows, **layout.tiles, **self.target.registers(255),
         )  # fmt: skip
         yield _launch(
-            attention.merge_splits, (min(programs, spans, 32), cache.kv_heads),
-            self._tensor(op.out), work[1:], work[4:], *partial_results, **sizes, TILE_D=shapes.attention["TILE_D"],
+            attention.merge_splits, (min(programs, spans, 32), heads.kv_heads),
+            self._tensor(op.out), work[layout.merge_count :], work[layout.merges :], *partial_results,
+            KV_HEADS=heads.kv_heads, GROUP=heads.group, SIZE=op.pages.value_size, SLOT_ROWS=layout.slot_rows,
+            TILE_D=layout.tiles["TILE_D"],
         )  # fmt: skip
 
     def _experts(self, op: ops.Experts, tokens: int, count: Tensor) -> Iterator[Call]:
-        own, stacks, total, at_once = self.own, self.backend.stacks, len(op.up), rows_at_once()
-        programs, members, sizes = ceil_div(tokens, at_once), own["members"], own["member_counts"]
+        own, stacks = self.own, self.backend.stacks
+        members, sizes = own["members"], own["member_counts"]
+        total = len(op.up)
+        at_once = rows_at_once()
+        programs = ceil_div(tokens, at_once)
         yield _launch(
-            experts.route, (programs,), own["chosen"], own["shares"], self._tensor(op.router), count,
-            EXPERTS=total, TOP_K=op.top_k, NORMALIZE=op.normalize, ROWS=at_once, TILE=power_of_two(total), num_warps=1,
-        )  # fmt: skip
-        yield _launch(
-            experts.list_members, (total,), members, sizes, own["chosen"], count,
+            experts.list_members, (total,), members, sizes, self._tensor(op.chosen), count,
             TOP_K=op.top_k, MEMBERS=members.shape[1], TILE=1024,
         )  # fmt: skip
         multiply = partial(
@@ -218,7 +242,7 @@ class Launcher:
         yield multiply(own["results"], own["hidden"], stacks[op.down[0]], activation="none")
         yield _launch(
             experts.combine, (programs, ceil_div(op.out.width, 1024)),
-            self._tensor(op.out), own["results"], own["shares"], count,
+            self._tensor(op.out), own["results"], self._tensor(op.shares), count,
             WIDTH=op.out.width, TOP_K=op.top_k, ROWS=at_once, TILE=1024,
         )  # fmt: skip
 
@@ -231,7 +255,7 @@ class Launcher:
     def sample(self, packed: Tensor, rows: int) -> Launch:
         """Row 0 of "sampled" gets the tokens and then the top tokens, and row 1 their log-probabilities."""
         tokens, logprobs = self.own["sampled"][0], self.own["sampled"][1].view(torch.float32)
-        logits, top = self.backend.recording.logits, self.shapes.top_start
+        logits, top = self.backend.recording.logits, self.workspace.top_start
         return _launch(
             sampling.sample, (rows,), tokens, logprobs, tokens[top:], logprobs[top:],
             self._tensor(logits), self.own["weights"], packed,

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from ..step import BLOCK_TOKENS
-from .matmul import weight_tile
+from ..storage import BLOCK_TOKENS
+from .matmul import activate, weight_tile
 
 BLOCK = tl.constexpr(BLOCK_TOKENS)
 
@@ -78,46 +78,81 @@ def angles(
 
 
 @triton.jit
+def gate(
+    out: tl.tensor, x: tl.tensor, gates: tl.tensor, weight: tl.tensor, counts: tl.tensor, eps: float,
+    WIDTH: tl.constexpr, GATE_WIDTH: tl.constexpr, SIZE: tl.constexpr, ACTIVATION: tl.constexpr, ADD: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """The grid is (tokens, runs of SIZE columns). With a `weight`, each run is normalized."""
+    rows, live = own_rows(counts, ROWS)
+    elements = tl.arange(0, TILE)[None, :]
+    columns = tl.program_id(1) * SIZE + elements
+    places, inside = rows[:, None] * WIDTH + columns, live[:, None] & (elements < SIZE) & (columns < WIDTH)
+    tile = tl.load(x + places, mask=inside, other=0).to(tl.float32)
+    if weight is not None:
+        tile *= tl.rsqrt(tl.sum(tile * tile, 1) / SIZE + eps)[:, None]
+        tile *= tl.load(weight + elements, mask=elements < SIZE, other=0)
+    opening = tl.load(gates + rows[:, None] * GATE_WIDTH + columns % GATE_WIDTH, mask=inside, other=0)
+    tile *= activate(opening.to(tl.float32), 0.0, ACTIVATION)
+    if ADD:
+        tile += tl.load(out + places, mask=inside, other=0)
+        tl.debug_barrier()
+    tl.store(out + places, tile.to(out.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def _store_entries(
+    entries: tl.tensor, scales: tl.tensor, tile: tl.tensor, blocks: tl.tensor, slots: tl.tensor, live: tl.tensor,
+    SIZE: tl.constexpr, BLOCK_STRIDE: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    if scales is not None:
+        # The sum keeps a NaN that the maximum would drop.
+        scale = tl.max(tl.abs(tile), 1) / 127 + tl.sum(tile * 0, 1)
+        tl.store(scales + blocks * (BLOCK_STRIDE // 4) + slots, scale, mask=live)
+        tile = tl.floor(tile / tl.maximum(scale, 1e-30)[:, None] + 0.5)
+    elements = tl.arange(0, TILE)[None, :]
+    at = entries + (blocks * BLOCK_STRIDE + slots * SIZE)[:, None] + elements
+    tl.store(at, tile.to(entries.dtype.element_ty), mask=live[:, None] & (elements < SIZE))
+
+
+@triton.jit
 def write_cache(
-    qkv: tl.tensor, entries: tl.tensor, entry_scales: tl.tensor, angles: tl.tensor, query_norm: tl.tensor,
-    key_norm: tl.tensor, positions: tl.tensor, token_tables: tl.tensor, tables: tl.tensor, counts: tl.tensor,
-    eps: float, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr,
+    qkv: tl.tensor, keys: tl.tensor, values: tl.tensor, key_scales: tl.tensor, value_scales: tl.tensor,
+    angles: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor, positions: tl.tensor, token_spans: tl.tensor,
+    table_starts: tl.tensor, tables: tl.tensor, counts: tl.tensor, eps: float,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, PAIRS: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The grid is (tokens, every head of qkv). `entries` is one layer: [blocks, 2 * KV_HEADS, BLOCK, SIZE]."""
+    """The grid is (tokens, query and key heads). A key's program also writes its value."""
     rows, live = own_rows(counts, ROWS)
     head, elements = tl.program_id(1), tl.arange(0, TILE)[None, :]
-    start = qkv + (rows[:, None] * (HEADS + 2 * KV_HEADS) + head) * SIZE
-    inside = live[:, None] & (elements < SIZE)
+    row = qkv + rows[:, None] * ((HEADS + KV_HEADS) * KEY_SIZE + KV_HEADS * VALUE_SIZE)
+    start, inside = row + head * KEY_SIZE, live[:, None] & (elements < KEY_SIZE)
     tile = tl.load(start + elements, mask=inside, other=0).to(tl.float32)
-    if head < HEADS + KV_HEADS:
-        low, turned = elements < PAIRS, inside & (elements < 2 * PAIRS)
-        partners = tl.where(low, elements + PAIRS, elements - PAIRS)
-        partner = tl.load(start + partners, mask=turned, other=0).to(tl.float32)
-        if query_norm is not None:
-            weight = query_norm if head < HEADS else key_norm
-            inverse = tl.rsqrt(tl.sum(tile * tile, 1) / SIZE + eps)[:, None]
-            tile = tile * inverse * tl.load(weight + elements, mask=elements < SIZE, other=0)
-            partner = partner * inverse * tl.load(weight + partners, mask=elements < 2 * PAIRS, other=0)
-        if angles is not None:
-            at = angles + rows[:, None] * (2 * PAIRS) + tl.where(low, elements, partners)
-            sin = tl.load(at + PAIRS, mask=turned, other=0)
-            tile = tile * tl.load(at, mask=turned, other=1) + partner * tl.where(low, -sin, sin)
+    low, turned = elements < PAIRS, inside & (elements < 2 * PAIRS)
+    partners = tl.where(low, elements + PAIRS, elements - PAIRS)
+    partner = tl.load(start + partners, mask=turned, other=0).to(tl.float32)
+    if query_norm is not None:
+        weight = query_norm if head < HEADS else key_norm
+        inverse = tl.rsqrt(tl.sum(tile * tile, 1) / KEY_SIZE + eps)[:, None]
+        tile = tile * inverse * tl.load(weight + elements, mask=elements < KEY_SIZE, other=0)
+        partner = partner * inverse * tl.load(weight + partners, mask=elements < 2 * PAIRS, other=0)
+    if angles is not None:
+        at = angles + rows[:, None] * (2 * PAIRS) + tl.where(low, elements, partners)
+        sin = tl.load(at + PAIRS, mask=turned, other=0)
+        tile = tile * tl.load(at, mask=turned, other=1) + partner * tl.where(low, -sin, sin)
     tl.debug_barrier()
     if head < HEADS:
         tl.store(start + elements, tile.to(qkv.dtype.element_ty), mask=inside)
     else:
         position = tl.load(positions + rows, mask=live, other=0)
-        table = tables + tl.load(token_tables + rows, mask=live, other=0)
-        block = tl.load(table + position // BLOCK, mask=live, other=0).to(tl.int64)
-        slot = (head - HEADS) * BLOCK + position % BLOCK
-        if entry_scales is not None:
-            # The sum keeps a NaN that the maximum would drop.
-            scale = tl.max(tl.abs(tile), 1) / 127 + tl.sum(tile * 0, 1)
-            tl.store(entry_scales + block * (BLOCK_STRIDE // 4) + slot, scale, mask=live)
-            tile = tl.floor(tile / tl.maximum(scale, 1e-30)[:, None] + 0.5)
-        places = (block * BLOCK_STRIDE + slot * SIZE)[:, None] + elements
-        tl.store(entries + places, tile.to(entries.dtype.element_ty), mask=inside)
+        table = tables + tl.load(table_starts + tl.load(token_spans + rows, mask=live, other=0), mask=live, other=0)
+        blocks = tl.load(table + position // BLOCK, mask=live, other=0).to(tl.int64)
+        slots = (head - HEADS) * BLOCK + position % BLOCK
+        _store_entries(keys, key_scales, tile, blocks, slots, live, KEY_SIZE, BLOCK_STRIDE, TILE)
+        source = row + (HEADS + KV_HEADS) * KEY_SIZE + (head - HEADS) * VALUE_SIZE + elements
+        value = tl.load(source, mask=live[:, None] & (elements < VALUE_SIZE), other=0).to(tl.float32)
+        _store_entries(values, value_scales, value, blocks, slots, live, VALUE_SIZE, BLOCK_STRIDE, TILE)
 
 
 @triton.jit

@@ -1,13 +1,25 @@
 """Draws a token from each row of logits, as `Draw` describes, without sorting. One program takes a whole row."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from ...params import MAX_TOP_LOGPROBS
 from .. import step
+from .fields import offsets_of
 
 _TOP = tl.constexpr(MAX_TOP_LOGPROBS)
-_DRAW_WORDS = tl.constexpr(step.DRAW.size // 4)
+
+
+class Header(NamedTuple):
+    """What comes before a step's draws: the words at which its other parts begin."""
+
+    adjustments: int
+    masks: int
+
+
+_HEADER, _DRAW, _ADJUSTMENT = offsets_of(Header), offsets_of(step.Draw), offsets_of(step.Adjustment)
 _NOT_FINITE, _NOTHING_ALLOWED = tl.constexpr(step.NOT_FINITE), tl.constexpr(step.NOTHING_ALLOWED)
 _LOWEST = tl.constexpr(-3.4028234663852886e38)
 
@@ -69,20 +81,23 @@ def _draw(
     row: tl.tensor, draw: tl.tensor, peak: tl.tensor, best: tl.tensor, COUNT: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tensor:
     floor, zero = tl.full((), _LOWEST, tl.float32), tl.zeros((), tl.float32)
-    if tl.load(draw + 5) > 0:
-        floor = _threshold(row, floor, peak, tl.load(draw + 5).to(tl.float32), False, COUNT, TILE)
+    if tl.load(draw + _DRAW.top_k) > 0:
+        floor = _threshold(row, floor, peak, tl.load(draw + _DRAW.top_k).to(tl.float32), False, COUNT, TILE)
     for first in range(0, COUNT, TILE):
         tokens = first + tl.arange(0, TILE)
         values = tl.load(row + tokens, mask=tokens < COUNT, other=float("-inf"))
         tl.debug_barrier()
-        weights = tl.where(values >= floor, tl.exp((values - peak) / _float(tl.load(draw))), 0.0)
+        weights = tl.where(values >= floor, tl.exp((values - peak) / _float(tl.load(draw + _DRAW.temperature))), 0.0)
         tl.store(row + tokens, weights, mask=tokens < COUNT)
     tl.debug_barrier()
-    least, top_p = _float(tl.load(draw + 2)), _float(tl.load(draw + 1))
+    least, top_p = _float(tl.load(draw + _DRAW.min_p)), _float(tl.load(draw + _DRAW.top_p))
     if top_p < 1:
         wanted = top_p * _measure(row, zero, True, COUNT, TILE)
         least = tl.maximum(least, _threshold(row, zero, zero + 1, wanted, True, COUNT, TILE))
-    left, token = _float(tl.load(draw + 3)) * _measure(row, least, True, COUNT, TILE), tl.full((), COUNT, tl.int32)
+    left, token = (
+        _float(tl.load(draw + _DRAW.uniform)) * _measure(row, least, True, COUNT, TILE),
+        tl.full((), COUNT, tl.int32),
+    )
     for first in range(0, COUNT, TILE):
         tokens = first + tl.arange(0, TILE)
         weights = tl.load(row + tokens, mask=tokens < COUNT, other=0.0)
@@ -94,16 +109,18 @@ def _draw(
 
 @triton.jit
 def _adjust(row: tl.tensor, draw: tl.tensor, adjustments: tl.tensor, TILE: tl.constexpr) -> None:
-    count, penalty = tl.load(draw + 10), _float(tl.load(draw + 4))
+    count, penalty = tl.load(draw + _DRAW.adjustments), _float(tl.load(draw + _DRAW.repetition_penalty))
     for first in range(0, count, TILE):
         index = first + tl.arange(0, TILE)
-        entry, live = adjustments + 3 * (tl.load(draw + 9) + index), index < count
-        at = row + tl.load(entry, mask=live, other=0)
+        entry, live = adjustments + _ADJUSTMENT.WORDS * (tl.load(draw + _DRAW.first_adjustment) + index), index < count
+        at = row + tl.load(entry + _ADJUSTMENT.token, mask=live, other=0)
         value = tl.load(at, mask=live, other=0.0)
         tl.debug_barrier()
         penalized = tl.where(value > 0, value / penalty, value * penalty)
-        value = tl.where(tl.load(entry + 1, mask=live, other=0) > 0, penalized, value)
-        tl.store(at, tl.minimum(value + _float(tl.load(entry + 2, mask=live, other=0)), -_LOWEST), mask=live)
+        value = tl.where(tl.load(entry + _ADJUSTMENT.repeated, mask=live, other=0) > 0, penalized, value)
+        tl.store(
+            at, tl.minimum(value + _float(tl.load(entry + _ADJUSTMENT.added, mask=live, other=0)), -_LOWEST), mask=live
+        )
 
 
 @triton.jit
@@ -111,11 +128,12 @@ def sample(
     drawn: tl.tensor, logprobs: tl.tensor, top_tokens: tl.tensor, top_logprobs: tl.tensor, logits: tl.tensor,
     scratch: tl.tensor, packed: tl.tensor, COUNT: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`packed` holds where its adjustments and masks begin, and then the draws."""
+    """`packed` is a `Header`, the draws, the adjustments and the masks."""
     index = tl.program_id(0).to(tl.int64)
-    draw, original, row = packed + 2 + index * _DRAW_WORDS, logits + index * COUNT, scratch + index * COUNT
-    mask = tl.load(draw + 8)
-    bits = packed + tl.load(packed + 1) + tl.maximum(mask, 0) * ((COUNT + 31) // 32)
+    draw = packed + _HEADER.WORDS + index * _DRAW.WORDS
+    original, row = logits + index * COUNT, scratch + index * COUNT
+    mask = tl.load(draw + _DRAW.mask)
+    bits = packed + tl.load(packed + _HEADER.masks) + tl.maximum(mask, 0) * ((COUNT + 31) // 32)
     peaks, broken = tl.full((TILE,), _LOWEST, tl.float32), tl.zeros((TILE,), tl.int32)
     for first in range(0, COUNT, TILE):
         tokens = first + tl.arange(0, TILE)
@@ -126,7 +144,7 @@ def sample(
         )
         tl.store(row + tokens, tl.where(allowed > 0, values, float("-inf")), mask=tokens < COUNT)
     tl.debug_barrier()
-    _adjust(row, draw, packed + tl.load(packed), 256)
+    _adjust(row, draw, packed + tl.load(packed + _HEADER.adjustments), 256)
     tl.debug_barrier()
 
     above_all, none = tl.full((), float("inf"), tl.float32), tl.full((), -1, tl.int32)
@@ -135,19 +153,19 @@ def sample(
         token = tl.full((), _NOT_FINITE, tl.int32)
     elif peak == float("-inf"):
         token = tl.full((), _NOTHING_ALLOWED, tl.int32)
-    elif _float(tl.load(draw)) > 0:
+    elif _float(tl.load(draw + _DRAW.temperature)) > 0:
         token = _draw(row, draw, peak, token, COUNT, TILE)
     tl.store(drawn + index, token)
 
-    if (tl.load(draw + 7) >= 0) & (token >= 0):
+    if (tl.load(draw + _DRAW.top_count) >= 0) & (token >= 0):
         highest, sums = tl.max(peaks, 0), tl.zeros((TILE,), tl.float32)
         for first in range(0, COUNT, TILE):
             tokens = first + tl.arange(0, TILE)
             sums += tl.exp(tl.load(original + tokens, mask=tokens < COUNT, other=float("-inf")) - highest)
-        log_total, target = highest + tl.log(tl.sum(sums, 0)), tl.load(draw + 6)
+        log_total, target = highest + tl.log(tl.sum(sums, 0)), tl.load(draw + _DRAW.target)
         tl.store(logprobs + index, tl.load(original + tl.where(target >= 0, target, token)) - log_total)
         below, after = above_all, none
-        for place in range(tl.load(draw + 7)):
+        for place in range(tl.load(draw + _DRAW.top_count)):
             below, after = _best(original, below, after, COUNT, TILE)
             tl.store(top_tokens + index * _TOP + place, after)
             tl.store(top_logprobs + index * _TOP + place, below - log_total)

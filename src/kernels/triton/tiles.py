@@ -77,6 +77,11 @@ def attention_tiles(head_size: int, group: int, item: int) -> dict[str, int]:
     }
 
 
+def delta_rule_tiles(key_size: int, value_size: int) -> dict[str, int]:
+    """Tokens follow one another, so a long span is quickest spread thin: four rows of a state to one warp."""
+    return {"TILE_V": power_of_two(value_size) if INTERPRETED else 4, "TILE_K": power_of_two(key_size), "num_warps": 1}
+
+
 def sampling_tiles(target: Target, vocabulary: int) -> dict[str, int]:
     tile = min(power_of_two(vocabulary), 4096 * rows_at_once())
     return {"TILE": tile, "num_warps": 16, "num_stages": 1, **target.registers(128)}

@@ -2,9 +2,10 @@
 
 from ...kernels.ops import Buffer
 from ..builder import Builder
+from ..layers.attention import attention, attention_weights, full_rotary
 from ..layers.positions import alibi_slopes
 from . import llama
-from .family import Family, attention_layers, full_rotary
+from .family import Family
 
 _FIRST_VERSION_VOCABULARY = 64000  # Baichuan 1 differs only in its plain head
 
@@ -21,11 +22,11 @@ ROLE_TOKENS = {"user_token": 195, "assistant_token": 196}
 
 def record(model: Builder) -> None:
     # The two sizes ship different code, and no field says which. Only the rotary one's config has a table length.
-    rotary = model.width == 4096 or (model.width != 5120 and model.config.get("max_position_embeddings"))
-    angles, slopes = (full_rotary(model), None) if rotary else (None, alibi_slopes(model.heads))
+    rotates = model.width == 4096 or (model.width != 5120 and model.config.get("max_position_embeddings"))
+    angles, slopes = (full_rotary(model), None) if rotates else (None, alibi_slopes(model.heads))
 
     def attend(x: Buffer, layer: int, at: str) -> None:
-        model.attention(x, layer, *attention_layers(model, at, fused="W_pack"), angles, slopes=slopes)
+        attention(model, x, attention_weights(model, at, fused="W_pack"), angles, slopes=slopes)
 
     model.embed("model.embed_tokens")
     llama.decoder(model, attend, llama.gated_mlp(model))

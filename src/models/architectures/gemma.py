@@ -5,9 +5,11 @@ from functools import partial
 from ...kernels.ops import Buffer
 from ..builder import Builder
 from ..config import ModelConfig
+from ..layers.attention import attention, attention_weights, full_rotary, rotary
+from ..layers.mlp import mlp, mlp_weights
 from ..layers.positions import rotary_settings
 from . import llama
-from .family import Family, attention_layers, defaults, full_rotary, mlp_layers, windows
+from .family import Family, defaults, windows
 
 
 def record_first(model: Builder) -> None:
@@ -21,8 +23,9 @@ def _local_and_global_rotary(model: Builder) -> tuple[Buffer, Buffer]:
     config, by_kind = model.config, model.config.section("rope_parameters")
     local = {"rope_theta": config.get("rope_local_base_freq", 10_000), "rope_scaling": None}
     local_angles, global_angles = (
-        model.rotary(
-            rotary_settings(ModelConfig(config.model, config.fields | own | {"rope_parameters": by_kind.get(kind)}))
+        rotary(
+            model,
+            rotary_settings(ModelConfig(config.model, config.fields | own | {"rope_parameters": by_kind.get(kind)})),
         )
         for kind, own in (("sliding_attention", local), ("full_attention", {}))
     )
@@ -30,7 +33,8 @@ def _local_and_global_rotary(model: Builder) -> tuple[Buffer, Buffer]:
 
 
 def record(model: Builder, version: int) -> None:
-    config, model.norm_offset = model.config, 1.0
+    config = model.config
+    model.norm_offset = 1.0
     period = 2 if version == 2 else config.count("sliding_window_pattern", 6)
     window = windows(model, lambda layer: (layer + 1) % period != 0)
     local_angles, global_angles = (full_rotary(model),) * 2 if version == 2 else _local_and_global_rotary(model)
@@ -41,19 +45,18 @@ def record(model: Builder, version: int) -> None:
     model.embed("model.embed_tokens", model.width**0.5)
     for layer in range(model.layers):
         at = f"model.layers.{layer}"
-        model.attention(
+        attention(
+            model,
             model.norm(f"{at}.input_layernorm"),
-            layer,
-            *attention_layers(model, f"{at}.self_attn", bias, bias),
+            attention_weights(model, f"{at}.self_attn", bias, bias, head_norms=version == 3),
             local_angles if window[layer] else global_angles,
             window[layer],
             scale,
             config.number("attn_logit_softcapping", 0),
-            head_norms=(f"{at}.self_attn.q_norm", f"{at}.self_attn.k_norm") if version == 3 else (),
         )
         model.norm_output(f"{at}.post_attention_layernorm")
         x = model.norm(f"{at}.pre_feedforward_layernorm")
-        model.mlp(x, *mlp_layers(model, f"{at}.mlp"), model.activation("hidden_activation"))
+        mlp(model, x, mlp_weights(model, f"{at}.mlp"), model.activation("hidden_activation"))
         model.norm_output(f"{at}.post_feedforward_layernorm")
     model.head("model.norm", config.number("final_logit_softcapping", 0))
 

@@ -2,12 +2,15 @@
 
 from ..builder import Builder
 from ..checkpoints.formats import Projection
-from ..checkpoints.matrices import split, whole
+from ..checkpoints.matrices import whole
+from ..layers.attention import AttentionWeights, attention
+from ..layers.mlp import MlpWeights, mlp
 from .family import Family
 
 
 def record(model: Builder) -> None:
-    config, width, model.layer_norms = model.config, model.width, True
+    config, width = model.config, model.width
+    model.layer_norms = True
     root = "" if model.has("wte.weight") else "transformer."
     hidden = config.count("n_inner", 4 * width)
     scale = model.head_size**-0.5 if config.get("scale_attn_weights", True) else 1.0
@@ -19,15 +22,21 @@ def record(model: Builder) -> None:
     model.embed_positions(f"{root}wpe", config.count("max_position_embeddings"))
     for layer in range(model.layers):
         at = f"{root}h.{layer}"
-        model.attention(
+        layers = whole(linear(f"{at}.attn.c_attn", 3 * width, width)).runs(width)
+        queries, keys, values = (each.runs(model.head_size) for each in layers)
+        attention(
+            model,
             model.norm(f"{at}.ln_1"),
-            layer,
-            split(linear(f"{at}.attn.c_attn", 3 * width, width), width, width, width),
-            linear(f"{at}.attn.c_proj", width, width),
+            AttentionWeights(queries, keys, values, linear(f"{at}.attn.c_proj", width, width)),
             scale=scale / (layer + 1) if config.get("scale_attn_by_inverse_layer_idx") else scale,
         )
         up, down = linear(f"{at}.mlp.c_fc", hidden, width), linear(f"{at}.mlp.c_proj", width, hidden)
-        model.mlp(model.norm(f"{at}.ln_2"), [whole(up)], whole(down), model.activation("activation_function"))
+        mlp(
+            model,
+            model.norm(f"{at}.ln_2"),
+            MlpWeights([whole(up)], whole(down)),
+            model.activation("activation_function"),
+        )
     model.head(f"{root}ln_f")
 
 

@@ -4,7 +4,9 @@ from collections.abc import Callable
 
 from ...kernels.ops import Buffer
 from ..builder import Builder
-from .family import Family, attention_layers, defaults, full_rotary, mlp_layers, windows
+from ..layers.attention import attention, attention_weights, full_rotary
+from ..layers.mlp import mlp, mlp_weights
+from .family import Family, defaults, windows
 
 
 def decoder(
@@ -19,7 +21,7 @@ def decoder(
 
 def gated_mlp(model: Builder) -> Callable[[Buffer, int, str], None]:
     bias, activation = bool(model.config.get("mlp_bias")), model.activation("hidden_act")
-    return lambda x, layer, at: model.mlp(x, *mlp_layers(model, f"{at}.mlp", bias=bias), activation)
+    return lambda x, layer, at: mlp(model, x, mlp_weights(model, f"{at}.mlp", bias=bias), activation)
 
 
 def record(
@@ -30,7 +32,7 @@ def record(
     angles = full_rotary(model)
 
     def attend(x: Buffer, layer: int, at: str) -> None:
-        model.attention(x, layer, *attention_layers(model, at, bias, bias), angles, window[layer])
+        attention(model, x, attention_weights(model, at, bias, bias), angles, window[layer])
 
     model.embed("model.embed_tokens", scale)
     decoder(model, attend, mix or gated_mlp(model))

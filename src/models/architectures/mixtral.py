@@ -2,8 +2,9 @@
 
 from ...kernels.ops import Buffer
 from ..builder import Builder
+from ..layers.mlp import USUAL_NAMES, expert_weights, mixture
 from . import llama
-from .family import Family, mlp_layers
+from .family import Family
 
 
 def record(model: Builder) -> None:
@@ -11,10 +12,9 @@ def record(model: Builder) -> None:
         # Transformers has saved these under both sets of names.
         renamed = model.has(f"{at}.mlp.gate.weight")
         at += ".mlp" if renamed else ".block_sparse_moe"
-        names = ("gate_proj", "up_proj", "down_proj") if renamed else ("w1", "w3", "w2")
-        count = model.config.count("num_local_experts")
-        experts = [mlp_layers(model, f"{at}.experts.{expert}", names=names) for expert in range(count)]
-        model.experts(x, f"{at}.gate", experts, normalize=True)
+        names = USUAL_NAMES if renamed else ("w1", "w3", "w2")
+        experts = expert_weights(model, f"{at}.experts", "intermediate_size", names)
+        mixture(model, x, f"{at}.gate", experts, normalize=True)
 
     llama.record(model, slides=True, mix=mix)
 

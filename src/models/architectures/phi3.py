@@ -3,10 +3,12 @@
 from ...kernels.ops import Buffer
 from ..builder import Builder
 from ..checkpoints.formats import Projection
-from ..checkpoints.matrices import split, whole
+from ..checkpoints.matrices import whole
+from ..layers.attention import attention, attention_weights, rotary
+from ..layers.mlp import MlpWeights, mlp
 from ..layers.positions import rotary_settings
 from . import llama
-from .family import Family, attention_layers, defaults
+from .family import Family, defaults
 
 
 def record(model: Builder) -> None:
@@ -14,14 +16,15 @@ def record(model: Builder) -> None:
     settings = rotary_settings(model.config)
     if settings.get("rope_type") in ("su", "yarn"):  # earlier names for the same thing
         settings.fields["rope_type"] = "longrope"
-    angles = model.rotary(settings)
+    angles = rotary(model, settings)
 
     def attend(x: Buffer, layer: int, at: str) -> None:
-        model.attention(x, layer, *attention_layers(model, at, fused="qkv_proj"), angles, window)
+        attention(model, x, attention_weights(model, at, fused="qkv_proj"), angles, window)
 
     def mix(x: Buffer, layer: int, at: str) -> None:
-        up = split(Projection(f"{at}.mlp.gate_up_proj", 2 * size, model.width), size, size)
-        model.mlp(x, up, whole(Projection(f"{at}.mlp.down_proj", model.width, size)), model.activation("hidden_act"))
+        up = whole(Projection(f"{at}.mlp.gate_up_proj", 2 * size, model.width)).runs(size)
+        down = whole(Projection(f"{at}.mlp.down_proj", model.width, size))
+        mlp(model, x, MlpWeights(up, down), model.activation("hidden_act"))
 
     model.embed("model.embed_tokens")
     llama.decoder(model, attend, mix)

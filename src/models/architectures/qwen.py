@@ -4,8 +4,15 @@ from functools import partial
 
 from ...kernels.ops import Buffer
 from ..builder import Builder
+from ..config import ModelConfig
+from ..layers.attention import attention, attention_weights, full_rotary
+from ..layers.mlp import expert_weights, mixture
 from . import llama
-from .family import Family, attention_layers, defaults, full_rotary, mlp_layers, windows
+from .family import Family, defaults, windows
+
+
+def has_experts(config: ModelConfig, layer: int) -> bool:
+    return layer not in config.get("mlp_only_layers", []) and (layer + 1) % config.count("decoder_sparse_step", 1) == 0
 
 
 def record(model: Builder, version: int, sparse: bool = False) -> None:
@@ -17,16 +24,14 @@ def record(model: Builder, version: int, sparse: bool = False) -> None:
     angles = full_rotary(model)
 
     def attend(x: Buffer, layer: int, at: str) -> None:
-        norms = (f"{at}.q_norm", f"{at}.k_norm") if version == 3 else ()
-        layers = attention_layers(model, at, bias or version == 2, bias)
-        model.attention(x, layer, *layers, angles, window[layer], head_norms=norms)
+        weights = attention_weights(model, at, bias or version == 2, bias, head_norms=version == 3)
+        attention(model, x, weights, angles, window[layer])
 
     def mix(x: Buffer, layer: int, at: str) -> None:
-        if layer in config.get("mlp_only_layers", []) or (layer + 1) % config.count("decoder_sparse_step", 1):
+        if not has_experts(config, layer):
             return dense_mlp(x, layer, at)
-        count = config.count("num_local_experts")
-        experts = [mlp_layers(model, f"{at}.mlp.experts.{expert}", "moe_intermediate_size") for expert in range(count)]
-        model.experts(x, f"{at}.mlp.gate", experts, bool(config.get("norm_topk_prob")))
+        experts = expert_weights(model, f"{at}.mlp.experts", "moe_intermediate_size")
+        mixture(model, x, f"{at}.mlp.gate", experts, bool(config.get("norm_topk_prob")))
 
     model.embed("model.embed_tokens")
     llama.decoder(model, attend, mix if sparse else dense_mlp)

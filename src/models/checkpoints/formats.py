@@ -28,6 +28,7 @@ class Projection:
     bias: bool = False
     transposed: bool = False  # stored [columns, rows], as GPT-2 does
     unit_rows: bool = False  # each row is scaled to length 1, as Baichuan2's head is
+    stacked: int = 0  # the rows are those of so many experts, in one 3-D tensor of exactly this name
 
 
 @dataclass
@@ -126,7 +127,10 @@ class Formats:
 
     def _floats(self, layer: Projection) -> Stored:
         shape = (layer.columns, layer.rows) if layer.transposed else (layer.rows, layer.columns)
-        weight = self.tensor(f"{layer.name}.weight", *shape)
+        if layer.stacked:
+            weight = self.tensor(layer.name, layer.stacked, layer.rows // layer.stacked, layer.columns)
+        else:
+            weight = self.tensor(f"{layer.name}.weight", *shape)
 
         def read(rows: slice, columns: slice) -> Rows:
             values = weight.read(columns, rows).T if layer.transposed else weight.read(rows, columns)

@@ -1,6 +1,8 @@
 """Joins slices of stored layers into the matrices that the kernels take."""
 
+import math
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Literal, NamedTuple
 
 import torch
@@ -23,30 +25,47 @@ class Piece(NamedTuple):
     def part(self, rows: range) -> "Piece":
         return Piece(self.layer, self.rows[rows.start : rows.stop])
 
+    def runs(self, size: int) -> "list[Piece]":
+        return [self.part(range(start, start + size)) for start in range(0, len(self.rows), size)]
+
+    def split(self, *sizes: int) -> "list[Piece]":
+        """The layers that a checkpoint stores one above another."""
+        return [self.part(range(end - size, end)) for size, end in zip(sizes, accumulate(sizes))]
+
 
 def whole(layer: Projection) -> Piece:
     return Piece(layer, range(layer.rows))
 
 
-def split(layer: Projection, *sizes: int) -> list[Piece]:
-    """The layers that a checkpoint stores one above another."""
-    return [Piece(layer, range(sum(sizes[:i]), sum(sizes[: i + 1]))) for i in range(len(sizes))]
+def _merged(pieces: list[Piece]) -> list[Piece]:
+    """Neighbours in one layer are read as one."""
+    merged = pieces[:1]
+    for layer, rows in pieces[1:]:
+        if merged[-1].layer == layer and merged[-1].rows.stop == rows.start:
+            merged[-1] = Piece(layer, range(merged[-1].rows.start, rows.stop))
+        else:
+            merged.append(Piece(layer, rows))
+    return merged
 
 
 class Matrices:
     def __init__(self, formats: Formats, dtype: torch.dtype, bits: int) -> None:
         self.formats, self.dtype, self.bits = formats, dtype, bits
 
-    def vector(self, name: str, size: int, offset: float = 0.0) -> Vector:
+    def vector(self, name: str, size: int | tuple[int, ...], offset: float = 0.0) -> Vector:
+        shape = (size,) if isinstance(size, int) else size
         if self.formats.tensors:
-            self.formats.tensor(name, size)
-        return Vector(size, lambda: self.formats.tensors[name].read()[0].float() + offset)
+            self.formats.tensor(name, *shape)
+        return Vector(math.prod(shape), lambda: self.formats.tensors[name].read().flatten().float() + offset)
 
     def join(self, pieces: list[Piece], columns: range | None = None, role: Role = "layer") -> Matrix:
         """The pieces one above another, or only some of their columns."""
+        pieces = _merged(pieces)
         columns = columns or range(pieces[0].layer.columns)
         across = slice(columns.start, columns.stop)
-        stored = [self.formats.open(piece.layer, role == "layer") for piece in pieces]
+        layers = dict.fromkeys(piece.layer for piece in pieces)
+        opened = {layer: self.formats.open(layer, role == "layer") for layer in layers}
+        stored = [opened[piece.layer] for piece in pieces]
         matrix = Matrix(sum(len(piece.rows) for piece in pieces), len(columns), lambda *_: Rows(torch.empty(0)))
         convert: Callable[[Stored, Rows], Rows]
         if self._stays_packed(stored):

@@ -1,7 +1,7 @@
 """Reads slices of a checkpoint's tensors, holding only a few megabytes of the file at a time.
 
-The safetensors library maps a whole file, which a small host may refuse and which counts as the process's
-memory once read. So this reads the format's header itself.
+The safetensors library reads and checks the header. The slices are read here, since its `mmap` back end maps a
+whole file, which a small host may refuse, and its `pread` back end reads a whole tensor for every slice of it.
 """
 
 import math
@@ -13,14 +13,14 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import msgspec
 import numpy as np
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ...errors import ModelError, describe
 from ...sizes import MiB
-from ..files import MAX_JSON_BYTES, ModelFiles, check_content, read_json
+from ..files import ModelFiles, check_content, read_json
 
 DTYPES = {
     "F64": torch.float64,
@@ -72,35 +72,22 @@ class StoredTensor:
         return torch.from_numpy(result).view(self.dtype)
 
 
-class _Entry(msgspec.Struct):
-    dtype: str
-    shape: tuple[int, ...]
-    data_offsets: tuple[int, int]
-
-
 def _open_safetensors(path: Path) -> dict[str, StoredTensor]:
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        if length > min(size - 8, MAX_JSON_BYTES):
-            raise ModelError(f"{path} is truncated, or is not a safetensors file. {_CURE}")
-        try:
-            header = msgspec.json.decode(file.read(length), type=dict[str, msgspec.Raw])
-            header.pop("__metadata__", None)
-            entries = {name: msgspec.json.decode(entry, type=_Entry) for name, entry in header.items()}
-        except (msgspec.MsgspecError, ValueError, RecursionError) as error:
-            raise ModelError(f"{path} has a damaged header ({error}). {_CURE}") from error
-    tensors = {}
-    for name, entry in entries.items():
-        start, end = (8 + length + offset for offset in entry.data_offsets)
-        if entry.dtype not in DTYPES:
-            raise ModelError(f"{name} in {path} is stored as {entry.dtype}. Use a checkpoint in another format.")
-        if end > size:
-            raise ModelError(f"{path} is truncated: it has {size:,} bytes, and {name} ends at {end:,}. {_CURE}")
-        if start < 8 + length or end - start != math.prod(entry.shape) * DTYPES[entry.dtype].itemsize:
-            raise ModelError(f"{path} has a damaged header: the size of {name} does not fit its shape. {_CURE}")
-        tensors[name] = StoredTensor(path, DTYPES[entry.dtype], entry.shape, start)
-    return tensors
+    try:
+        with safe_open(path, "pt", backend="pread") as file:
+            views = {name: file.get_slice(name) for name in file.offset_keys()}
+            entries = {name: (view.get_dtype(), tuple(view.get_shape())) for name, view in views.items()}
+    except SafetensorError as error:
+        fault = "has a damaged header" if "invalid JSON" in str(error) else "is truncated, or is no safetensors file"
+        raise ModelError(f"{path} {fault} ({error}). {_CURE}") from error
+    # The library has checked that the tensors lie end to end, up to the end of the file.
+    tensors, offset = {}, path.stat().st_size
+    for name, (dtype, shape) in reversed(entries.items()):
+        if dtype not in DTYPES:
+            raise ModelError(f"{name} in {path} is stored as {dtype}. Use a checkpoint in another format.")
+        offset -= math.prod(shape) * DTYPES[dtype].itemsize
+        tensors[name] = StoredTensor(path, DTYPES[dtype], shape, offset)
+    return dict(reversed(tensors.items()))
 
 
 def _unpickle(path: Path, device: str) -> dict[str, Tensor]:

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from ...errors import ModelError, describe
 from ...kernels.backend import Numerics
-from ...kernels.ops import Buffer, CacheShape, Recording
+from ...kernels.ops import Buffer, Recording
 from ...kernels.reference.backend import ReferenceBackend
 from ...kernels.step import Limits, Span
+from ...kernels.storage import Pages
 from ..source import ModelSource
 
 _NAME = "headrace"
@@ -77,7 +78,9 @@ class TransformersBackend(ReferenceBackend):
         size = getattr(text, "head_dim", None) or text.hidden_size // heads
         kv_heads = 1 if getattr(text, "multi_query", False) else getattr(text, "num_key_value_heads", None) or heads
         logits = Buffer(text.vocab_size, wide=True, per_logit_row=True)
-        super().__init__(Recording(CacheShape(text.num_hidden_layers, kv_heads, size), logits), numerics)
+        super().__init__(Recording(logits), numerics)
+        self._pages = [Pages(kv_heads, size, size) for _ in range(text.num_hidden_layers)]
+        self.storage = list(self._pages)
 
     def _refusal(self, reason: str) -> ModelError:
         return ModelError(f"{self._source.files.name} (model_type {self._source.model_type}) can't run: {reason}.")
@@ -113,10 +116,10 @@ class TransformersBackend(ReferenceBackend):
         for module in self._model.modules():
             if config := getattr(module, "config", None):
                 config._attn_implementation, config._headrace = _NAME, self._attend
-        blocks = array("i", [self.limits.blocks - 1])
+        tables = [array("i", [self.limits.blocks - 1])]
         try:
             for start, token in enumerate(tokens):
-                self.forward([Span(start, [token], blocks, 1)])
+                self.forward([Span(start, [token], tables, 1)])
         except ModelError:
             raise
         except Exception as error:
@@ -132,7 +135,7 @@ class TransformersBackend(ReferenceBackend):
             output = self._model(
                 self.tokens[None], position_ids=self.positions[None], use_cache=False, logits_to_keep=self.logit_rows
             )
-        if self._layer != self.recording.cache.layers:
+        if self._layer != len(self._pages):
             raise self._refusal("not all of its layers use transformers' attention interface")
         logits = output.logits[0]
         self.buffers[self.recording.logits][: len(self.logit_rows)] = (
@@ -143,13 +146,13 @@ class TransformersBackend(ReferenceBackend):
         for name in _UNIMPLEMENTED:
             if options.get(name) is not None:
                 raise self._refusal(f"its attention takes {name}")
-        layer, self._layer = self._layer, self._layer + 1
+        layer = self._layer
+        self._layer += 1
         kinds = getattr(self._text, "layer_types", None)
         # Some models state their window only in the mask, which is not built for us.
         window = getattr(self._text, "sliding_window", None) if not kinds or kinds[layer] == _KINDS[1] else None
         window = options.get("sliding_window", window)
-        self.store(layer, keys, values)
+        paged = self.paged(self._pages[layer])
+        paged.store(keys, values)
         scale = options.get("scaling") or queries.shape[-1] ** -0.5
-        return self.attend(queries, layer, scale, window or 0, options.get("softcap") or 0, None).to(queries.dtype)[
-            None
-        ]
+        return paged.attend(queries, scale, window or 0, options.get("softcap") or 0, None).to(queries.dtype)[None]

@@ -2,18 +2,21 @@
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
 from ...engine.scheduling import sequence
 from ...engine.scheduling.blocks import BlockPool
+from ...engine.scheduling.cache import Cache, state_places
 from ...engine.scheduling.scheduler import Scheduler
 from ...kernels import ops
 from ...kernels.backend import Backend
 from ...kernels.memory import zeros
 from ...kernels.native import library
-from ...kernels.step import BLOCK_TOKENS
+from ...kernels.step import Span
+from ...kernels.storage import BLOCK_TOKENS, CacheLayout
 from ...sizes import MiB
 
 
@@ -52,27 +55,51 @@ def measure_machine(backend: Backend) -> Machine:
     )
 
 
-def _costs(backend: Backend) -> tuple[float, float, float, float]:
-    """Bytes of weights in a step; operations for a token, for a row of logits, and for a pair of positions."""
-    weights = per_token = per_row = per_pair = 0.0
+@dataclass
+class _Costs:
+    weight_bytes: float = 0  # read in a step
+    per_token: float = 0  # operations
+    per_row: float = 0  # of logits
+    per_pair: float = 0  # of positions
+
+
+def _costs(backend: Backend) -> _Costs:
+    costs = _Costs()
     for op in backend.recording.ops:
         if isinstance(op, ops.Attention):
-            per_pair += 4 * op.out.width
+            costs.per_pair += 4 * op.out.width
+        elif isinstance(op, ops.DeltaRule):
+            costs.per_token += 7 * op.state.floats
         elif isinstance(op, ops.Linear | ops.Experts):
             for matrix in [op.weight] if isinstance(op, ops.Linear) else op.up[: op.top_k] + op.down[: op.top_k]:
-                weights += backend.matrix_bytes(matrix)
-                per_row += 2 * matrix.rows * matrix.columns * op.out.per_logit_row
-                per_token += 2 * matrix.rows * matrix.columns * (not op.out.per_logit_row)
-    return weights or backend.weights_bytes(), per_token, per_row, per_pair
+                costs.weight_bytes += backend.matrix_bytes(matrix)
+                if op.out.per_logit_row:
+                    costs.per_row += 2 * matrix.rows * matrix.columns
+                else:
+                    costs.per_token += 2 * matrix.rows * matrix.columns
+    costs.weight_bytes = costs.weight_bytes or backend.weights_bytes()
+    return costs
+
+
+def _blocks_moved(layout: CacheLayout, spans: list[Span]) -> int:
+    """Whole pages are read, once however many share them. A state is read and written."""
+    groups = [group for group in layout.groups for _ in range(group.tables)]
+    pages = {
+        block
+        for span in spans
+        for group, table in zip(groups, span.tables)
+        for block in table[: span.start // BLOCK_TOKENS - group.first_page(span.start)]
+    }
+    return len(pages) + 2 * layout.state_blocks * len(spans)
 
 
 def bound_seconds(
     backend: Backend, machine: Machine, max_running: int, conversations: Sequence[Sequence[tuple[list[int], int]]]
 ) -> float:
     """The steps are those that the scheduler makes when the cache has room for everything."""
-    weights, per_token, per_row, per_pair = _costs(backend)
-    token_bytes, limits = backend.block_bytes() / BLOCK_TOKENS, backend.limits
-    scheduler = Scheduler(BlockPool(2**30), 0, max_running, limits.tokens, limits.logit_rows, prefix_cache=True)
+    costs, layout, limits = _costs(backend), backend.layout, backend.limits
+    cache = Cache(layout, BlockPool(2**30), 0, limits.tokens, state_places(runs_ahead=False), reuses=True)
+    scheduler = Scheduler(cache, max_running, limits.tokens, limits.logit_rows)
     later_turns = {}
 
     def begin(history: list[int], turns: Sequence[tuple[list[int], int]]) -> None:
@@ -84,19 +111,17 @@ def bound_seconds(
     for turns in conversations:
         begin([], turns)
     seconds = 0.0
-    while plan := scheduler.plan():
-        spans = plan.work.spans
+    while step := scheduler.schedule():
+        spans = step.work.spans
         pairs = sum(len(span.tokens) * (span.start + len(span.tokens) / 2) for span in spans)
-        cached = BLOCK_TOKENS * len({block for span in spans for block in span.blocks[: span.start // BLOCK_TOKENS]})
-        operations = plan.tokens * per_token + plan.rows * per_row + pairs * per_pair
-        seconds += max(
-            operations / machine.operations_per_second, (weights + cached * token_bytes) / machine.bytes_per_second
-        )
-        for share in plan.shares:
+        operations = step.tokens * costs.per_token + step.rows * costs.per_row + pairs * costs.per_pair
+        moved = costs.weight_bytes + _blocks_moved(layout, spans) * layout.block_bytes
+        seconds += max(operations / machine.operations_per_second, moved / machine.bytes_per_second)
+        for share in step.shares:
             request = share.sequence
-            scheduler.commit(share, [0] * (request.planned == len(request.tokens)))
+            scheduler.commit(share, [0] if request.scheduled == len(request.tokens) else [])
             if len(request.tokens) == request.limit:
                 scheduler.end(request)
                 begin(request.tokens, later_turns.pop(request))
-        scheduler.settle(plan)
+        scheduler.settle(step)
     return seconds

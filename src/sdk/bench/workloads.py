@@ -33,7 +33,7 @@ def mix(name: str, vocabulary: int, requests: int | None = None, seed: int = 0) 
 
     if name == "agent":
         system = tokens(1000)
-        return [[Turn(system * (turn == 0) + tokens(60), 40) for turn in range(4)] for _ in range(count)]
+        return [[Turn(system + tokens(60), 40), *(Turn(tokens(60), 40) for _ in range(3))] for _ in range(count)]
     if name == "arrival":  # a long prompt arrives while others are being answered
         return [[Turn(tokens(32), 8), Turn(tokens(2000), 1)], *([Turn(tokens(32), 64)] for _ in range(count))]
     sizes: Callable[[], tuple[int, int]] = {

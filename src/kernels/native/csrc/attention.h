@@ -1,7 +1,7 @@
-// Ragged paged attention. qkv is [tokens, heads + 2 * kv_heads, head_size], out is [tokens, heads, head_size].
+// Ragged paged attention. A row of qkv begins [heads, key_size], and out is [tokens, heads, value_size].
 //
 // A task is up to QUERIES (token, head) pairs that share a cache head, so that they share its loads. Softmax
-// runs online over spans of 128 absolute positions. What a query can't see has a weight of exactly zero, so
+// runs online over stretches of 128 absolute positions. What a query can't see has a weight of exactly zero, so
 // its result is the same whichever queries are beside it.
 #pragma once
 
@@ -10,7 +10,8 @@
 struct Attention {
     float* out;
     const float* qkv;
-    int64_t layer, heads, window;
+    const Pages* pages;
+    int64_t qkv_width, heads;
     double scale, cap;
     const float* slopes;
 };
@@ -20,16 +21,16 @@ constexpr int QUERIES = 8 * TILE_ROWS;
 template <class F>
 class AttentionTask {
     using Input = typename F::Input;
-    static constexpr int BLOCKS = SPAN / BLOCK_TOKENS, VECTOR_BYTES = LANES * LANE_BYTES<F>;
+    static constexpr int BLOCKS = STRETCH / BLOCK_TOKENS, VECTOR_BYTES = LANES * LANE_BYTES<F>;
 
     const Attention& op;
-    const Pages<F> pages;
-    const int64_t size;
+    const PagesAs<F> pages;
+    const int64_t key_size = pages.key_size, value_size = pages.value_size, window = pages.layer.window;
     const bool reshaped = op.cap || op.slopes;  // if not, a query's scale waits until it is in the exponent
     int64_t count;    // of queries
-    int64_t start;    // of the span being summed
+    int64_t start;    // of the stretch being summed
     int64_t visible;  // how many of its positions the last query sees
-    const uint8_t* page[2 * BLOCKS];  // the span's, then those to fetch meanwhile
+    const uint8_t* page[2 * BLOCKS];  // the stretch's, then those to fetch meanwhile
 
     struct Query {
         Floats total;
@@ -39,9 +40,9 @@ class AttentionTask {
     } query[QUERIES];
     alignas(64) Input inputs[QUERIES * MAX_HEAD];
     alignas(64) float results[QUERIES * MAX_HEAD];
-    alignas(64) float scores[QUERIES][SPAN];
-    alignas(64) Input weights[QUERIES][SPAN];
-    alignas(64) float value_scales[SPAN];
+    alignas(64) float scores[QUERIES][STRETCH];
+    alignas(64) Input weights[QUERIES][STRETCH];
+    alignas(64) float value_scales[STRETCH];
 
     template <int R, bool FETCH>
     void score(int64_t row) {
@@ -59,7 +60,8 @@ class AttentionTask {
                     prefetch(uintptr_t(keys[v]) + values + step * STEP_BYTES);
                 }
             };
-            accumulate<F>(dots, keys, STEP_BYTES, inputs + row * size, size, size / F::PER_LANE, fetch_values);
+            accumulate<F>(dots, keys, STEP_BYTES, inputs + row * key_size, key_size, key_size / F::PER_LANE,
+                          fetch_values);
             UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
                 Floats scales = scales_at(first + v * LANES, false);
                 UNROLL for (int r = 0; r < R; r++) {
@@ -71,7 +73,7 @@ class AttentionTask {
 
     Floats scales_at(int64_t slot, bool of_values) const {
         if constexpr (IS_FLOAT<F>) return splat(1.0f);
-        int64_t index = of_values * BLOCK_TOKENS + uint64_t(slot) % BLOCK_TOKENS;
+        int64_t index = (of_values ? BLOCK_TOKENS : 0) + uint64_t(slot) % BLOCK_TOKENS;
         return load(page[uint64_t(slot) / BLOCK_TOKENS] + pages.scales + index * sizeof(float));
     }
 
@@ -84,7 +86,7 @@ class AttentionTask {
             if (op.cap) scaled = soft_cap(scaled, op.cap);
             store(score + i, scaled - q.slope * to_floats(q.position - int32_t(start) - i - lane_numbers()));
         }
-        int32_t newest = q.position - start, oldest = op.window ? newest - op.window + 1 : 0;
+        int32_t newest = q.position - start, oldest = window ? newest - window + 1 : 0;
         for (int32_t i = 0; (oldest > 0 || newest < length - 1) && i < length; i += LANES) {
             Ints slot = lane_numbers() + i;
             store(score + i, (slot <= newest) & (slot >= oldest) ? load(score + i) : splat(-INFINITY));
@@ -123,7 +125,7 @@ class AttentionTask {
     template <int R, int V, bool FETCH>
     void blend(int64_t row, int64_t first) {
         typename F::Lanes dots[R][V] = {};
-        int64_t step_bytes = size * LANE_BYTES<F>;
+        int64_t step_bytes = value_size * LANE_BYTES<F>;
         for (int64_t slot = 0; slot < visible; slot += BLOCK_TOKENS) {
             const uint8_t* values[V];
             UNROLL for (int v = 0; v < V; v++) {
@@ -132,13 +134,13 @@ class AttentionTask {
             // Stop at the last position: floats past it may be stale NaN. Integers can't be.
             int64_t steps = ceil_div(std::min<int64_t>(BLOCK_TOKENS, visible - slot), F::PER_LANE);
             uintptr_t next = uintptr_t(page[BLOCKS + slot / BLOCK_TOKENS]) + first * LANE_BYTES<F>;
-            accumulate<F>(dots, values, step_bytes, &weights[row][slot], SPAN, steps, [&](int64_t step) INLINED {
+            accumulate<F>(dots, values, step_bytes, &weights[row][slot], STRETCH, steps, [&](int64_t step) INLINED {
                 UNROLL for (int i = 0; FETCH && i < V * VECTOR_BYTES; i += 64) prefetch(next + step * step_bytes + i);
             });
         }
         UNROLL for (int r = 0; r < R; r++) {
             UNROLL for (int v = 0; v < V; v++) {
-                float* result = results + (row + r) * size + first + v * LANES;
+                float* result = results + (row + r) * value_size + first + v * LANES;
                 const Query& q = query[row + r];
                 store(result, multiply_add(to_floats(dots[r][v]), splat(q.weight_scale), load(result) * q.decay));
             }
@@ -155,7 +157,7 @@ class AttentionTask {
         }
     }
 
-    void sum_span() {
+    void sum_stretch() {
         int64_t length = round_up(visible, LANES);
         for (int64_t slot = 0; !IS_FLOAT<F> && slot < visible; slot += BLOCK_TOKENS) {
             prefetch(uintptr_t(page[slot / BLOCK_TOKENS]) + pages.scales);
@@ -170,66 +172,73 @@ class AttentionTask {
         for (int64_t row = 0; row < count; row++) make_weights(row, length);
         for_tiles([&](int64_t row, auto rows, auto fetch) {
             int64_t first = 0;
-            for (; first + TILE_VECTORS * LANES <= size; first += TILE_VECTORS * LANES) {
+            for (; first + TILE_VECTORS * LANES <= value_size; first += TILE_VECTORS * LANES) {
                 blend<rows(), TILE_VECTORS, fetch()>(row, first);
             }
-            for (; first < size; first += LANES) blend<rows(), 1, false>(row, first);
+            for (; first < value_size; first += LANES) blend<rows(), 1, false>(row, first);
         });
     }
 
 public:
-    AttentionTask(const Attention& op, const Pages<F>& pages) : op(op), pages(pages), size(pages.size) {}
+    AttentionTask(const Attention& op, const PagesAs<F>& pages) : op(op), pages(pages) {}
 
     // A span's queries for one cache head are numbered token by token. This takes them from `first`.
-    void run(const Span& span, int64_t kv_head, int64_t first) {
+    void run(int64_t span, int64_t kv_head, int64_t first) {
         const Step& step = pages.step;
-        int64_t group = op.heads / step.kv_heads;
-        count = std::min<int64_t>(QUERIES, span.rows * group - first);
+        const Pages& layer = pages.layer;
+        int64_t group = op.heads / layer.kv_heads;
+        count = std::min<int64_t>(QUERIES, step.spans[span].rows * group - first);
         for (int64_t row = 0; row < count; row++) {
-            int64_t token = span.first_row + (first + row) / group, head = kv_head * group + (first + row) % group;
+            int64_t token = step.spans[span].first_row + (first + row) / group;
+            int64_t head = kv_head * group + (first + row) % group;
             alignas(64) float padded[MAX_HEAD];
-            pages.pad(op.qkv + (token * (op.heads + 2 * step.kv_heads) + head) * step.head_size, padded);
-            float scale = to_inputs(padded, size, inputs + row * size) * float(op.scale);
-            query[row] = {Floats{}, -1e30f, scale, op.slopes ? op.slopes[head] : 0, 0, 0, step.positions[token],
-                          op.out + (token * op.heads + head) * step.head_size};
+            pad_head(op.qkv + token * op.qkv_width + head * layer.key_size, layer.key_size, padded);
+            Query& q = query[row] = Query{};
+            q.peak = -1e30f;
+            q.scale = to_inputs(padded, key_size, inputs + row * key_size) * float(op.scale);
+            q.slope = op.slopes ? op.slopes[head] : 0;
+            q.position = step.positions[token];
+            q.out = op.out + (token * op.heads + head) * layer.value_size;
         }
-        std::fill_n(results, count * size, 0.0f);
+        std::fill_n(results, count * value_size, 0.0f);
 
-        int64_t end = query[count - 1].position + 1, last_block = (end - 1) / BLOCK_TOKENS;
-        int64_t oldest = op.window ? std::max<int64_t>(0, query[0].position - op.window + 1) : 0;
-        const int32_t* table = step.tables + span.table;
-        for (start = oldest / SPAN * SPAN; start < end; start += SPAN) {
-            visible = std::min<int64_t>(SPAN, end - start);
+        int64_t end = query[count - 1].position + 1, last_page = (end - 1) / BLOCK_TOKENS;
+        int64_t oldest = window ? std::max<int64_t>(0, query[0].position - window + 1) : 0;
+        int64_t begin = oldest / STRETCH * STRETCH;
+        for (start = begin; start < end; start += STRETCH) {
+            visible = std::min<int64_t>(STRETCH, end - start);
             for (int i = 0; i < 2 * BLOCKS; i++) {
-                int64_t block = start / BLOCK_TOKENS + i;
+                int64_t index = start / BLOCK_TOKENS + i, head = kv_head;
                 // Past the end, fetch the first pages of the next head, which this thread likely takes next.
-                bool onward = i >= BLOCKS && block > last_block && kv_head + 1 < step.kv_heads;
-                block = std::min(onward ? i - BLOCKS : block, last_block);
-                page[i] = pages.at(table[block], op.layer, kv_head + onward);
+                if (i >= BLOCKS && index > last_page && head + 1 < layer.kv_heads) {
+                    index = begin / BLOCK_TOKENS + i - BLOCKS;
+                    head++;
+                }
+                page[i] = pages.at(span, std::min(index, last_page), head);
             }
-            sum_span();
+            sum_stretch();
         }
 
         for (int64_t row = 0; row < count; row++) {
             float inverse = 1 / lane_sum(query[row].total);
-            for (int64_t i = 0; i < step.head_size; i += LANES) {
-                store_some(query[row].out + i, load(results + row * size + i) * inverse, step.head_size - i);
+            for (int64_t i = 0; i < layer.value_size; i += LANES) {
+                store_some(query[row].out + i, load(results + row * value_size + i) * inverse, layer.value_size - i);
             }
         }
     }
 };
 
 inline void attention(const Step& step, const Attention& op) {
-    auto tiles_of = [&](int64_t span) { return ceil_div(step.spans[span].rows * op.heads / step.kv_heads, QUERIES); };
+    int64_t spans = step.counts->spans, kv_heads = op.pages->kv_heads;
+    auto tiles_of = [&](int64_t span) { return ceil_div(step.spans[span].rows * op.heads / kv_heads, QUERIES); };
     auto* first_task = reinterpret_cast<int64_t*>(step.scratch);
-    int64_t spans = step.span_count();
     first_task[0] = 0;
-    for (int64_t i = 0; i < spans; i++) first_task[i + 1] = first_task[i] + tiles_of(i) * step.kv_heads;
-    with_pages(step, [&](auto pages) {
+    for (int64_t i = 0; i < spans; i++) first_task[i + 1] = first_task[i] + tiles_of(i) * kv_heads;
+    with_pages(step, *op.pages, [&](auto pages) {
         step.team->run(first_task[spans], 1, [&](int64_t task, int64_t, int) {
             int64_t span = std::upper_bound(first_task, first_task + spans, task) - first_task - 1;
             int64_t index = task - first_task[span];
-            AttentionTask(op, pages).run(step.spans[span], index % step.kv_heads, index / step.kv_heads * QUERIES);
+            AttentionTask(op, pages).run(span, index % kv_heads, index / kv_heads * QUERIES);
         });
     });
 }

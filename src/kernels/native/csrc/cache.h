@@ -1,41 +1,44 @@
 // The paged cache, laid out as the tile reads it.
 //
-// A block is [layers][kv_heads] pages. With the head padded to `size`, and P values in a lane, a page holds
-// keys [size / P][16 tokens][P], values [16 / P][size][P], and for integers 16 key and 16 value scales.
+// A layer's part of a block has a page for each head. With sizes padded, and P values in a lane, a page holds
+// keys [key_size / P][16 tokens][P], values [16 / P][value_size][P], and for integers 16 key and 16 value scales.
 #pragma once
 
 #include "rowwise.h"
 
 constexpr int MAX_HEAD = 256;
-constexpr int SPAN = 128;  // the positions that attention sums at a time
-constexpr float VALUE_LIMIT = 5789;  // STORED_LENGTH / sqrt(SPAN)
+constexpr int STRETCH = 128;  // the positions that attention sums at a time
+constexpr float VALUE_LIMIT = 5789;  // STORED_LENGTH / sqrt(STRETCH)
+
+struct Pages {
+    int64_t table, offset, kv_heads, key_size, value_size, window;
+};
+
+INLINE void pad_head(const float* head, int64_t size, float* padded) {
+    for (int64_t i = 0; i < round_up(size, 16); i += LANES) store(padded + i, load_some(head + i, size - i));
+}
 
 template <class F>
-struct Pages {
-    int64_t size, values, scales, bytes;  // the padded head, two offsets in a page, and its length
+struct PagesAs {
     const Step& step;
+    const Pages& layer;
+    const int64_t key_size = round_up(layer.key_size, 16), value_size = round_up(layer.value_size, 16);
+    // Two offsets in a page, and its length.
+    const int64_t values = BLOCK_TOKENS * key_size * F::BITS / 8;
+    const int64_t scales = values + BLOCK_TOKENS * value_size * F::BITS / 8;
+    const int64_t bytes = scales + (IS_FLOAT<F> ? 0 : 2 * BLOCK_TOKENS * sizeof(float));
 
-    explicit Pages(const Step& step) : step(step) {
-        size = round_up(step.head_size, 16);
-        values = BLOCK_TOKENS * size * F::BITS / 8;
-        scales = 2 * values;
-        bytes = scales + (IS_FLOAT<F> ? 0 : 2 * BLOCK_TOKENS * sizeof(float));
-    }
-
-    uint8_t* at(int32_t block, int64_t layer, int64_t head) const {
-        return step.cache + block * step.block_bytes + (layer * step.kv_heads + head) * bytes;
-    }
-
-    void pad(const float* head, float* padded) const {
-        for (int64_t i = 0; i < size; i += LANES) store(padded + i, load_some(head + i, step.head_size - i));
+    uint8_t* at(int64_t span, int64_t page, int64_t head) const {
+        return step.block(layer.table, span, page) + layer.offset + head * bytes;
     }
 
     void write(uint8_t* page, int slot, const float* head, bool is_value) const {
         using Stored = typename F::Stored;
         constexpr int P = F::PER_LANE;
+        const int64_t size = is_value ? value_size : key_size;
         alignas(64) float padded[MAX_HEAD];
         alignas(64) Stored stored[MAX_HEAD];
-        pad(head, padded);
+        pad_head(head, is_value ? layer.value_size : layer.key_size, padded);
         if constexpr (IS_FLOAT<F>) {
             std::copy_n(padded, size, stored);
         } else {
@@ -43,13 +46,13 @@ struct Pages {
             float scale = F::BITS == 16 && !is_value
                               ? to_inputs(padded, size, stored)
                               : quantize(padded, size, largest_magnitude(padded, size) / limit, stored);
-            store(page + scales + (is_value * BLOCK_TOKENS + slot) * sizeof(float), scale);
+            store(page + scales + (is_value ? BLOCK_TOKENS + slot : slot) * sizeof(float), scale);
         }
         if (is_value) {
             Stored* first = reinterpret_cast<Stored*>(page + values) + slot / P * size * P + slot % P;
-            for (int64_t i = 0, count = size; i < count; i++) first[i * P] = stored[i];
+            for (int64_t i = 0; i < size; i++) first[i * P] = stored[i];
         } else {
-            for (int64_t i = 0, count = size / P; i < count; i++) {
+            for (int64_t i = 0; i < size / P; i++) {
                 std::memcpy(page + (i * BLOCK_TOKENS + slot) * LANE_BYTES<F>, stored + i * P, LANE_BYTES<F>);
             }
         }
@@ -57,14 +60,16 @@ struct Pages {
 };
 
 template <class Body>
-void with_pages(const Step& step, Body body) {
-    if (step.cache_bits == 32) return body(Pages<Float32>(step));
-    step.cache_bits == 16 ? body(Pages<Pairs16>(step)) : body(Pages<Pairs8>(step));
+void with_pages(const Step& step, const Pages& layer, Body body) {
+    if (step.cache_bits == 32) return body(PagesAs<Float32>{step, layer});
+    if (step.cache_bits == 16) return body(PagesAs<Pairs16>{step, layer});
+    body(PagesAs<Pairs8>{step, layer});
 }
 
 struct WriteCache {
     float* qkv;
-    int64_t layer, heads;
+    const Pages* pages;
+    int64_t heads;
     const float* angles;
     int64_t rotated_pairs;
     const float *query_norm, *key_norm;
@@ -81,33 +86,35 @@ INLINE void rotate(float* head, const float* angles, int64_t pairs) {
 }
 
 inline void write_cache(const Step& step, const WriteCache& op) {
-    int64_t size = step.head_size, width = (op.heads + 2 * step.kv_heads) * size;
-    with_pages(step, [&](auto pages) {
+    const Pages& layer = *op.pages;
+    int64_t size = layer.key_size, values = (op.heads + layer.kv_heads) * size;
+    int64_t width = values + layer.kv_heads * layer.value_size;
+    with_pages(step, layer, [&](auto pages) {
         step.team->for_rows(step.rows(), 4 * width, [&](int64_t row) {
             float* qkv = op.qkv + row * width;
-            for (int64_t head = 0; head < op.heads + step.kv_heads; head++) {
+            for (int64_t head = 0; head < op.heads + layer.kv_heads; head++) {
                 const float* weight = head < op.heads ? op.query_norm : op.key_norm;
                 if (weight) normalize(qkv + head * size, size, weight, op.eps);
                 if (op.angles) rotate(qkv + head * size, op.angles + row * 2 * op.rotated_pairs, op.rotated_pairs);
             }
             int32_t position = step.positions[row];
-            int32_t block = step.tables[step.token_tables[row] + position / BLOCK_TOKENS];
-            for (int64_t head = 0; head < step.kv_heads; head++) {
-                uint8_t* page = pages.at(block, op.layer, head);
+            for (int64_t head = 0; head < layer.kv_heads; head++) {
+                uint8_t* page = pages.at(step.token_spans[row], position / BLOCK_TOKENS, head);
                 pages.write(page, position % BLOCK_TOKENS, qkv + (op.heads + head) * size, false);
-                pages.write(page, position % BLOCK_TOKENS, qkv + (op.heads + step.kv_heads + head) * size, true);
+                pages.write(page, position % BLOCK_TOKENS, qkv + values + head * layer.value_size, true);
             }
         });
     });
 }
 
 struct CopyBlocks {
-    const int32_t* pairs;  // a count, then each source and destination
+    const int32_t *sources, *destinations;
+    int64_t count;
 };
 
 inline void copy_blocks(const Step& step, const CopyBlocks& op) {
-    step.team->for_rows(op.pairs[0], step.block_bytes, [&](int64_t pair) {
-        std::memcpy(step.cache + op.pairs[2 * pair + 2] * step.block_bytes,
-                    step.cache + op.pairs[2 * pair + 1] * step.block_bytes, step.block_bytes);
+    step.team->for_rows(op.count, step.block_bytes, [&](int64_t i) {
+        std::memcpy(step.cache + op.destinations[i] * step.block_bytes, step.cache + op.sources[i] * step.block_bytes,
+                    step.block_bytes);
     });
 }

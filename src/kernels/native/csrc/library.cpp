@@ -1,13 +1,11 @@
 // The C interface. This file is compiled once for each instruction set.
-#include "attention.h"
-#include "experts.h"
+#include "fields.h"
 #include "machine.h"
-#include "sampling.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
-#define KERNEL(name, Arguments)                                      \
-    EXPORT void headrace_##name(const Step* step, const void* op) { \
-        name(*step, *static_cast<const Arguments*>(op));             \
+#define KERNEL(name, Arguments)                                           \
+    EXPORT void headrace_##Arguments(const Step* step, const void* op) { \
+        name(*step, *static_cast<const Arguments*>(op));                  \
     }
 
 KERNEL(embed, Embed)
@@ -16,6 +14,10 @@ KERNEL(linear, Linear)
 KERNEL(angles, Angles)
 KERNEL(write_cache, WriteCache)
 KERNEL(attention, Attention)
+KERNEL(gate, Gate)
+KERNEL(convolve, Convolve)
+KERNEL(delta_rule, DeltaRule)
+KERNEL(route, Route)
 KERNEL(experts, Experts)
 KERNEL(copy_blocks, CopyBlocks)
 KERNEL(sample, Sample)
@@ -28,6 +30,11 @@ struct Call {
 EXPORT void headrace_replay(const Step* step, const Call* calls, int64_t count) {
     FlushSubnormals flush;
     for (int64_t i = 0; i < count; i++) calls[i].kernel(step, calls[i].op);
+}
+
+EXPORT const char* headrace_structs() {
+    static const std::string text = describe_structs();
+    return text.c_str();
 }
 
 EXPORT void headrace_pack(const Pack* op) { pack(*op); }

@@ -7,7 +7,7 @@
 #include "matrix.h"
 #include "step.h"
 
-enum Activation : int64_t { NONE, SILU, GELU_TANH, SOFT_CAP };
+enum Activation : int64_t { NONE, SILU, GELU_TANH, SIGMOID, SOFT_CAP };
 
 struct Linear {
     float* out;
@@ -24,6 +24,7 @@ INLINE Floats activate(Floats y, Activation activation, float cap) {
         case SILU: return y / (1 + exponential(-y));
         case GELU_TANH:
             return y / (1 + exponential(y * multiply_add(y * y, splat(-0.0713548163f), splat(-1.59576912f))));
+        case SIGMOID: return 1 / (1 + exponential(-y));
         case SOFT_CAP: return soft_cap(y, cap);
         default: return y;
     }

@@ -65,6 +65,21 @@ INLINE void store(float* to, Floats value) {
     *reinterpret_cast<Unaligned*>(to) = value;
 }
 
+// To an aligned address, without first reading what was there.
+INLINE void store_uncached(float* to, Floats value) {
+#if defined(__AVX2__)
+    X86(stream_ps)(to, value);
+#else
+    store(to, value);
+#endif
+}
+
+INLINE void finish_uncached_stores() {
+#if defined(__AVX2__)
+    _mm_sfence();
+#endif
+}
+
 INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Ints splat(int32_t value) { return value - Ints{}; }
 INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }

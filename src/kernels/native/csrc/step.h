@@ -1,25 +1,35 @@
-// What every kernel is given. Structs that Python fills have 8-byte fields only, in the order it lists them.
+// What every kernel is given. fields.h lists the structs that Python fills.
 #pragma once
 
 #include "team.h"
 
 constexpr int BLOCK_TOKENS = 16;
 
-struct Span {
-    int32_t first_row, rows, first_position, table;
+struct Counts {
+    int32_t tokens, spans, logit_rows;
 };
 
-// The first seven point into one buffer, which StepLayout describes.
+struct SpanHeader {
+    int32_t first_row, rows, first_position, state_rows;
+};
+
 struct Step {
-    const int32_t *counts, *tokens, *positions, *token_tables, *logit_rows;
-    const Span* spans;
-    const int32_t* tables;
+    // These point into one buffer, which StepLayout describes.
+    const Counts* counts;
+    const int32_t *tokens, *positions, *token_spans, *logit_rows;
+    const SpanHeader* spans;
+    const int32_t *table_starts, *tables;
+    int64_t table_stride;
+
     const int32_t* last_sampled;
     uint8_t* cache;
-    int64_t block_bytes, cache_bits, kv_heads, head_size;
+    int64_t block_bytes, block_floats, cache_bits;
     uint8_t* scratch;  // a kernel's own until it returns
     Team* team;
 
-    int64_t rows(bool per_logit_row = false) const { return counts[per_logit_row ? 2 : 0]; }
-    int64_t span_count() const { return counts[1]; }
+    int64_t rows(bool per_logit_row = false) const { return per_logit_row ? counts->logit_rows : counts->tokens; }
+
+    uint8_t* block(int64_t table, int64_t span, int64_t index) const {
+        return cache + tables[table_starts[table * table_stride + span] + index] * block_bytes;
+    }
 };

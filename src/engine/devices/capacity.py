@@ -1,0 +1,44 @@
+"""Converts between a cache's size in blocks and the tokens that it holds."""
+
+import bisect
+from dataclasses import dataclass
+
+from ...kernels.storage import BLOCK_TOKENS, CacheLayout, pages_for
+from ...sizes import round_up
+
+_IDLE_TOKENS = 32768
+_IDLE_SNAPSHOTS = 32
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """A cache of so many tokens fits one request of that length. Past the context, it fits several."""
+
+    layout: CacheLayout
+    context: int
+    span_tokens: int
+    states: int  # places for each running request
+
+    def blocks(self, tokens: int) -> int:
+        longest = round_up(self.context, BLOCK_TOKENS)
+        requests, rest = divmod(tokens, longest)
+        return requests * self._request(longest) + (self._request(rest) if rest else 0)
+
+    def tokens(self, blocks: int) -> int:
+        longest = round_up(self.context, BLOCK_TOKENS)
+        requests, left = divmod(max(blocks, 0), self._request(longest))
+        lengths = range(BLOCK_TOKENS, longest, BLOCK_TOKENS)
+        return requests * longest + BLOCK_TOKENS * bisect.bisect_right(lengths, left, key=self._request)
+
+    def _request(self, length: int) -> int:
+        return self.layout.most_blocks(length, self.span_tokens, self.states)
+
+    def most_useful(self, running: int) -> int:
+        """What full-length requests could fill, counting the pages behind their windows and some snapshots."""
+        layout = self.layout
+        each = layout.page_tables * pages_for(self.context) + self.states * layout.state_blocks
+        return running * each + _IDLE_SNAPSHOTS * layout.state_blocks
+
+    def modest_idle(self) -> int:
+        """How much of a default cache on the host may hold prefixes that nobody is using."""
+        return self.layout.page_tables * pages_for(_IDLE_TOKENS) + _IDLE_SNAPSHOTS * self.layout.state_blocks

@@ -1,0 +1,81 @@
+"""The log-probabilities of tokens that are already known."""
+
+from ...errors import RequestFailed
+from ...kernels.step import DRAW, NOT_FINITE, UNUSED_DRAW, Draw, Draws, Sampled
+from ...results import Completion, Usage
+from ..scheduling.sequence import Sequence, Share
+from ..tickets import Ticket
+
+
+def predicted_positions(share: Share) -> range:
+    """Of the token that each of a share's rows predicts."""
+    end = share.span.start + len(share.span.tokens)
+    return range(end - share.span.logit_rows + 1, end + 1)
+
+
+def check_finite(token: int, position: int) -> None:
+    if token == NOT_FINITE:
+        raise RequestFailed(
+            f"The model's logits at position {position:,} are NaN or infinite. If it runs in float16, try "
+            'dtype="bfloat16" or "float32"; otherwise check its weights.'
+        )
+
+
+class PromptScores:
+    """Those of a prompt from position `first` on, or none. A position that is computed again is scored once."""
+
+    def __init__(self, prompt: list[int], first: int | None) -> None:
+        self._prompt = prompt if first else []
+        self.logprobs: list[float | None] = [None] * (first or 0)
+        self.greedy = True  # whether every scored token was the likeliest
+
+    def _wants(self, position: int) -> bool:
+        return len(self.logprobs) <= position < len(self._prompt)
+
+    def draw(self, position: int) -> bytes:
+        return DRAW.pack(*Draw(target=self._prompt[position], top_count=0)) if self._wants(position) else UNUSED_DRAW
+
+    def take(self, position: int, sampled: Sampled, row: int) -> None:
+        if self._wants(position):
+            self.logprobs.append(sampled.logprobs[row])
+            self.greedy &= sampled.tokens[row] == self._prompt[position]
+
+
+class Scoring:
+    """A job that scores the end of its prompt, and generates nothing."""
+
+    may_draft = False
+
+    def __init__(self, ticket: Ticket, prompt: list[int], first: int, truncated: int) -> None:
+        self.ticket = ticket
+        self.sequence = Sequence(prompt, len(prompt), ticket.params.cache_salt, first)
+        self.finished = False
+        self._scores = PromptScores(prompt, first)
+        self._truncated = truncated
+
+    def add_draws(self, draws: Draws, share: Share) -> None:
+        for position in predicted_positions(share):
+            draws.rows += self._scores.draw(position)
+
+    def take(self, share: Share, sampled: Sampled) -> list[int]:
+        for row, position in enumerate(predicted_positions(share), share.row):
+            check_finite(sampled.tokens[row], position)
+            self._scores.take(position, sampled, row)
+        self.finished = share.span.end == self.sequence.limit
+        return []
+
+    def complete(self, error: Exception | None = None) -> Completion:
+        sequence = self.sequence
+        self.ticket.greedy = self._scores.greedy
+        return self.ticket.outcome(
+            finish_reason="error" if error else "length",
+            usage=Usage(
+                prompt_tokens=sequence.prompt_length,
+                cached_tokens=sequence.cached or 0,
+                truncated_tokens=self._truncated,
+            ),
+            prompt_logprobs=self._scores.logprobs,
+            timings=self.ticket.timings(),
+            preemptions=sequence.preemptions,
+            error=error,
+        )

@@ -1,0 +1,277 @@
+"""The cache, as the scheduler sees it: counts of blocks, whatever kinds of layer they serve.
+
+A sequence that runs alone never needs more than `CacheLayout.most_blocks`, so a pool of that size lets it finish.
+"""
+
+import bisect
+from array import array
+from collections.abc import Iterable
+
+from ...kernels.step import Span
+from ...kernels.storage import BLOCK_TOKENS, CacheLayout, pages_for
+from .blocks import BlockPool, Content, Extent, SwapSlots
+from .prefixes import Match, find_prefix
+from .sequence import Sequence, Work
+from .snapshots import Snapshots
+from .tables import Holding, PageTable, StatePlaces
+
+
+def state_places(runs_ahead: bool) -> int:
+    """The committed state, and one for each uncollected step."""
+    return 3 if runs_ahead else 2
+
+
+class Cache:
+    def __init__(
+        self, layout: CacheLayout, pool: BlockPool, swap_slots: int, span_tokens: int, states: int, reuses: bool
+    ) -> None:
+        """A span has at most `span_tokens`. A running sequence is given `states` places for its state."""
+        self.layout = layout
+        self.pool = pool
+        self.swap = SwapSlots(swap_slots)
+        self.holdings: dict[Sequence, Holding] = {}
+        self.swapped: dict[Sequence, list[int]] = {}  # the slots of each one's filled blocks
+        self._span_tokens = span_tokens
+        self._states = states if layout.state_blocks else 0
+        self._reuses = reuses
+        self._snapshots: dict[Sequence, Snapshots] = {}
+
+    # Admission
+
+    def match(self, sequence: Sequence) -> Match:
+        """The furthest that a waiting sequence can start from. It holds until the next allocation."""
+        layout = self.layout
+        most = layout.most_blocks(len(sequence.tokens), self._span_tokens, self._states)
+        may_copy = most + layout.page_tables <= self.pool.size
+        match = find_prefix(self.pool, layout, sequence, sequence.first_logit if self._reuses else 0, may_copy)
+        if sequence not in self.swapped or sequence.computed <= match.tokens:
+            return match
+        tokens = sequence.computed
+        pages = [
+            [
+                self.pool.find(kind, sequence.key(page + 1))
+                for page in range(group.first_page(tokens), tokens // BLOCK_TOKENS)
+            ]
+            for kind, group in enumerate(layout.groups)
+        ]
+        return Match(tokens, pages, from_swap=True)
+
+    def wait_for_leader(self, sequence: Sequence, match: Match, running: Iterable[Sequence]) -> bool:
+        """Whether a running prompt is about to supply more of this one. It is asked for any snapshot that takes."""
+        if not self._reuses or match.from_swap:
+            return False
+        cached = match.tokens
+        end = min(cached + BLOCK_TOKENS, sequence.first_logit)
+        wanted = sequence.tokens[cached:end]
+        for other in running if wanted else ():
+            if not (other.computed < other.prompt_length >= end and other.tokens[cached:end] == wanted):
+                continue
+            if other.key(0) != sequence.key(0) or other.tokens[:cached] != sequence.tokens[:cached]:
+                continue
+            if not self._states:
+                return True
+            fork = _fork(sequence, other)
+            if self._snapshots[other].stop_before(fork) > cached and self._snapshots[other].ask(fork):
+                return True
+            match.paged_tokens = max(match.paged_tokens, fork)
+        return False
+
+    def expect(self, sequence: Sequence, running: Iterable[Sequence]) -> None:
+        """Has running prompts keep their state where a waiting one parts from them, before they go past."""
+        for other in running if self._snapshots else ():
+            if other.scheduled < other.prompt_length:
+                self._snapshots[other].ask(_fork(sequence, other))
+
+    def blocks_to_admit(self, sequence: Sequence, match: Match) -> int:
+        pages = sum(
+            group.tables * (self._first_reach(sequence, match, group.window) - group.first_page(match.tokens))
+            for group in self.layout.groups
+        )
+        shared = sum(len(extent.blocks) for extent in match.extents() if extent.holders)
+        return pages + len(_blocks(match.sources)) + self._states * self.layout.state_blocks - shared
+
+    def _first_reach(self, sequence: Sequence, match: Match, window: int) -> int:
+        """Pages are taken for all the known tokens at once, but a window's only for the first span."""
+        known = len(sequence.tokens)
+        return pages_for(min(known, match.tokens + self._span_tokens) if window else known)
+
+    def admit(self, sequence: Sequence, match: Match, work: Work) -> None:
+        pool, layout = self.pool, self.layout
+        shared = match.extents()
+        for extent in shared:
+            pool.hold(extent)
+        sequence.computed = sequence.scheduled = match.tokens
+        tables = [PageTable(group, group.first_page(match.tokens)) for group in layout.groups]
+        holding = self.holdings[sequence] = Holding(tables)
+        for table, pages in zip(tables, match.pages):
+            for page in pages:
+                table.append(page or pool.allocate(table.group.tables))
+            self._extend(table, self._first_reach(sequence, match, table.group.window))
+        last = match.tokens // BLOCK_TOKENS
+        holding.copies = [(source, table.pages[last - table.first]) for source, table in zip(match.sources, tables)]
+        if self._states:
+            self._admit_states(sequence, match)
+        if match.from_swap:
+            kept = {block for extent in shared for block in extent.blocks}
+            pairs = zip(_blocks(holding.filled(match.tokens)), self.swapped[sequence], strict=True)
+            work.swap_ins += [(block, slot) for block, slot in pairs if block not in kept]
+        else:
+            self.drop_swapped(sequence)
+
+    def _admit_states(self, sequence: Sequence, match: Match) -> None:
+        states, size = self.holdings[sequence].states, self.layout.state_blocks
+        if self._reuses:
+            snapshots = self._snapshots[sequence] = Snapshots(self.pool, self.layout, sequence)
+            snapshots.ask(match.paged_tokens)
+            snapshots.refresh_earlier()
+        states.committed = self.pool.allocate(size) if match.from_swap else match.state
+        states.spare = [self.pool.allocate(size) for _ in range(1 if states.committed else 0, self._states)]
+
+    def growth(self, sequence: Sequence, tokens: int) -> int:
+        """How many more blocks it will need on its way to `tokens` past those known."""
+        layout, known = self.layout, len(sequence.tokens)
+        length = min(known + tokens, sequence.limit - 1)
+        most = layout.most_blocks(length, min(self._span_tokens, length - sequence.computed), self._states)
+        if holding := self.holdings.get(sequence):
+            held = sum(table.group.tables * len(table.pages) for table in holding.tables)
+            held += layout.state_blocks * len(holding.states)
+        else:
+            held = layout.most_blocks(known, self._span_tokens, self._states)
+        return max(0, most - held)
+
+    # Spans
+
+    def cut(self, sequence: Sequence, start: int, end: int) -> int:
+        """Where a span from `start` should end, if no later than `end`."""
+        snapshots = self._snapshots.get(sequence)
+        return min(end, snapshots.next_stop(start)) if snapshots else end
+
+    def needs(self, sequence: Sequence, end: int) -> int:
+        """The blocks that its next span lacks, in order to reach `end`."""
+        holding, pages = self.holdings[sequence], pages_for(end)
+        blocks = self.layout.state_blocks if not holding.states.spare else 0
+        for table in holding.tables:
+            if pages > table.end:
+                blocks += table.group.tables * (pages - table.end)
+        return blocks
+
+    def reach(self, sequence: Sequence, end: int, blocks: int) -> int:
+        """How far a span that reaches `end` could go on, with `blocks` more than it `needs`."""
+        if not self.layout.groups:
+            return sequence.limit
+        held = min(table.end for table in self.holdings[sequence].tables)
+        return (max(held, pages_for(end)) + blocks // self.layout.page_tables) * BLOCK_TOKENS
+
+    def grow(self, sequence: Sequence, start: int, end: int, work: Work) -> "list[array[int]]":
+        """Takes the blocks for a span, and returns its tables."""
+        holding, pages, tables = self.holdings[sequence], pages_for(end), []
+        for table in holding.tables:
+            if pages > table.end:
+                self._extend(table, pages)
+            tables += table.tables_for(start, end)
+        if self._states:
+            if not holding.states.spare:
+                holding.states.spare.append(self.pool.allocate(self.layout.state_blocks))
+            tables += holding.states.advance()
+        if holding.copies and start == sequence.computed:
+            work.copies += [pair for source, own in holding.copies for pair in zip(source.blocks, own.blocks)]
+        return tables
+
+    def _extend(self, table: PageTable, pages: int) -> None:
+        for _ in range(table.end, pages):
+            table.append(self.pool.allocate(table.group.tables))
+
+    def commit(self, sequence: Sequence, span: Span, confirmed: int) -> None:
+        """The span has succeeded, and its tokens up to `confirmed` were the right ones."""
+        holding = self.holdings[sequence]
+        sequence.computed = min(confirmed, span.state_end) if self._states else confirmed
+        if holding.copies:
+            self.pool.release(source for source, _ in holding.copies)
+            holding.copies = []
+        ends_prompt = span.start < sequence.prompt_length <= sequence.computed
+        if ends_prompt or sequence.computed // BLOCK_TOKENS > holding.published:
+            self._publish_pages(sequence, partial=ends_prompt)
+        for table in holding.tables:
+            if table.group.window:
+                self.pool.release(table.trim(sequence.computed))
+        if self._states:
+            self._commit_state(sequence)
+
+    def _commit_state(self, sequence: Sequence) -> None:
+        states = self.holdings[sequence].states
+        old = states.committed
+        states.committed = states.pending.popleft()
+        if old:
+            self._recycle(states, old)
+        if snapshots := self._snapshots.get(sequence):
+            snapshots.passed(states.committed)
+
+    def _recycle(self, states: StatePlaces, place: Extent) -> None:
+        """A snapshot is never written again. Nor does a sequence keep more places than the plan counts."""
+        if place.content or place.holders > 1 or len(states) >= self._states:
+            self.pool.release([place])
+        else:
+            states.spare.append(place)
+
+    def rewind(self, sequence: Sequence) -> None:
+        """Takes back its uncollected spans."""
+        states = self.holdings[sequence].states
+        while states.pending:
+            self._recycle(states, states.pending.pop())
+        sequence.scheduled = sequence.computed
+
+    # Leaving
+
+    def publish(self, sequence: Sequence) -> None:
+        """Offers all that it has computed, as it stops."""
+        holding = self.holdings[sequence]
+        if not holding.copies:
+            self._publish_pages(sequence, partial=True)
+            if holding.states.committed and (snapshots := self._snapshots.get(sequence)):
+                snapshots.finish(holding.states.committed)
+
+    def _publish_pages(self, sequence: Sequence, partial: bool) -> None:
+        holding, computed = self.holdings[sequence], sequence.computed
+        whole = computed // BLOCK_TOKENS
+        for kind, table in enumerate(holding.tables if self._reuses else ()):
+            for page in range(max(holding.published, table.first), pages_for(computed) if partial else whole):
+                key = sequence.key(page + 1) if page < whole else None
+                content = Content(kind, sequence.key(page), array("i", sequence.page_tokens(page, computed)), key)
+                self.pool.publish(table.pages[page - table.first], content)
+        holding.published = whole
+
+    def forget(self, sequence: Sequence) -> None:
+        """Nothing that it holds will be reused."""
+        for extent in self.holdings.get(sequence, ()):
+            self.pool.forget(extent)
+
+    def swap_out(self, sequence: Sequence, work: Work) -> bool:
+        """Returns whether it could. Its blocks are held until it is released."""
+        holding = self.holdings[sequence]
+        blocks = _blocks(holding.filled(sequence.computed))
+        if holding.copies or not 0 < len(blocks) <= self.swap.free:
+            return False
+        slots = self.swapped[sequence] = [self.swap.take() for _ in blocks]
+        work.swap_outs += zip(blocks, slots)
+        return True
+
+    def drop_swapped(self, sequence: Sequence) -> None:
+        self.swap.give_back(self.swapped.pop(sequence, []))
+
+    def own_blocks(self, sequence: Sequence) -> int:
+        """How many its release would free."""
+        return sum(len(extent.blocks) for extent in self.holdings[sequence] if extent.holders == 1)
+
+    def release(self, sequence: Sequence) -> None:
+        self._snapshots.pop(sequence, None)
+        self.pool.release(self.holdings.pop(sequence, ()))
+
+
+def _blocks(extents: list[Extent]) -> list[int]:
+    return [block for extent in extents for block in extent.blocks]
+
+
+def _fork(sequence: Sequence, leader: Sequence) -> int:
+    """The end of the last whole page that a sequence can take from a leader's prompt."""
+    pages = range(1, min(sequence.first_logit, leader.prompt_length) // BLOCK_TOKENS + 1)
+    return BLOCK_TOKENS * bisect.bisect_left(pages, True, key=lambda page: sequence.key(page) != leader.key(page))

@@ -1,0 +1,92 @@
+"""Finds how much of a sequence the pool already has.
+
+To go on from a position takes every page before it in a full group, the whole window in a windowed one, and a
+snapshot of the state at exactly that position.
+"""
+
+from dataclasses import dataclass, field
+
+from ...kernels.storage import BLOCK_TOKENS, CacheLayout
+from .blocks import BlockPool, Extent
+from .sequence import Sequence
+
+SNAPSHOT = -1  # the kind of a state's content. That of a page is the number of its group.
+
+
+@dataclass
+class Match:
+    """How a sequence can begin with `tokens` computed."""
+
+    tokens: int
+    pages: list[list[Extent | None]]  # whole pages to share, for each group from its first page
+    sources: list[Extent] = field(default_factory=list)  # for each group, a page to copy its last tokens from
+    state: Extent | None = None
+    from_swap: bool = False  # what is not listed comes from there
+    paged_tokens: int = 0  # how far pages alone match
+
+    def extents(self) -> list[Extent]:
+        listed = [*(page for pages in self.pages for page in pages), *self.sources, self.state]
+        return [extent for extent in listed if extent]
+
+
+def find_prefix(pool: BlockPool, layout: CacheLayout, sequence: Sequence, end: int, may_copy: bool) -> Match:
+    """The longest, of up to `end` tokens."""
+    found, whole = _whole_pages(pool, layout, sequence, end // BLOCK_TOKENS)
+    page = whole
+    while True:
+        parent = sequence.key(page)
+        rest = sequence.page_tokens(page, end) if may_copy else []
+        states = _snapshots(pool, parent, rest) if layout.state_blocks else {}
+        if layout.state_blocks and not states and page:
+            page -= 1
+            continue
+        windows = [pages[group.first_page(page * BLOCK_TOKENS) : page] for group, pages in zip(layout.groups, found)]
+        if gaps := [page - 1 - pages[::-1].index(None) for pages in windows if None in pages]:
+            page = min(gaps)
+            continue
+        sources, copied = _sources(pool, layout, parent, rest)
+        if layout.state_blocks:
+            copied = max((count for count in states if count <= copied), default=0)
+            if copied not in states and page:
+                page -= 1
+                continue
+        tokens = page * BLOCK_TOKENS + copied
+        pages = [each[group.first_page(tokens) : page] for group, each in zip(layout.groups, found)]
+        return Match(tokens, pages, sources if copied else [], states.get(copied), paged_tokens=whole * BLOCK_TOKENS)
+
+
+def _whole_pages(
+    pool: BlockPool, layout: CacheLayout, sequence: Sequence, count: int
+) -> tuple[list[list[Extent | None]], int]:
+    """Each group's pages, and how many there are before a full group's first gap."""
+    found: list[list[Extent | None]] = [[] for _ in layout.groups]
+    for index in range(count):
+        pages = [pool.find(kind, sequence.key(index + 1)) for kind in range(len(found))]
+        if None in pages and any(not page and not group.window for page, group in zip(pages, layout.groups)):
+            return found, index
+        for each, page in zip(found, pages):
+            each.append(page)
+    return found, count
+
+
+def _snapshots(pool: BlockPool, parent: bytes, rest: list[int]) -> dict[int, Extent]:
+    """Those within one page, by how many of its tokens they have taken in."""
+    states = {}
+    if aligned := pool.find(SNAPSHOT, parent):
+        states[0] = aligned
+    for state, count in pool.branches(SNAPSHOT, parent, rest) if rest else ():
+        if state.content and count == len(state.content.tokens):
+            states[count] = state
+    return states
+
+
+def _sources(pool: BlockPool, layout: CacheLayout, parent: bytes, rest: list[int]) -> tuple[list[Extent], int]:
+    """For each group, the page that starts with the most of `rest`. Then how many tokens they all have."""
+    sources, copied = [], len(rest)
+    for kind in range(len(layout.groups) if rest else 0):
+        best = max(pool.branches(kind, parent, rest), key=lambda branch: branch[1], default=None)
+        if not best:
+            return [], 0
+        sources.append(best[0])
+        copied = min(copied, best[1])
+    return sources, copied

@@ -1,0 +1,34 @@
+"""The fields of each operation's struct. The struct and its kernel are named as the operation is."""
+
+from .. import ops
+from ..weights import Matrix
+
+
+def fields_of(op: ops.Kernel, following: dict[Matrix, Matrix], expert_scratch: dict[str, object]) -> dict[str, object]:
+    """`following` has, for each weight, the one that the step reads next."""
+    own = dict(vars(op))
+    match op:
+        case ops.Embed():
+            return own
+        case ops.Norm():
+            return own | {"width": op.out.width, "per_logit_row": op.out.per_logit_row}
+        case ops.Linear():
+            own["matrix"] = own.pop("weight")
+            return own | {"following": following[op.weight], "per_logit_row": op.out.per_logit_row}
+        case ops.Angles():
+            return own | {"count": op.frequencies.size}
+        case ops.Gate():
+            return own | {"width": op.x.width, "gate_width": op.gate.width, "norm_size": op.norm.size if op.norm else 0}
+        case ops.WriteCache():
+            return own | {"rotated_pairs": op.angles.width // 2 if op.angles else 0}
+        case ops.Attention():
+            return own | {"qkv_width": op.qkv.width}
+        case ops.Convolve():
+            return own | {"channels": op.x.width, "taps": op.taps}
+        case ops.DeltaRule():
+            heads, key_size, value_size = op.state.shape
+            return own | {"heads": heads, "key_size": key_size, "value_size": value_size, "eps": ops.UNIT_LENGTH_EPS}
+        case ops.Route():
+            return own | {"experts": op.scores.width, "top_k": op.chosen.width}
+        case ops.Experts():
+            return own | {"count": len(op.up), "top_k": op.top_k} | expert_scratch

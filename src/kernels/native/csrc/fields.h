@@ -1,0 +1,65 @@
+// Tells Python where each field of a shared struct lies, so that it fills them by name.
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+#include "attention.h"
+#include "convolve.h"
+#include "delta_rule.h"
+#include "experts.h"
+#include "gate.h"
+#include "sampling.h"
+
+// The code for a type in Python's struct module.
+template <class T>
+constexpr char code_of() {
+    if (std::is_pointer_v<T>) return 'P';
+    if (std::is_floating_point_v<T>) return sizeof(T) == 8 ? 'd' : 'f';
+    return sizeof(T) == 8 ? 'q' : 'i';
+}
+
+#define F(name) " " #name ":" + std::to_string(offsetof(T, name)) + ":" + code_of<decltype(T::name)>() +
+#define STRUCT(Name, fields)                                         \
+    {                                                                \
+        using T = Name;                                              \
+        text += #Name " " + std::to_string(sizeof(T)) + fields "\n"; \
+    }
+
+// A line for each struct: its name, its size, and name:offset:code for each field.
+inline std::string describe_structs() {
+    std::string text;
+    STRUCT(Counts, F(tokens) F(spans) F(logit_rows))
+    STRUCT(SpanHeader, F(first_row) F(rows) F(first_position) F(state_rows))
+    STRUCT(Step, F(counts) F(tokens) F(positions) F(token_spans) F(logit_rows) F(spans) F(table_starts) F(tables)
+                 F(table_stride) F(last_sampled) F(cache) F(block_bytes) F(block_floats) F(cache_bits) F(scratch)
+                 F(team))
+    STRUCT(Matrix, F(data) F(panel_bytes) F(bits) F(outputs) F(columns) F(depth) F(group) F(gated) F(float_inputs)
+                   F(order) F(bias))
+    STRUCT(Pack, F(matrix) F(first_row) F(rows) F(values) F(scales) F(zeros))
+    STRUCT(Pages, F(table) F(offset) F(kv_heads) F(key_size) F(value_size) F(window))
+    STRUCT(State, F(table) F(offset))
+    STRUCT(Embed, F(out) F(table) F(scale) F(by_position))
+    STRUCT(Norm, F(out) F(x) F(delta) F(weight) F(bias) F(width) F(centered) F(per_logit_row) F(eps))
+    STRUCT(Linear, F(out) F(x) F(matrix) F(following) F(per_logit_row) F(activation) F(cap))
+    STRUCT(Angles, F(out) F(frequencies) F(count) F(scale))
+    STRUCT(Gate, F(out) F(x) F(gate) F(norm) F(width) F(gate_width) F(norm_size) F(add) F(activation) F(eps))
+    STRUCT(WriteCache, F(qkv) F(pages) F(heads) F(angles) F(rotated_pairs) F(query_norm) F(key_norm) F(eps))
+    STRUCT(Attention, F(out) F(qkv) F(pages) F(qkv_width) F(heads) F(scale) F(cap) F(slopes))
+    STRUCT(Convolve, F(out) F(x) F(weight) F(state) F(channels) F(taps) F(activation))
+    STRUCT(DeltaRule, F(out) F(qkv) F(gates) F(state) F(rates) F(biases) F(heads) F(key_heads) F(key_size)
+                      F(value_size) F(eps))
+    STRUCT(Route, F(chosen) F(shares) F(scores) F(experts) F(top_k) F(normalize))
+    STRUCT(Experts, F(out) F(x) F(chosen) F(shares) F(up) F(down) F(count) F(top_k) F(activation) F(hidden) F(result)
+                    F(member_shares) F(members))
+    STRUCT(CopyBlocks, F(sources) F(destinations) F(count))
+    STRUCT(Draw, F(temperature) F(top_p) F(min_p) F(uniform) F(repetition_penalty) F(top_k) F(target) F(top_count)
+                 F(mask) F(first_adjustment) F(adjustments))
+    STRUCT(Adjustment, F(token) F(repeated) F(added))
+    STRUCT(Sample, F(logits) F(vocabulary) F(draws) F(adjustments) F(masks) F(tokens) F(logprobs) F(top_tokens)
+                   F(top_logprobs))
+    return text;
+}
+
+#undef STRUCT
+#undef F

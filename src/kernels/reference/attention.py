@@ -1,0 +1,76 @@
+"""Paged attention in plain torch."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..rowmajor import PageViews
+from ..step import Span
+from ..storage import BLOCK_TOKENS, PageGroup, Pages
+
+KEYS_AT_ONCE = 1024  # bounds attention's memory, however long the context
+
+
+@dataclass
+class PagedLayer:
+    """One layer's pages, as the spans of one step see them."""
+
+    pages: Pages
+    views: PageViews
+    table: int
+    spans: list[Span]
+
+    def _first_page(self, span: Span) -> int:
+        return PageGroup(self.pages.window, tables=1).first_page(span.start)
+
+    def _slots(self, span: Span, first: int, last: int) -> tuple[Tensor, Tensor]:
+        """The block of each of these positions, and its place in the block."""
+        positions = torch.arange(first, last)
+        blocks = torch.tensor(span.tables[self.table])[positions // BLOCK_TOKENS - self._first_page(span)]
+        return blocks.to(self.views.keys.device), (positions % BLOCK_TOKENS).to(self.views.keys.device)
+
+    def store(self, keys: Tensor, values: Tensor) -> None:
+        """Writes the step's [tokens, kv_heads, size] keys and values."""
+        blocks, slots = map(torch.cat, zip(*(self._slots(span, span.start, span.end) for span in self.spans)))
+        for side, (stored, new) in enumerate([(self.views.keys, keys.float()), (self.views.values, values.float())]):
+            if self.views.scales is not None:
+                scales = new.abs().amax(-1) / 127
+                self.views.scales[:, side][blocks, :, slots] = scales
+                new = (new / scales.clamp_min(1e-30)[..., None]).round()
+            stored[blocks, :, slots] = new.to(stored.dtype)
+
+    def _read(self, span: Span, first: int, last: int) -> list[Tensor]:
+        """[kv_heads, positions, size] keys and values."""
+        blocks, slots = self._slots(span, first, last)
+        sides = [stored[blocks, :, slots].float() for stored in (self.views.keys, self.views.values)]
+        if self.views.scales is not None:
+            sides = [each * self.views.scales[:, side][blocks, :, slots, None] for side, each in enumerate(sides)]
+        return [each.transpose(0, 1).contiguous() for each in sides]
+
+    def attend(self, queries: Tensor, scale: float, window: int, cap: float, slopes: Tensor | None) -> Tensor:
+        """[tokens, heads, size] in and out."""
+        results = []
+        for span, rows in zip(self.spans, queries.split_with_sizes([len(each.tokens) for each in self.spans])):
+            grouped = rows.float().unflatten(1, (self.pages.kv_heads, -1))
+            peak = torch.full_like(grouped[..., :1], -1e30)
+            total = torch.zeros_like(peak)
+            result = grouped.new_zeros((*grouped.shape[:-1], self.pages.value_size))
+            for first in range(self._first_page(span) * BLOCK_TOKENS, span.end, KEYS_AT_ONCE):
+                last = min(first + KEYS_AT_ONCE, span.end)
+                keys, values = self._read(span, first, last)
+                scores = torch.einsum("thgd,hkd->thgk", grouped, keys) * scale
+                distance = torch.arange(span.start, span.end)[:, None] - torch.arange(first, last)
+                distance = distance[:, None, None].to(queries.device)
+                if cap:
+                    scores = cap * (scores / cap).tanh()
+                if slopes is not None:
+                    scores = scores - slopes.view(len(keys), -1, 1) * distance
+                scores = scores.masked_fill((distance < 0) | (distance >= (window or span.end)), -torch.inf)
+                new_peak = torch.maximum(peak, scores.amax(-1, keepdim=True))
+                weights, decay = (scores - new_peak).exp(), (peak - new_peak).exp()
+                peak = new_peak
+                total = total * decay + weights.sum(-1, keepdim=True)
+                result = result * decay + torch.einsum("thgk,hkd->thgd", weights, values)
+            results.append((result / total).flatten(1, 2))
+        return torch.cat(results)

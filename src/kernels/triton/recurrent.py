@@ -1,0 +1,124 @@
+"""The operations that keep a state. It is read through one table and written through another.
+
+`cache` is the whole pool as float32. A state is a dense run of floats from `offset`, BLOCK_FLOATS to a block.
+"""
+
+import triton
+import triton.language as tl
+
+from ..ops import UNIT_LENGTH_EPS
+from ..step import SpanHeader
+from .fields import offsets_of
+from .matmul import activate
+from .rowwise import own_rows
+
+_SPAN = offsets_of(SpanHeader)
+_EPS = tl.constexpr(UNIT_LENGTH_EPS)
+
+
+@triton.jit
+def _state_at(
+    cache: tl.tensor, table: tl.tensor, indices: tl.tensor, inside: tl.tensor,
+    BLOCK_FLOATS: tl.constexpr, BLOCK_STRIDE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    blocks = tl.load(table + indices // BLOCK_FLOATS, mask=inside, other=0).to(tl.int64)
+    return cache + blocks * BLOCK_STRIDE + indices % BLOCK_FLOATS
+
+
+@triton.jit(do_not_specialize=["offset"])
+def convolve(
+    out: tl.tensor, x: tl.tensor, weight: tl.tensor, token_spans: tl.tensor, counts: tl.tensor, cache: tl.tensor,
+    spans: tl.tensor, read_starts: tl.tensor, write_starts: tl.tensor, tables: tl.tensor, offset: int,
+    CHANNELS: tl.constexpr, TAPS: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK_FLOATS: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """The grid is (tokens, channels). The state is [TAPS - 1, CHANNELS], and the taps are summed oldest first."""
+    rows, live = own_rows(counts, ROWS)
+    channels = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
+    inside = live[:, None] & (channels < CHANNELS)
+    span = tl.load(token_spans + rows, mask=live, other=0)[:, None]
+    header = spans + span * _SPAN.WORDS
+    own = rows.to(tl.int32)[:, None] - tl.load(header + _SPAN.first_row)
+    continues = tl.load(header + _SPAN.first_position) > 0
+    writes = inside & (own + 1 == tl.load(header + _SPAN.state_rows))
+    read, write = tables + tl.load(read_starts + span), tables + tl.load(write_starts + span)
+    total = tl.zeros((ROWS, TILE), tl.float32)
+    for tap in tl.static_range(TAPS):
+        back = TAPS - 1 - tap
+        kept = inside & continues & (back > own)
+        stored = _state_at(cache, read, offset + (own + tap) * CHANNELS + channels, kept, BLOCK_FLOATS, BLOCK_STRIDE)
+        recent = tl.load(x + (rows[:, None] - back) * CHANNELS + channels, mask=inside & (back <= own), other=0)
+        inputs = tl.where(kept, tl.load(stored, mask=kept, other=0), recent.to(tl.float32))
+        total += inputs * tl.load(weight + tap * CHANNELS + channels, mask=channels < CHANNELS, other=0)
+        if tap > 0:
+            indices = offset + (tap - 1) * CHANNELS + channels
+            tl.store(_state_at(cache, write, indices, writes, BLOCK_FLOATS, BLOCK_STRIDE), inputs, mask=writes)
+    result = activate(total, 0.0, ACTIVATION).to(out.dtype.element_ty)
+    tl.store(out + rows[:, None] * CHANNELS + channels, result, mask=inside)
+
+
+@triton.jit
+def prepare_delta_rule(
+    qkv: tl.tensor, gates: tl.tensor, rates: tl.tensor, biases: tl.tensor, counts: tl.tensor,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, QKV_WIDTH: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, TILE_HEADS: tl.constexpr,
+) -> None:  # fmt: skip
+    """In place. The grid is (tokens, query and key heads), and the first also turns gates into strengths and decays."""
+    rows, live = own_rows(counts, ROWS)
+    head, elements = tl.program_id(1), tl.arange(0, TILE)[None, :]
+    at, inside = qkv + rows[:, None] * QKV_WIDTH + head * KEY_SIZE + elements, live[:, None] & (elements < KEY_SIZE)
+    tile = tl.load(at, mask=inside, other=0)
+    scale = tl.rsqrt(tl.sum(tile * tile, 1) + _EPS) * tl.where(head < KEY_HEADS, KEY_SIZE**-0.5, 1.0)
+    tl.debug_barrier()
+    tl.store(at, tile * scale[:, None], mask=inside)
+    if head == 0:
+        heads = tl.arange(0, TILE_HEADS)[None, :]
+        strengths, present = gates + rows[:, None] * (2 * HEADS) + heads, live[:, None] & (heads < HEADS)
+        strength = activate(tl.load(strengths, mask=present, other=0), 0.0, "sigmoid")
+        a = tl.load(strengths + HEADS, mask=present, other=0) + tl.load(biases + heads, mask=heads < HEADS, other=0)
+        softplus = tl.where(a > 20, a, tl.log(1 + tl.exp(a)))
+        decay = tl.exp(-tl.load(rates + heads, mask=heads < HEADS, other=0) * softplus)
+        tl.debug_barrier()
+        tl.store(strengths, strength, mask=present)
+        tl.store(strengths + HEADS, decay, mask=present)
+
+
+@triton.jit(do_not_specialize=["offset"])
+def delta_rule(
+    out: tl.tensor, qkv: tl.tensor, gates: tl.tensor, span_count: tl.tensor, cache: tl.tensor, spans: tl.tensor,
+    read_starts: tl.tensor, write_starts: tl.tensor, tables: tl.tensor, offset: int,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
+    QKV_WIDTH: tl.constexpr, BLOCK_FLOATS: tl.constexpr, BLOCK_STRIDE: tl.constexpr, TILE_V: tl.constexpr,
+    TILE_K: tl.constexpr,
+) -> None:  # fmt: skip
+    """The grid is (values, HEADS, spans). The state is stored [HEADS, VALUE_SIZE, KEY_SIZE].
+
+    A program keeps TILE_V of its rows in registers, through all of a span's tokens. Every token takes the same
+    instructions, so its bits don't depend on where the span starts.
+    """
+    head, span = tl.program_id(1), tl.program_id(2)
+    if span < tl.load(span_count):
+        header = spans + span * _SPAN.WORDS
+        first_row, state_rows = tl.load(header + _SPAN.first_row), tl.load(header + _SPAN.state_rows)
+        values, keys = tl.program_id(0) * TILE_V + tl.arange(0, TILE_V), tl.arange(0, TILE_K)
+        indices = offset + (head * VALUE_SIZE + values[:, None]) * KEY_SIZE + keys[None, :]
+        inside = (values[:, None] < VALUE_SIZE) & (keys[None, :] < KEY_SIZE)
+        kept = inside & (tl.broadcast_to(tl.load(header + _SPAN.first_position), (TILE_V, TILE_K)) > 0)
+        read = _state_at(cache, tables + tl.load(read_starts + span), indices, kept, BLOCK_FLOATS, BLOCK_STRIDE)
+        state = tl.load(read, mask=kept, other=0)
+        query_at = head // (HEADS // KEY_HEADS) * KEY_SIZE + keys
+        value_at = 2 * KEY_HEADS * KEY_SIZE + head * VALUE_SIZE + values
+        for token in range(tl.load(header + _SPAN.rows)):
+            row = (first_row + token).to(tl.int64)
+            inputs, own_gates = qkv + row * QKV_WIDTH, gates + row * (2 * HEADS) + head
+            query = tl.load(inputs + query_at, mask=keys < KEY_SIZE, other=0)[None, :]
+            key = tl.load(inputs + KEY_HEADS * KEY_SIZE + query_at, mask=keys < KEY_SIZE, other=0)[None, :]
+            value = tl.load(inputs + value_at, mask=values < VALUE_SIZE, other=0)
+            state *= tl.load(own_gates + HEADS)
+            change = (value - tl.sum(state * key, 1)) * tl.load(own_gates)
+            state += change[:, None] * key
+            result = tl.sum(state * query, 1).to(out.dtype.element_ty)
+            tl.store(out + (row * HEADS + head) * VALUE_SIZE + values, result, mask=values < VALUE_SIZE)
+            if token + 1 == state_rows:
+                table = tables + tl.load(write_starts + span)
+                tl.store(_state_at(cache, table, indices, inside, BLOCK_FLOATS, BLOCK_STRIDE), state, mask=inside)

@@ -1,0 +1,101 @@
+"""Qwen3-Next, Qwen3.5 and Qwen3.6: Gated DeltaNet in most layers, and attention with an output gate in the rest."""
+
+from collections.abc import Callable
+from functools import partial
+
+from ...kernels.ops import Buffer
+from ..builder import Builder
+from ..checkpoints.formats import Projection
+from ..checkpoints.matrices import whole
+from ..layers.attention import AttentionWeights, attention, attention_weights, rotary
+from ..layers.delta_net import DeltaNetSizes, KeyHead, delta_net
+from ..layers.mlp import SharedExpert, expert_weights, mixture, mlp_weights
+from ..layers.positions import rotary_settings
+from . import llama
+from .family import Family, defaults, layer_types
+from .qwen import has_experts
+
+Inputs = Callable[[Builder, str, DeltaNetSizes], list[KeyHead]]
+
+
+def _inputs_apart(model: Builder, at: str, sizes: DeltaNetSizes) -> list[KeyHead]:
+    keys, values = sizes.key_heads * sizes.key_size, sizes.heads * sizes.value_size
+    rows = {"qkv": 2 * keys + values, "z": values, "b": sizes.heads, "a": sizes.heads}
+    qkv, *others = (whole(Projection(f"{at}.in_proj_{name}", count, model.width)) for name, count in rows.items())
+    by_head = (piece.runs(len(piece.rows) // sizes.key_heads) for piece in (*qkv.split(keys, keys, values), *others))
+    return [KeyHead(*pieces) for pieces in zip(*by_head)]
+
+
+def _inputs_by_head(model: Builder, at: str, sizes: DeltaNetSizes) -> list[KeyHead]:
+    """Qwen3-Next stores all the rows of one key head together."""
+    values = sizes.group * sizes.value_size
+    widths = (sizes.key_size, sizes.key_size, values, values)
+    qkvz = whole(Projection(f"{at}.in_proj_qkvz", sizes.key_heads * sum(widths), model.width)).runs(sum(widths))
+    ba = whole(Projection(f"{at}.in_proj_ba", 2 * sizes.heads, model.width)).runs(2 * sizes.group)
+    return [KeyHead(*wide.split(*widths), *narrow.runs(sizes.group)) for wide, narrow in zip(qkvz, ba)]
+
+
+def _gated_attention(model: Builder, at: str) -> AttentionWeights:
+    """In q_proj, each head's query is followed by its gate."""
+    bias = bool(model.config.get("attention_bias"))
+    rows = whole(Projection(f"{at}.q_proj", 2 * model.heads * model.head_size, model.width, bias)).runs(model.head_size)
+    return attention_weights(model, at, bias, bias, head_norms=True)._replace(queries=rows[0::2], gates=rows[1::2])
+
+
+def record(model: Builder, inputs: Inputs, sparse: bool) -> None:
+    config = model.config
+    config.expect("attn_output_gate", True)
+    model.norm_offset = 1.0
+    interval = config.count("full_attention_interval", 4)
+    types = layer_types(model, "full_attention", "linear_attention", lambda layer: (layer + 1) % interval != 0)
+    sizes = DeltaNetSizes.of(config)
+    angles = rotary(model, rotary_settings(config))  # for text, the three axes of its multimodal form agree
+    dense_mlp = llama.gated_mlp(model)
+
+    def mix(x: Buffer, layer: int, at: str) -> None:
+        if not (sparse and has_experts(config, layer)):
+            return dense_mlp(x, layer, at)
+        experts = expert_weights(model, f"{at}.mlp.experts", "moe_intermediate_size")
+        shared = SharedExpert(
+            mlp_weights(model, f"{at}.mlp.shared_expert", "shared_expert_intermediate_size"),
+            Projection(f"{at}.mlp.shared_expert_gate", 1, model.width),
+        )
+        mixture(model, x, f"{at}.mlp.gate", experts, bool(config.get("norm_topk_prob", True)), shared)
+
+    model.embed("model.embed_tokens")
+    for layer in range(model.layers):
+        at = f"model.layers.{layer}"
+        x = model.norm(f"{at}.input_layernorm")
+        if types[layer] == "full_attention":
+            attention(model, x, _gated_attention(model, f"{at}.self_attn"), angles)
+        else:
+            delta_net(model, x, f"{at}.linear_attn", sizes, inputs(model, f"{at}.linear_attn", sizes))
+        mix(model.norm(f"{at}.post_attention_layernorm"), layer, at)
+    model.head("model.norm")
+
+
+_ALL = {
+    "head_dim": 256,
+    "partial_rotary_factor": 0.25,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+}
+_SPARSE = _ALL | {"num_key_value_heads": 2, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
+_ALIASES = {"num_experts": "num_local_experts"}
+QWEN3_5 = Family(
+    partial(record, inputs=_inputs_apart, sparse=False),
+    defaults(248320, 4096, 12288, 32, 16, context=32768, num_key_value_heads=4) | _ALL,
+)
+QWEN3_5_MOE = Family(
+    partial(record, inputs=_inputs_apart, sparse=True),
+    defaults(248320, 2048, 0, 40, 16, context=32768, num_local_experts=256, num_experts_per_tok=8) | _SPARSE,
+    _ALIASES,
+)
+QWEN3_NEXT = Family(
+    partial(record, inputs=_inputs_by_head, sparse=True),
+    defaults(151936, 2048, 5632, 48, 16, context=32768, num_local_experts=512, num_experts_per_tok=10) | _SPARSE,
+    _ALIASES,
+)
