@@ -69,7 +69,8 @@ class Peers:
             draft = path.with_suffix(".part")
             if kind in ("f16", "bf16", "f32"):
                 converter = self.llama_source() / "convert_hf_to_gguf.py"
-                call(sys.executable, converter, self.model(name), "--outtype", kind, "--outfile", draft)
+                flags = ["--no-mtp"] if name == HYBRID else []  # the random checkpoint has no prediction head
+                call(sys.executable, converter, self.model(name), "--outtype", kind, "--outfile", draft, *flags)
             else:
                 call(self.llama("llama-quantize"), self.gguf(name, "f16"), draft, kind)
             draft.rename(path)
