@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.peers import MODELS, SMALL, Peers, call
+from benchmarks.peers import HYBRID, MODELS, SMALL, Peers, call
 from headrace import Engine
 from headrace.sizes import format_size
 
@@ -50,6 +50,7 @@ def main() -> None:
         (SMALL, {"memory_limit": "512MiB"}),
         (SMALL, {"memory_limit": "320MiB", "quantization": "int4", "kv_dtype": "int8"}),
         (Peers().model(MODELS[1]), {"memory_limit": "1088MiB", "quantization": "int4"}),
+        (Peers().model(HYBRID), {"memory_limit": "1000MiB", "quantization": "int4"}),
     ):
         print(call(sys.executable, "-m", __spec__.name, "full_cache", model, json.dumps(options)), end="")
     with tempfile.TemporaryDirectory() as folder:

@@ -22,8 +22,8 @@ from .sdk.engine import AsyncEngine, plan
 from .sdk.integrations import openai_client, prometheus_collector
 from .sdk.integrations.ray_data import RayGenerator
 from .sdk.stream import TokenStream
+from .version import __version__ as __version__
 
-__version__ = "0.1.0"
 __all__ = [
     "AsyncEngine",
     "BatchSummary",

@@ -17,4 +17,5 @@ class Histogram:
 
 class Latencies:
     def __init__(self) -> None:
-        self.first_token, self.between_tokens = Histogram(), Histogram()
+        self.first_token = Histogram()
+        self.between_tokens = Histogram()

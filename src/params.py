@@ -67,7 +67,9 @@ with warnings.catch_warnings():
         @field_validator("stop", "stop_token_ids", mode="before")
         @classmethod
         def _one_or_many(cls, value: Any) -> Any:
-            return () if value is None else (value,) if isinstance(value, str) else value
+            if value is None:
+                return ()
+            return (value,) if isinstance(value, str) else value
 
         @model_validator(mode="after")
         def _consistent(self) -> "SamplingParams":

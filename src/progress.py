@@ -29,7 +29,8 @@ class ProgressBar:
             redirect_stderr=False,
         )
         self._task = self._bar.add_task(label, total=total, completed=done, rate="")
-        self._started, self._tokens = time.monotonic(), 0
+        self._started = time.monotonic()
+        self._tokens = 0
         self._bar.start()
 
     def advance(self, amount: int = 1, tokens: int = 0) -> None:

@@ -1,7 +1,9 @@
 import ast
+import graphlib
 import inspect
 import json
 import pickle
+import re
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,8 @@ from headrace.kernels.native import library
 from tests.support import run_python
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["sdk", "engine", "models", "kernels"]
+ROOMS = ["service", "loading", "loop", "prompts", "jobs", "tickets", "devices", "scheduling"]
+LAYERS = ["sdk", *(f"engine.{room}" for room in ROOMS), "models", "kernels"]
 
 
 def test_importing_and_validating_leave_torch_alone():
@@ -24,18 +27,59 @@ def test_the_native_kernels_were_built():
     assert "portable" in library.usable_variants()
 
 
-def test_imports_point_only_down_the_layers():
-    def layer(parts):
-        return LAYERS.index(parts[0]) if parts and parts[0] in LAYERS else len(LAYERS)
+def modules():
+    """Each source file's dotted name and syntax tree."""
+    for path in sorted((ROOT / "src").rglob("*.py")):
+        yield path.relative_to(ROOT / "src").with_suffix("").parts, ast.parse(path.read_text())
 
-    for path in (ROOT / "src").rglob("*.py"):
-        package = path.relative_to(ROOT / "src").parts[:-1]
-        if not package and path.name.startswith("__"):
-            continue
-        for node in ast.walk(ast.parse(path.read_text())):
+
+def imports():
+    """What each module imports from the package, wherever in the file."""
+    names = {name for name, _ in modules()}
+    graph = {}
+    for name, tree in modules():
+        graph[name] = set()
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ImportFrom):
+                assert node.level or not node.module.startswith("headrace"), f"{name} has an absolute import"
             if isinstance(node, ast.ImportFrom) and node.level:
-                target = (*package[: len(package) - node.level + 1], *(node.module or "").split("."))
-                assert layer(target) >= layer(package), f"{path} imports {target}"
+                base = (*name[: -node.level], *(node.module.split(".") if node.module else ()))
+                for alias in node.names:
+                    candidates = ((*base, alias.name), base, (*base, "__init__"))
+                    graph[name].add(next(each for each in candidates if each in names))
+    return graph
+
+
+def test_imports_point_only_down_the_layers_and_the_engines_rooms():
+    def level(name):
+        places = [index for index, room in enumerate(LAYERS) if name[: room.count(".") + 1] == tuple(room.split("."))]
+        assert places or len(name) == 1, f"{name} is in no room"
+        return places[0] if places else len(LAYERS)
+
+    for name, imported in imports().items():
+        if name not in (("__init__",), ("__main__",), ("engine", "__init__")):
+            assert all(level(target) >= level(name) for target in imported), f"{name} imports upward: {imported}"
+
+
+def test_no_imports_form_a_circle():
+    graphlib.TopologicalSorter(imports()).prepare()
+
+
+def test_nothing_reaches_into_another_classes_private_names():
+    """Other libraries' names don't count: a NamedTuple's `_replace` is public, and torch leaves no other way."""
+    trees = dict(modules())
+    ours, reaches = set(), []
+    for name, tree in trees.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+                ours.add(node.name)
+            elif isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):
+                ours.add(node.target.id)
+            elif isinstance(node, ast.Attribute) and ast.unparse(node.value) in ("self", "cls", "super()"):
+                ours.add(node.attr)
+            elif isinstance(node, ast.Attribute) and re.match("_[^_]", node.attr):
+                reaches.append((name, node.attr))
+    assert [reach for reach in reaches if reach[1] in ours - {"_fields"}] == []
 
 
 @pytest.mark.parametrize("name", [name for name in headrace.__all__ if name in vars(headrace.errors)])

@@ -266,7 +266,9 @@ class StepLoop:
 
     def stats(self, kv_tokens_total: int) -> Stats:
         """Safe from any thread: it only reads counters."""
-        scheduler, register, drafter = self.scheduler, self.register, self._drafter
+        scheduler = self.scheduler
+        register = self.register
+        drafter = self._drafter
         preempted, pool = scheduler.preempted, scheduler.cache.pool
         return Stats(
             running=len(scheduler.running),

@@ -50,7 +50,8 @@ class Service:
     _slow_lane: _Lane
 
     def __init__(self, model: str, config: EngineConfig) -> None:
-        self.model, self.config = model, config
+        self.model = model
+        self.config = config
         self.state: EngineState = "new"
         self.error: BaseException | None = None
         self.finished = False  # everything has been given back
@@ -74,7 +75,8 @@ class Service:
     def start(self) -> None:
         with self._lock:
             if self.state == "new":
-                self._process, self.state = os.getpid(), "starting"
+                self._process = os.getpid()
+                self.state = "starting"
                 atexit.register(self._stop_at_exit)
                 self._thread.start()
 
@@ -172,7 +174,8 @@ class Service:
                 self.stop()
                 self.register.fail_all()
                 gone = {"running": 0, "waiting": 0, "swapped": 0, "kv_tokens_used": 0}
-                self._last_stats, self.loaded = Stats(**self.stats().to_dict() | gone), None
+                self._last_stats = Stats(**self.stats().to_dict() | gone)
+                self.loaded = None
         finally:
             while not self._inbox.empty():
                 self._inbox.get()
@@ -191,7 +194,8 @@ class Service:
             raise loading.explain(self.model, error) from error
         self._quick_lane = resources.enter_context(closing(_Lane("headrace-prepare")))
         self._slow_lane = resources.enter_context(closing(_Lane("headrace-prepare-large")))
-        self.loaded, self.plan = loaded, loaded.plan
+        self.loaded = loaded
+        self.plan = loaded.plan
         self.latencies = loaded.loop.latencies
         with self._lock:
             self.state = "running" if self.state == "starting" else self.state

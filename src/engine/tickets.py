@@ -104,7 +104,8 @@ class Register:
         self.emptied = Signal()
         self.open: set[Ticket] = set()
         self.queued: set[Ticket] = set()
-        self._max_queued, self._on_entry = max_queued, on_entry
+        self._max_queued = max_queued
+        self._on_entry = on_entry
         self._outside: list[tuple[int, int, Ticket]] = []
         self._serial = itertools.count()
         self._refusal: tuple[str, BaseException | None] | None = None

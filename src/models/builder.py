@@ -102,7 +102,8 @@ class Builder:
     def embed(self, name: str, scale: float = 1.0) -> None:
         if self.config.get("tie_word_embeddings") and self.has("lm_head.weight") and not self.has(f"{name}.weight"):
             name = "lm_head"
-        self._table_name, self._table = name, self._vocabulary(name)
+        self._table_name = name
+        self._table = self._vocabulary(name)
         self.record(ops.Embed(self._stream, self._table, scale))
 
     def embed_positions(self, name: str, count: int) -> None:

@@ -13,7 +13,8 @@ class ModelConfig:
     """Fields by name, with errors that name the field."""
 
     def __init__(self, model: str, fields: Mapping[str, Any]) -> None:
-        self.model, self.fields = model, dict(fields)
+        self.model = model
+        self.fields = dict(fields)
 
     def get(self, name: str, default: Any = None) -> Any:
         value = self.fields.get(name)

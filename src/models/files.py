@@ -17,7 +17,9 @@ class ModelFiles:
     """Fetches files one by one, so that nothing is downloaded that won't be read."""
 
     def __init__(self, model: str, revision: str | None = None, progress: bool = False) -> None:
-        self.name, self.revision, self.progress = model, revision, progress
+        self.name = model
+        self.revision = revision
+        self.progress = progress
         self.folder: Path | None = None
         self._found: dict[str, Path | None] = {}
         self._refusal: Exception | None = None

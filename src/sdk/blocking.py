@@ -59,7 +59,8 @@ class Engine:
     def __init__(self, model: str | os.PathLike[str], config: EngineConfig | None = None, **options: Any) -> None:
         self._engine = _NeverYields(model, config, **options)
         self.session = self._engine.session  # internal: not part of the API
-        self.model, self.config = self._engine.model, self._engine.config
+        self.model = self._engine.model
+        self.config = self._engine.config
 
     def __repr__(self) -> str:
         return f"<Engine {self.model!r}, {self.state}>"

@@ -52,7 +52,8 @@ class Feed:
         self.window = window
         self._amend = amend
         self._params = params if params.priority is not None else params.model_copy(update={"priority": BULK_PRIORITY})
-        self.signal, self.room = Signal(), Signal()
+        self.signal = Signal()
+        self.room = Signal()
         self.outstanding: dict[int, Ticket] = {}  # read and not yet taken, oldest first
         self.finished: deque[Ticket] = deque()
         self.count = 0

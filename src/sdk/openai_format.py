@@ -56,8 +56,10 @@ class Call:
             for name, value in body.items()
             if value is not None and name not in _IGNORED
         }
-        self.chat, self.n = path.endswith("/chat/completions"), options.pop("n", 1)
-        self.streams, self.echo = bool(options.pop("stream", False)), bool(options.pop("echo", False))
+        self.chat = path.endswith("/chat/completions")
+        self.n = options.pop("n", 1)
+        self.streams = bool(options.pop("stream", False))
+        self.echo = bool(options.pop("echo", False))
         stream_options = options.pop("stream_options", {})
         self.streams_usage = isinstance(stream_options, dict) and bool(stream_options.get("include_usage"))
         prompt = options.pop("messages" if self.chat else "prompt", None)
@@ -99,14 +101,16 @@ class Call:
     def response(self, results: list[Completion]) -> dict[str, Any]:
         choices = []
         for index, result in enumerate(results):
-            ids, logprobs = result.token_ids, list[float | None](result.logprobs or ())
+            ids = result.token_ids
+            logprobs = list[float | None](result.logprobs or ())
             tops = list[dict[int, float] | None](result.top_logprobs or ()) or [None] * len(ids)
             choice: dict[str, Any] = {"index": index, "finish_reason": result.finish_reason}
             if self.chat:
                 choice["message"] = result.message | {"content": result.text or (None if result.tool_calls else "")}
             elif self.echo:
                 choice["text"] = self._tokenizer.decode(result.prompt_token_ids) + result.text
-                ids, logprobs = result.prompt_token_ids + ids, [*(result.prompt_logprobs or ()), *logprobs]
+                ids = result.prompt_token_ids + ids
+                logprobs = [*(result.prompt_logprobs or ()), *logprobs]
                 tops = [*[None] * len(result.prompt_token_ids), *tops]
             else:
                 choice["text"] = result.text

@@ -81,11 +81,15 @@ async def test_long_rotary_factors_follow_the_context_asked_for_and_never_memory
 def test_defaults_are_transformers_own(model_type):
     theirs = transformers.AutoConfig.for_model(model_type)
     rotary = getattr(theirs, "rope_parameters", {})
-    known = {"rope_theta": rotary.get("full_attention", rotary).get("rope_theta"), "sliding_window": 4096}
-    known |= {"rms_norm_eps": getattr(theirs, "layer_norm_epsilon", None)}
-    for name, ours in FAMILIES[model_type].defaults.items():
-        expected = getattr(theirs, name, None)
-        assert ours == (known.get(name, ours) if expected is None and ours is not None else expected), name
+    elsewhere = dict(rotary.get("full_attention", rotary))
+    elsewhere |= {usual: getattr(theirs, own, None) for own, usual in FAMILIES[model_type].aliases.items()}
+    if "use_sliding_window" in vars(theirs):  # without it, transformers forgets the window
+        theirs = transformers.AutoConfig.for_model(model_type, use_sliding_window=True)
+    ours = FAMILIES[model_type].defaults
+    unused = {name for name in ours if not hasattr(theirs, name) and name not in elsewhere}
+    assert unused <= {"hidden_act", "hidden_activation", "intermediate_size"}
+    for name in ours.keys() - unused:
+        assert ours[name] == getattr(theirs, name, elsewhere.get(name)), name
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -38,7 +38,8 @@ class Blueprint:
 class _Shortfall(Exception):
     def __init__(self, message: str, needed: int, tokens: int) -> None:
         super().__init__(message)
-        self.needed, self.tokens = needed, tokens
+        self.needed = needed
+        self.tokens = tokens
 
 
 def make_blueprint(source: ModelSource, config: EngineConfig, starting: bool) -> Blueprint:

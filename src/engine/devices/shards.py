@@ -56,7 +56,8 @@ class _Group:
         if device.type == "cpu":
             options = backends.ProcessGroupGloo._Options()
             options._devices = [backends.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-            options._timeout, options._threads = _COLLECTIVE_TIMEOUT, 1
+            options._timeout = _COLLECTIVE_TIMEOUT
+            options._threads = 1
             self._group = backends.ProcessGroupGloo(store, shard.rank, shard.ranks, options)
         else:
             kind = backends.ProcessGroupNCCL if device.type == "cuda" else backends.ProcessGroupXCCL

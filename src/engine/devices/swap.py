@@ -78,7 +78,8 @@ class FileStore:
 
 class Swap:
     def __init__(self, cache: Tensor, folder: Path | None) -> None:
-        self._size, on_host = cache.shape[1], cache.device.type == "cpu"
+        self._size = cache.shape[1]
+        on_host = cache.device.type == "cpu"
         self._cache: Any = view_of(cache.flatten()) if on_host else cache.flatten()
         self.store = FileStore(folder) if folder else (MemoryStore if on_host else PinnedStore)(self._size)
         self._streams: Any = torch.get_device_module(cache.device) if cache.device.type in ("cuda", "xpu") else None

@@ -131,7 +131,9 @@ class Generation:
             self.ticket.tokens.append(token)
 
     def complete(self, error: Exception | None = None) -> Completion:
-        output, params, sequence = self._output, self.params, self.sequence
+        output = self._output
+        params = self.params
+        sequence = self.sequence
         completion = self.ticket.outcome(
             text="".join([token.text for token in output]),
             token_ids=[token.id for token in output],

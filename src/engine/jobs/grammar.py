@@ -47,7 +47,8 @@ class Matcher:
     """One request's place in its grammar. It follows the output, so preemption does not touch it."""
 
     def __init__(self, matcher: llguidance.LLMatcher, size: int) -> None:
-        self._matcher, self._size = matcher, size
+        self._matcher = matcher
+        self._size = size
 
     def mask(self) -> bytes:
         allowed = self._matcher.compute_bitmask()

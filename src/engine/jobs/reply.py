@@ -15,8 +15,12 @@ from typing import Any
 from ...results import Token, ToolCall
 from .text import Markers
 
-_THINK, _END_THINK, _CALL, _END_CALL = "<think>", "</think>", "<tool_call>", "</tool_call>"
-_MISTRAL, _PYTHON = "[TOOL_CALLS]", "<|python_tag|>"
+_THINK = "<think>"
+_END_THINK = "</think>"
+_CALL = "<tool_call>"
+_END_CALL = "</tool_call>"
+_MISTRAL = "[TOOL_CALLS]"
+_PYTHON = "<|python_tag|>"
 REASONING_MARKERS = (_THINK, _END_THINK)
 CALL_MARKERS = (_CALL, _END_CALL, _MISTRAL, "[ARGS]", _PYTHON)
 _BETWEEN_CALLS = re.compile(r"(?:[\s;,]|\[TOOL_CALLS\])*")
@@ -32,7 +36,9 @@ class ReplyParser:
     """Each state is a method that takes text, adds to the token, and returns what it left for the next."""
 
     def __init__(self, tools: frozenset[str], reasoning: bool, may_reason: bool, seed: int) -> None:
-        self._tools, self._may_reason, self._seed = tools, may_reason, seed
+        self._tools = tools
+        self._may_reason = may_reason
+        self._seed = seed
         self._state = self._in_reasoning if reasoning else self._at_start
         self._markers = Markers([_END_THINK])
         self._opening = ""
@@ -74,14 +80,19 @@ class ReplyParser:
         before, marker, rest = self._markers.scan(text)
         if words := before.rstrip():
             token.reasoning += "".join(self._held) + words if self._reasoned else words.lstrip()
-            self._held, self._reasoned = [], True
+            self._held = []
+            self._reasoned = True
         self._held.append(before[len(words) :])
         if marker:
-            self._held, self._state, self._may_reason, self._trim = [], self._at_start, False, True
+            self._held = []
+            self._state = self._at_start
+            self._may_reason = False
+            self._trim = True
         return rest
 
     def _begin_content(self) -> None:
-        self._state, self._markers = self._in_content, Markers([_CALL, _MISTRAL, _PYTHON] if self._tools else [])
+        self._state = self._in_content
+        self._markers = Markers([_CALL, _MISTRAL, _PYTHON] if self._tools else [])
 
     def _in_content(self, text: str, token: Token) -> str:
         before, marker, rest = self._markers.scan(text) if self._tools else (text, None, "")
@@ -94,7 +105,8 @@ class ReplyParser:
         return rest
 
     def _begin_call(self, opening: str) -> None:
-        self._state, self._opening = self._in_call, opening
+        self._state = self._in_call
+        self._opening = opening
         self._markers = Markers([_END_CALL] if opening == _CALL else [])
 
     def _in_call(self, text: str, token: Token) -> str:
@@ -121,7 +133,8 @@ class ReplyParser:
 
 
 def _parse_calls(text: str, names_first: bool) -> list[tuple[str, dict[str, Any]]]:
-    calls, at = [], 0
+    calls = []
+    at = 0
     try:
         while (gap := _BETWEEN_CALLS.match(text, at)) and gap.end() < len(text):
             named = _NAME_FIRST.match(text, gap.end()) if names_first else None

@@ -30,7 +30,8 @@ class Sampler:
     def __init__(
         self, params: SamplingParams, prompt: list[int], end_tokens: frozenset[int], constraint: Constraint | None
     ) -> None:
-        self._params, self._constraint = params, constraint
+        self._params = params
+        self._constraint = constraint
         self._key = _scramble((params.seed or 0) & _MASK)
         greedy = (params.temperature or 0) < _NEARLY_GREEDY or params.top_k == 1
         self._filters = (0.0 if greedy else params.temperature, params.top_p or 1.0, params.min_p or 0.0)
@@ -86,7 +87,8 @@ class Sampler:
             self._counts[token] = self._counts.get(token, 0) + 1
             self._adjust(token)
         if self._banned and self._generated >= self._params.min_tokens:
-            allowed, self._banned = self._banned, frozenset()
+            allowed = self._banned
+            self._banned = frozenset()
             for each in allowed:
                 self._adjust(each)
         return self._constraint is not None and self._constraint.advance(token)

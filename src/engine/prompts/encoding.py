@@ -26,7 +26,9 @@ class Encoded(NamedTuple):
 
 class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, max_context: int) -> None:
-        self.tokenizer, self.vocabulary, self.max_context = tokenizer, vocabulary, max_context
+        self.tokenizer = tokenizer
+        self.vocabulary = vocabulary
+        self.max_context = max_context
         self._template = ChatTemplate(tokenizer)
 
     def limited(self, max_context: int | None) -> "PromptEncoder":
@@ -129,7 +131,8 @@ class PromptEncoder:
         def encode(messages: list[dict[str, Any]]) -> Encoded:
             offered = tools
             if "tool_call" not in source and "tools" not in source:
-                messages, offered = spell_out_tools(messages, tools), None
+                messages = spell_out_tools(messages, tools)
+                offered = None
             text = self._template.render(messages, offered or None, params.continue_final_message, now, variables)
             check_length(len(text))
             return Encoded(self._tokens(text, give_up), 0, True, opens_reasoning(text))

@@ -27,7 +27,8 @@ _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetit
 
 class Preparer:
     def __init__(self, source: ModelSource, encoder: PromptEncoder) -> None:
-        self.encoder, tokenizer = encoder, encoder.tokenizer
+        self.encoder = encoder
+        tokenizer = encoder.tokenizer
         generation = source.files.json("generation_config.json")
         try:
             stated = SamplingParams(**{name: generation[name] for name in _NEUTRAL if generation.get(name) is not None})

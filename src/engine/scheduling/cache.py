@@ -164,7 +164,9 @@ class Cache:
 
     def grow(self, sequence: Sequence, start: int, end: int, work: Work) -> "list[array[int]]":
         """Takes the blocks for a span, and returns its tables."""
-        holding, pages, tables = self.holdings[sequence], pages_for(end), []
+        holding = self.holdings[sequence]
+        pages = pages_for(end)
+        tables = []
         for table in holding.tables:
             if pages > table.end:
                 self._extend(table, pages)

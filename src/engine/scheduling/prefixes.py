@@ -82,7 +82,8 @@ def _snapshots(pool: BlockPool, parent: bytes, rest: list[int]) -> dict[int, Ext
 
 def _sources(pool: BlockPool, layout: CacheLayout, parent: bytes, rest: list[int]) -> tuple[list[Extent], int]:
     """For each group, the page that starts with the most of `rest`. Then how many tokens they all have."""
-    sources, copied = [], len(rest)
+    sources = []
+    copied = len(rest)
     for kind in range(len(layout.groups) if rest else 0):
         best = max(pool.branches(kind, parent, rest), key=lambda branch: branch[1], default=None)
         if not best:

@@ -23,7 +23,8 @@ from .prefixes import Match
 from .sequence import Schedule, Sequence, Share, Status
 
 PRIORITY_STEPS = 256  # how many steps later a request counts as having arrived, for each unit of priority
-_LEAST_HEADROOM, _MOST_HEADROOM = 16, 512  # tokens of growth to leave room for, in each running sequence
+_LEAST_HEADROOM = 16
+_MOST_HEADROOM = 512  # tokens of growth to leave room for, in each running sequence
 _FOLLOWERS_PASSED = 64
 
 Propose = Callable[[Sequence, int], list[int]]  # up to so many guesses at a sequence's next tokens
@@ -131,7 +132,9 @@ class Scheduler:
 
     def _give_tokens(self, step: Schedule, sequence: Sequence, propose: Propose | None, unserved: int) -> None:
         """`unserved` counts this sequence and those behind it, for which drafts must leave room."""
-        cache, start, known = self.cache, sequence.scheduled, len(sequence.tokens)
+        cache = self.cache
+        start = sequence.scheduled
+        known = len(sequence.tokens)
         tokens_left, rows_left = self.max_tokens - step.tokens, self.max_rows - step.rows
         if tokens_left <= 0 or rows_left <= 0:
             return

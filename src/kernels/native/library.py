@@ -29,7 +29,8 @@ def load(variant: str) -> ctypes.CDLL | None:
         (library.headrace_multiply, integer, [integer, integer]),
         (library.headrace_supported_variants, integer, []),
     ):
-        function.restype, function.argtypes = result, arguments
+        function.restype = result
+        function.argtypes = arguments
     return library
 
 

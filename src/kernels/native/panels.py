@@ -9,7 +9,8 @@ from ...sizes import ceil_div, round_up
 from ..weights import Matrix, Rows, pad_columns
 from .records import Record
 
-PANEL, CHUNK = 64, 256
+PANEL = 64
+CHUNK = 256
 _HEADER_BYTES = {32: 0, 16: 4 * PANEL, 8: 3 * PANEL, 4: 3 * PANEL}
 
 
@@ -17,7 +18,8 @@ class Panels:
     """The packed shape of one matrix."""
 
     def __init__(self, matrix: Matrix, dtype: torch.dtype) -> None:
-        self.matrix, self.dtype = matrix, dtype
+        self.matrix = matrix
+        self.dtype = dtype
         self.bits = matrix.bits or 8 * dtype.itemsize
         self.depth = round_up(matrix.depth, 32)
         self.group = matrix.group if matrix.bits else CHUNK

@@ -49,7 +49,9 @@ class ReferenceBackend(RowMajorBackend):
 
     def begin(self, spans: list[Span]) -> None:
         """Works out each token's id and position."""
-        tokens, positions, logit_rows = [], [], []
+        tokens = []
+        positions = []
+        logit_rows = []
         for span in spans:
             tokens += [token if token >= 0 else max(self._last_sampled[-1 - token], 0) for token in span.tokens]
             positions += list(range(span.start, span.end))
@@ -154,7 +156,8 @@ class ReferenceBackend(RowMajorBackend):
         floats = self.cache.view(torch.float32)
         indices = torch.arange(offset, offset + math.prod(state.shape), device=self.device).view(state.shape)
         entries, within = indices // self.layout.block_floats, indices % self.layout.block_floats
-        outputs, row = [], 0
+        outputs = []
+        row = 0
         for span in self.spans:
             read, write = (torch.tensor(span.tables[at], device=self.device)[entries] for at in (table, table + 1))
             before = floats[read, within] if span.start else floats.new_zeros(state.shape)

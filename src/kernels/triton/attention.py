@@ -106,7 +106,9 @@ def attention(
     SLOT_ROWS: tl.constexpr, TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_D: tl.constexpr,
 ) -> None:  # fmt: skip
     """The grid is (any number, KV_HEADS). partials is [slots, KV_HEADS, SLOT_ROWS, TILE_D], and sums [..., 2]."""
-    kv_head, queries, elements = tl.program_id(1), tl.arange(0, TILE_M), tl.arange(0, TILE_D)[None, :]
+    kv_head = tl.program_id(1)
+    queries = tl.arange(0, TILE_M)
+    elements = tl.arange(0, TILE_D)[None, :]
     heads = kv_head * GROUP + queries % GROUP
     for index in range(tl.program_id(0), tl.load(counts), tl.num_programs(0)):
         item = items + _ITEM.WORDS * index
@@ -164,7 +166,9 @@ def merge_splits(
     out: tl.tensor, counts: tl.tensor, merges: tl.tensor, partials: tl.tensor, sums: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, SLOT_ROWS: tl.constexpr, TILE_D: tl.constexpr,
 ) -> None:  # fmt: skip
-    kv_head, queries, elements = tl.program_id(1), tl.arange(0, SLOT_ROWS), tl.arange(0, TILE_D)[None, :]
+    kv_head = tl.program_id(1)
+    queries = tl.arange(0, SLOT_ROWS)
+    elements = tl.arange(0, TILE_D)[None, :]
     for index in range(tl.program_id(0), tl.load(counts), tl.num_programs(0)):
         entry = merges + _MERGE.WORDS * index
         rows = (tl.load(entry + _MERGE.first_row) + queries // GROUP).to(tl.int64)

@@ -70,7 +70,8 @@ class TritonBackend(RowMajorBackend):
     def load(self, limits: Limits, loaded: Callable[[int], None]) -> None:
         super().load(limits, loaded)
         self.launcher = launcher = Launcher(self, Target.of(self.device))
-        self._buckets, self._segments = buckets(limits.tokens), self.recording.segments()
+        self._buckets = buckets(limits.tokens)
+        self._segments = self.recording.segments()
         self._replays: dict[int, list[Call]] = {}
         workspace = launcher.workspace
         self._fills = {"step": workspace.step.fill} | {each.name: each.fill for each in workspace.work_lists.values()}

@@ -33,7 +33,9 @@ def list_members(
     TOP_K: tl.constexpr, MEMBERS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each expert lists its assignments."""
-    expert, assignments, found = tl.program_id(0), tl.load(counts) * TOP_K, 0
+    expert = tl.program_id(0)
+    assignments = tl.load(counts) * TOP_K
+    found = 0
     for first in range(0, assignments, TILE):
         places = first + tl.arange(0, TILE)
         own = (tl.load(chosen + places, mask=places < assignments, other=-1) == expert).to(tl.int32)

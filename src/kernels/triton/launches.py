@@ -173,7 +173,9 @@ class Launcher:
         )  # fmt: skip
 
     def _linear(self, op: ops.Linear, rows: int, count: Tensor) -> Iterator[Call]:
-        out, x, stack = self.backend.buffers[op.out], self.backend.buffers[op.x], self.backend.stacks[op.weight]
+        out = self.backend.buffers[op.out]
+        x = self.backend.buffers[op.x]
+        stack = self.backend.stacks[op.weight]
         if self.backend.numerics.deterministic or op.weight.bits or op.out.per_logit_row:
             yield self._matmul(out, x, stack, count, rows, op.activation, op.cap)
             return

@@ -19,7 +19,9 @@ class Header(NamedTuple):
     masks: int
 
 
-_HEADER, _DRAW, _ADJUSTMENT = offsets_of(Header), offsets_of(step.Draw), offsets_of(step.Adjustment)
+_HEADER = offsets_of(Header)
+_DRAW = offsets_of(step.Draw)
+_ADJUSTMENT = offsets_of(step.Adjustment)
 _NOT_FINITE, _NOTHING_ALLOWED = tl.constexpr(step.NOT_FINITE), tl.constexpr(step.NOTHING_ALLOWED)
 _LOWEST = tl.constexpr(-3.4028234663852886e38)
 
@@ -94,10 +96,8 @@ def _draw(
     if top_p < 1:
         wanted = top_p * _measure(row, zero, True, COUNT, TILE)
         least = tl.maximum(least, _threshold(row, zero, zero + 1, wanted, True, COUNT, TILE))
-    left, token = (
-        _float(tl.load(draw + _DRAW.uniform)) * _measure(row, least, True, COUNT, TILE),
-        tl.full((), COUNT, tl.int32),
-    )
+    left = _float(tl.load(draw + _DRAW.uniform)) * _measure(row, least, True, COUNT, TILE)
+    token = tl.full((), COUNT, tl.int32)
     for first in range(0, COUNT, TILE):
         tokens = first + tl.arange(0, TILE)
         weights = tl.load(row + tokens, mask=tokens < COUNT, other=0.0)

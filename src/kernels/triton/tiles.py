@@ -45,16 +45,18 @@ def matmul_tiles(
     halves = 2 if gated else 1
     tile_m = min(power_of_two(rows), 32 if item == 4 else 128)
     if item == 4:
-        tile_n, tile_k, warps = 32, 32, 4
+        tile_n = 32
+        tile_k = 32
+        warps = 4
     elif tile_m == 128:
-        tile_n, tile_k, warps = 128, 32 if bits else 64, 8
+        tile_n = 128
+        tile_k = 32 if bits else 64
+        warps = 8
     else:
         # Few rows are bound by memory: narrow tiles spread the weights over more of the device.
-        tile_n, tile_k, warps = (
-            64 if target.warp_groups or bits else 32,
-            64 if gated and (bits or tile_m == 64) else 128,
-            4,
-        )
+        tile_n = 64 if target.warp_groups or bits else 32
+        tile_k = 64 if gated and (bits or tile_m == 64) else 128
+        warps = 4
     stage_bytes = (halves * tile_n + tile_m) * tile_k * item
     stages = max(1, min(4, (target.shared_bytes - 2048) // stage_bytes))
     return {"TILE_M": tile_m, "TILE_N": tile_n, "TILE_K": tile_k, "num_warps": warps, "num_stages": stages}

@@ -32,7 +32,9 @@ class Heads(NamedTuple):
 class WorkList:
     """Where the parts of one list of attention's work lie in its buffer."""
 
-    item_count, merge_count, merges = 0, 1, 4
+    item_count = 0
+    merge_count = 1
+    merges = 4
 
     def __init__(self, heads: Heads, limits: Limits, dtype: torch.dtype) -> None:
         self.heads = heads

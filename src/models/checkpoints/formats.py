@@ -60,7 +60,9 @@ class Formats:
     """Finds each layer's tensors and checks their shapes. With no tensors, it goes by the config."""
 
     def __init__(self, config: ModelConfig, tensors: dict[str, StoredTensor]) -> None:
-        self.model, self.tensors, self.used = config.model, tensors, set[str]()
+        self.model = config.model
+        self.tensors = tensors
+        self.used: set[str] = set()
         self.scheme = scheme = config.section("quantization_config")
         scheme.expect("quant_method", "awq", "gptq", "compressed-tensors", "fp8", "fbgemm_fp8")
         self.method: str | None = scheme.get("quant_method")
@@ -156,7 +158,8 @@ class Formats:
 
     def _grouping(self, layer: Projection, index_name: str) -> tuple[int, int, Tensor | None]:
         group = self.group or layer.columns
-        groups, index = ceil_div(layer.columns, group), None
+        groups = ceil_div(layer.columns, group)
+        index = None
         if f"{layer.name}.{index_name}" in self.tensors:
             stored = self.tensor(f"{layer.name}.{index_name}", layer.columns, dtypes=(torch.int32, torch.int64))
             index = stored.read()[0].long()
@@ -174,11 +177,11 @@ class Formats:
         """Both are stored [columns, rows]. AWQ packs along the rows, and GPTQ along the columns."""
         awq, bits = self.method == "awq", self.bits
         group, groups, index = self._grouping(layer, "g_idx")
-        weight = self._words(f"{layer.name}.qweight", int(awq), layer.columns, layer.rows)
+        weight = self._words(f"{layer.name}.qweight", 1 if awq else 0, layer.columns, layer.rows)
         zeros = self._words(f"{layer.name}.qzeros", 1, groups, layer.rows)
         scales = self.tensor(f"{layer.name}.scales", groups, layer.rows)
         # GPTQ's first format stores each zero point less one.
-        offset = int(not awq and self.scheme.get("checkpoint_format", self.scheme.get("format")) != "gptq_v2")
+        offset = 0 if awq or self.scheme.get("checkpoint_format", self.scheme.get("format")) == "gptq_v2" else 1
 
         def read(rows: slice, columns: slice) -> Rows:
             values = _unpack(weight, 1, bits, rows, columns, awq).T if awq else _unpack(weight, 0, bits, columns, rows)
@@ -189,7 +192,9 @@ class Formats:
 
     def _compressed(self, layer: Projection) -> Stored:
         """Signed values: int8 as they are, or raised by half their range and packed along the columns."""
-        bits, middle, name = self.bits, 2 ** (self.bits - 1), f"{layer.name}.weight"
+        bits = self.bits
+        middle = 2 ** (self.bits - 1)
+        name = f"{layer.name}.weight"
         group, groups, index = self._grouping(layer, "weight_g_idx")
         if f"{name}_packed" in self.tensors:
             weight = self._words(f"{name}_packed", 1, layer.rows, layer.columns)

@@ -50,7 +50,9 @@ def _merged(pieces: list[Piece]) -> list[Piece]:
 
 class Matrices:
     def __init__(self, formats: Formats, dtype: torch.dtype, bits: int) -> None:
-        self.formats, self.dtype, self.bits = formats, dtype, bits
+        self.formats = formats
+        self.dtype = dtype
+        self.bits = bits
 
     def vector(self, name: str, size: int | tuple[int, ...], offset: float = 0.0) -> Vector:
         shape = (size,) if isinstance(size, int) else size
@@ -72,7 +74,7 @@ class Matrices:
             convert = _regroup(matrix, stored[0], columns)
         else:
             # Errors in the vocabulary's rows go straight into the logits, so it never drops below 8 bits.
-            matrix.bits = {"layer": self.bits, "vocabulary": self.bits and 8, "small": 0}[role]
+            matrix.bits = {"layer": self.bits, "vocabulary": 8 if self.bits else 0, "small": 0}[role]
             matrix.group = GROUPS.get(matrix.bits, matrix.group)
 
             def convert(source: Stored, rows: Rows) -> Rows:

@@ -81,7 +81,8 @@ def _open_safetensors(path: Path) -> dict[str, StoredTensor]:
         fault = "has a damaged header" if "invalid JSON" in str(error) else "is truncated, or is no safetensors file"
         raise ModelError(f"{path} {fault} ({error}). {_CURE}") from error
     # The library has checked that the tensors lie end to end, up to the end of the file.
-    tensors, offset = {}, path.stat().st_size
+    tensors = {}
+    offset = path.stat().st_size
     for name, (dtype, shape) in reversed(entries.items()):
         if dtype not in DTYPES:
             raise ModelError(f"{name} in {path} is stored as {dtype}. Use a checkpoint in another format.")

@@ -57,7 +57,8 @@ class TransformersBackend(ReferenceBackend):
     name = "transformers"
 
     def __init__(self, source: ModelSource, numerics: Numerics, trust_remote_code: bool) -> None:
-        self._source, self._trust = source, trust_remote_code
+        self._source = source
+        self._trust = trust_remote_code
         self._config = read_config(source, trust_remote_code)
         self._text = text = self._config.get_text_config()
         if odd := [kind for kind in getattr(text, "layer_types", None) or () if kind not in _KINDS]:
@@ -115,7 +116,8 @@ class TransformersBackend(ReferenceBackend):
             expected = self._model(torch.tensor([tokens], device=self.device), use_cache=False).logits[0, -1].float()
         for module in self._model.modules():
             if config := getattr(module, "config", None):
-                config._attn_implementation, config._headrace = _NAME, self._attend
+                config._attn_implementation = _NAME
+                config._headrace = self._attend
         tables = [array("i", [self.limits.blocks - 1])]
         try:
             for start, token in enumerate(tokens):

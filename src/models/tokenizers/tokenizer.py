@@ -97,7 +97,8 @@ class Tokenizer:
 
     def shield(self, text: str) -> str:
         """Breaks up any control token in a user's text, so that `encode_shielded` reads it as plain text."""
-        pieces, done = [], 0
+        pieces = []
+        done = 0
         while match := self._control_pattern.search(text, done):
             pieces.append(text[done : match.start() + 1])
             done = match.start() + 1

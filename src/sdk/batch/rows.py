@@ -40,8 +40,9 @@ class Source:
     ) -> "Source":
         if format not in (None, "jsonl", "csv", "lines"):
             raise InvalidRequest(f'format must be "jsonl", "csv" or "lines", not {format!r}.')
-        names = keep if isinstance(keep, bool) else keep.split(",") if isinstance(keep, str) else list(keep or ())
-        return cls(Path(path), format, column, chat, names)
+        if isinstance(keep, str):
+            keep = keep.split(",")
+        return cls(Path(path), format, column, chat, keep if isinstance(keep, bool) else list(keep or ()))
 
 
 @dataclass
@@ -77,10 +78,13 @@ class Input:
     """Opening it reads it through, to count its rows and take its hash."""
 
     def __init__(self, source: Source) -> None:
-        self.source, self.file = source, TextFile(source.path)
+        self.source = source
+        self.file = TextFile(source.path)
         self._column = _key(source.column or "prompt")
         start = list(islice((line.text.strip() for line in self.file.lines() if line.text.strip()), _HEADER_WITHIN))
-        looks_like = "jsonl" if start and start[0].startswith('{"') else "csv" if source.column else "lines"
+        looks_like = "csv" if source.column else "lines"
+        if start and start[0].startswith('{"'):
+            looks_like = "jsonl"
         suffix = _FORMATS.get(source.path.suffix.lower())
         self.format = source.format or (suffix if suffix and suffix != "lines" else looks_like)
         if self.format == "jsonl" and start and (start[0] in ("[", "{") or (len(start) == 1 and start[0][:2] == "[{")):
@@ -103,7 +107,8 @@ class Input:
             )
         if len(header.fields) == 1:
             return "\n", header  # so that a comma is part of the prompt
-        return delimiter + " " * all(name.startswith(" ") for name in header.fields[1:]), header
+        spaced = all(name.startswith(" ") for name in header.fields[1:])
+        return f"{delimiter} " if spaced else delimiter, header
 
     def _records(self) -> Iterator[Record]:
         if self.format == "csv":
@@ -146,7 +151,8 @@ class Input:
             row.call = Call(str(named.get("url", "/v1/chat/completions")), named.get("body"))
             if len(row.call.prompts) * row.call.n > 1:
                 raise InvalidRequest("asks for several completions. Give each a row of its own")
-            row.prompt, row.params = row.call.prompts[0], row.call.params
+            row.prompt = row.call.prompts[0]
+            row.params = row.call.params
             return
         row.prompt = named.get(self._column)
         if self.format == "jsonl":
@@ -154,6 +160,8 @@ class Input:
             options = {name: value for name, value in named.items() if name in SamplingParams.model_fields}
             row.params = SamplingParams(**{name: value for name, value in options.items() if value is not None})
         if row.prompt is None or row.prompt == "":
-            raise InvalidRequest(f"has no {self._column}" + " or messages" * (self.format == "jsonl"))
+            raise InvalidRequest(
+                f"has no {self._column} or messages" if self.format == "jsonl" else f"has no {self._column}"
+            )
         if self.source.chat and isinstance(row.prompt, str):
             row.prompt = [{"role": "user", "content": row.prompt}]

@@ -51,8 +51,11 @@ class BatchRun:
     def __init__(
         self, source: Source, output: str | os.PathLike[str], params: SamplingParams, retry_errors: bool, progress: bool
     ) -> None:
-        self.source, self.store, self.params = source, Store(Path(output)), params
-        self.retry_errors, self.progress = retry_errors, progress
+        self.source = source
+        self.store = Store(Path(output))
+        self.params = params
+        self.retry_errors = retry_errors
+        self.progress = progress
         self._input: Input | None = None
         if source.path.resolve() in (self.store.output.resolve(), self.store.job_path.resolve()):
             raise InvalidConfig(f"{output} would overwrite the input. Choose another output.")
@@ -70,7 +73,9 @@ class BatchRun:
         return self._input
 
     def _open(self, loaded: "Loaded") -> tuple[Input, dict[str, Any], bytearray]:
-        source, plan, rows = self.source, loaded.plan, self.read_input()
+        source = self.source
+        plan = loaded.plan
+        rows = self.read_input()
         reading = {
             "format": rows.format,
             "column": source.column,
@@ -141,7 +146,9 @@ class BatchRun:
 
             def amend(ticket: Ticket) -> None:
                 row = ticket.request.metadata
-                ticket.index, ticket.now, ticket.max_context = row.index, now, job["max_context"]
+                ticket.index = row.index
+                ticket.now = now
+                ticket.max_context = job["max_context"]
                 if row.problem:
                     raise InvalidRequest(row.problem)
 

@@ -16,7 +16,8 @@ from typing import IO, Any
 from ...errors import InvalidConfig
 
 VERSION = 1
-_JOB_START, _ROW_START = b'{"headrace_job":', b'{"index":'
+_JOB_START = b'{"headrace_job":'
+_ROW_START = b'{"index":'
 _SYNC_SECONDS = 2
 # Some readers take these for line endings.
 _ESCAPES = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
@@ -37,7 +38,8 @@ def _write(file: IO[bytes], data: bytes) -> None:
 
 class Store:
     def __init__(self, output: Path) -> None:
-        self.output, self.job_path = output, output.with_name(output.name + ".job")
+        self.output = output
+        self.job_path = output.with_name(output.name + ".job")
         self.errors = self.rows = 0
         self._files = contextlib.ExitStack()
         self._synced = time.monotonic()
@@ -103,7 +105,8 @@ class Store:
         done = bytearray(count)
         for _, index, failed in self._saved_rows(count) if self._has_rows() else ():
             done[index] = not (failed and retry_errors)
-            self.errors += failed
+            if failed:
+                self.errors += 1
         if retry_errors and self.errors:
             self._drop_errors(count)
         self.rows = done.count(1)
@@ -131,7 +134,8 @@ class Store:
             advice = f"{error.strerror}. {self.rows:,} rows are saved, and the same command will go on from them"
             raise OSError(error.errno, advice, str(self.output)) from error
         self.rows += 1
-        self.errors += row["error"] is not None
+        if row["error"] is not None:
+            self.errors += 1
         if time.monotonic() > self._synced + _SYNC_SECONDS:
             self.sync()
 

@@ -47,7 +47,8 @@ class TextFile:
         for magic, kind in _NOT_TEXT.items():
             if start.startswith(magic):
                 raise InvalidRequest(f"{path} is {kind}. Save it as JSON Lines, CSV or plain text.")
-        self.sha256, self.encoding = digest.hexdigest(), json.detect_encoding(start)
+        self.sha256 = digest.hexdigest()
+        self.encoding = json.detect_encoding(start)
         self._legacy = self.encoding == "utf-8" and no_utf8 and not all_ascii
 
     def lines(self, may_be_legacy: bool = True) -> Iterator[Line]:
@@ -58,10 +59,8 @@ class TextFile:
             for number, text in enumerate(iter(lambda: file.readline(2 * MAX_CHARACTERS), ""), 1):
                 problem = None
                 while len(text) == 2 * MAX_CHARACTERS and not text.endswith("\n"):
-                    problem, text = (
-                        f"is longer than {2 * MAX_CHARACTERS:,} characters",
-                        file.readline(2 * MAX_CHARACTERS),
-                    )
+                    problem = f"is longer than {2 * MAX_CHARACTERS:,} characters"
+                    text = file.readline(2 * MAX_CHARACTERS)
                 try:
                     text.encode()
                 except UnicodeEncodeError:
@@ -74,14 +73,17 @@ class TextFile:
 
         The csv module is not used because its limit on a field's size is one setting for the whole process.
         """
-        lines, put_back = self.lines(), deque[Line]()
+        lines = self.lines()
+        put_back = deque[Line]()
 
         def next_line() -> Line | None:
             return put_back.popleft() if put_back else next(lines, None)
 
         while first := next_line():
-            fields, taken = list[list[str]](), [first]
-            quoted, size = _split(first.text, delimiter, fields, False), 0
+            fields = list[list[str]]()
+            taken = [first]
+            quoted = _split(first.text, delimiter, fields, False)
+            size = 0
             while quoted and size <= MAX_CHARACTERS and (line := next_line()):
                 taken.append(line)
                 size += len(line.text) + 1
@@ -96,14 +98,16 @@ class TextFile:
 
 def _split(text: str, delimiter: str, fields: list[list[str]], continued: bool) -> bool | None:
     """Adds a line to `fields`, and returns whether it ends inside quotes. None if it can't continue the last."""
-    at, quoted = 0, continued
+    at = 0
+    quoted = continued
     if continued:
         fields[-1].append("\n")
     while True:
         if not quoted:
             fields.append([])
             quoted = text.startswith('"', at)
-            at += quoted
+            if quoted:
+                at += 1
         start, was_quoted = at, quoted
         while quoted:
             close = text.find('"', at)
@@ -111,8 +115,10 @@ def _split(text: str, delimiter: str, fields: list[list[str]], continued: bool) 
             if close < 0:
                 return True
             quoted = text.startswith('"', close + 1)
-            fields[-1].append('"' * quoted)
-            at = close + 1 + quoted
+            at = close + 1
+            if quoted:  # a doubled mark stands for one
+                fields[-1].append('"')
+                at += 1
         end = text.find(delimiter[0], at)
         rest = text[at:] if end < 0 else text[at:end]
         if was_quoted and rest.strip():
@@ -122,4 +128,5 @@ def _split(text: str, delimiter: str, fields: list[list[str]], continued: bool) 
         fields[-1].append(rest if rest.strip() or not was_quoted else "")
         if end < 0:
             return False
-        at, continued = end + (len(delimiter) if text.startswith(delimiter, end) else 1), False
+        at = end + (len(delimiter) if text.startswith(delimiter, end) else 1)
+        continued = False

@@ -97,7 +97,9 @@ def bound_seconds(
     backend: Backend, machine: Machine, max_running: int, conversations: Sequence[Sequence[tuple[list[int], int]]]
 ) -> float:
     """The steps are those that the scheduler makes when the cache has room for everything."""
-    costs, layout, limits = _costs(backend), backend.layout, backend.limits
+    costs = _costs(backend)
+    layout = backend.layout
+    limits = backend.limits
     cache = Cache(layout, BlockPool(2**30), 0, limits.tokens, state_places(runs_ahead=False), reuses=True)
     scheduler = Scheduler(cache, max_running, limits.tokens, limits.logit_rows)
     later_turns = {}

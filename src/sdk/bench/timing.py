@@ -33,7 +33,8 @@ async def measure(engine: AsyncEngine, conversations: list[Conversation], **opti
         history: list[int] = []
         for turn in turns:
             history += turn.tokens
-            times, read = [time.perf_counter()], read + len(history)
+            times = [time.perf_counter()]
+            read = read + len(history)
             try:
                 async for token in engine.stream(
                     history, **{"temperature": 0, **options}, max_tokens=turn.output, ignore_eos=True
@@ -94,11 +95,9 @@ async def bench(
     from .roofline import bound_seconds, measure_machine
 
     loaded = await engine.session.loaded()
-    vocabulary, context, backend = (
-        loaded.preparer.encoder.vocabulary,
-        loaded.plan.max_context,
-        loaded.loop.runner.backend,
-    )
+    vocabulary = loaded.preparer.encoder.vocabulary
+    context = loaded.plan.max_context
+    backend = loaded.loop.runner.backend
     chosen = (
         await _from_file(engine, dataset, requests or MIXES["chat"]) if dataset else mix(name, vocabulary, requests)
     )

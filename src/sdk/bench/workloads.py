@@ -23,7 +23,9 @@ MIXES = {"chat": 64, "stream": 1, "prefill": 1, "agent": 16, "arrival": 8, "gpu"
 
 def mix(name: str, vocabulary: int, requests: int | None = None, seed: int = 0) -> list[Conversation]:
     """Conversations to start all at once. The seed changes the tokens, and not the lengths."""
-    lengths, words, count = random.Random(_LENGTHS_SEED), random.Random(seed), requests or MIXES[name]
+    lengths = random.Random(_LENGTHS_SEED)
+    words = random.Random(seed)
+    count = requests or MIXES[name]
 
     def tokens(length: int) -> list[int]:
         return words.choices(range(vocabulary // 16, vocabulary // 2), k=length)  # clear of special tokens

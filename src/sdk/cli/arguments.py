@@ -10,9 +10,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from ... import __version__
 from ...config import EngineConfig
 from ...params import SamplingParams
+from ...version import __version__
 from ..bench.workloads import MIXES
 
 _JSON_OPTIONS = ("logit_bias", "schema", "tools", "template_kwargs")

@@ -84,7 +84,8 @@ def _event(content: dict[str, Any]) -> bytes:
 
 class _Events(httpx2.AsyncByteStream):
     def __init__(self, call: Call, request: httpx2.Request) -> None:
-        self._call, self._request = call, request
+        self._call = call
+        self._request = request
         self.streams: list[TokenStream] = []
 
     def results(self) -> list[Completion]:

@@ -35,7 +35,9 @@ class EngineCollector(Collector):
         self._session = engine.session
 
     def collect(self) -> Iterator[Metric]:
-        stats, latencies, labels = self._session.stats(), self._session.latencies, [self._session.model]
+        stats = self._session.stats()
+        latencies = self._session.latencies
+        labels = [self._session.model]
         for kind, descriptions in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for name, description in descriptions.items():
                 # Prometheus keeps the ending _total for counters.

@@ -25,8 +25,10 @@ class RayGenerator:
         chat: bool = False,
         **options: Any,
     ) -> None:
-        self._engine, self._params = AsyncEngine(model, **options), merge(params)
-        self._column, self._chat = column, chat
+        self._engine = AsyncEngine(model, **options)
+        self._params = merge(params)
+        self._column = column
+        self._chat = chat
 
     def _prompt(self, value: Any) -> Any:
         return [{"role": "user", "content": value}] if self._chat and isinstance(value, str) else value
