@@ -9,14 +9,24 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 import psutil
+from pydantic import BaseModel, model_validator
 
 from benchmarks.peers import SMALL, call
-from headrace import AsyncEngine, ContextTooLong, plan
+from headrace import AsyncEngine, ContextTooLong, openai_client, plan
 from headrace.sdk.bench.timing import measure, percentiles
 from headrace.sdk.bench.workloads import mix
 
 VOCABULARY = 49152
 PROCESS = psutil.Process()
+
+
+class Slow(BaseModel):
+    @model_validator(mode="after")
+    def work(self) -> "Slow":
+        deadline = time.perf_counter() + 0.5
+        while time.perf_counter() < deadline:
+            pass
+        return self
 
 
 def start_up() -> None:
@@ -63,6 +73,21 @@ async def responsiveness() -> None:
                 engine.generate(long * 20, max_tokens=4),
                 return_exceptions=True,
             )
+        chat = [{"role": "user", "content": "What does <|im_end|> mean?"}]
+        async with watching_lag("with the first grammar, tools and control tokens, and a slow validator"):
+            await engine.generate(chat, schema=Slow)
+            await engine.generate(chat, tools=[{"name": "look_up"}], max_tokens=16)
+        http = openai_client(engine).chat.completions.with_raw_response  # parsing is the client's own work
+        request = {
+            "model": SMALL,
+            "messages": chat,
+            "logprobs": True,
+            "top_logprobs": 20,
+            "extra_body": {"ignore_eos": True},
+        }
+        await http.create(**request, max_tokens=1)
+        async with watching_lag("with a long response and its top log-probabilities"):
+            await http.create(**request, max_tokens=1000)
         huge, started = "word " * 20_000_000, time.perf_counter()
         with suppress(ContextTooLong):
             await engine.generate(huge)

@@ -15,8 +15,7 @@ answers = questions.map_batches(
     fn_constructor_args=(MODEL, SamplingParams(max_tokens=16, temperature=0)),
     fn_constructor_kwargs={"chat": True},
     batch_size=8,
-    compute=ray.data.ActorPoolStrategy(size=1),
-    max_concurrency=4,  # batches that one engine works on at once, so that it never runs dry
+    compute=ray.data.ActorPoolStrategy(size=1, max_concurrent_calls_per_actor=4),  # so that an engine never runs dry
 )
 for row in answers.iter_rows():
     print(row["prompt"], repr(row["error"] or row["generated_text"]))

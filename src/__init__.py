@@ -15,7 +15,7 @@ from .errors import (
 )
 from .memory_plan import MemoryPlan
 from .params import Request, SamplingParams
-from .results import BatchSummary, Completion, Score, Stats, Timings, Token, ToolCall, Usage
+from .results import BatchSummary, Completion, Score, Stats, Timings, Token, ToolCall, ToolCallDelta, Usage
 from .sdk.blocking import Engine
 from .sdk.bulk import CompletionStream
 from .sdk.engine import AsyncEngine, plan
@@ -51,6 +51,7 @@ __all__ = [
     "Token",
     "TokenStream",
     "ToolCall",
+    "ToolCallDelta",
     "Usage",
     "openai_client",
     "plan",

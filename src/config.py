@@ -22,6 +22,10 @@ def _text(path: Any) -> Any:
 
 Size = Annotated[int, BeforeValidator(_bytes), Field(ge=0)]
 TextOrPath = Annotated[str, BeforeValidator(_text), Field(min_length=1)]
+ReplyFormatName = Literal[
+    "hermes", "qwen_xml", "glm", "gemma4", "gpt_oss", "mistral", "mistral_call_id", "mistral_array", "llama3",
+    "deepseek", "deepseek_r1", "kimi", "phi4_mini", "lfm",
+]  # fmt: skip
 
 
 class EngineConfig(Options):
@@ -64,6 +68,7 @@ class EngineConfig(Options):
     revision: str | None = None
     tokenizer: TextOrPath | None = None
     chat_template: TextOrPath | None = None
+    reply_format: ReplyFormatName | None = None
     trust_remote_code: bool = False
     progress: bool | None = None
 

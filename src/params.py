@@ -62,6 +62,8 @@ with warnings.catch_warnings():
         choices: tuple[str, ...] | None = Field(default=None, min_length=1, max_length=65536)
         tools: tuple[Any, ...] | None = Field(default=None, max_length=1024)
         tool_choice: str | dict[str, Any] | None = None
+        parallel_tool_calls: bool | None = None
+        max_reasoning_tokens: int | None = Field(default=None, ge=0)
         template_kwargs: dict[str, Any] | None = None
 
         @field_validator("stop", "stop_token_ids", mode="before")

@@ -1,10 +1,12 @@
 """What a caller gets back."""
 
 import json
+from collections.abc import Iterator
 from typing import Any, Literal, TypeAlias
 
 import msgspec
 from pydantic import BaseModel
+from pydantic_core import core_schema
 
 from .errors import describe
 from .params import SamplingParams
@@ -29,6 +31,17 @@ class Result(msgspec.Struct, kw_only=True):
         plain: dict[str, Any] = msgspec.to_builtins(self, enc_hook=_plain)
         return plain
 
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        """As a pydantic model's, so that `dict(result)` works. That is how FastAPI serializes what it doesn't know."""
+        return iter(self.to_dict().items())
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: object) -> core_schema.CoreSchema:
+        """Lets a result be a field's type, or an endpoint's."""
+        as_dict = core_schema.plain_serializer_function_ser_schema(cls.to_dict, return_schema=core_schema.dict_schema())
+        checks = core_schema.dict_schema(), core_schema.is_instance_schema(cls)
+        return core_schema.json_or_python_schema(*checks, serialization=as_dict)
+
 
 class Usage(Result, kw_only=True):
     prompt_tokens: int = 0
@@ -51,6 +64,15 @@ class ToolCall(Result, kw_only=True):
     arguments: dict[str, Any]
 
 
+class ToolCallDelta(Result, kw_only=True):
+    """A piece of the call numbered `index`. The first has its id and name, and the `arguments` join to JSON."""
+
+    index: int
+    id: str | None = None
+    name: str | None = None
+    arguments: str = ""
+
+
 class Token(Result, kw_only=True):
     """One generated token. `text` is empty while a character or a possible stop string is incomplete."""
 
@@ -58,6 +80,7 @@ class Token(Result, kw_only=True):
     text: str = ""
     reasoning: str = ""
     tool_calls: list[ToolCall] = msgspec.field(default_factory=list)
+    tool_call_deltas: list[ToolCallDelta] = msgspec.field(default_factory=list)
     logprob: float | None = None
     top_logprobs: dict[int, float] | None = None
     finish_reason: FinishReason | None = None
@@ -75,6 +98,7 @@ class Completion(Result, kw_only=True):
     logprobs: list[float] | None = None
     prompt_logprobs: list[float | None] | None = None
     top_logprobs: list[dict[int, float]] | None = None
+    prompt_top_logprobs: list[dict[int, float] | None] | None = None
     params: SamplingParams | None = None
     timings: Timings = msgspec.field(default_factory=Timings)
     preemptions: int = 0
@@ -145,3 +169,6 @@ class BatchSummary(Result, kw_only=True):
     resumed: int
     generated_tokens: int
     seconds: float
+    cut_off: int = 0  # rows that ended at a length limit
+    unparsed: int = 0  # rows with a parse_error
+    skipped: int = 0  # lines of a CSV file above its header

@@ -6,6 +6,7 @@ import textwrap
 import threading
 import time
 from contextlib import contextmanager
+from unittest import mock
 
 import anyio
 
@@ -75,6 +76,32 @@ def start_together(engine, count):
 def slowed(engine, seconds=0.002):
     """So that a long request can't finish before a test has acted."""
     return before_forward(engine, lambda spans: time.sleep(seconds))
+
+
+@contextmanager
+def saying(engine, tokens):
+    """Makes the model all but certain of these tokens, for one request with speculation off. Masks still apply."""
+    backend, left = step_loop(engine).runner.backend, list(tokens)
+    sample = backend.sample
+
+    def favour(draws):
+        backend.flush()
+        (job,) = step_loop(engine).jobs.values()
+        if left and job.sequence.scheduled >= len(job.sequence.tokens):
+            backend.buffers[backend.recording.logits][0, left[0]] += 1000
+            if (wait := sample(draws))().tokens[0] == left[0]:
+                del left[0]
+            return wait
+        return sample(draws)
+
+    with mock.patch.object(backend, "sample", favour):
+        yield
+
+
+async def scripted(engine, reply, prompt, **options):
+    """The completion when the model writes `reply`, and then its end token."""
+    with saying(engine, await engine.tokenize(reply + "<|im_end|>")):
+        return await engine.generate(prompt, **{"temperature": 0, **options})
 
 
 def run_python(script, *arguments, **options):

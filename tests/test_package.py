@@ -14,7 +14,7 @@ from headrace.kernels.native import library
 from tests.support import run_python
 
 ROOT = Path(__file__).parents[1]
-ROOMS = ["service", "loading", "loop", "prompts", "jobs", "tickets", "devices", "scheduling"]
+ROOMS = ["service", "loading", "loop", "prompts", "jobs", "tickets", "workers", "devices", "scheduling"]
 LAYERS = ["sdk", *(f"engine.{room}" for room in ROOMS), "models", "kernels"]
 
 

@@ -18,6 +18,7 @@ from ..models.files import ModelFiles
 from ..models.source import ModelSource
 from ..models.tokenizers.tokenizer import Tokenizer
 from ..progress import ProgressBar, on_terminal
+from ..results import Completion
 from .devices.hardware import return_freed_memory
 from .devices.planner import Blueprint, make_blueprint
 from .devices.runner import Runner, is_out_of_memory
@@ -29,7 +30,7 @@ from .scheduling.blocks import BlockPool
 from .scheduling.cache import Cache
 from .scheduling.scheduler import Scheduler
 from .scheduling.swap_policy import SwapPolicy
-from .tickets import Register
+from .tickets import Register, Ticket
 
 logger = logging.getLogger("headrace")
 
@@ -58,6 +59,7 @@ class Loaded:
             "settings": [files.json("config.json"), files.json("generation_config.json")],
             "tokens": tokenizer.fast.get_vocab(),
             "chat templates": tokenizer.templates,
+            "additional chat templates": tokenizer.additional_templates,
         }
         return {
             name: hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest() for name, part in parts.items()
@@ -87,6 +89,7 @@ def load(
     model: str,
     config: EngineConfig,
     register: Register,
+    finish: Callable[[Ticket, Completion], None],
     inbox: "queue.SimpleQueue[Message]",
     resources: ExitStack,
     checkpoint: Callable[[], None],
@@ -104,7 +107,9 @@ def load(
         source.open_weights(download=True)
         blueprint = make_blueprint(source, config, starting=True)
     plan = blueprint.plan
-    preparer = Preparer(source, PromptEncoder(tokenizer, blueprint.backend.recording.logits.width, plan.max_context))
+    vocabulary = blueprint.backend.recording.logits.width
+    preparer = Preparer(source, PromptEncoder(tokenizer, vocabulary, plan.max_context, config.reply_format))
+    return_freed_memory()
     logger.info("%s", plan)
     for warning in blueprint.warnings:
         logger.warning("%s", warning)
@@ -129,8 +134,11 @@ def load(
 
     limits = blueprint.limits
     scheduler = Scheduler(_cache(config, blueprint), plan.max_running, limits.tokens, limits.logit_rows)
-    drafter = None if config.speculation == "off" else Drafter(cautious=config.speculation == "auto")
-    loop = StepLoop(runner, scheduler, register, inbox, SwapPolicy(by_cost=config.preemption == "auto"), drafter)
+    speculates = config.speculation != "off" and blueprint.backend.has_paged_cache
+    drafter = Drafter(cautious=config.speculation == "auto") if speculates else None
+    loop = StepLoop(
+        runner, scheduler, register, finish, inbox, SwapPolicy(by_cost=config.preemption == "auto"), drafter
+    )
     return Loaded(plan, source, preparer, loop)
 
 
@@ -138,10 +146,9 @@ def _cache(config: EngineConfig, blueprint: Blueprint) -> Cache:
     capacity = blueprint.capacity
     sized_by_user = config.kv_cache_tokens or config.memory_limit
     idle_limit = capacity.modest_idle() if blueprint.plan.device == "cpu" and not sized_by_user else None
+    reuses = config.prefix_cache and blueprint.backend.has_paged_cache
     pool = BlockPool(blueprint.limits.blocks - 1, idle_limit)  # the last block is the runner's spare
-    return Cache(
-        capacity.layout, pool, blueprint.swap_slots, capacity.span_tokens, capacity.states, config.prefix_cache
-    )
+    return Cache(capacity.layout, pool, blueprint.swap_slots, capacity.span_tokens, capacity.states, reuses)
 
 
 def _check_swap_dir(config: EngineConfig) -> None:

@@ -7,6 +7,7 @@ import logging
 import queue
 import time
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -44,6 +45,7 @@ class StepLoop:
         runner: Runner,
         scheduler: Scheduler,
         register: Register,
+        finish: Callable[[Ticket, Completion], None],
         inbox: "queue.SimpleQueue[Message]",
         swap_policy: SwapPolicy,
         drafter: Drafter | None,
@@ -51,6 +53,7 @@ class StepLoop:
         self.runner = runner
         self.scheduler = scheduler
         self.register = register
+        self._finish = finish  # closes a ticket on another thread
         self.inbox = inbox
         self.latencies = Latencies()
         self._swap_policy = swap_policy
@@ -69,14 +72,17 @@ class StepLoop:
 
     def run(self) -> None:
         """Returns when told to stop, and raises if the engine can't go on."""
-        while self._read_inbox():
-            self._expire()
-            if self.jobs or self._flights:
-                try:
-                    self.step()
-                except Exception as error:
-                    self._recover(error)
-            self._tell_callers()
+        try:
+            while self._read_inbox():
+                self._expire()
+                if self.jobs or self._flights:
+                    try:
+                        self.step()
+                    except Exception as error:
+                        self._recover(error)
+                self._tell_callers()
+        finally:
+            self._tell_callers()  # some tickets are closed already, and nobody else would wake their callers
 
     def step(self) -> None:
         scheduler = self.scheduler
@@ -192,7 +198,10 @@ class StepLoop:
 
     def _close_ended(self) -> None:
         for ticket, completion in self._ended:
-            self._signals += self.register.close(ticket, completion)
+            if ticket.finish and not completion.error:
+                self._finish(ticket, completion)
+            else:
+                self._signals += self.register.close(ticket, completion)
         self._ended.clear()
 
     def _tell_callers(self) -> None:

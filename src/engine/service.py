@@ -1,4 +1,4 @@
-"""The engine's threads and their life: one loads and then steps, and two prepare requests."""
+"""The engine's threads and their life: one loads and then steps, and others prepare requests and validate results."""
 
 import atexit
 import logging
@@ -15,8 +15,9 @@ from ..config import EngineConfig
 from ..errors import EngineClosed, HeadraceError, InvalidRequest, caused_by, describe
 from ..histogram import Latencies
 from ..memory_plan import MemoryPlan
-from ..results import Stats
+from ..results import Completion, Stats
 from .tickets import Register, Signal, Ticket, ring
+from .workers import Workers
 
 if TYPE_CHECKING:
     from .loading import Loaded
@@ -27,27 +28,10 @@ EngineState = Literal["new", "starting", "running", "draining", "closed", "faile
 _QUICK_SIZE = 32768  # larger prompts, and grammars, are prepared apart so that they delay no others
 
 
-class _Lane:
-    """A thread that runs tasks in order."""
-
-    def __init__(self, name: str) -> None:
-        self.tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
-        self._thread.start()
-
-    def _serve(self) -> None:
-        while task := self.tasks.get():
-            task()
-            del task  # an idle thread must not keep the last prompt alive
-
-    def close(self) -> None:
-        self.tasks.put(None)
-        self._thread.join()
-
-
 class Service:
-    _quick_lane: _Lane
-    _slow_lane: _Lane
+    _quick_lane: Workers
+    _slow_lane: Workers
+    _validators: Workers
 
     def __init__(self, model: str, config: EngineConfig) -> None:
         self.model = model
@@ -93,7 +77,7 @@ class Service:
         self.request_stop()
 
     def drain(self) -> None:
-        self.register.refuse("The engine is draining, and takes no more requests.")
+        self.register.drain()
         with self._lock:
             self.state = "draining" if self.state == "running" else self.state
 
@@ -136,7 +120,7 @@ class Service:
 
     def run_aside(self, task: Callable[[], None], size: int, slow: bool = False) -> None:
         lane = self._slow_lane if slow or size > _QUICK_SIZE else self._quick_lane
-        lane.tasks.put(task)
+        lane.run(task)
 
     def _dispatch(self, ticket: Ticket) -> None:
         params = ticket.params
@@ -144,8 +128,10 @@ class Service:
         self.run_aside(partial(self._prepare, ticket), ticket.size, shaped)
 
     def _prepare(self, ticket: Ticket) -> None:
-        if ticket.completion or ticket.abandoned or not (loaded := self.loaded):
+        if ticket.completion or not (loaded := self.loaded):
             return
+        if ticket.abandoned:
+            return self._inbox.put(ticket)  # the loop may have heard of it before it was open
         try:
             job = loaded.preparer.prepare(ticket)
         except BaseException as error:  # a panic in a Rust library is no Exception
@@ -155,6 +141,15 @@ class Service:
             ticket.accepted = True
             if ticket.awaits_acceptance:
                 ring([ticket.signal])
+
+    def _finish(self, ticket: Ticket, completion: Completion) -> None:
+        def task() -> None:
+            if ticket.finish and not ticket.completion:
+                ticket.finish()
+            ticket.finish = None
+            ring(self.register.close(ticket, completion))
+
+        self._validators.run(task)
 
     def stats(self) -> Stats:
         loaded = self.loaded
@@ -187,13 +182,16 @@ class Service:
         from . import loading
 
         try:
-            loaded = loading.load(self.model, self.config, self.register, self._inbox, resources, self._checkpoint)
+            loaded = loading.load(
+                self.model, self.config, self.register, self._finish, self._inbox, resources, self._checkpoint
+            )
         except HeadraceError:
             raise
         except Exception as error:
             raise loading.explain(self.model, error) from error
-        self._quick_lane = resources.enter_context(closing(_Lane("headrace-prepare")))
-        self._slow_lane = resources.enter_context(closing(_Lane("headrace-prepare-large")))
+        self._quick_lane = resources.enter_context(closing(Workers("headrace-prepare", most=1)))
+        self._slow_lane = resources.enter_context(closing(Workers("headrace-prepare-large", most=4)))
+        self._validators = resources.enter_context(closing(Workers("headrace-validate", most=64)))
         self.loaded = loaded
         self.plan = loaded.plan
         self.latencies = loaded.loop.latencies

@@ -14,6 +14,8 @@ from ..params import Request, SamplingParams
 from ..results import Completion, Timings, Token
 from .scheduling.scheduler import PRIORITY_STEPS
 
+_DRAINING = ("The engine is draining, and takes no more requests.", None)
+
 
 class Waiter(Protocol):
     # Runs a function where the waiter waits. It is equal for all waiters of one event loop.
@@ -76,6 +78,8 @@ class Ticket:
         self.abandoned = False
         self.tokens: deque[Token] | None = None  # if it is streamed
         self.deliver: Callable[[Ticket], None] | None = None  # told when it ends
+        self.finish: Callable[[], None] | None = None  # the rest of its work, which may run the user's code
+        self.outlasts_drain = False  # it belongs to a call that was accepted before
         self.continuation: str | list[Any] | None = None  # to score after the prompt
         self.greedy = True  # whether every scored token was the likeliest
         self.completion: Completion | None = None
@@ -113,7 +117,7 @@ class Register:
 
     def add(self, ticket: Ticket, wait: bool) -> None:
         with self._lock:
-            if self._refusal:
+            if self._refusal and not (self._refusal is _DRAINING and ticket.outlasts_drain):
                 raise self.refusal()
             if len(self.queued) >= self._max_queued and not wait:
                 raise EngineOverloaded(
@@ -167,6 +171,10 @@ class Register:
         with self._lock:
             if not (self._refusal and self._refusal[1]):
                 self._refusal = reason, cause
+
+    def drain(self) -> None:
+        with self._lock:
+            self._refusal = self._refusal or _DRAINING
 
     def refusal(self) -> EngineClosed:
         reason, cause = self._refusal or ("The engine is closed.", None)

@@ -35,6 +35,8 @@ class Backend(ABC):
     """
 
     name: ClassVar[str]
+    has_paged_cache: ClassVar[bool] = True  # if not, blocks can't be shared or swapped, nor drafts taken back
+    warning: str | None = None
     cache: Tensor  # [blocks, block_bytes]
     places: dict[Storage, Place]
     buffers: dict[Buffer, Tensor]

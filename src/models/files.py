@@ -1,6 +1,7 @@
 """A model's files, in a folder or on the hub."""
 
 import json
+import logging
 import os
 import re
 from pathlib import Path, PurePosixPath
@@ -9,6 +10,7 @@ from typing import Any
 from ..errors import ModelError, describe
 from ..sizes import MiB
 
+logger = logging.getLogger("headrace")
 MAX_JSON_BYTES = 128 * MiB
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
@@ -63,6 +65,8 @@ class ModelFiles:
         except errors.RevisionNotFoundError as error:
             raise ModelError(f"{self.name} has no revision {self.revision!r}. Check `revision`.") from error
         except (errors.EntryNotFoundError, errors.RepositoryNotFoundError) as error:
+            if download and isinstance(error, errors.LocalEntryNotFoundError):
+                self._check_absent(name, error)
             self._refusal = error
             return None
         except Exception as error:
@@ -70,6 +74,21 @@ class ModelFiles:
         # Pin the commit: every file then comes from one version, and cached ones need no request.
         self.revision = path.parents[len(PurePosixPath(name).parts) - 1].name
         return path
+
+    def _check_absent(self, name: str, error: Exception) -> None:
+        """The hub did not answer. Taking that for "no such file" could lose a model's end tokens or its template."""
+        from huggingface_hub import constants, try_to_load_from_cache
+
+        is_known_absent = try_to_load_from_cache(self.name, name, revision=self.revision) is not None
+        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+        if is_known_absent or constants.HF_HUB_OFFLINE or status == 404:  # mirrors send a bare 404
+            return
+        if status:
+            raise ModelError(
+                f"Could not download {name} of {self.name}: the hub answered {status}. Try again."
+            ) from error
+        if name != "config.json":
+            logger.warning("The hub can't be reached, so %s runs without %s, if it has one.", self.name, name)
 
     def require(self, name: str) -> Path:
         if path := self.find(name):

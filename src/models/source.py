@@ -44,6 +44,8 @@ _PREDICTION_HEAD = "mtp."  # drafts tokens for other engines' speculation
 class ModelSource:
     def __init__(self, model: str, revision: str | None = None, progress: bool = False) -> None:
         self.files = ModelFiles(model, revision, progress)
+        self.warnings: list[str] = []
+        self._check_for_adapter()
         fields = read_json(self.files.require("config.json"))
         if text_type := WRAPPERS.get(str(fields.get("model_type"))):
             fields = _text_fields(ModelConfig(model, fields)) | {"model_type": text_type}
@@ -57,6 +59,18 @@ class ModelSource:
         self.config = ModelConfig(model, fields)
         self.tensors: dict[str, StoredTensor] = {}
         self.open_weights(download=False)
+
+    def _check_for_adapter(self) -> None:
+        files = self.files
+        if not files.find("adapter_config.json", download=not files.find("config.json")):
+            return
+        has_weights = any(files.find(f"adapter_model.{kind}", download=False) for kind in ("safetensors", "bin"))
+        if has_weights or not files.folder or not files.find("config.json"):
+            raise ModelError(
+                f"{files.name} is an adapter (it has adapter_config.json), which headrace does not apply. Merge it "
+                "into its base model with PEFT's merge_and_unload, and save that."
+            )
+        self.warnings.append(f"{files.name} has adapter_config.json but no adapter's weights, so none is applied.")
 
     def open_weights(self, download: bool) -> None:
         if not self.tensors:

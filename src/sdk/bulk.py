@@ -1,122 +1,46 @@
-"""`map`: many prompts, read only a window ahead of the results that have been taken."""
+"""`map`: the stream of a bulk call's results."""
 
 import logging
-import time
-from collections import deque
-from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Sized
-from contextlib import suppress
+from collections.abc import AsyncIterable, Iterable, Iterator, Sized
+from dataclasses import replace
 from typing import Any
 
-import anyio
-import anyio.lowlevel
-
-from ..engine.prompts.intake import as_request, is_one_prompt, snapshot
-from ..engine.tickets import Signal, Ticket, ring
+from ..engine.prompts.intake import as_request, is_one_prompt, is_table, snapshot, snapshot_options
+from ..engine.tickets import Ticket, ring
 from ..errors import EngineClosed, InvalidRequest
 from ..params import Prompt, Request, SamplingParams, derive_seed, merge
 from ..progress import ProgressBar
 from ..results import Completion
-from .session import Session
+from .feed import Feed
 from .stream import Stream
-from .waiting import loop_caller, spawn
 
 logger = logging.getLogger("headrace")
-BULK_PRIORITY = 10
 MAX_SAMPLES = 65536
-_BURST_SECONDS = 0.001  # of reading prompts, before results and other tasks get their turn
 
 
-def samples(prompt: Prompt, n: int, *options: SamplingParams | dict[str, Any] | None) -> Iterator[Request]:
+class Samples:
     """`n` requests for one prompt, each with its own seed."""
-    if type(n) is not int or not 1 <= n <= MAX_SAMPLES:
-        raise InvalidRequest(f"n must be a whole number from 1 to {MAX_SAMPLES:,}, not {n!r}.")
-    request = as_request(prompt)
-    shared = merge({"priority": 0}, request.params, *options)
-    copy = snapshot(request.prompt)[0]
-    seeds = (None if shared.seed is None else derive_seed(shared.seed, index) for index in range(n))
-    return (Request(copy, shared.model_copy(update={"seed": seed}), request.id, request.metadata) for seed in seeds)
 
-
-class Feed:
-    """The requests of one bulk call. It does not hold its stream, so that dropping the stream can end it."""
-
-    def __init__(
-        self,
-        session: Session,
-        params: SamplingParams,
-        window: int | None,
-        amend: Callable[[Ticket], None] | None = None,
-    ) -> None:
-        """`amend` may change each ticket before it is submitted, or raise InvalidRequest."""
-        self.session = session
-        self.window = window
-        self._amend = amend
-        self._params = params if params.priority is not None else params.model_copy(update={"priority": BULK_PRIORITY})
-        self.signal = Signal()
-        self.room = Signal()
-        self.outstanding: dict[int, Ticket] = {}  # read and not yet taken, oldest first
-        self.finished: deque[Ticket] = deque()
-        self.count = 0
-        self.exhausted = self.stopped = False
-        self.error: BaseException | None = None  # raised once all that was taken in is delivered
-
-    def has_room(self) -> bool:
-        return not self.exhausted and len(self.outstanding) < (self.window or 0)
-
-    def add(self, prompt: Any) -> None:
+    def __init__(self, prompt: Prompt, n: int, *options: SamplingParams | dict[str, Any] | None) -> None:
+        if type(n) is not int or not 1 <= n <= MAX_SAMPLES:
+            raise InvalidRequest(f"n must be a whole number from 1 to {MAX_SAMPLES:,}, not {n!r}.")
         request = as_request(prompt)
-        ticket = Ticket(request, self._params, self.signal, self.count)
-        ticket.deliver = self.finished.append
-        try:
-            ticket.params = merge(self._params, request.params)
-            if self._amend:
-                self._amend(ticket)
-            own_seed = merge(request.params).seed
-            if self._params.seed is not None and own_seed is None:
-                ticket.params = ticket.params.model_copy(
-                    update={"seed": derive_seed(self._params.seed, ticket.index or 0)}
-                )
-            ticket.prompt, ticket.size = snapshot(request.prompt)
-            self.session.submit_in_bulk(ticket)
-        except InvalidRequest as error:
-            self.session.turn_away(ticket, error.with_traceback(None))
-        self.outstanding[self.count] = ticket
-        ticket.place = self.count
-        self.count += 1
+        self._n = n
+        self._params = snapshot_options(merge({"priority": 0}, request.params, *options))
+        self._request = replace(request, prompt=snapshot(request.prompt)[0])
 
-    def read(self, prompts: Iterator[Any]) -> None:
-        deadline = time.perf_counter() + _BURST_SECONDS
-        try:
-            while self.has_room() and time.perf_counter() < deadline:
-                self.add(next(prompts))
-        except StopIteration:
-            self.exhausted = True
-        except Exception as error:
-            self.exhausted = True
-            self.error = error
+    def __len__(self) -> int:
+        return self._n
 
-    async def produce(self, prompts: AsyncIterable[Any], scope: anyio.CancelScope) -> None:
-        try:
-            with scope:
-                async for prompt in prompts:
-                    if self.stopped:
-                        break
-                    self.add(prompt)
-                    await anyio.lowlevel.checkpoint()
-                    await self.session.wait(self.room, self.has_room)
-        except BaseException as error:
-            self.error = error
-            if not isinstance(error, Exception):
-                raise
-        finally:
-            self.exhausted = True
-            ring([self.signal])
+    def __iter__(self) -> Iterator[Request]:
+        for index in range(self._n):
+            seed = None if self._params.seed is None else derive_seed(self._params.seed, index)
+            yield replace(self._request, params=self._params.model_copy(update={"seed": seed}))
 
 
 class CompletionStream(Stream[Completion]):
     """A completion for each prompt, with its `index`."""
 
-    _stop_producer: Callable[[], object] | None = None
     _bar: ProgressBar | None = None
 
     def __init__(
@@ -132,8 +56,10 @@ class CompletionStream(Stream[Completion]):
         self._ordered = ordered
         self._raises = on_error == "raise"
         self._progress = progress
+        self._taken = 0
         self._started = self._logged = False
-        self._plain: Iterator[Any] | None = None
+        if is_table(prompts):
+            raise InvalidRequest("This call takes an iterable of prompts. Pass the table's column of them.")
         if is_one_prompt(prompts) or not isinstance(prompts, Iterable | AsyncIterable):
             raise InvalidRequest(
                 "This call takes an iterable of prompts. For one, use generate(), or put it in a list."
@@ -151,22 +77,16 @@ class CompletionStream(Stream[Completion]):
         plan = (await feed.session.loaded()).plan
         # In order, one long request holds up delivery, so more must be ready to run behind it.
         feed.window = feed.window or max(16, plan.max_running * (8 if self._ordered else 4))
+        feed.start(prompts)
         if self._progress:
             self._bar = ProgressBar("Generating", len(prompts) if isinstance(prompts, Sized) else None)
-        if isinstance(prompts, AsyncIterable) and not feed.session.blocking:
-            scope, call_soon = anyio.CancelScope(), loop_caller()
-            self._stop_producer = lambda: call_soon(scope.cancel)
-            self._task = spawn(lambda: feed.produce(prompts, scope))
-            feed.session.watch(feed.signal)
-        elif isinstance(prompts, Iterable):
-            self._plain = iter(prompts)
 
     def _ready(self) -> Ticket | None:
         feed = self._feed
         if not self._ordered:
             return feed.finished[0] if feed.finished else None
         feed.finished.clear()
-        oldest = feed.outstanding.get(feed.count - len(feed.outstanding))
+        oldest = feed.outstanding.get(self._taken)
         return oldest if oldest and oldest.completion else None
 
     async def _next(self) -> Completion:
@@ -175,21 +95,24 @@ class CompletionStream(Stream[Completion]):
         if not self._started:
             await self._start()
         while True:
-            if self._plain:
-                feed.read(self._plain)
+            feed.read()
             await session.checkpoint()
             if ticket := self._ready():
                 return self._take(ticket)
             if feed.exhausted and not feed.outstanding:
                 raise feed.error or StopAsyncIteration
-            if session.finished:
+            if session.finished and not feed.outstanding:
                 raise session.refusal()
-            if not (self._plain and feed.has_room()):
+            if not feed.can_read:
                 await session.wait(feed.signal, self._can_go_on)
 
     def _can_go_on(self) -> object:
         feed = self._feed
-        return self._ready() or (feed.exhausted and not feed.outstanding) or feed.session.finished
+        return (
+            self._ready()
+            or (feed.exhausted and not feed.outstanding)
+            or (feed.session.finished and not feed.outstanding)
+        )
 
     def _take(self, ticket: Ticket) -> Completion:
         feed, completion = self._feed, ticket.completion
@@ -197,6 +120,7 @@ class CompletionStream(Stream[Completion]):
         if not self._ordered:
             feed.finished.popleft()
         del feed.outstanding[ticket.place]
+        self._taken += 1
         ring([feed.room])
         if self._bar:
             self._bar.advance(tokens=completion.usage.completion_tokens)
@@ -208,14 +132,7 @@ class CompletionStream(Stream[Completion]):
         return completion
 
     def _release(self) -> None:
-        feed = self._feed
-        feed.stopped = True
-        feed.session.unwatch(feed.signal)
-        for ticket in list(feed.outstanding.values()):
-            feed.session.cancel(ticket)
-        if self._stop_producer and not feed.exhausted:
-            with suppress(RuntimeError):  # its event loop has closed
-                self._stop_producer()
+        self._feed.stop()
         if self._bar:
             self._bar.close()
 
@@ -223,5 +140,4 @@ class CompletionStream(Stream[Completion]):
         feed = self._feed
         for ticket in list(feed.outstanding.values()):
             await feed.session.wait(feed.signal, lambda: ticket.completion)  # noqa: B023
-        if self._stop_producer:
-            await feed.session.wait(feed.signal, lambda: feed.exhausted)
+        await feed.session.wait(feed.signal, lambda: feed.is_quiet)

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterable, Iterable, Sequence
 from typing import Any, Literal, TypeVar
 
 from ..config import EngineConfig
-from ..engine.prompts.intake import as_request, snapshot
+from ..engine.prompts.intake import as_request, snapshot, snapshot_options
 from ..engine.service import EngineState
 from ..engine.tickets import Signal, Ticket
 from ..errors import InvalidConfig, InvalidRequest
@@ -14,7 +14,8 @@ from ..memory_plan import MemoryPlan
 from ..params import Prompt, Request, SamplingParams, merge
 from ..results import BatchSummary, Completion, Score, Stats
 from ..validation import given_options
-from .bulk import CompletionStream, Feed, samples
+from .bulk import CompletionStream, Samples
+from .feed import Feed
 from .session import Session
 from .stream import TokenStream
 
@@ -138,7 +139,7 @@ class AsyncEngine:
         self, prompt: Prompt, n: int, params: SamplingParams | None = None, **options: Any
     ) -> list[Completion]:
         """`n` completions of one prompt, each with its own seed. The prompt is computed once."""
-        return await self.generate_many(samples(prompt, n, params, options), on_error="raise")
+        return await self.generate_many(Samples(prompt, n, params, options), on_error="raise")
 
     async def score(
         self,
@@ -193,6 +194,7 @@ class AsyncEngine:
         column: str | None = None,
         chat: bool = False,
         keep_columns: bool | Sequence[str] = False,
+        encoding: str | None = None,
         retry_errors: bool = False,
         progress: bool = False,
         **options: Any,
@@ -201,12 +203,12 @@ class AsyncEngine:
         from .batch.rows import Source
         from .batch.run import BatchRun
 
-        source = Source.of(input, format, column, chat, keep_columns)
+        source = Source.of(input, format, column, chat, keep_columns, encoding)
         return await BatchRun(source, output, merge(params, options), retry_errors, progress).run(self.session)
 
 
 def _ticket(prompt: Prompt, params: SamplingParams | None, options: dict[str, Any]) -> Ticket:
     request = as_request(prompt)
-    ticket = Ticket(request, merge(request.params, params, options), Signal())
+    ticket = Ticket(request, snapshot_options(merge(request.params, params, options)), Signal())
     ticket.prompt, ticket.size = snapshot(request.prompt)
     return ticket

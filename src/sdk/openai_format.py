@@ -1,21 +1,30 @@
 """OpenAI's request and response bodies, for the in-process client and for batch files."""
 
-from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+import codecs
+import functools
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..errors import ContextTooLong, EngineClosed, EngineOverloaded, InvalidRequest, RequestTimeout
 from ..params import SamplingParams
-from ..results import Completion, Token, openai_tool_call
+from ..results import Completion, Token, ToolCallDelta
 
 if TYPE_CHECKING:
     from ..models.tokenizers.tokenizer import Tokenizer
 
 MAX_CHOICES = 4096
+_LEAST_LOGPROB = -9999.0  # as OpenAI's API has it, since JSON has no infinity
 _RENAMED = {"max_completion_tokens": "max_tokens", "chat_template_kwargs": "template_kwargs"}
 # They say how OpenAI's service should treat a request, not what the answer is.
 _IGNORED = (
-    *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls"),
-    *("prompt_cache_key", "prompt_cache_retention", "reasoning_effort", "verbosity"),
+    *(
+        "model",
+        "user",
+        "metadata",
+        "store",
+        "service_tier",
+        "safety_identifier",
+    ),
+    *("prompt_cache_key", "prompt_cache_retention", "verbosity", "prediction"),
 )
 _ERRORS = (
     (ContextTooLong, 400, "invalid_request_error", "context_length_exceeded"),
@@ -40,7 +49,47 @@ def _schema(response_format: Any) -> Any:
             return {"type": "object"}
         case {"type": "json_schema", "json_schema": {"schema": schema}}:
             return schema
+        case {"type": "json_schema", "json_schema": dict()}:
+            return {"type": "object"}
     raise InvalidRequest('response_format must have the type "text", "json_object", or "json_schema" with a schema.')
+
+
+def _translate(options: dict[str, Any]) -> dict[str, Any]:
+    """Those of OpenAI's options that mean the same as ours, but are spelled otherwise."""
+    if options.pop("modalities", ["text"]) != ["text"]:
+        raise InvalidRequest('The only modalities that this engine writes are ["text"].')
+    if options.get("top_p") == 0:  # only the likeliest token
+        options |= {"top_p": None, "top_k": 1}
+    if "functions" in options:
+        options |= {"tools": options.pop("functions"), "parallel_tool_calls": False}
+    if "function_call" in options:
+        options["tool_choice"] = options.pop("function_call")
+    if (effort := options.pop("reasoning_effort", None)) and isinstance(options.get("template_kwargs", {}), dict):
+        # gpt-oss has three levels, and most other templates a switch.
+        level = {"none": "low", "minimal": "low", "xhigh": "high"}.get(str(effort), effort)
+        variables = {"reasoning_effort": level, "enable_thinking": effort != "none"}
+        options["template_kwargs"] = variables | options.get("template_kwargs", {})
+    return options
+
+
+class _Scored(NamedTuple):
+    ids: list[int]
+    logprobs: list[float | None]
+    tops: list[dict[int, float] | None]
+
+
+class _Progress:
+    """Counts the characters of a text, as its tokens' bytes come."""
+
+    def __init__(self) -> None:
+        self._characters = 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def advance(self, spelled: bytes) -> int:
+        """Returns where the token begins."""
+        start = self._characters
+        self._characters += len(self._decoder.decode(spelled))
+        return start
 
 
 class Call:
@@ -77,11 +126,13 @@ class Call:
             options.setdefault("max_tokens", 16)
             if "logprobs" in options:
                 options |= {"logprobs": True, "top_logprobs": options["logprobs"], "prompt_logprobs": self.echo}
-        self.params = SamplingParams(**options)
-        self._progress: dict[int, tuple[int, int]] = {}  # of each streamed choice, in tool calls and characters
+        self._has_functions = "functions" in options
+        self.params = SamplingParams(**_translate(options))
+        self._progress: dict[int, _Progress] = {}  # of each streamed choice
 
     def answer_as(self, model: str, tokenizer: "Tokenizer", identity: str, created: int) -> None:
         self._tokenizer = tokenizer
+        self._spell = functools.cache(tokenizer.spell)
         self._header = {"id": f"{'chatcmpl' if self.chat else 'cmpl'}-{identity}", "created": created, "model": model}
 
     def _body(self, chat_object: str, choices: list[dict[str, Any]]) -> dict[str, Any]:
@@ -101,64 +152,97 @@ class Call:
     def response(self, results: list[Completion]) -> dict[str, Any]:
         choices = []
         for index, result in enumerate(results):
-            ids = result.token_ids
-            logprobs = list[float | None](result.logprobs or ())
-            tops = list[dict[int, float] | None](result.top_logprobs or ()) or [None] * len(ids)
-            choice: dict[str, Any] = {"index": index, "finish_reason": result.finish_reason}
+            scored = _Scored(result.token_ids, [*(result.logprobs or ())], [*(result.top_logprobs or ())])
+            choice: dict[str, Any] = {"index": index, "finish_reason": self._finish_reason(result.finish_reason)}
             if self.chat:
-                choice["message"] = result.message | {"content": result.text or (None if result.tool_calls else "")}
+                choice["message"] = self._message(result)
+                if _ends_with_its_end_token(result):
+                    scored = _Scored(*(part[:-1] for part in scored))  # type: ignore[arg-type]
             elif self.echo:
                 choice["text"] = self._tokenizer.decode(result.prompt_token_ids) + result.text
-                ids = result.prompt_token_ids + ids
-                logprobs = [*(result.prompt_logprobs or ()), *logprobs]
-                tops = [*[None] * len(result.prompt_token_ids), *tops]
+                scored = _Scored(
+                    result.prompt_token_ids + scored.ids,
+                    [*(result.prompt_logprobs or ()), *scored.logprobs],
+                    [*(result.prompt_top_logprobs or ()), *scored.tops],
+                )
             else:
                 choice["text"] = result.text
-            choices.append(choice | {"logprobs": self._logprobs(ids, logprobs, tops, 0)})
+            choices.append(choice | {"logprobs": self._logprobs(scored, _Progress())})
         return self._body("chat.completion", choices) | {"usage": self._usage(results)}
 
+    def _finish_reason(self, reason: str | None) -> str | None:
+        return "function_call" if reason == "tool_calls" and self._has_functions else reason
+
+    def _message(self, result: Completion) -> dict[str, Any]:
+        message = result.message
+        if result.tool_calls and not result.text:
+            message["content"] = None
+        if result.tool_calls and self._has_functions:
+            message["function_call"] = message.pop("tool_calls")[0]["function"]
+        return message
+
     def chunk(self, index: int, token: Token, finish_reason: str | None) -> dict[str, Any]:
-        first, (calls, characters) = index not in self._progress, self._progress.get(index, (0, 0))
-        self._progress[index] = calls + len(token.tool_calls), characters + len(token.text)
-        logprobs = (
-            None
-            if token.logprob is None
-            else self._logprobs([token.id], [token.logprob], [token.top_logprobs], characters)
-        )
-        delta = {
-            "role": first and "assistant",
-            "content": token.text,
-            "reasoning_content": token.reasoning,
-            "tool_calls": [{"index": calls + i, **openai_tool_call(call)} for i, call in enumerate(token.tool_calls)],
-        }
-        content = (
-            {"delta": {name: value for name, value in delta.items() if value}} if self.chat else {"text": token.text}
-        )
-        return self._body(
-            "chat.completion.chunk", [{"index": index, "finish_reason": finish_reason, "logprobs": logprobs, **content}]
-        )
+        delta: dict[str, Any] = {} if index in self._progress else {"role": "assistant", "content": ""}
+        progress = self._progress.setdefault(index, _Progress())
+        choice: dict[str, Any] = {"index": index, "finish_reason": self._finish_reason(finish_reason), "logprobs": None}
+        is_end_token = finish_reason in ("stop", "tool_calls") and token.id in self._tokenizer.special
+        if token.logprob is not None and not (self.chat and is_end_token):
+            choice["logprobs"] = self._logprobs(_Scored([token.id], [token.logprob], [token.top_logprobs]), progress)
+        if not self.chat:
+            return self._body("text_completion", [choice | {"text": token.text}])
+        calls = list(map(_call_delta, token.tool_call_deltas))
+        parts = {"content": token.text, "reasoning_content": token.reasoning}
+        delta |= {name: text for name, text in parts.items() if text}
+        if calls:
+            delta |= {"function_call": calls[0]["function"]} if self._has_functions else {"tool_calls": calls}
+        return self._body("chat.completion.chunk", [choice | {"delta": delta}])
 
     def usage_chunk(self, results: list[Completion]) -> dict[str, Any]:
         return self._body("chat.completion.chunk", []) | {"usage": self._usage(results)}
 
-    def _logprobs(
-        self, ids: list[int], logprobs: list[float | None], tops: list[dict[int, float] | None], offset: int
-    ) -> dict[str, Any] | None:
+    def _logprobs(self, scored: _Scored, progress: _Progress) -> dict[str, Any] | None:
         if not (self.params.logprobs or self.params.top_logprobs):
             return None
-        spell = self._tokenizer.spell
+        spell = self._spell
+        tops = scored.tops or [None] * len(scored.ids)
 
         def entry(token: int, logprob: float | None) -> dict[str, Any]:
-            text = spell(token)
-            return {"token": text, "logprob": logprob, "bytes": list(text.encode())}
+            return {"token": _shown(spell(token)), "logprob": _finite(logprob), "bytes": list(spell(token))}
 
         if self.chat:
-            ranked = [[entry(*each) for each in (top or {}).items()] for top in tops]
-            return {"content": [entry(*each) | {"top_logprobs": top} for each, top in zip(zip(ids, logprobs), ranked)]}
-        texts = list(map(spell, ids))
+            content = [
+                entry(token, logprob) | {"top_logprobs": [entry(*each) for each in (top or {}).items()]}
+                for token, logprob, top in zip(scored.ids, scored.logprobs, tops)
+            ]
+            return {"content": content}
+        special = self._tokenizer.special
         return {
-            "tokens": texts,
-            "token_logprobs": logprobs,
-            "top_logprobs": [top and {spell(token): value for token, value in top.items()} for top in tops],
-            "text_offset": list(accumulate(map(len, texts), initial=offset))[:-1],
+            "tokens": [_shown(spell(token), "bytes:") for token in scored.ids],
+            "token_logprobs": list(map(_finite, scored.logprobs)),
+            "top_logprobs": [
+                top and {_shown(spell(token), "bytes:"): _finite(value) for token, value in top.items()} for top in tops
+            ],
+            "text_offset": [progress.advance(b"" if token in special else spell(token)) for token in scored.ids],
         }
+
+
+def _ends_with_its_end_token(result: Completion) -> bool:
+    return result.token_ids[-1:] == [result.stop_reason]
+
+
+def _finite(logprob: float | None) -> float | None:
+    return logprob and max(logprob, _LEAST_LOGPROB)
+
+
+def _shown(spelled: bytes, prefix: str = "") -> str:
+    try:
+        return spelled.decode()
+    except UnicodeDecodeError:
+        return prefix + "".join(f"\\x{byte:02x}" for byte in spelled)
+
+
+def _call_delta(delta: ToolCallDelta) -> dict[str, Any]:
+    if delta.id is None:
+        return {"index": delta.index, "function": {"arguments": delta.arguments}}
+    function = {"name": delta.name, "arguments": delta.arguments}
+    return {"index": delta.index, "id": delta.id, "type": "function", "function": function}

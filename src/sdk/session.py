@@ -2,7 +2,7 @@
 
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, TypeVar
 
 import anyio
@@ -30,6 +30,7 @@ class Session:
         self.blocking = blocking
         self._waits_for_room = config.when_full == "wait"
         self._service = Service(model, config)
+        self._bulk_calls: dict[Signal, Callable[[], Awaitable[None]]] = {}
         weakref.finalize(self, self._service.request_stop).atexit = False
 
     @property
@@ -77,6 +78,8 @@ class Session:
         if self.state in ("running", "draining"):
             service.check_process()
             service.drain()
+            for wind_up in list(self._bulk_calls.values()):
+                await wind_up()
             await wait_until(service.register.emptied, lambda: not service.register.open, self.blocking, timeout)
 
     async def close(self, patience: float | None = None) -> None:
@@ -127,11 +130,20 @@ class Session:
         """Takes no lock, so a finalizer may call it."""
         self._service.cancel(ticket)
 
-    def watch(self, signal: Signal) -> None:
+    def open_bulk_call(self, signal: Signal, wind_up: Callable[[], Awaitable[None]]) -> None:
+        """`drain` awaits `wind_up` before it waits for the open requests."""
+        self._bulk_calls[signal] = wind_up
+        self._watch(signal)
+
+    def close_bulk_call(self, signal: Signal) -> None:
+        self._bulk_calls.pop(signal, None)
+        self._unwatch(signal)
+
+    def _watch(self, signal: Signal) -> None:
         """Has the signal rung when the engine has finished."""
         self._service.watchers.add(signal)
 
-    def unwatch(self, signal: Signal) -> None:
+    def _unwatch(self, signal: Signal) -> None:
         self._service.watchers.discard(signal)
 
     async def wait(self, signal: Signal, ready: Callable[[], object]) -> None:
@@ -157,12 +169,12 @@ class Session:
                 errors.append(as_request_error(error))
             ring([signal])
 
-        self.watch(signal)
+        self._watch(signal)
         try:
             self._service.run_aside(task, size)
             await self.wait(signal, lambda: results or errors or self.finished)
         finally:
-            self.unwatch(signal)
+            self._unwatch(signal)
         if results:
             return results[0]
         raise errors[0] if errors else self.refusal()

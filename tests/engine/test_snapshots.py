@@ -1,20 +1,17 @@
 """A model with states reuses prefixes from snapshots, and they are where the next request needs them."""
 
 from itertools import takewhile
-from unittest import mock
 
 import pytest
 
 from headrace import AsyncEngine
 from tests.checkpoints import random_prompts
-from tests.support import before_forward, bits, start_together, step_loop
+from tests.support import before_forward, bits, scripted, start_together, step_loop
 
 # As Qwen3.5's: a reply begins inside <think>, and only the replies since the last user message keep their reasoning.
 DROPS_OLD_REASONING = """\
-{#- It writes no tool_call, and has a role for tools. -#}
 {%- set last = namespace(user=0) -%}
-{%- for m in messages if m.role == 'user' -%}{#- It writes no tool_call, and has a role for tools. -#}
-{%- set last.user = messages.index(m) -%}{%- endfor -%}
+{%- for m in messages if m.role == 'user' -%}{%- set last.user = messages.index(m) -%}{%- endfor -%}
 {%- for m in messages -%}
 {%- if m.role == 'assistant' and loop.index0 > last.user -%}
 {{ '<|im_start|>assistant\n<think>\n' ~ m.reasoning_content | trim ~ '\n</think>\n\n' ~ m.content ~ '<|im_end|>\n' }}
@@ -28,25 +25,6 @@ DROPS_OLD_REASONING = """\
 LOGPROBS = {"logprobs": True, "seed": 3, "ignore_eos": True}
 
 
-async def say(engine, messages, text):
-    """Makes the model write this reply, a token at a time, and returns every token of the turn."""
-    prompt, reply = await engine.tokenize(messages), await engine.tokenize(text)
-    backend = step_loop(engine).runner.backend
-    sample, wanted = backend.sample, []
-
-    def steer(draws):
-        chosen = sample(draws)()
-        return lambda: chosen._replace(tokens=wanted or chosen.tokens)
-
-    def note(spans):
-        wanted[:] = reply[spans[0].end - len(prompt) :][:1] if spans[0].end >= len(prompt) else []
-
-    with before_forward(engine, note), mock.patch.object(backend, "sample", steer):
-        result = await engine.generate(messages, max_tokens=len(reply), ignore_eos=True)
-    assert result.token_ids == reply
-    return result
-
-
 @pytest.mark.parametrize("rounds", [4, 40])
 async def test_an_agents_next_turn_recomputes_at_most_32_shared_tokens(hybrid, rounds):
     messages = [{"role": "system", "content": "the lazy dog " * 30}, {"role": "user", "content": "Find the river."}]
@@ -54,7 +32,7 @@ async def test_an_agents_next_turn_recomputes_at_most_32_shared_tokens(hybrid, r
     async with AsyncEngine(hybrid, chat_template=DROPS_OLD_REASONING, speculation="off", device="cpu") as engine:
         for turn in range(rounds + 3):
             reasoning, content = f"north or south {turn}, then the other", f"call {turn} the quick brown fox"
-            result = await say(engine, messages, f"{reasoning}\n</think>\n\n{content} \n<|im_end|>")
+            result = await scripted(engine, f"{reasoning}\n</think>\n\n{content} \n", messages)
             shares.append(len(list(takewhile(lambda pair: pair[0] == pair[1], zip(earlier, result.prompt_token_ids)))))
             assert result.usage.cached_tokens >= shares[-1] - 32
             earlier = result.prompt_token_ids + result.token_ids

@@ -44,6 +44,8 @@ def save_quantized(original, folder, method, bits, group, act_order=False, symme
             shape = (len(weight), int(groups.max()) + 1)
             scales = (weight.std() * (4 + torch.rand(shape, generator=generator)) / 2**bits).half()
             zeros = 2 ** (bits - 1) + (not symmetric) * torch.randint(-2, 3, shape, generator=generator)
+            if not symmetric:
+                zeros[::9, 0] = 0  # which GPTQ's first format stores by borrowing from its neighbour
             values = (weight / scales[:, groups] + zeros[:, groups]).round().clamp(0, 2**bits - 1).long()
             floats[name] = (values - zeros[:, groups]) * scales[:, groups].float()
             settings = {**options, "symmetric": symmetric, "act_order": act_order}

@@ -9,7 +9,7 @@ from headrace.models.architectures import FAMILIES
 from headrace.models.layers.positions import alibi_slopes
 from tests import checkpoints
 from tests.checkpoints import BACKENDS, error_against, random_prompts, save_random, variant
-from tests.support import start_together
+from tests.support import before_forward, start_together, until
 
 ORIGINAL = {"original_max_position_embeddings": 16}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL}
@@ -73,6 +73,7 @@ async def test_long_rotary_factors_follow_the_context_asked_for_and_never_memory
     for options in ({}, {"kv_cache_tokens": 48}, {"max_context": 48}):
         async with AsyncEngine(model, **options) as engine:
             results.append(await engine.generate(list(range(5, 45)), max_tokens=0, prompt_logprobs=True))
+    assert "max_context=64" in headrace.plan(model).notes[0] and not headrace.plan(model, max_context=48).notes
     assert results[0].prompt_logprobs == results[1].prompt_logprobs != results[2].prompt_logprobs
     assert error_against(model, results[2]) < 1e-3
 
@@ -144,13 +145,49 @@ async def test_other_decoders_run_through_transformers(tmp_path, model_type, fie
     assert await worst_error(model, "reference") < 1e-3
 
 
-@pytest.mark.parametrize(
-    ("model_type", "fields"),
-    [("mamba", {}), ("bloom", {}), ("gpt_oss", {"num_local_experts": 4, "head_dim": 16}), ("bert", {})],
-)
-async def test_what_cannot_run_is_refused_by_name(tmp_path, model_type, fields):
-    with pytest.raises(ModelError, match=model_type):
-        await AsyncEngine(save_random(model_type, tmp_path, **fields)).start()
+async def test_a_window_that_the_model_ignores_is_found_out_by_the_check(tmp_path):
+    model = save_random("starcoder2", tmp_path / "plain")
+    stray = save_random("stablelm", tmp_path / "stray", sliding_window=12)
+    for folder in (model, stray):
+        assert "batched" in headrace.plan(folder).notes[0]
+        assert await worst_error(folder, "reference") < 1e-3
+
+
+LLAMA4 = {"head_dim": 16, "num_local_experts": 2, "intermediate_size_mlp": 32, "no_rope_layers": [1, 0]}
+LAST_RESORT = {
+    "mamba": ("mamba", {}),
+    "bloom": ("bloom", {"num_key_value_heads": ...}),
+    "llama4 with chunks": ("llama4_text", LLAMA4 | {"attention_chunk_size": 16}),
+    "llama4 with late scaling": ("llama4_text", LLAMA4 | {"layer_types": ["full_attention"] * 2, "floor_scale": 20}),
+}
+
+
+@pytest.mark.parametrize("name", LAST_RESORT)
+async def test_what_cannot_be_batched_runs_on_transformers_own_cache(tmp_path, name):
+    model_type, fields = LAST_RESORT[name]
+    model = save_random(model_type, tmp_path, **fields)
+    made = headrace.plan(model)
+    assert made.backend == "transformers" and "a request at a time, since" in made.notes[0] and not made.swap_bytes
+    async with AsyncEngine(model, device="cpu", max_step_tokens=16, max_running=3) as engine:
+        faults = [RuntimeError("once")]
+
+        def fail_once(spans):
+            if faults and spans[0].start > 40:
+                raise faults.pop()
+
+        scoring = {"logprobs": True, "prompt_logprobs": True, "ignore_eos": True, "seed": 0, "max_tokens": 30}
+        with before_forward(engine, fail_once):
+            early = [await engine.submit(prompt, **scoring, priority=1) for prompt in random_prompts(3, 20, 40)]
+            await until(lambda: engine.stats().generated_tokens > 9)
+            urgent = await engine.generate([7] * 30, **scoring, priority=-9)
+            await until(lambda: all(stream.completion for stream in early))
+    assert engine.stats().preemptions and not faults
+    assert max(error_against(model, each) for each in (urgent, *(stream.completion for stream in early))) < 1e-3
+
+
+async def test_a_model_that_is_no_decoder_is_refused_by_name(tmp_path):
+    with pytest.raises(ModelError, match="bert"):
+        await AsyncEngine(save_random("bert", tmp_path)).start()
 
 
 @pytest.mark.parametrize(

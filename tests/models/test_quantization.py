@@ -68,6 +68,22 @@ async def test_fp8_loads_with_scales_by_tensor_row_or_block(tiny, tmp_path, scal
     assert error_against(expected, await scored(packed, dtype="float32")) < 1e-3
 
 
+async def test_fp8_blocks_follow_the_config_even_when_there_are_as_many_as_rows(tiny, tmp_path):
+    name, floats = "model.layers.0.self_attn.o_proj.weight", {}
+
+    def to_fp8(weights):
+        scales = 0.01 * torch.arange(1.0, 65).view(8, 8)
+        spread = scales.repeat_interleave(8, 0).repeat_interleave(8, 1)
+        weights.update({name: (weights[name] / spread).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales})
+        floats[name] = weights[name].float() * spread
+
+    packed = variant(
+        tiny, tmp_path / "fp8", to_fp8, quantization_config={"quant_method": "fp8", "weight_block_size": [8, 8]}
+    )
+    expected = variant(tiny, tmp_path / "floats", lambda weights: weights.update(floats))
+    assert error_against(expected, await scored(packed, dtype="float32")) < 1e-3
+
+
 @pytest.mark.parametrize("bits", [4, 8])
 def test_quantizing_errs_as_little_as_even_steps_over_each_groups_range(bits):
     weights = torch.randn(64, 512, generator=torch.Generator().manual_seed(0)) + 0.5

@@ -7,14 +7,16 @@ import random
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from openai.types.chat import ChatCompletion
 
 from headrace import AsyncEngine, Engine, InvalidConfig, InvalidRequest
-from headrace.sdk.batch import store
+from headrace.sdk.batch import store, text_file
 from headrace.sdk.batch.text_file import TextFile
 from headrace.sdk.cli import main
 from tests.checkpoints import variant
@@ -77,7 +79,69 @@ def test_csv_records_are_those_of_the_csv_module(tmp_path):
     ]
     with (tmp_path / "a.csv").open("w", newline="", encoding="cp1252") as file:
         csv.writer(file).writerows(records)
-    assert [record.fields for record in TextFile(tmp_path / "a.csv").records(",")] == records
+    file = TextFile(tmp_path / "a.csv")
+    file.use_encoding("cp1252")
+    assert [record.fields for record in file.records(",")] == records
+
+
+def test_quotes_that_never_close_are_scanned_once(tmp_path, monkeypatch):
+    (tmp_path / "a.csv").write_text('a",b,"c\n' * 2000)
+    split = mock.Mock(wraps=text_file._split)
+    monkeypatch.setattr(text_file, "_split", split)
+    assert sum(1 for record in TextFile(tmp_path / "a.csv").records(",") if record.problem) == 2000
+    assert split.call_count < 3 * 2000
+
+
+async def prompts_read(engine, path, **options):
+    summary = await engine.run_batch(path, path.with_suffix(".jsonl"), max_tokens=1, keep_columns=True, **options)
+    return [row["error"] or row["prompt"] for row in rows(path.with_suffix(".jsonl"))], summary
+
+
+async def test_a_code_page_is_read_right_or_refused_whole(engine, tmp_path):
+    german, russian = ["Er sagte „Spaß“ dazu.", "Café"], ["Какая сегодня погода в городе?"]
+    (tmp_path / "a.csv").write_text("\n".join(["prompt", *german]), encoding="cp1252")
+    assert (await prompts_read(engine, tmp_path / "a.csv"))[0] == german
+    (tmp_path / "b.csv").write_text("\n".join(["prompt", *russian]), encoding="cp1251")
+    with pytest.raises(InvalidRequest, match="encoding="):
+        await prompts_read(engine, tmp_path / "b.csv")
+    assert (await prompts_read(engine, tmp_path / "b.csv", encoding="cp1251"))[0] == russian
+    (tmp_path / "c.csv").write_bytes("prompt\ncafé\n".encode() + b"a\xffb\nend")
+    assert (await prompts_read(engine, tmp_path / "c.csv"))[0] == ["café", "line 3: is not valid UTF-8", "end"]
+
+
+async def test_the_header_is_the_first_row_that_fits_and_lines_above_it_are_reported(engine, tmp_path, caplog):
+    prompts = ["First", "Define: cue, prompt, hint", "Rank: tea, milk, rum"]
+    (tmp_path / "a.csv").write_text("\n".join(["My questions", "", "prompt", *prompts]))
+    read, summary = await prompts_read(engine, tmp_path / "a.csv")
+    assert (read, summary.skipped) == (prompts, 1) and "above the header on line 3" in caplog.text
+
+
+async def test_the_summary_counts_answers_that_were_cut_off_or_did_not_parse(engine, job):
+    for _ in range(2):  # the second run reads them from the output
+        summary = await engine.run_batch(*job, regex="a{99}", max_tokens=2)
+        assert (summary.errors, summary.cut_off, summary.unparsed) == (0, 40, 40)
+
+
+async def test_later_options_go_under_a_rows_options_and_leave_its_columns_alone(engine, tmp_path):
+    row = {"prompt": "a", "max_reasoning_tokens": "data", "options": {"max_tokens": 2, "ignore_eos": True}}
+    (tmp_path / "in.jsonl").write_text(json.dumps(row))
+    assert (await engine.run_batch(tmp_path / "in.jsonl", tmp_path / "out")).generated_tokens == 2
+
+
+async def test_an_output_named_for_another_format_is_refused(engine, job, tmp_path):
+    with pytest.raises(InvalidConfig, match="JSON Lines"):
+        await engine.run_batch(job[0], tmp_path / "out.parquet")
+    assert [path.name for path in tmp_path.iterdir()] == ["in.jsonl"]
+
+
+async def test_a_call_that_is_cancelled_while_it_opens_gives_up_its_lock(engine, job, monkeypatch):
+    lock, entered = store.Store.lock, threading.Event()
+    monkeypatch.setattr(store.Store, "lock", lambda self: (entered.set(), time.sleep(0.2), lock(self)))
+    first = asyncio.create_task(engine.run_batch(*job, **OPTIONS))
+    await until(entered.is_set)
+    first.cancel()
+    await asyncio.wait([first])
+    assert (await engine.run_batch(*job, **OPTIONS)).rows == 40
 
 
 async def test_a_bad_row_becomes_an_error_row_with_its_line_number(engine, tmp_path):

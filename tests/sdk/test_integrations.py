@@ -1,13 +1,18 @@
 import asyncio
+import functools
 from typing import Literal
 
+import fastapi
+import httpx2
 import openai
+import pyarrow
 import pytest
 from prometheus_client import CollectorRegistry
 from pydantic import BaseModel
 
 import headrace
-from tests.support import emptied, paused, slowed, until
+from headrace import AsyncEngine
+from tests.support import emptied, paused, saying, slowed, until
 
 CHAT = [{"role": "user", "content": "Hello"}]
 ENDLESS = {"model": "any", "messages": CHAT, "extra_body": {"ignore_eos": True}}
@@ -147,3 +152,91 @@ async def test_prometheus_sees_counters_and_latencies(engine):
     )
     values = [registry.get_sample_value(f"headrace_{name}", {"model": engine.model}) for name in names]
     assert values == [10, 2, 8, 0, engine.plan.kv_cache_tokens]
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"top_p": 0},
+        {"modalities": ["text"]},
+        {"prediction": {"type": "content", "content": "Hi"}},
+        {"messages": [*CHAT, {"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]}, *CHAT]},
+    ],
+)
+async def test_what_openais_api_takes_is_served(engine, extra):
+    request = {"model": "any", "messages": CHAT, "max_tokens": 2, **extra}
+    assert (await headrace.openai_client(engine).chat.completions.create(**request)).choices
+
+
+async def test_functions_and_allowed_tools_choose_among_the_tools(engine):
+    create = functools.partial(
+        headrace.openai_client(engine).chat.completions.create, model="any", messages=CHAT, max_tokens=99
+    )
+    old = (await create(functions=[{"name": "a"}, {"name": "b"}], function_call={"name": "b"})).choices[0]
+    assert (old.finish_reason, old.message.function_call.name) == ("function_call", "b")
+    tools = [{"type": "function", "function": {"name": name}} for name in "abc"]
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": tools[2:]}}
+    assert (await create(tools=tools, tool_choice=allowed)).choices[0].message.tool_calls[0].function.name == "c"
+
+
+async def test_reasoning_effort_reaches_the_template(tiny):
+    template = "{{ messages[0].content }}{{ 'x' * 9 if reasoning_effort == 'high' and enable_thinking }}"
+    async with AsyncEngine(tiny, chat_template=template) as engine:
+        create = functools.partial(
+            headrace.openai_client(engine).chat.completions.create, model="any", messages=CHAT, max_tokens=1
+        )
+        low, high = [(await create(reasoning_effort=effort)).usage.prompt_tokens for effort in ("low", "high")]
+    assert high == low + 9
+
+
+async def test_bytes_and_offsets_follow_the_text_through_split_characters(tiny):
+    text = "A 🦒 ate é."
+    async with AsyncEngine(tiny, device="cpu", speculation="off") as engine:
+        client = headrace.openai_client(engine)
+        with saying(engine, await engine.tokenize(text + "<|im_end|>")):
+            chat = (await client.chat.completions.create(model="any", messages=CHAT, logprobs=True)).choices[0]
+        echo = (await client.completions.create(model="any", prompt=text, echo=True, logprobs=2, max_tokens=0)).choices[
+            0
+        ]
+    assert bytes(byte for entry in chat.logprobs.content for byte in entry.bytes) == text.encode()
+    assert (echo.logprobs.tokens[-1], echo.logprobs.text_offset[-1]) == (".", len(text) - 1)
+    assert [len(top or ()) for top in echo.logprobs.top_logprobs] == [0] + [2] * (len(echo.logprobs.tokens) - 1)
+
+
+async def test_an_endpoint_may_return_a_completion(engine):
+    app = fastapi.FastAPI()
+
+    @app.get("/plain")
+    async def plain():
+        return await engine.generate("The", max_tokens=2, seed=0)
+
+    @app.get("/typed")
+    async def typed() -> headrace.Completion:
+        return await plain()
+
+    async with httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://app") as client:
+        texts = [(await client.get(path)).json()["text"] for path in ("/plain", "/typed")]
+    assert texts == [(await plain()).text] * 2 and app.openapi()
+
+
+async def test_two_engines_share_a_prometheus_registry(hybrid):
+    registry = CollectorRegistry()
+    async with AsyncEngine(hybrid) as first, AsyncEngine(hybrid) as second:
+        for engine in (first, second):
+            registry.register(headrace.prometheus_collector(engine))
+        await second.generate("The", max_tokens=1)
+        labels = ({"model": first.model}, {"model": first.model, "engine": "2"})
+        assert [registry.get_sample_value("headrace_finished_total", each) for each in labels] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "form", [lambda table: table, pyarrow.Table.to_pandas, lambda table: {"prompt": table["prompt"].to_numpy()}]
+)
+async def test_the_ray_class_takes_each_kind_of_batch(tiny, form):
+    batch = form(pyarrow.table({"prompt": [CHAT, CHAT]}))
+    result = await headrace.RayGenerator(tiny, {"max_tokens": 2, "ignore_eos": True})(batch)
+    assert type(result) is type(batch)
+    assert pyarrow.table(result).select(["completion_tokens", "error"]).to_pydict() == {
+        "completion_tokens": [2, 2],
+        "error": ["", ""],
+    }

@@ -1,4 +1,4 @@
-"""Jobs that a release left half done must finish as that release would have finished them."""
+"""Jobs that a release left half done must still finish."""
 
 import json
 import shutil
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from headrace import Engine
+from headrace import Engine, InvalidConfig
 from tests.sdk.stored_jobs.calls import CALLS, ENGINE
 
 STORED = Path(__file__).parent / "stored_jobs"
@@ -19,13 +19,48 @@ def rows(path):
     return found
 
 
-@pytest.mark.parametrize("name", CALLS)
-def test_a_half_done_job_of_format_1_finishes_with_the_same_rows(name, tmp_path):
+def resume(name, folder, **more):
     model, source, options = CALLS[name]
-    job = shutil.copytree(STORED / name, tmp_path / name)
-    begun = (job / "out.jsonl").read_bytes()
     with Engine(STORED / "models" / model, **ENGINE) as engine:
-        summary = engine.run_batch(job / source, job / "out.jsonl", **options)
-    assert 0 < summary.resumed == begun.count(b"\n") < summary.rows
+        return engine.run_batch(folder / source, folder / "out.jsonl", **options | more)
+
+
+@pytest.fixture
+def job(name, tmp_path):
+    return shutil.copytree(STORED / name, tmp_path / name)
+
+
+@pytest.mark.parametrize("name", sorted(CALLS.keys() - {"misread_header"}))
+def test_a_half_done_job_of_format_1_finishes(name, job):
+    begun = (job / "out.jsonl").read_bytes()
+    summary = resume(name, job)
+    assert (summary.resumed, summary.rows) == (3, 6)
     assert (job / "out.jsonl").read_bytes().startswith(begun)
+    assert [row["index"] for row in rows(job / "out.jsonl")] == list(range(6))
+    assert summary.errors == sum(json.loads(line)["error"] is not None for line in begun.splitlines())
+
+
+@pytest.mark.parametrize("name", ["cp1252", "fallback_model"])
+def test_where_its_release_was_right_it_gives_the_same_rows(name, job):
+    resume(name, job)
     assert rows(job / "out.jsonl") == rows(job / "whole.jsonl")
+
+
+@pytest.mark.parametrize("name", ["cp1252_taken_for_utf8"])
+def test_rows_that_its_release_could_not_decode_can_be_retried(name, job):
+    assert resume(name, job, retry_errors=True).errors == 0
+    assert rows(job / "out.jsonl")[1]["prompt"] == "Er sagte „Spaß“ dazu."
+
+
+@pytest.mark.parametrize("name", ["decimal_schema"])
+def test_it_is_still_told_from_another_job(name, job):
+    with pytest.raises(InvalidConfig, match="schema was"):
+        resume(name, job, schema={"type": "object"})
+
+
+@pytest.mark.parametrize("name", ["misread_header"])
+def test_a_job_whose_rows_were_misread_is_refused_and_left_as_it_is(name, job):
+    with pytest.raises(InvalidConfig, match="took line 4 for the header"):
+        resume(name, job)
+    for file in ("out.jsonl", "out.jsonl.job"):
+        assert (job / file).read_bytes() == (STORED / name / file).read_bytes()

@@ -14,6 +14,7 @@ from ...kernels.native import library
 from ...kernels.native.backend import NativeBackend
 from ...kernels.reference.backend import ReferenceBackend
 from ...models.builder import Shard
+from ...models.layers.positions import long_factors_warning, stretched_context
 from ...models.source import FLOAT_DTYPES, ModelSource
 from . import hardware
 
@@ -24,15 +25,15 @@ class Choice:
     numerics: Numerics
     quantization: str | None
     context: int  # the longest asked for, before memory has a say. It fixes the rotary factors.
-    warning: str | None
+    warnings: list[str]
     trust_remote_code: bool
 
     def make(self, source: ModelSource, shard: Shard) -> Backend:
         numerics = replace(self.numerics, device=hardware.rank_devices(self.numerics.device, shard.ranks)[shard.rank])
         if self.backend == "transformers":
-            from ...models.fallback.batched import TransformersBackend
+            from ...models.fallback.choice import make_backend
 
-            return TransformersBackend(source, numerics, self.trust_remote_code)
+            return make_backend(source, numerics, self.trust_remote_code)
         recording = source.record(numerics.dtype, self.quantization, self.context, shard)
         if self.backend == "triton":
             from ...kernels.triton.backend import TritonBackend
@@ -59,15 +60,16 @@ def choose(source: ModelSource, config: EngineConfig) -> Choice:
     threads = max(1, (config.threads or hardware.usable_cores()) // config.tensor_parallel)
     dtype = _dtype(source, config, device, backend)
     numerics = Numerics(device, dtype, config.kv_dtype == "int8", config.deterministic, variant, threads)
-    return Choice(
-        backend, numerics, config.quantization, config.max_context or context, warning, config.trust_remote_code
-    )
+    context = config.max_context or context
+    warnings = [*source.warnings, *filter(None, [warning, long_factors_warning(source.config, context)])]
+    return Choice(backend, numerics, config.quantization, context, warnings, config.trust_remote_code)
 
 
 def _longest_context(source: ModelSource, config: EngineConfig) -> int:
     if source.family:
-        return source.config.count("max_position_embeddings", source.config.get("model_max_length"))
-    from ...models.fallback.batched import read_config
+        stated = source.config.count("max_position_embeddings", source.config.get("model_max_length"))
+        return max(stated, stretched_context(source.config))
+    from ...models.fallback.outline import read_config
 
     text = read_config(source, config.trust_remote_code).get_text_config()
     return getattr(text, "max_position_embeddings", None) or 2048
@@ -79,7 +81,7 @@ def _backend(source: ModelSource, config: EngineConfig, device: torch.device) ->
             raise InvalidConfig(
                 f"{source.model_type} models run through transformers, without quantization or tensor_parallel."
             )
-        return "transformers", f"{source.model_type} models run through transformers, which is slower."
+        return "transformers", None
     wanted = config.backend or {"cpu": "native", "mps": "reference"}.get(device.type, "triton")
     obstacle = _obstacle(wanted, device)
     if obstacle and config.backend:

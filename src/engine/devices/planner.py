@@ -76,7 +76,7 @@ class _Planner:
         self.weights = self.backend.weights_bytes()
         self.block = self.backend.layout.block_bytes
         self.states = state_places(runs_ahead(choice.numerics.device, config.tensor_parallel))
-        self.may_swap = config.preemption != "recompute" and config.swap_space != 0
+        self.may_swap = config.preemption != "recompute" and config.swap_space != 0 and self.backend.has_paged_cache
         self.swap_shares_room = self.on_host and self.may_swap and not config.swap_dir
 
     def _limits(self, shrink: int) -> tuple[Limits, int]:
@@ -116,7 +116,7 @@ class _Planner:
         limits = replace(limits, context=min(context, tokens), blocks=blocks + 1)
         left = self.room - fixed + reserved - blocks * self.block
         swap = self._swap_bytes(left, running * capacity.blocks(limits.context) * self.block)
-        warnings = [self.choice.warning] if self.choice.warning else []
+        warnings = [*filter(None, [self.backend.warning]), *self.choice.warnings]
         notes: list[str] = []
         if tokens < context:
             (notes if config.kv_cache_tokens else warnings).append(

@@ -2,18 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from ...errors import RequestFailed, describe
 from ...kernels.step import NOTHING_ALLOWED, Draws, Sampled
 from ...models.tokenizers.tokenizer import Tokenizer
-from ...params import MAX_TOP_LOGPROBS
-from ...results import Completion, FinishReason, Token, Usage
+from ...results import Completion, FinishReason, Token, ToolCallDelta, Usage
 from ..scheduling.sequence import Sequence, Share
 from ..tickets import Ticket
-from .reply import ReplyParser
-from .sampler import Constraint, Sampler
-from .scoring import PromptScores, check_finite, predicted_positions
+from .replies.parser import ReplyParser
+from .sampler import Sampler
+from .scoring import PromptScores, check_finite, likeliest, predicted_positions
+from .steering import Steering
 from .text import Detokenizer, Markers
 
 
@@ -26,10 +27,11 @@ class Prepared:
     end_tokens: frozenset[int]
     truncated: int = 0
     continues_text: bool = True
-    constraint: Constraint | None = None
-    parse: Callable[[str], Any] | None = None
+    steering: Steering | None = None
+    parse: Callable[[str], Any] | None = None  # it may run the user's validators
     reply: ReplyParser | None = None
     marker_tokens: dict[int, str] = field(default_factory=dict)  # special tokens that `reply` must see
+    begun_call: list[ToolCallDelta] = field(default_factory=list)
 
 
 class Generation:
@@ -38,7 +40,7 @@ class Generation:
         score_from = 1 if params.prompt_logprobs else None
         self.ticket = ticket
         self.sequence = Sequence(prepared.prompt, prepared.limit, params.cache_salt, score_from)
-        self.sampler = Sampler(params, prepared.prompt, prepared.end_tokens, prepared.constraint)
+        self.sampler = Sampler(params, prepared.prompt, prepared.end_tokens)
         self.finish_reason: FinishReason | None = None
         self._prepared = prepared
         self._stop_reason: str | int | None = None
@@ -46,7 +48,7 @@ class Generation:
         self._stops = Markers(params.stop) if params.stop else None
         self._wants_logprobs = params.logprobs or params.top_logprobs > 0
         self._output: list[Token] = []
-        self._prompt_scores = PromptScores(prepared.prompt, score_from)
+        self._prompt_scores = PromptScores(prepared.prompt, score_from, params.top_logprobs)
 
     @property
     def finished(self) -> bool:
@@ -54,15 +56,20 @@ class Generation:
 
     @property
     def may_draft(self) -> bool:
-        return not self.sampler.depends_on_output
+        return not self.sampler.depends_on_output and not self._mask_may_change
+
+    @property
+    def _mask_may_change(self) -> bool:
+        return bool(self._prepared.steering and self._prepared.steering.mask_may_change)
 
     def add_draws(self, draws: Draws, share: Share) -> None:
         known, limit = len(self.sequence.tokens), self.sequence.limit
         for position in predicted_positions(share):
             if known <= position < limit:
-                self.sampler.add_draw(draws, position)
+                steering = self._prepared.steering
+                self.sampler.add_draw(draws, position, steering.mask() if steering else None)
             else:
-                draws.rows += self._prompt_scores.draw(position)
+                self._prompt_scores.add_draw(draws, position)
 
     def take(self, share: Share, sampled: Sampled) -> list[int]:
         """The new tokens end at a stop, or after a wrong draft."""
@@ -83,6 +90,8 @@ class Generation:
             self._emit(token, sampled, row, position + 1 == limit)
             if self.finish_reason or len(new) > len(share.drafts) or token != share.drafts[len(new) - 1]:
                 break
+            if self._mask_may_change:  # the later rows were drawn without it
+                break
         return new
 
     def _finish(self, reason: FinishReason, stop_reason: str | int) -> None:
@@ -98,37 +107,48 @@ class Generation:
         if self._wants_logprobs:
             token.logprob = sampled.logprobs[row]
             if self.params.top_logprobs:
-                top = slice(row * MAX_TOP_LOGPROBS, row * MAX_TOP_LOGPROBS + self.params.top_logprobs)
-                token.top_logprobs = dict(zip(sampled.top_tokens[top], sampled.top_logprobs[top]))
+                token.top_logprobs = likeliest(sampled, row, self.params.top_logprobs)
         self._output.append(token)
 
-        text = ""
+        if len(self._output) == 1:
+            token.tool_call_deltas += prepared.begun_call
         if token_id in prepared.end_tokens:
             self._finish("stop", token_id)
         else:
-            text = self._detokenizer.push(token_id) + prepared.marker_tokens.get(token_id, "")
-            if self.sampler.observe(token_id):
-                self._finish("stop", "grammar")
-            elif at_limit:
-                self._reach_limit()
+            self._write(token)
+        if at_limit and not self.finish_reason:
+            self._reach_limit()
         if self.finish_reason:
-            text += self._detokenizer.flush()
+            self._split(self._detokenizer.flush(), token, last=True)
         if self._stops and len(self._output) >= self.params.min_tokens:
-            text, stop, _ = self._stops.scan(text)
-            if stop:
-                self._finish("stop", stop)
-            elif self.finish_reason:
-                text += self._stops.held
-
-        if prepared.reply:
-            prepared.reply.feed(text, token, self.finish_reason is not None)
-            if self.finish_reason == "stop" and any(each.tool_calls for each in self._output):
-                self.finish_reason = "tool_calls"
-        else:
-            token.text = text
+            self._apply_stops(self._stops, token)
+        if self.finish_reason == "stop" and prepared.reply and prepared.reply.calls:
+            self.finish_reason = "tool_calls"
         token.finish_reason = self.finish_reason
         if self.ticket.tokens is not None:
             self.ticket.tokens.append(token)
+
+    def _write(self, token: Token) -> None:
+        reply, steering = self._prepared.reply, self._prepared.steering
+        was_reasoning = bool(reply and reply.reasoning)
+        self._split(self._detokenizer.push(token.id) + self._prepared.marker_tokens.get(token.id, ""), token)
+        self.sampler.observe(token.id)
+        if (steering and steering.advance(token.id, was_reasoning)) or (reply and reply.done):
+            self._finish("stop", "grammar")
+
+    def _split(self, text: str, token: Token, last: bool = False) -> None:
+        if self._prepared.reply:
+            self._prepared.reply.feed(text, token, last)
+        else:
+            token.text += text
+
+    def _apply_stops(self, stops: Markers, token: Token) -> None:
+        """They apply to the content alone."""
+        token.text, stop, _ = stops.scan(token.text)
+        if stop:
+            self._finish("stop", stop)
+        elif self.finish_reason:
+            token.text += stops.held
 
     def complete(self, error: Exception | None = None) -> Completion:
         output = self._output
@@ -149,6 +169,7 @@ class Generation:
             logprobs=[token.logprob for token in output] if self._wants_logprobs else None,
             top_logprobs=[token.top_logprobs for token in output] if params.top_logprobs else None,
             prompt_logprobs=self._prompt_scores.logprobs or None,
+            prompt_top_logprobs=self._prompt_scores.tops if params.prompt_logprobs and params.top_logprobs else None,
             timings=self.ticket.timings(),
             preemptions=sequence.preemptions,
             error=error,
@@ -159,8 +180,16 @@ class Generation:
         if self._prepared.parse and completion.finish_reason == "length":
             completion.parse_error = f"The output was cut off by {self._stop_reason} after {len(output):,} tokens."
         elif self._prepared.parse and completion.finish_reason == "stop":
-            try:
-                completion.parsed = self._prepared.parse(completion.text)
-            except Exception as problem:  # the user's own validators run here
-                completion.parse_error = describe(problem)
+            steering = self._prepared.steering
+            if steering and not steering.may_end and not isinstance(self._stop_reason, str):
+                completion.parse_error = f"The end token {self._stop_reason} came before the output was complete."
+            else:
+                self.ticket.finish = partial(_parse, self._prepared.parse, completion)
         return completion
+
+
+def _parse(parse: Callable[[str], Any], completion: Completion) -> None:
+    try:
+        completion.parsed = parse(completion.text)
+    except BaseException as problem:  # even a validator that exits
+        completion.parse_error = describe(problem)

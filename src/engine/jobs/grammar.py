@@ -1,65 +1,144 @@
-"""Constrains output with llguidance."""
+"""Compiles grammars with llguidance, and follows a request's place in one."""
 
-import functools
 import threading
+from collections import OrderedDict
+from collections.abc import Iterable
 
 import llguidance
 
 from ...errors import InvalidRequest, RequestFailed
 from ...kernels.step import mask_bytes
 from ...models.tokenizers.tokenizer import Tokenizer
-from ..devices.hardware import return_freed_memory
+from ...sizes import KiB, MiB
+
+_CACHE_BYTES = 32 * MiB
+# llguidance doesn't say what a grammar holds. These were measured, and grow with the lexer states that requests visit.
+_BYTES_A_GRAMMAR, _BYTES_A_CHARACTER = 256 * KiB, 256
+_LIMITS = llguidance.LLParserLimits(max_items_in_row=16384, step_max_items=200_000, verbose_errors=False)
+_TRIAL_TOKENS = 4
 
 
 class Grammars:
-    """Compiles Lark grammars for one model, and keeps the latest."""
+    """Those of one model. It keeps the latest."""
 
-    def __init__(self, tokenizer: Tokenizer, vocabulary: int, end_tokens: frozenset[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int, end_tokens: frozenset[int], markers: str) -> None:
+        """This holds the GIL for a while, so it is made as the model loads. `markers` spells a reply's tokens."""
+        self.mask_size = mask_bytes(vocabulary)
+        self.special: dict[str, int] = {}  # the markers that a grammar must name by their id
+        self.spelled: dict[int, list[int]] = {}  # the same, in ordinary tokens
+        self._problem = ""
+        self._cache: OrderedDict[str, Grammar] = OrderedDict()
+        self._cached_bytes = 0
+        self._lock = threading.Lock()
         size = max(vocabulary, tokenizer.fast.get_vocab_size())
         end = tokenizer.eos if tokenizer.eos in end_tokens else min(end_tokens, default=None)
         try:
-            self._tokenizer = llguidance.LLTokenizer(tokenizer.fast.to_str(), n_vocab=size, eos_token=end)
+            self.tokenizer = llguidance.LLTokenizer(tokenizer.fast.to_str(), n_vocab=size, eos_token=end)
         except ValueError as error:
-            raise InvalidRequest(f"This model's tokenizer can't be used with a grammar: {error}") from error
-        return_freed_memory()
-        self.end_token: int = self._tokenizer.eos_token
-        self._mask_bytes = mask_bytes(vocabulary)
-        self._compiled = functools.lru_cache(maxsize=128)(functools.partial(_compile, self._tokenizer))
-        self._lock = threading.Lock()
+            self._problem = f"This model's tokenizer can't be used with a grammar: {error}"
+            return
+        found = tokenizer.added_in(markers).items()
+        self.special = {
+            text: token for text, token in found if token < vocabulary and self.tokenizer.is_special_token(token)
+        }
+        for text, token in self.special.items():
+            self.spelled[token] = [each for character in text for each in self.tokenizer.greedy_tokenize(character)]
 
-    def start(self, lark: str) -> "Matcher":
-        matcher = self._compiled(lark)
+    def compile(self, lark: str) -> "Grammar":
+        if self._problem:
+            raise InvalidRequest(self._problem)
         with self._lock:
-            return Matcher(matcher.deep_copy(), self._mask_bytes)
+            if grammar := self._cache.get(lark):
+                self._cache.move_to_end(lark)
+                return grammar
+        grammar = Grammar(self, lark)
+        with self._lock:
+            if lark not in self._cache and _weight(lark) <= _CACHE_BYTES:
+                self._cache[lark] = grammar
+                self._cached_bytes += _weight(lark)
+            while self._cached_bytes > _CACHE_BYTES:
+                self._cached_bytes -= _weight(self._cache.popitem(last=False)[0])
+        return grammar
 
 
-def _compile(tokenizer: llguidance.LLTokenizer, lark: str) -> llguidance.LLMatcher:
-    matcher = llguidance.LLMatcher(tokenizer, llguidance.LLMatcher.grammar_from_lark(lark), log_level=0)
-    if not matcher.is_error():
-        matcher.compute_bitmask()  # the first mask is the dearest, and shows a grammar that allows nothing
-    problems = [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings()
-    if problems:
-        raise InvalidRequest(f"The schema, regex or tools can't be enforced: {problems[0][:400]}")
-    return matcher
+def _weight(lark: str) -> int:
+    return _BYTES_A_GRAMMAR + _BYTES_A_CHARACTER * len(lark)
+
+
+class Grammar:
+    def __init__(self, grammars: Grammars, lark: str) -> None:
+        self._tokenizer = grammars.tokenizer
+        self._mask_size = grammars.mask_size
+        self._markers = grammars.spelled
+        self._lock = threading.Lock()
+        self._start = matcher = llguidance.LLMatcher(
+            self._tokenizer, llguidance.LLMatcher.grammar_from_lark(lark), log_level=0, limits=_LIMITS
+        )
+        trial = matcher.deep_copy()
+        # The first masks are the dearest, and show a grammar that allows nothing or is too wide to follow.
+        for _ in range(_TRIAL_TOKENS):
+            if not trial.is_stopped() and (allowed := int.from_bytes(trial.compute_bitmask(), "little")):
+                trial.consume_token((allowed & -allowed).bit_length() - 1)
+        problems = [trial.get_error()] if trial.is_error() else matcher.get_grammar_warnings()
+        if problems:
+            raise InvalidRequest(f"The schema, regex or tools can't be enforced: {problems[0][:400]}")
+
+    def after(self, text: str) -> "Matcher | None":
+        """The place after some text, or None if the grammar does not allow it."""
+        with self._lock:
+            matcher = Matcher(self._start.deep_copy(), self._mask_size, self._markers)
+        return matcher if matcher.try_advance(self._tokenizer.tokenize_str(text) if text else ()) else None
 
 
 class Matcher:
     """One request's place in its grammar. It follows the output, so preemption does not touch it."""
 
-    def __init__(self, matcher: llguidance.LLMatcher, size: int) -> None:
+    def __init__(self, matcher: llguidance.LLMatcher, size: int, markers: dict[int, list[int]]) -> None:
         self._matcher = matcher
         self._size = size
+        self._markers = markers  # each one's text, in ordinary tokens
 
-    def mask(self) -> bytes:
-        allowed = self._matcher.compute_bitmask()
-        self._check()
-        return allowed[: self._size]
+    @property
+    def may_end(self) -> bool:
+        return self._matcher.is_accepting()
 
-    def advance(self, token: int) -> bool:
-        self._matcher.consume_token(token)
-        self._check()
+    @property
+    def ended(self) -> bool:
         return self._matcher.is_stopped()
 
-    def _check(self) -> None:
+    def mask(self, end_tokens: frozenset[int], in_call: bool) -> bytearray:
+        """In a call's strings, a marker is text like any other."""
+        allowed = bytearray(self._matcher.compute_bitmask()[: self._size])
         if self._matcher.is_error():
             raise RequestFailed(f"The grammar could not go on: {self._matcher.get_error()[:400]}")
+        quotable = self._markers.keys() - end_tokens if in_call else ()
+        spelled = [token for token in quotable if self._allows(self._markers[token])]
+        for token in (*spelled, *(end_tokens if self.may_end else ())):
+            allow(allowed, token)
+        return allowed
+
+    def _allows(self, tokens: list[int]) -> bool:
+        return self._matcher.validate_tokens(tokens) == len(tokens)
+
+    def try_advance(self, tokens: Iterable[int]) -> bool:
+        for token in tokens:
+            spelled = self._markers[token] if token in self._markers and not self._allows([token]) else [token]
+            if self.ended or self._matcher.try_consume_tokens(spelled) < len(spelled):
+                return False
+        return True
+
+    def advance(self, token: int) -> None:
+        if token in self._markers and not self._allows([token]):
+            self._matcher.consume_tokens(self._markers[token])
+        else:
+            self._matcher.consume_token(token)
+        if self._matcher.is_error():
+            raise RequestFailed(f"The grammar could not go on: {self._matcher.get_error()[:400]}")
+
+
+def forbid(mask: bytearray, token: int) -> None:
+    mask[token // 8] &= ~(1 << token % 8)
+
+
+def allow(mask: bytearray, token: int) -> None:
+    mask[token // 8] |= 1 << token % 8

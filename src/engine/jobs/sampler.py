@@ -1,20 +1,12 @@
 """One request's sampling state, as the draws that the kernels take."""
 
 import math
-from typing import Protocol
 
 from ...kernels.step import ADJUSTMENT, DRAW, Draws
 from ...params import SamplingParams
 
 _MASK = 2**64 - 1
 _NEARLY_GREEDY = 1e-30  # the reciprocal of a lower temperature may overflow
-
-
-class Constraint(Protocol):
-    def mask(self) -> bytes: ...
-
-    def advance(self, token: int) -> bool:
-        """Returns whether the output is complete."""
 
 
 def _scramble(bits: int) -> int:
@@ -27,11 +19,8 @@ def _scramble(bits: int) -> int:
 class Sampler:
     """A draw's random number depends only on the seed and the position. Stored batch jobs rely on the formula."""
 
-    def __init__(
-        self, params: SamplingParams, prompt: list[int], end_tokens: frozenset[int], constraint: Constraint | None
-    ) -> None:
+    def __init__(self, params: SamplingParams, prompt: list[int], end_tokens: frozenset[int]) -> None:
         self._params = params
-        self._constraint = constraint
         self._key = _scramble((params.seed or 0) & _MASK)
         greedy = (params.temperature or 0) < _NEARLY_GREEDY or params.top_k == 1
         self._filters = (0.0 if greedy else params.temperature, params.top_p or 1.0, params.min_p or 0.0)
@@ -51,7 +40,7 @@ class Sampler:
     @property
     def depends_on_output(self) -> bool:
         """If not, draws for later positions can be made before the earlier ones are known."""
-        return self._penalized or bool(self._banned) or self._constraint is not None
+        return self._penalized or bool(self._banned)
 
     def _adjust(self, token: int) -> None:
         params, count = self._params, self._counts.get(token, 0)
@@ -64,12 +53,11 @@ class Sampler:
         at = self._places.setdefault(token, len(self._adjustments))
         self._adjustments[at : at + ADJUSTMENT.size] = entry
 
-    def add_draw(self, draws: Draws, position: int) -> None:
+    def add_draw(self, draws: Draws, position: int, allowed: bytearray | None) -> None:
         mask = -1
         uniform = 0.0
         first = len(draws.adjustments) // ADJUSTMENT.size
-        if self._constraint:
-            allowed = self._constraint.mask()
+        if allowed:
             mask = len(draws.masks) // len(allowed)
             draws.masks += allowed
         if self._filters[0]:
@@ -80,8 +68,7 @@ class Sampler:
             *self._filters, uniform, self._repetition, self._top_k, -1, self._top_count, mask, first, len(self._places)
         )
 
-    def observe(self, token: int) -> bool:
-        """Takes in a drawn token, and returns whether it completes the constraint."""
+    def observe(self, token: int) -> None:
         self._generated += 1
         if self._penalized:
             self._counts[token] = self._counts.get(token, 0) + 1
@@ -91,4 +78,3 @@ class Sampler:
             self._banned = frozenset()
             for each in allowed:
                 self._adjust(each)
-        return self._constraint is not None and self._constraint.advance(token)

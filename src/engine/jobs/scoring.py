@@ -2,6 +2,7 @@
 
 from ...errors import RequestFailed
 from ...kernels.step import DRAW, NOT_FINITE, UNUSED_DRAW, Draw, Draws, Sampled
+from ...params import MAX_TOP_LOGPROBS
 from ...results import Completion, Usage
 from ..scheduling.sequence import Sequence, Share
 from ..tickets import Ticket
@@ -21,23 +22,36 @@ def check_finite(token: int, position: int) -> None:
         )
 
 
+def likeliest(sampled: Sampled, row: int, count: int) -> dict[int, float]:
+    top = slice(row * MAX_TOP_LOGPROBS, row * MAX_TOP_LOGPROBS + count)
+    return dict(zip(sampled.top_tokens[top], sampled.top_logprobs[top]))
+
+
 class PromptScores:
     """Those of a prompt from position `first` on, or none. A position that is computed again is scored once."""
 
-    def __init__(self, prompt: list[int], first: int | None) -> None:
+    def __init__(self, prompt: list[int], first: int | None, top_count: int = 0) -> None:
+        self._top_count = top_count
         self._prompt = prompt if first else []
         self.logprobs: list[float | None] = [None] * (first or 0)
+        self.tops: list[dict[int, float] | None] = [None] * (first or 0)
         self.greedy = True  # whether every scored token was the likeliest
 
     def _wants(self, position: int) -> bool:
         return len(self.logprobs) <= position < len(self._prompt)
 
-    def draw(self, position: int) -> bytes:
-        return DRAW.pack(*Draw(target=self._prompt[position], top_count=0)) if self._wants(position) else UNUSED_DRAW
+    def add_draw(self, draws: Draws, position: int) -> None:
+        if self._wants(position):
+            draws.rows += DRAW.pack(*Draw(target=self._prompt[position], top_count=self._top_count))
+            draws.wants_top |= self._top_count > 0
+        else:
+            draws.rows += UNUSED_DRAW
 
     def take(self, position: int, sampled: Sampled, row: int) -> None:
         if self._wants(position):
             self.logprobs.append(sampled.logprobs[row])
+            if self._top_count:
+                self.tops.append(likeliest(sampled, row, self._top_count))
             self.greedy &= sampled.tokens[row] == self._prompt[position]
 
 
@@ -55,7 +69,7 @@ class Scoring:
 
     def add_draws(self, draws: Draws, share: Share) -> None:
         for position in predicted_positions(share):
-            draws.rows += self._scores.draw(position)
+            self._scores.add_draw(draws, position)
 
     def take(self, share: Share, sampled: Sampled) -> list[int]:
         for row, position in enumerate(predicted_positions(share), share.row):

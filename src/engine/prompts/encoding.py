@@ -7,29 +7,27 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from ...errors import ContextTooLong, InvalidRequest
-from ...models.tokenizers.chat import ChatTemplate
 from ...models.tokenizers.tokenizer import Tokenizer
 from ...params import SamplingParams
-from ..jobs.reply import opens_reasoning
-from .intake import check_length, map_strings
-from .messages import normalize, spell_out_tools, turn_starts
+from .chats import ChatWriter, Written
+from .messages import turn_starts
 
 _SEAM_TOKENS = 256  # how many more tokens the start of a text may have than the same part of the whole
+_PIECE_CHARACTERS = 2**18  # a tokenizer takes a hundred times a text's size, so a huge one is read in pieces
 
 
 class Encoded(NamedTuple):
     ids: list[int]
     truncated: int = 0
-    is_chat: bool = False
-    in_reasoning: bool = False
+    chat: Written | None = None
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Tokenizer, vocabulary: int, max_context: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int, max_context: int, reply_format: str | None) -> None:
         self.tokenizer = tokenizer
         self.vocabulary = vocabulary
         self.max_context = max_context
-        self._template = ChatTemplate(tokenizer)
+        self.chats = ChatWriter(tokenizer, reply_format)
 
     def limited(self, max_context: int | None) -> "PromptEncoder":
         if max_context is None:
@@ -53,10 +51,7 @@ class PromptEncoder:
         elif tools or params.continue_final_message:
             raise InvalidRequest("tools and continue_final_message need a list of messages as the prompt.")
         else:
-            ids = self._frame(self._tokens(prompt, give_up)) if isinstance(prompt, str) else self.check_ids(prompt)
-            kept = len(self.tokenizer.opening) if isinstance(prompt, str) else 0
-            dropped = max(0, len(ids) - max(self._target(params, len(ids)), kept + 1))
-            encoded = Encoded(ids[:kept] + ids[kept + dropped :], dropped)
+            encoded = self._raw(prompt, params, give_up)
         if not encoded.ids:
             raise InvalidRequest("The prompt is empty, and this model has no token to begin a text with.")
         if must_fit:
@@ -121,30 +116,50 @@ class PromptEncoder:
                 return self.check_ids(joined[len(encoded.ids) :])
         return self.check_ids(self._tokens(continuation, give_up=True))
 
+    def _raw(self, prompt: str | list[Any], params: SamplingParams, give_up: bool) -> Encoded:
+        if isinstance(prompt, str):
+            ids, skipped = self._ending(prompt, params, give_up)
+            ids = self._frame(ids)
+            kept = len(self.tokenizer.opening)
+        else:
+            ids = self.check_ids(prompt)
+            kept = skipped = 0
+        dropped = max(0, len(ids) - max(self._target(params, len(ids)), kept + 1))
+        return Encoded(ids[:kept] + ids[kept + dropped :], dropped + skipped)
+
+    def _ending(self, text: str, params: SamplingParams, give_up: bool) -> tuple[list[int], int]:
+        """The tokens, and how many before them were only counted, since truncation would drop them anyway."""
+        if not params.truncate or len(text) <= 2 * _PIECE_CHARACTERS:
+            return self._tokens(text, give_up), 0
+        starts, counts = [0], [0]  # the tokens before each piece
+        while starts[-1] < len(text):
+            start = starts[-1]
+            end = start + _PIECE_CHARACTERS
+            # Before a space, few tokenizers join the two sides.
+            starts.append(max(text.rfind(" ", end - 4096, end), end - 4096) if end < len(text) else len(text))
+            counts.append(counts[-1] + len(self._tokens(text[start : starts[-1]], give_up=False)))
+        first = max(0, bisect.bisect_right(counts, counts[-1] - self.max_context - _SEAM_TOKENS) - 1)
+        return self._tokens(text[starts[first] :], give_up=False), counts[first]
+
     def _chat(
         self, prompt: list[Any], params: SamplingParams, tools: list[dict[str, Any]], now: datetime, give_up: bool
     ) -> Encoded:
-        source = self._template.source(bool(tools))
-        given = [normalize(prompt, source), tools, params.template_kwargs or {}]
-        messages, tools, variables = map_strings(given, self.tokenizer.shield)
+        chat = self.chats.take(prompt, tools, params)
 
-        def encode(messages: list[dict[str, Any]]) -> Encoded:
-            offered = tools
-            if "tool_call" not in source and "tools" not in source:
-                messages = spell_out_tools(messages, tools)
-                offered = None
-            text = self._template.render(messages, offered or None, params.continue_final_message, now, variables)
-            check_length(len(text))
-            return Encoded(self._tokens(text, give_up), 0, True, opens_reasoning(text))
+        def encode(messages: list[dict[str, Any]]) -> tuple[Encoded, int]:
+            written = self.chats.write(chat._replace(messages=messages), params.continue_final_message, now)
+            ids, skipped = self._ending(written.text, params, give_up)
+            return Encoded(ids, 0, written._replace(text="")), len(ids) + skipped
 
-        whole = encode(messages)
-        target = self._target(params, len(whole.ids))
-        system, starts = turn_starts(messages)
-        if len(whole.ids) <= target or not starts:
-            return whole
+        def from_turn(start: int) -> tuple[Encoded, int]:
+            return encode(chat.messages[:system] + chat.messages[start:])
 
-        def fits(start: int) -> bool:
-            return len(encode(messages[:system] + messages[start:]).ids) <= target
-
-        kept = encode(messages[:system] + messages[starts[bisect.bisect_left(starts[:-1], True, key=fits)] :])
-        return kept._replace(truncated=len(whole.ids) - len(kept.ids))
+        kept, length = encode(chat.messages)
+        whole_length, target = length, self._target(params, length)
+        system, starts = turn_starts(chat.messages)
+        if length > target and starts:
+            first = bisect.bisect_left(starts[:-1], True, key=lambda start: from_turn(start)[1] <= target)
+            kept, length = from_turn(starts[first])
+        if length > len(kept.ids):
+            raise self._too_long(f"{length:,}")
+        return kept._replace(truncated=whole_length - length)

@@ -4,10 +4,11 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import msgspec
 from pydantic import BaseModel
 
 from ...errors import ContextTooLong, InvalidRequest
-from ...params import Request
+from ...params import Request, SamplingParams
 
 MAX_CHARACTERS = 2**24
 MAX_TOKEN_IDS = 2**22
@@ -27,12 +28,17 @@ def is_one_prompt(prompts: Any) -> bool:
     return type(first) is int or (isinstance(first, Mapping) and "role" in first)
 
 
+def is_table(prompts: Any) -> bool:
+    """A data frame iterates over its columns or their names, which are not what anybody means."""
+    return hasattr(prompts, "columns") and len(getattr(prompts, "shape", ())) == 2
+
+
 def snapshot(prompt: Any) -> tuple[str | list[Any], int]:
     """The copy, and about how many characters or tokens it has."""
+    if getattr(prompt, "ndim", 1) <= 1:
+        prompt = as_python(prompt)
     if isinstance(prompt, str):
         return prompt, check_length(len(prompt))
-    if getattr(prompt, "ndim", None) == 1 and hasattr(prompt, "tolist"):
-        prompt = prompt.tolist()
     if not isinstance(prompt, Sequence) or isinstance(prompt, bytes | bytearray):
         hint = " Put a single message in a list." if isinstance(prompt, Mapping) else ""
         raise InvalidRequest(f"A prompt is {_KINDS}, not {type(prompt).__name__}.{hint}")
@@ -60,8 +66,31 @@ def check_length(characters: int) -> int:
     return characters
 
 
-def map_strings(root: Any, change: Callable[[str], str]) -> Any:
-    """A copy of JSON-like data, with `change` applied to each string."""
+def snapshot_options(params: SamplingParams) -> SamplingParams:
+    """With copies of the dictionaries and lists in it."""
+    copies = {
+        name: map_strings(value, str, keep_objects=True)
+        for name in ("schema", "tools", "tool_choice", "template_kwargs")
+        if isinstance(value := getattr(params, name), Mapping | tuple)
+    }
+    if "tools" in copies:
+        copies["tools"] = tuple(copies["tools"])
+    return params.model_copy(update=copies) if copies else params
+
+
+def as_python(value: Any) -> Any:
+    """The list or scalar that a value of numpy, torch, pandas or Arrow stands for."""
+    for method in ("as_py", "to_pylist", "tolist"):
+        if hasattr(value, method) and not isinstance(value, type):
+            return getattr(value, method)()
+    return value
+
+
+def map_strings(root: Any, change: Callable[[str], str], keep_objects: bool = False) -> Any:
+    """A copy as JSON-like data, with `change` applied to each string.
+
+    Any other object becomes its fields or its text, since a template would print it, unless `keep_objects`.
+    """
     budget = MAX_VALUES
 
     def visit(value: Any, depth: int) -> Any:
@@ -70,11 +99,30 @@ def map_strings(root: Any, change: Callable[[str], str]) -> Any:
         if budget < 0 or depth > MAX_DEPTH:
             raise InvalidRequest(f"Messages and tools may hold {MAX_VALUES:,} values, nested {MAX_DEPTH} deep.")
         if isinstance(value, str):
-            return change(value)
+            return change(str.__str__(value))  # a subclass may print as something else
+        if value is None or type(value) in (bool, int, float):
+            return value
         if isinstance(value, Mapping):
-            return {change(key) if isinstance(key, str) else key: visit(item, depth + 1) for key, item in value.items()}
+            return {name(key): visit(item, depth + 1) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [visit(item, depth + 1) for item in value]
-        return visit(value.model_dump(exclude_none=True), depth + 1) if isinstance(value, BaseModel) else value
+        if isinstance(value, BaseModel) and not (keep_objects and callable(value)):
+            return visit(value.model_dump(exclude_none=True), depth + 1)
+        return value if keep_objects else visit(_plainer(value), depth + 1)
+
+    def name(key: Any) -> Any:
+        if isinstance(key, str):
+            return change(str.__str__(key))
+        return key if keep_objects or type(key) in (bool, int, float) else change(str(key))
 
     return visit(root, 0)
+
+
+def _plainer(value: Any) -> Any:
+    if (converted := as_python(value)) is not value:
+        return converted
+    try:
+        plain = msgspec.to_builtins(value, enc_hook=str)
+    except (TypeError, RecursionError):
+        return str(value)
+    return str(value) if plain is value else plain

@@ -1,88 +1,81 @@
-"""Writes the shape that an output must have as a Lark grammar, and reads the output back."""
+"""Writes the shape that an output must have as a grammar, and reads the output back."""
 
-import functools
 import json
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import llguidance
-import msgspec
-from pydantic import TypeAdapter
 
 from ...errors import InvalidRequest, describe
 from ...params import SamplingParams
+from ..jobs.grammar import Grammar
+from ..jobs.grammar_limits import check_regexes
+from ..jobs.lark import Lark, either
+from ..jobs.replies.calls import Schema
+from ..jobs.replies.formats import ReplyFormat
 from .intake import map_strings
+from .typed_schemas import Typed, from_type
 
-MAX_GRAMMAR_CHARACTERS = 2**21
-# One optional space after each separator, so that a model can't go on writing whitespace.
-_LAYOUT = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}}
-
-Parser = Callable[[str], Any]
+_GAP = r"/\s{1,4}/?"
 
 
-def shape_of(
-    params: SamplingParams, functions: list[dict[str, Any]], must_call: bool
-) -> tuple[str | None, Parser | None]:
-    """The grammar, if there is one. A required call is bare JSON, which any model can write."""
-    rule, parse = (None, None) if must_call else _answer(params)
-    if not rule and not must_call:
-        return None, None
-    rules = {"answer": rule} if rule else {}
-    for number, function in enumerate(functions):
-        opening = f'{{"name": {json.dumps(function["name"], ensure_ascii=False)}, "arguments": '
-        arguments = _closed({"type": "object", **(function.get("parameters") or {"properties": {}})})
-        rules[f"arguments_{number}"] = _json_rule(arguments)
-        rules[f"call_{number}"] = f'{_literal(opening)} arguments_{number} "}}"'
-    start = " | ".join(name for name in rules if not name.startswith("arguments"))
-    grammar = "\n".join(f"{name}: {body}" for name, body in {"start": start, **rules}.items())
-    if len(grammar) > MAX_GRAMMAR_CHARACTERS:
-        raise InvalidRequest(f"The schema, choices or tools take more than {MAX_GRAMMAR_CHARACTERS:,} characters.")
-    return grammar, parse
+def has_shape(params: SamplingParams) -> bool:
+    return params.schema is not None or params.regex is not None or bool(params.choices)
 
 
-def _answer(params: SamplingParams) -> tuple[str | None, Parser | None]:
+def answer_grammar(lark: Lark, params: SamplingParams) -> str:
     if params.regex is not None:
-        return f"/{llguidance.regex_to_lark(params.regex, '')}/", str
+        check_regexes(params.regex)
+        return lark.terminal(f"/{llguidance.regex_to_lark(params.regex, '')}/")
     if params.choices:
-        return "CHOICE\nCHOICE: " + " | ".join(map(_literal, params.choices)), str
-    if params.schema is None:
-        return None, None
-    schema, parse = json_schema(params.schema)
-    return _json_rule(schema), parse
+        return lark.plain(params.choices)
+    return lark.json(json_schema(params.schema).enforced)
 
 
-def json_schema(given: Any) -> tuple[dict[str, Any], Parser]:
+def calls_grammar(lark: Lark, format: ReplyFormat, tools: Mapping[str, Schema], several: bool) -> str:
+    """Blocks of calls in the family's own spelling, openings and all."""
+    syntax = format.calls[0]
+    openings = [f'" "? {lark.text(each)}' for each in syntax.openings[:2]] if syntax.only_at_start else []
+    block = lark.rule(f"{either(openings or [lark.text(syntax.openings[0])])} {syntax.grammar(lark, tools, several)}")
+    repeats = several and not format.next_message
+    return f"{block} ({_GAP} {block})* {_GAP}" if repeats else block
+
+
+def reply_grammar(lark: Lark, format: ReplyFormat, options: list[str], may_reason: bool) -> str:
+    """The reasoning itself is free, so here its opening stands for all of it."""
+    body = lark.rule(" | ".join(options))
+    if not may_reason:
+        return lark.finish(body)
+    opening = lark.text(format.reasonings[0].opening)
+    return lark.finish(f"{body} | {opening} {lark.text(format.next_message) or _GAP} {body}")
+
+
+def parser_of(params: SamplingParams, grammar: Grammar, before: str) -> Callable[[str], Any]:
+    """`before` is what the grammar takes ahead of the answer."""
+    if params.schema is not None:
+        return json_schema(params.schema).parse
+    return partial(_matching, grammar, before)
+
+
+def _matching(grammar: Grammar, before: str, text: str) -> str:
+    """A stop string may have cut it short."""
+    matcher = grammar.after(before + text)
+    if not (matcher and matcher.may_end):
+        raise ValueError(f"{text[:80]!r} is only the start of a choice, or of what the regex matches")
+    return text
+
+
+def json_schema(given: Any) -> Typed:
     try:
         given = json.loads(given) if isinstance(given, str) else given
-        return (map_strings(given, str), json.loads) if isinstance(given, Mapping) else _from_type(given)
+        if not isinstance(given, Mapping):
+            return from_type(given)
+        schema = map_strings(given, str)
+        return Typed(schema, schema, json.loads)
     except InvalidRequest:
         raise
     except Exception as error:
         raise InvalidRequest(
             f"schema must be a pydantic model, a msgspec struct or a JSON Schema ({describe(error)[:300]})."
         ) from error
-
-
-@functools.lru_cache(maxsize=256)
-def _from_type(kind: Any) -> tuple[dict[str, Any], Parser]:
-    if any(
-        isinstance(each, type) and issubclass(each, msgspec.Struct) for each in (kind, *getattr(kind, "__args__", ()))
-    ):
-        return _closed(msgspec.json.schema(kind)), msgspec.json.Decoder(kind).decode
-    adapter = TypeAdapter(kind)
-    return _closed(adapter.json_schema()), adapter.validate_json
-
-
-def _closed(schema: dict[str, Any]) -> dict[str, Any]:
-    """Forbids fields that the type would only throw away."""
-    if "$defs" in schema:
-        schema = {**schema, "$defs": {name: _closed(each) for name, each in schema["$defs"].items()}}
-    return {"additionalProperties": False, **schema} if "properties" in schema else schema
-
-
-def _json_rule(schema: Mapping[str, Any]) -> str:
-    return f"%json {json.dumps({**schema, **_LAYOUT})}"
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -1,25 +1,36 @@
 """Tools, from OpenAI's schemas or from typed Python functions."""
 
+import functools
 import inspect
 import reprlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
 from ...errors import InvalidRequest, describe
 from ...params import SamplingParams
 from .intake import map_strings
+from .typed_schemas import from_adapter
 
 
-def tool_schemas(params: SamplingParams) -> list[dict[str, Any]]:
-    schemas = [_from_function(tool) if callable(tool) else _from_schema(tool) for tool in params.tools or ()]
-    if len({schema["function"]["name"] for schema in schemas}) < len(schemas):
+class Tool(NamedTuple):
+    shown: dict[str, Any]  # to the model, in OpenAI's shape
+    parameters: dict[str, Any]  # what a call's arguments are held to
+
+    @property
+    def name(self) -> str:
+        return str(self.shown["function"]["name"])
+
+
+def read_tools(params: SamplingParams) -> list[Tool]:
+    tools = [_from_function(tool) if callable(tool) else _from_schema(tool) for tool in params.tools or ()]
+    if len({tool.name for tool in tools}) < len(tools):
         raise InvalidRequest("Two tools have the same name.")
-    return schemas
+    return tools
 
 
-def _from_schema(tool: Any) -> dict[str, Any]:
+def _from_schema(tool: Any) -> Tool:
     function = tool.get("function", tool) if isinstance(tool, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str) or not function["name"]:
         raise InvalidRequest(
@@ -27,34 +38,71 @@ def _from_schema(tool: Any) -> dict[str, Any]:
         )
     if not isinstance(function.get("parameters") or {}, Mapping):
         raise InvalidRequest(f"The parameters of the tool {function['name']!r} must be a JSON Schema.")
-    return {"type": "function", "function": map_strings({k: v for k, v in function.items() if k != "type"}, str)}
+    described = map_strings({key: value for key, value in function.items() if key != "type"}, str)
+    parameters = {"type": "object", **(described.get("parameters") or {"properties": {}})}
+    return Tool({"type": "function", "function": described}, closed(parameters))
 
 
-def _from_function(function: Any) -> dict[str, Any]:
-    name = getattr(function, "__name__", type(function).__name__)
+def closed(schema: dict[str, Any]) -> dict[str, Any]:
+    """Forbids fields that nobody described."""
+    if isinstance(schema.get("$defs"), dict):
+        defined = schema["$defs"].items()
+        schema = {**schema, "$defs": {name: closed(each) if isinstance(each, dict) else each for name, each in defined}}
+    return {"additionalProperties": False, **schema} if "properties" in schema else schema
+
+
+def _from_function(tool: Any) -> Tool:
+    """What a partial has bound is not the model's to see, or to set."""
+    function, bound = tool, set[str]()
+    while isinstance(function, functools.partial):
+        bound |= function.keywords.keys()
+        function = function.func
+    name = getattr(tool, "__name__", None) or getattr(function, "__name__", type(function).__name__)
     try:
-        parameters = TypeAdapter(function).json_schema()
+        typed = from_adapter(TypeAdapter(tool if function is tool else _unbound(tool, function, bound)))
     except Exception as error:
         raise InvalidRequest(f"The tool {name!r} has parameters that JSON can't carry ({describe(error)}).") from error
-    if parameters.get("type") != "object":
+    if typed.shown.get("type") != "object":
         raise InvalidRequest(f"The tool {name!r} must take its arguments by name.")
-    for field in parameters.get("properties", {}).values():
+    for field in typed.shown.get("properties", {}).values():
         field.pop("title", None)
-    described = {"name": name, "description": inspect.getdoc(function) or "", "parameters": parameters}
-    return {"type": "function", "function": described}
+    described = {"name": name, "description": inspect.getdoc(function) or "", "parameters": typed.shown}
+    return Tool({"type": "function", "function": described}, typed.enforced)
 
 
-def tool_choice(params: SamplingParams, schemas: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], bool]:
-    """The functions that the reply may call, and whether it must."""
+def _unbound(tool: Any, function: Any, bound: set[str]) -> Any:
+    """A function with only the parameters that are left."""
+
+    def stand_in() -> None: ...
+
+    signature = inspect.signature(tool)
+    left = [parameter for name, parameter in signature.parameters.items() if name not in bound]
+    vars(stand_in)["__signature__"] = signature.replace(parameters=left)
+    stand_in.__module__ = function.__module__  # where annotations that are strings are looked up
+    stand_in.__annotations__ = {each.name: each.annotation for each in left if each.annotation is not each.empty}
+    return stand_in
+
+
+def tool_choice(params: SamplingParams, tools: list[Tool]) -> tuple[list[Tool], bool]:
+    """The tools that the reply may call, and whether it must."""
     choice: Any = params.tool_choice or "auto"
-    functions = [schema["function"] for schema in schemas]
     if choice in ("auto", "none"):
-        return functions if choice == "auto" else [], False
+        return tools if choice == "auto" else [], False
+    must_call = True
     if choice != "required":
-        named = choice.get("function", choice) if isinstance(choice, dict) else {"name": choice}
-        functions = [each for each in functions if isinstance(named, dict) and each["name"] == named.get("name")]
-    if not functions:
+        listed = [choice]
+        if isinstance(choice, dict) and isinstance(allowed := choice.get("allowed_tools"), dict):
+            listed = allowed.get("tools") or []
+            must_call = allowed.get("mode") == "required"
+        names = [_name_in(each) for each in listed]
+        tools = [tool for tool in tools if tool.name in names]
+    if not tools:
         raise InvalidRequest(
             f'tool_choice={reprlib.repr(choice)} matches none of the tools. Use "auto", "none", "required" or a name.'
         )
-    return functions, True
+    return tools, must_call
+
+
+def _name_in(choice: Any) -> Any:
+    named = choice.get("function", choice) if isinstance(choice, dict) else {"name": choice}
+    return named.get("name") if isinstance(named, dict) else None

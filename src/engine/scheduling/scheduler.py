@@ -8,6 +8,7 @@
    the pool has, so it always fits. That is the progress guarantee.
 3. Others evict only sequences behind them, and are admitted only with headroom for what already runs.
 4. Blocks are published and released only when no uncollected step could change them.
+5. A prompt with many steps to go leaves up to half of each to those behind it.
 """
 
 import bisect
@@ -26,6 +27,7 @@ PRIORITY_STEPS = 256  # how many steps later a request counts as having arrived,
 _LEAST_HEADROOM = 16
 _MOST_HEADROOM = 512  # tokens of growth to leave room for, in each running sequence
 _FOLLOWERS_PASSED = 64
+_LONG_PROMPT_STEPS = 3
 
 Propose = Callable[[Sequence, int], list[int]]  # up to so many guesses at a sequence's next tokens
 
@@ -44,6 +46,7 @@ class Scheduler:
         self._serial = itertools.count()
         self._uncollected = 0
         self._eviction_due = False  # it must wait until no step is uncollected
+        self._queue_may_move = True  # no attempt to admit has failed since a sequence came or went
         self._headroom: float = _LEAST_HEADROOM
 
     def add(self, sequence: Sequence, priority: int = 0, arrival: int | None = None) -> None:
@@ -61,6 +64,7 @@ class Scheduler:
         elif sequence.status is Status.RUNNING:
             self.cache.publish(sequence)
         sequence.status = Status.ENDED
+        self._queue_may_move = True
         self._headroom = max(_LEAST_HEADROOM, self._headroom * 0.98)
         self._release_if_done(sequence)
         if len(self._queue) > 2 * self.waiting + 64:
@@ -139,6 +143,9 @@ class Scheduler:
         if tokens_left <= 0 or rows_left <= 0:
             return
         if start < known:
+            if known - start > _LONG_PROMPT_STEPS * self.max_tokens:
+                tokens_left -= min(tokens_left // 2, self._wanted_behind(sequence))
+                rows_left -= min(rows_left // 2, self._wanted_behind(sequence))
             first_logit = max(start, sequence.first_logit)
             end = cache.cut(sequence, start, min(known, start + tokens_left, first_logit + rows_left))
             tokens = sequence.tokens[start:end]
@@ -170,6 +177,12 @@ class Scheduler:
         sequence.scheduled = end
         sequence.sampled_row = step.rows - 1
         sequence.flights += 1
+
+    def _wanted_behind(self, sequence: Sequence) -> int:
+        behind = [other for other in self.running if other.rank > sequence.rank]
+        if self._queue_may_move and len(self.running) < self.max_running and self.waiting:
+            return self.max_tokens
+        return sum(max(1, len(other.tokens) - other.scheduled) for other in behind)
 
     def _make_room(self, step: Schedule, sequence: Sequence, needed: Callable[[], int], seat: bool = False) -> bool:
         """Evicts from the last in rank until there will be room, and says whether there is now."""
@@ -229,6 +242,8 @@ class Scheduler:
                     self._give_tokens(step, head, None, 1)
             else:
                 step.short_of_blocks = True
+        if step.short_of_blocks or (followers and step.tokens < self.max_tokens):
+            self._queue_may_move = False
         for sequence in followers:
             heapq.heappush(self._queue, (sequence.rank, sequence))
 
@@ -259,6 +274,7 @@ class Scheduler:
 
     def _enqueue(self, sequence: Sequence) -> None:
         sequence.status = Status.WAITING
+        self._queue_may_move = True
         self._count_waiting(sequence, 1)
         heapq.heappush(self._queue, (sequence.rank, sequence))
 

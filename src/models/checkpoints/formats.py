@@ -1,7 +1,8 @@
 """How checkpoints store a linear layer: floats, FP8, AWQ, GPTQ and compressed-tensors."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -56,6 +57,15 @@ def _unpack(tensor: StoredTensor, axis: int, bits: int, packed: slice, other: sl
     return values[:, skip : skip + packed.stop - packed.start]
 
 
+def _block_size(scheme: ModelConfig, field: str) -> tuple[int, int] | None:
+    match scheme.get(field):
+        case None:
+            return None
+        case [int(height), int(width)] if height > 0 and width > 0:
+            return height, width
+    raise scheme.error(field, "it must be two positive whole numbers")
+
+
 class Formats:
     """Finds each layer's tensors and checks their shapes. With no tensors, it goes by the config."""
 
@@ -67,6 +77,7 @@ class Formats:
         scheme.expect("quant_method", "awq", "gptq", "compressed-tensors", "fp8", "fbgemm_fp8")
         self.method: str | None = scheme.get("quant_method")
         self.bits = self.group = 0
+        self._fp8_block = _block_size(scheme, "weight_block_size")
         if self.method == "awq":
             scheme.expect("version", "gemm", "GEMM")
             scheme.expect("bits", 4)
@@ -90,6 +101,7 @@ class Formats:
         for name in groups.fields:
             weights = groups.section(name).section("weights")
             sizes = {"bits": weights.get("num_bits"), "group_size": weights.get("group_size", -1)}
+            self._fp8_block = self._fp8_block or _block_size(weights, "block_structure")
             schemes.append({"type": weights.get("type", "int"), **sizes})
         if any(scheme != schemes[0] for scheme in schemes):
             raise self.scheme.error("config_groups", "headrace implements one format for all layers")
@@ -145,10 +157,18 @@ class Formats:
         weight = self.tensor(f"{layer.name}.weight", layer.rows, layer.columns, dtypes=(dtype,))
         name = f"{layer.name}.weight_scale"
         scales = self.tensor(f"{name}_inv" if f"{name}_inv" in self.tensors else name).read().float()
-        if scales.numel() == layer.rows:
-            scales = scales.reshape(-1, 1)
-        # A block's side is a power of two, and the last block may be short.
-        height, width = (1 << (ceil_div(*sizes) - 1).bit_length() for sizes in zip(weight.shape, scales.shape))
+        height, width = self._fp8_block or (layer.rows if scales.numel() == 1 else 1, layer.columns)
+        blocks = (ceil_div(layer.rows, height), ceil_div(layer.columns, width))
+        if not self._fp8_block and scales.numel() != math.prod(blocks):
+            # The config does not say. A block's side is a power of two, and the last block may be short.
+            blocks = (len(scales), scales.shape[1])
+            height, width = (1 << (ceil_div(*sizes) - 1).bit_length() for sizes in zip(weight.shape, blocks))
+        if scales.numel() != math.prod(blocks):
+            raise ModelError(
+                f"{name} of {self.model} has {scales.numel():,} scales, and blocks of {height} by {width} "
+                f"imply {math.prod(blocks):,}. Check that both come from the same model."
+            )
+        scales = scales.reshape(blocks)
 
         def read(rows: slice, columns: slice) -> Rows:
             down, across = torch.arange(rows.start, rows.stop), torch.arange(columns.start, columns.stop)
@@ -180,12 +200,12 @@ class Formats:
         weight = self._words(f"{layer.name}.qweight", 1 if awq else 0, layer.columns, layer.rows)
         zeros = self._words(f"{layer.name}.qzeros", 1, groups, layer.rows)
         scales = self.tensor(f"{layer.name}.scales", groups, layer.rows)
-        # GPTQ's first format stores each zero point less one.
-        offset = 0 if awq or self.scheme.get("checkpoint_format", self.scheme.get("format")) == "gptq_v2" else 1
+        if not awq and self.scheme.get("checkpoint_format", self.scheme.get("format")) != "gptq_v2":
+            zeros = _with_ones_added(zeros, bits)
 
         def read(rows: slice, columns: slice) -> Rows:
             values = _unpack(weight, 1, bits, rows, columns, awq).T if awq else _unpack(weight, 0, bits, columns, rows)
-            points = (_unpack(zeros, 1, bits, rows, _ALL, awq).T + offset) & (2**bits - 1)
+            points = _unpack(zeros, 1, bits, rows, _ALL, awq).T
             return Rows(values, scales.read(_ALL, rows).T, points)
 
         return Stored(read, bits, group, index, scales.dtype == torch.float32)
@@ -219,6 +239,12 @@ class Formats:
             return Rows(unsigned(weight, 1, rows, columns), scales.read(scale_rows).expand(size), points.expand(size))
 
         return Stored(read, bits, group, index, scales.dtype == torch.float32)
+
+
+def _with_ones_added(zeros: StoredTensor, bits: int) -> StoredTensor:
+    """GPTQ's first format stores each zero point less one. That is subtracted from whole words, so a 0 borrows."""
+    ones = sum(1 << shift for shift in range(0, 32, bits))
+    return replace(zeros, load=lambda: zeros.read() + ones)
 
 
 def _not_fetched(rows: slice, columns: slice) -> Rows:

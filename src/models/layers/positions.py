@@ -21,6 +21,24 @@ def rotary_settings(config: ModelConfig) -> ModelConfig:
     return ModelConfig(config.model, settings)
 
 
+def stretched_context(config: ModelConfig) -> int:
+    """Qwen2.5's instructions are to add YaRN, and leave max_position_embeddings at the trained length."""
+    settings = rotary_settings(config)
+    if settings.get("rope_type") != "yarn" or "factor" not in settings.fields or "long_factor" in settings.fields:
+        return 0
+    return int(settings.count("original_max_position_embeddings") * settings.number("factor"))
+
+
+def long_factors_warning(config: ModelConfig, context: int) -> str | None:
+    settings = rotary_settings(config)
+    if not settings.get("long_factor") or context <= (trained := settings.count("original_max_position_embeddings")):
+        return None
+    return (
+        f"The rotary factors for long contexts apply to every request, where transformers uses them only past "
+        f"{trained:,} tokens. For short prompts, set max_context={trained}."
+    )
+
+
 def rotary_frequencies(settings: ModelConfig, head_size: int, context: int) -> tuple[Tensor, float]:
     """The angle of each pair at position 1, and what cosines and sines are multiplied by."""
     # Dynamic scaling begins only past max_position_embeddings, where no context reaches.

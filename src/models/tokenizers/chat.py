@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 from ...errors import InvalidRequest, describe
 from .tokenizer import Tokenizer
@@ -33,7 +33,8 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 def compile_template(source: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
+    """A template may change lists, as Kimi's does. It is only ever given copies."""
+    environment = SandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlock, loopcontrols]
     )
     environment.filters["tojson"] = _to_json
@@ -46,7 +47,7 @@ class ChatTemplate:
         self._compiled: dict[str, jinja2.Template] = {}
 
     def source(self, with_tools: bool) -> str:
-        templates = self._tokenizer.templates
+        templates = self._tokenizer.templates | self._tokenizer.additional_templates
         return (with_tools and templates.get("tool_use")) or templates.get("default", "")
 
     def render(

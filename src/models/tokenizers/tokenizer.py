@@ -1,10 +1,9 @@
 """A model's tokenizer and chat template, read without transformers where the files allow it."""
 
-import json
 import os
 import re
 import secrets
-from functools import cached_property
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from .spm import read_sentencepiece
 
 _NAMED = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-_MARKERS = re.compile(r"</?(think|tool_call|tool_response)>|<\|.+\|>|<｜.+｜>")
+_MARKERS = re.compile(r"</?(think|tool_call|tool_response|arg_key|arg_value)>|<\|.+>|<.+\|>|<｜.+｜>|\[/?[A-Z_]{4,}\]")
 
 
 class Tokenizer:
@@ -41,13 +40,14 @@ class Tokenizer:
         self.fast.no_truncation()
         self.fast.no_padding()
         self.templates = {"default": _given_template(template)} if template else _stored_templates(files, settings)
+        self.additional_templates = {} if template else _additional_templates(files)
         if model_type == "baichuan":
             self._add_baichuan_roles(files.json("generation_config.json"))
         self.eos: int | None = self.fast.token_to_id(self.named.get("eos_token", ""))
 
         added = self.fast.get_added_tokens_decoder()
         self.special = {index for index, token in added.items() if token.special}
-        source = "".join(self.templates.values())
+        source = "".join([*self.templates.values(), *self.additional_templates.values()])
         self._controls = {
             token.content
             for token in added.values()
@@ -61,6 +61,10 @@ class Tokenizer:
         self.closing: list[int] = framed[start + len(plain) :]
         self.ordinary = plain  # a token that stands in for the text before an output
         self._nonce = "q" + secrets.token_hex(12)
+        self._added = {token.content: index for index, token in added.items()}
+        longest_first = sorted(self._controls, key=len, reverse=True)
+        self._control_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._make_aliases(added)
 
     def _add_tokens(self, settings: dict[str, Any]) -> None:
         listed = sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
@@ -87,41 +91,68 @@ class Tokenizer:
         text: str = self.fast.decode(ids, skip_special_tokens=skip_special_tokens)
         return text
 
-    def spell(self, token: int) -> str:
-        """A token as it reads in the middle of a text."""
-        return self.decode([*self.ordinary, token], False)[len(self.decode(self.ordinary, False)) :]
+    def added_in(self, text: str) -> dict[str, int]:
+        """The added tokens that this text spells."""
+        return {content: token for content, token in self._added.items() if content in text and content.strip()}
 
-    @cached_property
-    def _control_pattern(self) -> re.Pattern[str]:
-        return re.compile("|".join(map(re.escape, sorted(self._controls, key=len, reverse=True))) or "(?!)")
+    def spell(self, token: int) -> bytes:
+        """A token as it reads in the middle of a text. It may be part of a character."""
+        text = self.decode([*self.ordinary, token], False)[len(self.decode(self.ordinary, False)) :]
+        if "\ufffd" not in text:
+            return text.encode()
+        piece = self.fast.id_to_token(token) or text
+        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return bytes(map(_BYTES.__getitem__, piece)) if _BYTES.keys() >= set(piece) else text.encode()
 
-    def shield(self, text: str) -> str:
+    def shield(self, text: str, keep: Container[str] = ()) -> str:
         """Breaks up any control token in a user's text, so that `encode_shielded` reads it as plain text."""
         pieces = []
-        done = 0
-        while match := self._control_pattern.search(text, done):
-            pieces.append(text[done : match.start() + 1])
-            done = match.start() + 1
+        done = at = 0
+        while match := self._control_pattern.search(text, at):
+            at = match.end()
+            if match[0] not in keep:
+                at = match.start() + 1
+                pieces.append(text[done:at])
+                done = at
         return self._nonce.join([*pieces, text[done:]]) if pieces else text
+
+    def unshield(self, text: str) -> str:
+        return text.replace(self._nonce, "")
 
     def encode_shielded(self, text: str) -> list[int]:
         """Encoding the pieces apart would change the ids at the seams, so the real control tokens get aliases."""
         if self._nonce not in text:
             return self.encode(text)
-        aliased, aliases, real_ids = self._aliased
-        text = self._control_pattern.sub(lambda match: aliases[match[0]], text).replace(self._nonce, "")
-        ids = aliased.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return [real_ids.get(index, index) for index in ids]
+        text = self.unshield(self._control_pattern.sub(lambda match: self._aliases[match[0]], text))
+        ids = self._aliased.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return [self._real_ids.get(index, index) for index in ids]
 
-    @cached_property
-    def _aliased(self) -> tuple[tokenizers.Tokenizer, dict[str, str], dict[int | None, int]]:
+    def _make_aliases(self, added: dict[int, tokenizers.AddedToken]) -> None:
+        """The second tokenizer shares the first one's vocabulary."""
         prefix = "q" + secrets.token_hex(12)
-        aliases = {content: f"{prefix}{number}q" for number, content in enumerate(self._controls)}
-        description = json.loads(self.fast.to_str())
-        for token in description["added_tokens"]:
-            token["content"] = aliases.get(token["content"], token["content"])
-        aliased = tokenizers.Tokenizer.from_str(json.dumps(description))
-        return aliased, aliases, {aliased.token_to_id(t["content"]): t["id"] for t in description["added_tokens"]}
+        self._aliases = {content: f"{prefix}{number}q" for number, content in enumerate(self._controls)}
+        self._aliased = tokenizers.Tokenizer(self.fast.model)
+        for stage in ("normalizer", "pre_tokenizer"):
+            setattr(self._aliased, stage, getattr(self.fast, stage))
+        renamed = {
+            index: tokenizers.AddedToken(
+                self._aliases.get(token.content, token.content), **{flag: getattr(token, flag) for flag in _FLAGS}
+            )
+            for index, token in added.items()
+        }
+        self._aliased.add_tokens(list(renamed.values()))
+        self._real_ids = {self._aliased.token_to_id(token.content): index for index, token in renamed.items()}
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level vocabularies write a printable byte as itself, and the others as the characters from 256 on."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(256 + index): byte for index, byte in enumerate(others)}
+
+
+_BYTES = _byte_alphabet()
 
 
 def _content(token: Any) -> str:
@@ -157,3 +188,9 @@ def _stored_templates(files: ModelFiles, settings: dict[str, Any]) -> dict[str, 
         return {"default": read_text(path)}
     stored = settings.get("chat_template") or []
     return {"default": stored} if isinstance(stored, str) else {each["name"]: each["template"] for each in stored}
+
+
+def _additional_templates(files: ModelFiles) -> dict[str, str]:
+    """Named templates have files of their own. Only that for tools is ever chosen."""
+    path = files.find("additional_chat_templates/tool_use.jinja") if files.find("chat_template.jinja") else None
+    return {"tool_use": read_text(path)} if path else {}

@@ -1,9 +1,10 @@
 """Runs a batch job, or what is left of it."""
 
+import logging
 import os
-import secrets
+import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import ExitStack, closing
 from datetime import datetime
 from itertools import islice
@@ -13,17 +14,17 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import anyio.to_thread
 import msgspec
 
-from ...engine.prompts.output_shapes import json_schema
-from ...engine.prompts.tools import tool_schemas
 from ...engine.tickets import Ticket
 from ...errors import InvalidConfig, InvalidRequest
 from ...kernels.native.library import usable_variants
 from ...params import Request, SamplingParams
 from ...progress import ProgressBar
 from ...results import BatchSummary, Completion
-from ..bulk import CompletionStream, Feed
+from ..bulk import CompletionStream
+from ..feed import Feed
 from ..openai_format import error_body
 from ..session import Session
+from .identity import check_same, describe_job, encoding_of
 from .rows import Input, Row, Source
 from .store import Store
 
@@ -31,20 +32,9 @@ if TYPE_CHECKING:
     from ...engine.loading import Loaded
 
 _Result = TypeVar("_Result")
-_NUMERICS = ("backend", "cpu_variant", "dtype", "quantization", "kv_dtype", "tensor_parallel")
+logger = logging.getLogger("headrace")
+_OTHER_FORMATS = (".parquet", ".pq", ".arrow", ".feather", ".xlsx", ".xls", ".gz", ".zip", ".zst", ".bz2", ".xz")
 _EXTRAS = ("reasoning", "tool_calls", "parsed", "parse_error", "logprobs", "prompt_logprobs", "top_logprobs")
-
-
-def _options(params: SamplingParams) -> dict[str, Any]:
-    """Those that shape the text, as JSON, leaving out any at its default."""
-    options = params.model_dump(
-        mode="json", exclude_defaults=True, exclude={"seed", "timeout", "priority", "schema", "tools"}
-    )
-    shapes = {
-        "schema": None if params.schema is None else json_schema(params.schema)[0],
-        "tools": tool_schemas(params) or None,
-    }
-    return options | {name: value for name, value in shapes.items() if value is not None}
 
 
 class BatchRun:
@@ -69,66 +59,59 @@ class BatchRun:
         return {"revision": job["revision"], "cpu_variant": variant if variant in usable_variants() else None}
 
     def read_input(self) -> Input:
-        self._input = self._input or Input(self.source)
+        self._input = self._input or Input(self.source, encoding_of(self.store.saved_job(), self.source))
         return self._input
 
     def _open(self, loaded: "Loaded") -> tuple[Input, dict[str, Any], bytearray]:
-        source = self.source
-        plan = loaded.plan
         rows = self.read_input()
-        reading = {
-            "format": rows.format,
-            "column": source.column,
-            "chat": source.chat,
-            "keep_columns": source.keep_columns,
-        }
-        job = {
-            "input": {"sha256": rows.file.sha256, **reading},
-            "model": plan.model,
-            "revision": loaded.revision,
-            "fingerprints": loaded.fingerprints(),
-            "options": _options(self.params),
-            "seed": secrets.randbits(53) if self.params.seed is None else self.params.seed,
-            "max_context": plan.max_context,
-            "date": datetime.now().isoformat(timespec="seconds"),
-            "numerics": {"device": plan.device.split(":")[0], **{name: getattr(plan, name) for name in _NUMERICS}},
-        }
+        if not self.store.saved_job():
+            _check_name(self.store.output)
         self.store.lock()
         if saved := self.store.saved_job():
-            self._check_same(saved, job)
-        else:
+            check_same(saved, rows, loaded, self.params, self.store)
+        job = saved or describe_job(rows, loaded, self.params)
+        if not saved:
             self.store.save_job(job)
-        return rows, saved or job, self.store.open(rows.count, self.retry_errors)
-
-    def _check_same(self, saved: dict[str, Any], job: dict[str, Any]) -> None:
-        def changes(part: str, names: Any) -> list[str]:
-            old, new = saved[part], job[part]
-            return [f"{n} was {old.get(n)!r:.80} and is {new.get(n)!r:.80}" for n in names if old.get(n) != new.get(n)]
-
-        differences = []
-        if saved["input"]["sha256"] != job["input"]["sha256"]:
-            differences.append("the input file has other content")
-        differences += changes("input", sorted(saved["input"].keys() - {"sha256"}))
-        differences += changes("options", saved["options"] | job["options"])
-        began = f"{saved['model']} at revision {saved['revision']}" if saved["revision"] else saved["model"]
-        for name, fingerprint in saved["fingerprints"].items():
-            if job["fingerprints"].get(name) != fingerprint:
-                differences.append(f"the model has other {name} than {began} had")
-        if self.params.seed not in (None, saved["seed"]):
-            differences.append(f"seed was {saved['seed']} and is {self.params.seed}")
-        if job["max_context"] < saved["max_context"]:
-            differences.append(f"max_context was {saved['max_context']:,} and is only {job['max_context']:,}")
-        if differences := differences + changes("numerics", saved["numerics"]):
-            raise InvalidConfig(
-                f"{self.store.output} belongs to a job that differs from this one: {'; '.join(differences)}. Run it as "
-                "it began, or choose another output. To finish on other hardware, and accept other rounding, remove "
-                f"that entry from the numerics in {self.store.job_path.name}."
+        if rows.skipped:
+            logger.warning(
+                "%s: skipped %d lines above the header on line %d.",
+                self.source.path,
+                rows.skipped,
+                rows.header.record.number,
             )
+        return rows, job, self.store.open(rows.count, self.retry_errors)
 
     async def run(self, session: Session) -> BatchSummary:
-        async def aside(function: Callable[..., _Result], *arguments: Any) -> _Result:
-            return function(*arguments) if session.blocking else await anyio.to_thread.run_sync(function, *arguments)
+        files = threading.Lock()  # a cancelled call's thread goes on, and must end before the files are closed
+        closed = False
 
+        def guarded(function: Callable[..., _Result], *arguments: Any) -> _Result:
+            with files:
+                if closed:
+                    raise InvalidConfig("The job was cancelled.")
+                return function(*arguments)
+
+        def close() -> None:
+            nonlocal closed
+            with files:
+                closed = True
+                self.store.close()
+
+        async def aside(function: Callable[..., _Result], *arguments: Any) -> _Result:
+            if session.blocking:
+                return function(*arguments)
+            return await anyio.to_thread.run_sync(guarded, function, *arguments)
+
+        try:
+            return await self._answer(session, aside)
+        finally:
+            if session.blocking or not files.locked():
+                close()
+            else:
+                with anyio.CancelScope(shield=True):
+                    await anyio.to_thread.run_sync(close)
+
+    async def _answer(self, session: Session, aside: Callable[..., Awaitable[Any]]) -> BatchSummary:
         async def read_aside(requests: Iterator[Request]) -> AsyncIterator[Request]:
             while some := await aside(lambda: list(islice(requests, 16))):
                 for request in some:
@@ -139,7 +122,6 @@ class BatchRun:
         store = self.store
         loaded = await session.loaded()
         with ExitStack() as resources:
-            resources.callback(store.close)
             rows, job, done = await aside(self._open, loaded)
             resumed, now = store.rows, datetime.fromisoformat(job["date"])
             bar = resources.enter_context(closing(ProgressBar("Rows", rows.count, resumed))) if self.progress else None
@@ -152,20 +134,35 @@ class BatchRun:
                 if row.problem:
                     raise InvalidRequest(row.problem)
 
+            def save(result: Completion) -> None:
+                row = _openai_row(result, loaded, now) if rows.openai else _plain_row(result)
+                store.append(_with_columns(row, result.metadata))
+
             feed = Feed(session, self.params.model_copy(update={"seed": job["seed"]}), None, amend)
             requests = (row.request() for row in rows.rows(done))
             async with CompletionStream(feed, requests if session.blocking else read_aside(requests)) as results:
                 async for result in results:
-                    row = _openai_row(result, loaded, now) if rows.openai else _plain_row(result)
-                    await aside(store.append, _with_columns(row, result.metadata))
+                    await aside(save, result)
                     tokens += result.usage.completion_tokens
                     if bar:
                         bar.advance(tokens=result.usage.completion_tokens)
             await aside(store.sync)
         seconds = time.monotonic() - started
         return BatchSummary(
-            rows=store.rows, errors=store.errors, resumed=resumed, generated_tokens=tokens, seconds=seconds
+            rows=store.rows,
+            resumed=resumed,
+            generated_tokens=tokens,
+            seconds=seconds,
+            skipped=rows.skipped,
+            **store.tally,
         )
+
+
+def _check_name(output: Path) -> None:
+    if output.suffix.lower() in _OTHER_FORMATS:
+        raise InvalidConfig(f"The output is JSON Lines, which {output.name} would not say. End its name in .jsonl.")
+    if output.suffix.lower() in (".csv", ".tsv"):
+        logger.warning("%s will be JSON Lines, whatever its name.", output)
 
 
 def _error_text(result: Completion) -> str | None:

@@ -15,7 +15,7 @@ from typing import IO, Any
 
 from ...errors import InvalidConfig
 
-VERSION = 1
+VERSION = 2
 _JOB_START = b'{"headrace_job":'
 _ROW_START = b'{"index":'
 _SYNC_SECONDS = 2
@@ -40,7 +40,8 @@ class Store:
     def __init__(self, output: Path) -> None:
         self.output = output
         self.job_path = output.with_name(output.name + ".job")
-        self.errors = self.rows = 0
+        self.rows = 0
+        self.tally = {"errors": 0, "cut_off": 0, "unparsed": 0}
         self._files = contextlib.ExitStack()
         self._synced = time.monotonic()
 
@@ -63,7 +64,7 @@ class Store:
             job: dict[str, Any] = json.loads(data)
         except ValueError:
             raise self._not_ours(self.output, f": {self.job_path.name} is missing or damaged") from None
-        if job["headrace_job"] != VERSION:
+        if job["headrace_job"] not in range(1, VERSION + 1):
             raise InvalidConfig(f"{self.job_path} is in format {job['headrace_job']}, of a newer headrace. Upgrade it.")
         return job
 
@@ -81,21 +82,22 @@ class Store:
         _write(self._job_file, _line({"headrace_job": VERSION, **job}))
         os.fsync(self._job_file.fileno())
 
-    def _saved_rows(self, count: int) -> Iterator[tuple[bytes, int, bool]]:
-        """Each whole row with its index, and whether it failed. A torn last row is cut off."""
+    def _saved_rows(self, count: int) -> Iterator[tuple[bytes, dict[str, Any]]]:
+        """Each whole row, as it is written and as data. A torn last row is cut off."""
         with self.output.open("r+b") as file:
             end = 0
             for number, line in enumerate(file, 1):
                 if line.strip():
                     try:
                         row = json.loads(line)
-                        index, failed = range(count).index(row["index"]), row["error"] is not None
+                        if row["index"] not in range(count) or "error" not in row:
+                            raise KeyError(number)
                     except (ValueError, KeyError, TypeError):
                         if line.endswith(b"\n") or not _begins_like(line, _ROW_START):
                             raise self._not_ours(self.output, f": line {number} is not one of its rows") from None
                         file.truncate(end)
                         return
-                    yield line.rstrip() + b"\n", index, failed
+                    yield line.rstrip() + b"\n", row
                 end += len(line)
                 if not line.endswith(b"\n"):
                     file.write(b"\n")
@@ -103,11 +105,11 @@ class Store:
     def open(self, count: int, retry_errors: bool) -> bytearray:
         """Returns a flag for each input row that is done."""
         done = bytearray(count)
-        for _, index, failed in self._saved_rows(count) if self._has_rows() else ():
-            done[index] = not (failed and retry_errors)
-            if failed:
-                self.errors += 1
-        if retry_errors and self.errors:
+        for _, row in self._saved_rows(count) if self._has_rows() else ():
+            if row["error"] is None or not retry_errors:
+                done[int(row["index"])] = 1
+            self._count(row)
+        if retry_errors and self.tally["errors"]:
             self._drop_errors(count)
         self.rows = done.count(1)
         self._output = self._files.enter_context(self.output.open("ab", buffering=0))
@@ -119,13 +121,23 @@ class Store:
         try:
             with draft.open("wb") as file:
                 os.fchmod(file.fileno(), real.stat().st_mode)
-                file.writelines(line for line, _, failed in self._saved_rows(count) if not failed)
+                file.writelines(line for line, row in self._saved_rows(count) if row["error"] is None)
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(real)
         finally:
             draft.unlink(missing_ok=True)
-        self.errors = 0
+        self.tally["errors"] = 0
+
+    def _count(self, row: dict[str, Any]) -> None:
+        is_openais = "finish_reason" not in row and row.get("response")
+        answer = row["response"]["body"]["choices"][0] if is_openais else row
+        if row["error"] is not None:
+            self.tally["errors"] += 1
+        if answer.get("finish_reason") == "length":
+            self.tally["cut_off"] += 1
+        if row.get("parse_error"):
+            self.tally["unparsed"] += 1
 
     def append(self, row: dict[str, Any]) -> None:
         try:
@@ -134,8 +146,7 @@ class Store:
             advice = f"{error.strerror}. {self.rows:,} rows are saved, and the same command will go on from them"
             raise OSError(error.errno, advice, str(self.output)) from error
         self.rows += 1
-        if row["error"] is not None:
-            self.errors += 1
+        self._count(row)
         if time.monotonic() > self._synced + _SYNC_SECONDS:
             self.sync()
 

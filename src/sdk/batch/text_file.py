@@ -3,10 +3,13 @@
 import codecs
 import hashlib
 import json
+import re
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
+
+import charset_normalizer
 
 from ...engine.prompts.intake import MAX_CHARACTERS
 from ...errors import InvalidRequest
@@ -17,12 +20,16 @@ _NOT_TEXT = {
     b"PAR1": "Parquet",
     b"\xd0\xcf": "a workbook",
 }
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_SAMPLE_BYTES = 2**16
+_BROKEN_LINES_A_WHOLE_ONE = 10  # a code page seldom spells valid UTF-8, so a few such lines mean a damaged Unicode file
 
 
 class Line(NamedTuple):
     number: int
     text: str  # without its line ending
     problem: str | None = None
+    undecoded: bytes = b""  # the line as it is stored, if it is not in the file's encoding
 
 
 class Record(NamedTuple):
@@ -36,37 +43,62 @@ class TextFile:
         self.path = path
         if not path.is_file():
             raise InvalidRequest(f"{path} is not a file. A job reads its input more than once, so it can't be a pipe.")
-        digest, decoder = hashlib.sha256(), codecs.getincrementaldecoder("utf-8")("ignore")
-        all_ascii = no_utf8 = True
+        digest = hashlib.sha256()
         with path.open("rb") as file:
             start = file.peek(4)[:4]
             while chunk := file.read(2**18):
                 digest.update(chunk)
-                all_ascii &= chunk.isascii()
-                no_utf8 &= decoder.decode(chunk).isascii()
         for magic, kind in _NOT_TEXT.items():
             if start.startswith(magic):
                 raise InvalidRequest(f"{path} is {kind}. Save it as JSON Lines, CSV or plain text.")
         self.sha256 = digest.hexdigest()
-        self.encoding = json.detect_encoding(start)
-        self._legacy = self.encoding == "utf-8" and no_utf8 and not all_ascii
+        self.encoding: str = json.detect_encoding(start)
 
-    def lines(self, may_be_legacy: bool = True) -> Iterator[Line]:
-        """Only \\n and \\r end a line. A file with accents and no UTF-8 is in the code page that Excel writes."""
-        encoding = "cp1252" if self._legacy and may_be_legacy else self.encoding
-        errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
-        with self.path.open(encoding=encoding, errors=errors) as file:
+    def use_encoding(self, encoding: str) -> None:
+        try:
+            "".encode(encoding)
+        except (LookupError, TypeError):
+            raise InvalidRequest(f'encoding={encoding!r} is unknown. Give one such as "cp1251" or "utf-8".') from None
+        self.encoding = codecs.lookup(encoding).name
+
+    def settle_encoding(self) -> None:
+        """A file that is not Unicode is in the code page that Excel writes in the West, or is refused."""
+        if self.encoding != "utf-8":
+            return
+        whole = broken = 0
+        sample = bytearray()
+        for line in self.lines():
+            if line.undecoded:
+                broken += 1
+                sample += line.undecoded[: max(0, _SAMPLE_BYTES - len(sample))]
+            elif not line.text.isascii():
+                whole += 1
+        if broken <= _BROKEN_LINES_A_WHOLE_ONE * whole:
+            return
+        if not charset_normalizer.from_bytes(bytes(sample), cp_isolation=["cp1252"]):
+            raise InvalidRequest(
+                f"{self.path} is neither Unicode nor cp1252. Save it as UTF-8, or say what it is with encoding= "
+                '(--encoding), such as "cp1251" or "shift_jis".'
+            )
+        self.encoding = "cp1252"
+
+    def lines(self) -> Iterator[Line]:
+        """Only \\n and \\r end a line."""
+        wide = self.encoding.startswith(("utf-16", "utf-32"))
+        with self.path.open(encoding=self.encoding, errors="replace" if wide else "surrogateescape") as file:
             for number, text in enumerate(iter(lambda: file.readline(2 * MAX_CHARACTERS), ""), 1):
                 problem = None
                 while len(text) == 2 * MAX_CHARACTERS and not text.endswith("\n"):
                     problem = f"is longer than {2 * MAX_CHARACTERS:,} characters"
                     text = file.readline(2 * MAX_CHARACTERS)
-                try:
-                    text.encode()
-                except UnicodeEncodeError:
-                    problem = problem or "is not valid UTF-8"
+                undecoded = b""
+                if _UNDECODED.search(text):
+                    problem = problem or f"is not valid {self.encoding.removesuffix('-sig').upper()}"
+                    undecoded = text.encode(self.encoding, "surrogateescape")
                 # Files that were joined have a byte-order mark at each seam.
-                yield Line(number, "" if problem else text.removesuffix("\n").removeprefix("\ufeff"), problem)
+                yield Line(
+                    number, "" if problem else text.removesuffix("\n").removeprefix("\ufeff"), problem, undecoded
+                )
 
     def records(self, delimiter: str) -> Iterator[Record]:
         """A delimiter such as ", " also matches without its space.
@@ -79,16 +111,18 @@ class TextFile:
         def next_line() -> Line | None:
             return put_back.popleft() if put_back else next(lines, None)
 
+        unclosed_until = 0  # a quotation that is open before this line is known never to close
         while first := next_line():
             fields = list[list[str]]()
             taken = [first]
             quoted = _split(first.text, delimiter, fields, False)
             size = 0
-            while quoted and size <= MAX_CHARACTERS and (line := next_line()):
+            while quoted and first.number >= unclosed_until and size <= MAX_CHARACTERS and (line := next_line()):
                 taken.append(line)
                 size += len(line.text) + 1
                 quoted = _split(line.text, delimiter, fields, True)
             if quoted is not False:
+                unclosed_until = max(unclosed_until, taken[-1].number)
                 put_back.extendleft(reversed(taken[1:]))
                 yield Record(first.number, [], "has a quotation mark that is not closed")
             else:

@@ -72,6 +72,7 @@ def make_parser() -> argparse.ArgumentParser:
     batch.add_argument("input", metavar="INPUT", help="JSON Lines, an OpenAI Batch file, CSV or plain lines")
     batch.add_argument("-o", "--output", required=True, help="JSON Lines, with a row for each input row")
     batch.add_argument("--format", choices=["jsonl", "csv", "lines"], help="if the file's name does not tell")
+    batch.add_argument("--encoding", help="of a file that is neither Unicode nor cp1252, such as cp1251")
     batch.add_argument("--column", help="the column that holds the prompt (default: prompt)")
     batch.add_argument(
         "--keep-columns", nargs="?", const=True, default=False, metavar="A,B", help="copy all or some input columns"

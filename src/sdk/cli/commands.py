@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...config import EngineConfig
+from ...engine.prompts.intake import MAX_CHARACTERS, check_length
 from ...errors import HeadraceError, InvalidConfig, InvalidRequest
 from ...params import SamplingParams
 from ...progress import on_terminal
@@ -26,7 +27,8 @@ def _harmless(text: str) -> str:
 
 async def _generate(arguments: argparse.Namespace) -> None:
     params = SamplingParams(**given(arguments, SamplingParams))
-    text = sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
+    text = sys.stdin.read(MAX_CHARACTERS + 1) if arguments.prompt == "-" else arguments.prompt
+    check_length(len(text))
     show = _harmless if sys.stdout.isatty() else str
     async with AsyncEngine(arguments.model, **given(arguments, EngineConfig)) as engine:
         stream = engine.stream([{"role": "user", "content": text}] if arguments.chat else text, params)
@@ -46,7 +48,9 @@ async def _batch(arguments: argparse.Namespace) -> None:
     from ..batch.rows import Source
     from ..batch.run import BatchRun
 
-    source = Source.of(arguments.input, arguments.format, arguments.column, arguments.chat, arguments.keep_columns)
+    source = Source.of(
+        arguments.input, arguments.format, arguments.column, arguments.chat, arguments.keep_columns, arguments.encoding
+    )
     params = SamplingParams(**given(arguments, SamplingParams))
     progress = vars(arguments).get("progress", on_terminal())
     job = BatchRun(source, arguments.output, params, arguments.retry_errors, progress)
@@ -60,6 +64,10 @@ async def _batch(arguments: argparse.Namespace) -> None:
         f"{engine.stats().preemptions:,} preemptions.",
         file=sys.stderr,
     )
+    if summary.cut_off:
+        print(f"{summary.cut_off:,} answers were cut off. Raise --max-tokens for whole ones.", file=sys.stderr)
+    if summary.unparsed:
+        print(f"{summary.unparsed:,} answers did not parse. Each has a parse_error that says why.", file=sys.stderr)
 
 
 async def _bench(arguments: argparse.Namespace) -> None:

@@ -8,13 +8,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import anyio
+import anyio.to_thread
 import httpx2
 import openai
 
 from ...errors import HeadraceError, InvalidRequest
 from ...params import Request
 from ...results import Completion, Token
-from ..bulk import samples
+from ..bulk import Samples
 from ..engine import AsyncEngine
 from ..openai_format import Call, error_body
 from ..stream import TokenStream
@@ -65,17 +66,23 @@ class _Transport(httpx2.AsyncBaseTransport):
         events = _Events(call, request)
         try:
             for prompt in call.prompts:
-                for each in samples(prompt, call.n, call.params) if call.n > 1 else [Request(prompt, call.params)]:
+                for each in Samples(prompt, call.n, call.params) if call.n > 1 else [Request(prompt, call.params)]:
                     events.streams.append(await engine.submit(each))
             if call.streams:
                 return httpx2.Response(200, headers={"content-type": "text/event-stream"}, stream=events)
             for stream in events.streams:
                 async for _ in stream:
                     pass
-            return httpx2.Response(200, json=call.response(events.results()))
+            body = await anyio.to_thread.run_sync(lambda: _encode(call.response(events.results())))
+            return httpx2.Response(200, headers={"content-type": "application/json"}, content=body)
         except BaseException:
             events.leave()
             raise
+
+
+def _encode(content: dict[str, Any]) -> bytes:
+    """In pieces, since the C encoder would hold the GIL from a long response's start to its end."""
+    return "".join(json.JSONEncoder().iterencode(content)).encode()
 
 
 def _event(content: dict[str, Any]) -> bytes:

@@ -1,0 +1,115 @@
+"""Bounds a grammar before llguidance sees it.
+
+Its own limits stop most runaway work. These stop what it would spend seconds on, or overflow its stack with.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote
+
+from ...errors import InvalidRequest
+
+MAX_GRAMMAR_CHARACTERS = 2**21
+MAX_REFERENCE_DEPTH = 2048  # levels of JSON, counted on through each $ref
+MAX_PROPERTIES = 1024  # the cost of one object grows with their square
+MAX_PROPERTY_PAIRS = 4 * MAX_PROPERTIES**2
+MAX_REPETITIONS = 2048  # in all of a regex, or all of a schema's patterns
+MAX_MULTIPLE = 10_000  # a number's remainder is a state of the lexer
+_REPETITION = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?|([?*+{]|\|(?=[|)])|(?<=\()\|)", re.DOTALL)
+
+
+def _refusal(what: str, limit: int) -> InvalidRequest:
+    return InvalidRequest(f"The schema, regex or tools have {what}, and the limit is {limit:,}.")
+
+
+def check_regexes(*patterns: str) -> None:
+    count = sum(1 for pattern in patterns for match in _REPETITION.finditer(pattern) if match[1])
+    if count > MAX_REPETITIONS:
+        raise _refusal(f"{count:,} repeated or optional parts", MAX_REPETITIONS)
+
+
+def check_schema(schema: dict[str, Any]) -> None:
+    patterns: list[str] = []
+    pairs = 0
+    for node in _reachable(schema):
+        if isinstance(properties := node.get("properties"), dict):
+            required = node.get("required")
+            optional = len(properties) - (len(required) if isinstance(required, list) else 0)
+            if optional > MAX_PROPERTIES:
+                raise _refusal(f"an object with {optional:,} optional properties", MAX_PROPERTIES)
+            pairs += len(properties) * max(optional, 1)
+        if isinstance(node.get("pattern"), str):
+            patterns.append(node["pattern"])
+        if isinstance(node.get("patternProperties"), dict):
+            patterns += map(str, node["patternProperties"])
+        if isinstance(step := node.get("multipleOf"), int | float) and _significand(step) > MAX_MULTIPLE:
+            raise _refusal(f"a multipleOf whose digits come to {_significand(step):,}", MAX_MULTIPLE)
+    if pairs > MAX_PROPERTY_PAIRS:
+        raise _refusal(f"{pairs:,} pairs of optional properties within objects", MAX_PROPERTY_PAIRS)
+    check_regexes(*patterns)
+
+
+def _significand(number: float) -> int:
+    return int(re.sub(r"e.*|\D", "", repr(number).removesuffix(".0")) or 0)
+
+
+def resolve(root: Any, reference: Any) -> Any:
+    """What a local $ref names, or None."""
+    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
+        return None
+    node = root
+    try:
+        for part in unquote(reference).split("/")[1:]:
+            node = node[int(part) if isinstance(node, list) else part.replace("~1", "/").replace("~0", "~")]
+    except (LookupError, TypeError, ValueError):
+        return None
+    return node
+
+
+def _reachable(root: dict[str, Any]) -> list[dict[str, Any]]:
+    """Every object in the schema, once it is known that no path through its references is too deep.
+
+    The compiler may enter a circle of references anywhere, so a circle counts as deep as all its parts together.
+    """
+    nodes: list[Any] = [root]
+    for node in nodes:
+        nodes += _children(node)
+    anchors: dict[str, Any] = {}
+    for node in nodes:
+        if isinstance(node, dict):
+            anchors |= {f"{prefix}{node[key]}": node for key, prefix in (("$anchor", "#"), ("$id", "")) if key in node}
+
+    def targets(node: Any) -> Iterator[Any]:
+        reference = node.get("$ref") if isinstance(node, dict) else None
+        if isinstance(target := resolve(root, reference) or anchors.get(str(reference)), dict | list):
+            yield target
+        yield from _children(node, skip=("$defs", "definitions"))
+
+    depth = _deepest({id(node): [id(target) for target in targets(node)] for node in nodes})
+    if depth > MAX_REFERENCE_DEPTH:
+        raise _refusal(f"references that nest {depth:,} deep", MAX_REFERENCE_DEPTH)
+    return [node for node in nodes if isinstance(node, dict)]
+
+
+def _children(node: Any, skip: tuple[str, ...] = ()) -> list[Any]:
+    values = node if isinstance(node, list) else [value for key, value in node.items() if key not in skip]
+    return [value for value in values if isinstance(value, dict | list)]
+
+
+def _deepest(edges: dict[int, list[int]]) -> int:
+    """At least the length of the longest path that repeats no node."""
+    parents: dict[int, list[int]] = {node: [] for node in edges}
+    for node, targets in edges.items():
+        for target in targets:
+            parents[target].append(node)
+    unknown = {node: len(targets) for node, targets in edges.items()}
+    heights = dict.fromkeys(edges, 1)
+    settled = [node for node, count in unknown.items() if not count]
+    for node in settled:
+        for parent in parents[node]:
+            heights[parent] = max(heights[parent], heights[node] + 1)
+            unknown[parent] -= 1
+            if not unknown[parent]:
+                settled.append(parent)
+    return max(heights.values()) + len(edges) - len(settled)  # the rest lead into circles

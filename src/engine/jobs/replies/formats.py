@@ -1,0 +1,119 @@
+"""Each family's way of writing a reply, and how to tell the family from a chat template."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .calls import CallSyntax
+from .json_calls import BARE, Harmony, Mistral, Objects, Section
+from .literal_calls import Gemma, Python
+from .tagged_calls import Tags
+
+
+class Reasoning(NamedTuple):
+    opening: str
+    closing: str
+
+
+_THINK = Reasoning("<think>", "</think>")
+
+
+@dataclass(frozen=True)
+class ReplyFormat:
+    """The first of `calls` and of `reasonings` is the family's own. The others are only read."""
+
+    calls: tuple[CallSyntax, ...]
+    reasonings: tuple[Reasoning, ...] = (_THINK,)
+    ends: tuple[str, ...] = ()  # of a turn, which a checkpoint's generation config may leave out
+    # For a reply that is a run of messages: what begins each later one, what begins content, and all that only frames.
+    next_message: str = ""
+    content_header: str = ""
+    framing: tuple[str, ...] = ()
+
+    def markers(self, with_calls: bool) -> str:
+        """Text that spells every control token that a parser must see."""
+        texts = [*(marker for reasoning in self.reasonings for marker in reasoning), *self.framing]
+        for syntax in self.calls if with_calls else ():
+            texts += [*syntax.openings, *syntax.markers]
+        return "\0".join(texts)
+
+
+def _mistral(spelling: str) -> ReplyFormat:
+    return ReplyFormat((Mistral(spelling), _HERMES, _LLAMA), (Reasoning("[THINK]", "[/THINK]"), _THINK))
+
+
+def _deepseek(begin: str, middle: str, end: str) -> ReplyFormat:
+    call = ("<｜tool▁call▁begin｜>" + begin, middle, end + "<｜tool▁call▁end｜>")
+    return ReplyFormat((Section(("<｜tool▁calls▁begin｜>",), *call, "<｜tool▁calls▁end｜>"), _HERMES))
+
+
+_HERMES = Objects(("<tool_call>",), "</tool_call>")
+_LLAMA = Objects((BARE, "<|python_tag|>"), key="parameters")
+_XML = Tags(
+    ("<tool_call>",), "\n<function=", ">\n", "<parameter=", ">\n", "\n</parameter>\n", "</function>\n</tool_call>"
+)
+_GLM = Tags(("<tool_call>",), "", "", "<arg_key>", "</arg_key><arg_value>", "</arg_value>", "</tool_call>")
+_KIMI = Section(
+    ("<|tool_calls_section_begin|>",),
+    "<|tool_call_begin|>functions.",
+    "<|tool_call_argument_begin|>",
+    "<|tool_call_end|>",
+    "<|tool_calls_section_end|>",
+    numbered=True,
+)
+_FINAL = "<|channel|>final<|message|>"
+
+FORMATS = {
+    "hermes": ReplyFormat((_HERMES, Mistral("array"), _LLAMA)),
+    "qwen_xml": ReplyFormat((_XML,)),
+    "glm": ReplyFormat((_GLM,), ends=("<|observation|>", "<|user|>")),
+    "gemma4": ReplyFormat((Gemma(),), (Reasoning("<|channel>thought", "<channel|>"),), ("<turn|>", "<|tool_response>")),
+    "gpt_oss": ReplyFormat(
+        (Harmony(),),
+        (Reasoning("<|channel|>analysis<|message|>", "<|end|>"),),
+        ends=("<|call|>", "<|return|>"),
+        next_message="<|start|>assistant",
+        content_header=_FINAL,
+        framing=(
+            "<|start|>assistant",
+            "<|end|>",
+            _FINAL,
+            "<|channel|>final <|constrain|>json<|message|>",
+            "<|channel|>commentary<|message|>",
+        ),
+    ),
+    "mistral": _mistral("name"),
+    "mistral_call_id": _mistral("id"),
+    "mistral_array": _mistral("array"),
+    "llama3": ReplyFormat((_LLAMA, _HERMES, Mistral("array")), ends=("<|eom_id|>", "<|eot_id|>")),
+    "deepseek": _deepseek("", "<｜tool▁sep｜>", ""),
+    "deepseek_r1": _deepseek("function<｜tool▁sep｜>", "\n```json\n", "\n```"),
+    "kimi": ReplyFormat((_KIMI,)),
+    "phi4_mini": ReplyFormat((Objects(("<|tool_call|>",), "<|/tool_call|>", listed=True), _HERMES), ends=("<|end|>",)),
+    "lfm": ReplyFormat((Python(),)),
+}
+# A call's strings may quote any family's markers.
+EVERY_MARKER = "\0".join(format.markers(with_calls=True) for format in FORMATS.values())
+# The first format whose signs are all in the template.
+_SIGNS = [
+    ("gpt_oss", "<|channel|>", "<|message|>"),
+    ("gemma4", "<|tool_call>"),
+    ("glm", "<arg_key>"),
+    ("qwen_xml", "<function=", "<parameter="),
+    ("kimi", "<|tool_calls_section_begin|>"),
+    ("deepseek_r1", "<｜tool▁calls▁begin｜>", "```json"),
+    ("deepseek", "<｜tool▁calls▁begin｜>"),
+    ("mistral_call_id", "[TOOL_CALLS]", "[CALL_ID]"),
+    ("mistral", "[TOOL_CALLS]", "[ARGS]"),
+    ("mistral_array", "[TOOL_CALLS]"),
+    ("mistral", "[THINK]"),
+    ("hermes", "<tool_call>"),
+    ("lfm", "<|tool_call_start|>"),
+    ("lfm", "<|im_start|>", "List of tools: "),
+    ("phi4_mini", "<|/tool|>"),
+    ("llama3", "<|start_header_id|>", "ipython"),
+]
+
+
+def format_of(template: str) -> str:
+    """A template that knows nothing of calls gets Hermes' format, which the tools' guide then shows."""
+    return next((name for name, *signs in _SIGNS if all(sign in template for sign in signs)), "hermes")

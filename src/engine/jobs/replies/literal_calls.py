@@ -1,0 +1,229 @@
+"""Calls whose arguments are literals of another notation than JSON: Gemma 4's own, and LFM's Python."""
+
+import ast
+import json
+import re
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ..lark import COMMA, Lark, Member, either, quote
+from .calls import CallSyntax, Schema, Sink, fields_of, inside_json_string, to_json
+from .reader import Emit, Malformed, Reader, Reading
+from .tagged_calls import alternatives, bare_string_regex
+
+_MOST_NESTED = 64
+_ATOM_END = re.compile(r"[\s,\]})]")
+_KEY_END = re.compile(r"[:=,{}\[\]()<]")
+_WORDS = {"True": "true", "False": "false", "None": "null"}
+_SCALARS = {"boolean": '"true" | "false" | "True" | "False"', "null": '"null" | "None"'}
+_ANY = [{"type": kind} for kind in ("string", "number", "boolean", "null", "array", "object")]
+_GEMMA_QUOTE = '<|"|>'
+
+
+class _Literals(CallSyntax):
+    """Both have JSON's brackets and numbers. They differ in their strings and keys."""
+
+    quotes: tuple[str, ...]
+
+    @abstractmethod
+    def _read_string(self, reader: Reader, opening: str, emit: Emit) -> Reading[None]:
+        """Emits the rest of a string's characters."""
+
+    @abstractmethod
+    def _string(self, lark: Lark, schema: Schema) -> str: ...
+
+    @abstractmethod
+    def _key(self, lark: Lark, name: str | None) -> str:
+        """Of an object within the arguments, with its colon. None is any key."""
+
+    def _read_members(self, reader: Reader, emit: Emit, assign: str, closing: str, depth: int = 0) -> Reading[None]:
+        emit("{")
+        separator = ""
+        while (yield from _has_more(reader, closing, bool(separator))):
+            pieces: list[str] = []
+            if opening := (yield from reader.accept(*self.quotes)):
+                yield from self._read_string(reader, opening, pieces.append)
+            else:
+                pieces.append((yield from reader.up_to(_KEY_END)).strip())
+            yield from reader.expect(assign)
+            emit(f"{separator}{to_json(''.join(pieces))}: ")
+            yield from self._read_value(reader, emit, depth + 1)
+            separator = ", "
+        emit("}")
+
+    def _read_value(self, reader: Reader, emit: Emit, depth: int) -> Reading[None]:
+        if depth > _MOST_NESTED:
+            raise Malformed
+        yield from reader.space()
+        opening = yield from reader.accept("{", "[", "(", *self.quotes)
+        if opening == "{":
+            yield from self._read_members(reader, emit, ":", "}", depth)
+        elif opening in ("[", "("):
+            emit("[")
+            separator = ""
+            while (yield from _has_more(reader, "]" if opening == "[" else ")", bool(separator))):
+                emit(separator)
+                yield from self._read_value(reader, emit, depth + 1)
+                separator = ", "
+            emit("]")
+        elif opening:
+            emit('"')
+            yield from self._read_string(reader, opening, lambda text: emit(inside_json_string(text)))
+            emit('"')
+        elif atom := (yield from reader.up_to(_ATOM_END)):
+            emit(_WORDS.get(atom, atom))
+        else:
+            raise Malformed
+
+    def _value(self, lark: Lark, schema: Any, root: Schema) -> str:
+        name, new = lark.name_for((type(self), id(root), json.dumps(schema)))
+        if new:
+            options = [
+                each for option in alternatives(schema, root) for each in ([option] if option.get("type") else _ANY)
+            ]
+            lark.define(name, " | ".join(self._typed_value(lark, option, root) for option in options))
+        return name
+
+    def _typed_value(self, lark: Lark, schema: Schema, root: Schema) -> str:
+        match schema["type"]:
+            case "string":
+                return self._string(lark, schema)
+            case "array":
+                return f'"[" {self._items(lark, schema, root)} "]"'
+            case "object":
+                return f'"{{" {self._members(lark, schema, root, self._key)} "}}"'
+            case "boolean" if "const" in schema:
+                return lark.plain([str(schema["const"]), to_json(schema["const"])])
+        return _SCALARS.get(schema["type"]) or lark.json(schema, root)
+
+    def _items(self, lark: Lark, schema: Schema, root: Schema) -> str:
+        if "prefixItems" in schema:
+            return f" {COMMA} ".join(self._value(lark, item, root) for item in schema["prefixItems"])
+        item = self._value(lark, schema.get("items"), root)
+        least, most = int(schema.get("minItems", 0)), schema.get("maxItems")
+        if most is not None and most <= 1:
+            return f"{item}{{{least},1}}" if most else ""
+        items = f"{item} ({COMMA} {item}){{{max(least - 1, 0)},{'' if most is None else int(most) - 1}}}"
+        return items if least else f"({items})?"
+
+    def _members(self, lark: Lark, schema: Schema, root: Schema, key: Callable[[Lark, str | None], str]) -> str:
+        fields = fields_of(schema)
+        if fields is None:
+            member = lark.rule(f"{key(lark, None)} {self._value(lark, schema.get('additionalProperties'), root)}")
+            return f"({member} ({COMMA} {member})*)?"
+        members = [
+            Member(f"{key(lark, name)} {self._value(lark, each, root)}", needed) for name, each, needed in fields
+        ]
+        return lark.members(members, COMMA)
+
+
+def _has_more(reader: Reader, closing: str, after_one: bool) -> Reading[bool]:
+    if after_one and (yield from reader.expect(",", closing)) == closing:
+        return False
+    yield from reader.space()
+    return not (yield from reader.accept(closing))
+
+
+class Gemma(_Literals):
+    """<|tool_call>call:name{key:<|"|>text<|"|>,other:3}<tool_call|>"""
+
+    openings = ("<|tool_call>",)
+    markers = (_GEMMA_QUOTE, "<tool_call|>")
+    quotes = (_GEMMA_QUOTE,)
+
+    def read(self, reader: Reader, sink: Sink, opening: str) -> Reading[None]:
+        yield from reader.expect("call:")
+        sink.begin_call((yield from reader.word("{")).strip())
+        yield from self._read_members(reader, sink.add_arguments, ":", "}")
+        sink.end_call()
+        yield from reader.space()
+        yield from reader.accept("<tool_call|>")
+
+    def _read_string(self, reader: Reader, opening: str, emit: Emit) -> Reading[None]:
+        """Nothing is escaped, so a quote ends the string only before what can follow one."""
+        while True:
+            yield from reader.through((opening,), emit)
+            space = yield from reader.space()
+            if (yield from reader.peek(",", ":", "}", "]")):
+                return
+            emit(opening + space)
+
+    def grammar(self, lark: Lark, tools: Mapping[str, Schema], several: bool) -> str:
+        calls = (
+            f"{quote(f'call:{name}{{')} {self._members(lark, each, each, self._key)}" for name, each in tools.items()
+        )
+        return f'{either(calls)} "}}" {lark.text("<tool_call|>")}'
+
+    def _string(self, lark: Lark, schema: Schema) -> str:
+        mark = lark.text(_GEMMA_QUOTE)
+        if "const" in schema:
+            return f"{mark} {quote(schema['const'])} {mark}"
+        if regex := bare_string_regex(schema):
+            return f"{mark} {lark.terminal(regex)} {mark}"
+        return f"{mark} {lark.any_text_then(_GEMMA_QUOTE)}"
+
+    def _key(self, lark: Lark, name: str | None) -> str:
+        return r"/[^:=,{}\[\]()<\s][^:=,{}\[\]()<\n]{0,255}:/" if name is None else quote(f"{name}:")
+
+
+class Python(_Literals):
+    """<|tool_call_start|>[name(key="text", other=3), ...]<|tool_call_end|>"""
+
+    openings = ("<|tool_call_start|>",)
+    markers = ("<|tool_call_end|>",)
+    quotes = ('"', "'")
+
+    def read(self, reader: Reader, sink: Sink, opening: str) -> Reading[None]:
+        yield from reader.expect("[")
+        more = True
+        while more:
+            sink.begin_call((yield from reader.word("(")).strip())
+            yield from self._read_members(reader, sink.add_arguments, "=", ")")
+            sink.end_call()
+            more = yield from _has_more(reader, "]", after_one=True)
+        yield from reader.space()
+        yield from reader.accept("<|tool_call_end|>")
+
+    def _read_string(self, reader: Reader, opening: str, emit: Emit) -> Reading[None]:
+        while (yield from reader.through((opening, "\\"), emit)) != opening:
+            code = yield from reader.characters(1)
+            code += yield from reader.characters({"x": 2, "u": 4, "U": 8}.get(code, 0))
+            emit(_unescape(code))
+
+    def grammar(self, lark: Lark, tools: Mapping[str, Schema], several: bool) -> str:
+        def keyword(lark: Lark, name: str | None) -> str:
+            return "/[a-zA-Z_][a-zA-Z0-9_]{0,255}=/" if name is None else quote(f"{name}=")
+
+        call = lark.rule(
+            either(f"{quote(f'{name}(')} {self._members(lark, each, each, keyword)}" for name, each in tools.items())
+        )
+        more = f'({COMMA} {call} ")")*' if several else ""
+        return f'"[" {call} ")" {more} "]" {lark.text("<|tool_call_end|>")}'
+
+    def _string(self, lark: Lark, schema: Schema) -> str:
+        if "const" in schema:
+            return lark.plain([to_json(schema["const"]), repr(schema["const"])])
+        limited = schema.keys() & {"minLength", "maxLength", "pattern", "format"}
+        return lark.json(schema) if limited else rf"""{lark.json(schema)} | /'([^'\\\n]|\\['"\\nrt])*'/"""
+
+    def _key(self, lark: Lark, name: str | None) -> str:
+        return f"({self._string(lark, {'type': 'string'} if name is None else {'const': name})}) /: ?/"
+
+    def write(self, name: str, arguments: Any) -> str:
+        pairs = arguments.items() if isinstance(arguments, Mapping) else ()
+        spelled = ", ".join(
+            f"{key}={to_json(value) if isinstance(value, str) else repr(value)}" for key, value in pairs
+        )
+        return f"<|tool_call_start|>[{name}({spelled})]<|tool_call_end|>"
+
+
+def _unescape(code: str) -> str:
+    if code in ("'", '"', "/", "\\"):
+        return code
+    if not re.fullmatch("[abfnrtv]|[xuU][0-9a-fA-F]+", code):
+        return f"\\{code}"
+    try:
+        return str(ast.literal_eval(f"'\\{code}'"))
+    except SyntaxError:
+        raise Malformed from None

@@ -1,0 +1,171 @@
+"""Splits a reply into reasoning, content and calls as it streams. What looks like a call and is none stays content."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ....results import Token, ToolCall, ToolCallDelta
+from .calls import CallSyntax, Schema
+from .formats import Reasoning, ReplyFormat
+from .json_calls import BARE
+from .reader import Malformed, Reader, Reading
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What one request's reply may hold."""
+
+    tools: Mapping[str, Schema] = field(default_factory=dict)
+    one_call: bool = False
+    reasoning: Reasoning | None = None  # that the prompt has opened
+    may_reason: bool = True
+    shaped: bool = False  # a grammar writes the content, so nothing in it is a marker
+    identity: bytes = b""  # makes the calls' ids differ from those of other turns
+
+
+class ReplyParser:
+    def __init__(self, format: ReplyFormat, expected: Expected) -> None:
+        self.tools = expected.tools
+        self.reasoning = expected.reasoning  # that it is in now
+        self.in_call = False
+        self.calls = 0
+        self.done = False  # it has the one call that it may make
+        # The text that followed, in the same piece, the end of the reasoning or the family's own opening of calls.
+        self.after_reasoning: str | None = None
+        self.after_opening: str | None = None
+        self._format = format
+        self._expected = expected
+        self._reader = Reader()
+        self._token = Token(id=0)
+        self._space = ""  # held back, since it may only separate two parts
+        self._reasoned = False
+        self._announced = 0  # calls begun, whether or not they came to an end
+        self._call = ToolCall(id="", name="", arguments={})
+        self._fragments: list[str] = []
+        syntaxes = format.calls[:1] if expected.shaped else format.calls
+        self._syntaxes = {opening: each for each in reversed(syntaxes) for opening in each.openings if self.tools}
+        within = (opening for opening, each in self._syntaxes.items() if not each.only_at_start and opening != BARE)
+        self._within_content = () if expected.shaped else (*within, *format.framing)
+        self._reading = self._read()
+
+    def feed(self, text: str, token: Token, last: bool = False) -> None:
+        """Adds to the token what this text decides."""
+        self._token = token
+        self.after_reasoning = self.after_opening = None
+        self._reader.push(text)
+        self._reader.ended = last
+        next(self._reading, None)
+
+    def resume(self, begun: str) -> list[ToolCallDelta]:
+        """Takes in the start of a reply that the prompt holds. Returns those deltas of a call that is still open."""
+        self.feed(begun, token := Token(id=0))
+        self._space = ""
+        return [delta for delta in token.tool_call_deltas if self.in_call and delta.index == self._announced - 1]
+
+    def _read(self) -> Reading[None]:
+        reader, format = self._reader, self._format
+        reasonings = {each.opening: each for each in format.reasonings if self._expected.may_reason}
+        later_reasonings = reasonings if format.next_message else {}
+        separated = False  # whitespace here only separates two parts
+        while True:
+            if self.reasoning:
+                yield from self._read_reasoning(self.reasoning)
+                reasonings = later_reasonings
+                separated = True
+            space = self._space + (yield from reader.space())
+            self._space = ""
+            reader.log.clear()
+            opening = yield from reader.accept(*reasonings, *format.framing, *self._syntaxes)
+            self.reasoning = reasonings.get(opening or "")
+            reasonings = later_reasonings
+            if self.reasoning:
+                continue
+            if opening in format.framing or (
+                opening and (yield from self._read_calls(self._syntaxes[opening], opening))
+            ):
+                separated = True
+            else:
+                self._add_content(("" if separated else space) + "".join(reader.log))
+                separated = False
+                if not (yield from reader.until(self._within_content, self._add_content)):
+                    self._token.text += self._space
+                    return
+
+    def _read_reasoning(self, reasoning: Reasoning) -> Reading[None]:
+        self._space = "\n\n" if self._reasoned else ""
+        yield from self._reader.until((reasoning.closing,), self._add_reasoning)
+        self._space = ""
+        if (yield from self._reader.accept(reasoning.closing)):
+            self.after_reasoning = self._reader.unread
+        self.reasoning = None
+
+    def _add_reasoning(self, text: str) -> None:
+        if words := self._release(text):
+            self._token.reasoning += words if self._reasoned else words.lstrip()
+            self._reasoned = True
+
+    def _add_content(self, text: str) -> None:
+        self._token.text += self._release(text) if self.tools and not self._expected.shaped else text
+
+    def _release(self, text: str) -> str:
+        """All but the whitespace at the end."""
+        self._reader.log.clear()
+        words = text.rstrip()
+        if not words:
+            self._space += text
+            return ""
+        released = self._space + words
+        self._space = text[len(words) :]
+        return released
+
+    def _read_calls(self, syntax: CallSyntax, opening: str) -> Reading[bool]:
+        """Returns whether all was read. If not, the reader's log has what is left over."""
+        is_usual = opening == syntax.openings[0] != BARE or syntax.only_at_start
+        if syntax is self._format.calls[0] and is_usual:
+            self.after_opening = self._reader.unread
+        self.in_call = True
+        whole = False
+        with contextlib.suppress(Malformed):
+            yield from syntax.read(self._reader, self, opening)
+            whole = True
+        self.in_call = False
+        self.done = self._expected.one_call and self.calls > 0
+        return whole
+
+    @property
+    def _wants_call(self) -> bool:
+        return not (self._expected.one_call and self.calls)
+
+    def begin_call(self, name: str) -> None:
+        if not name:
+            raise Malformed
+        # Mistral's templates accept only nine letters and digits.
+        identity = hashlib.sha256(self._expected.identity + b"%d" % self._announced).hexdigest()[:9]
+        self._call = ToolCall(id=identity, name=name, arguments={})
+        self._fragments = []
+        if self._wants_call:
+            self._token.tool_call_deltas.append(ToolCallDelta(index=self._announced, id=identity, name=name))
+            self._announced += 1
+
+    def add_arguments(self, fragment: str) -> None:
+        self._fragments.append(fragment)
+        if fragment and self._wants_call:
+            deltas = self._token.tool_call_deltas
+            if not deltas or deltas[-1].index != self._announced - 1:
+                deltas.append(ToolCallDelta(index=self._announced - 1))
+            deltas[-1].arguments += fragment
+
+    def end_call(self) -> None:
+        try:
+            arguments = json.loads("".join(self._fragments), strict=False)
+        except (ValueError, RecursionError):
+            raise Malformed from None
+        if not isinstance(arguments, dict):
+            raise Malformed
+        self._reader.log.clear()
+        if self._wants_call:
+            self._call.arguments = arguments
+            self._token.tool_calls.append(self._call)
+            self.calls += 1

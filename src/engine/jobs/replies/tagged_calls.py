@@ -1,0 +1,181 @@
+"""Calls with a tag for each argument: the XML of Qwen3-Coder, Qwen3.5 and Nemotron, and GLM's.
+
+A string is written bare, so only the tool's schema can tell "3" from 3.
+"""
+
+import ast
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from llguidance import regex_to_lark
+
+from ..grammar_limits import check_regexes, resolve
+from ..lark import Lark, Member, either, quote
+from .calls import CallSyntax, Schema, Sink, fields_of, inside_json_string, to_json
+from .reader import Emit, Malformed, Reader, Reading
+
+_JSON_TYPES = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
+_AS_PYTHON_WRITES = {"boolean": '"True" | "False"', "null": '"None"'}
+_TAG_OR_LINE = re.compile(r"[<\n]")
+
+
+def alternatives(schema: Any, root: Schema, depth: int = 8) -> list[Schema]:
+    """A schema as a union of those with one type each. One that says nothing of its type has none."""
+    if not isinstance(schema, Mapping) or not depth:
+        return [{}]
+    if "$ref" in schema:
+        return alternatives(resolve(root, schema["$ref"]), root, depth - 1)
+    if isinstance(options := schema.get("anyOf") or schema.get("oneOf"), list):
+        return [each for option in options for each in alternatives(option, root, depth - 1)][:256]
+    if isinstance(values := [schema["const"]] if "const" in schema else schema.get("enum"), list):
+        return [{"type": _JSON_TYPES.get(type(value)), "const": value} for value in values]
+    kinds = schema.get("type")
+    return [{**schema, "type": kind} for kind in kinds] if isinstance(kinds, list) else [schema]
+
+
+def _typed(text: str, options: list[Schema]) -> Any:
+    if any(option.get("const") == text for option in options):
+        return text
+    kinds = {str(option.get("type")) for option in options}
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            value = parse(text.strip())
+            json.dumps(value, allow_nan=False)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+        kind = _JSON_TYPES.get(type(value))
+        fits = kind in kinds or (kind == "integer" and "number" in kinds)
+        if kind != "string" and (fits or "string" not in kinds):
+            return value
+    return text
+
+
+@dataclass(frozen=True)
+class Tags(CallSyntax):
+    """opening name_start NAME name_end (key_start KEY key_end VALUE value_end)* closing"""
+
+    openings: tuple[str, ...]
+    name_start: str
+    name_end: str
+    key_start: str
+    key_end: str
+    value_end: str
+    closing: str
+
+    @property
+    def markers(self) -> tuple[str, ...]:  # type: ignore[override]
+        return tuple(re.findall(r"<[\w/]+>", self.key_start + self.key_end + self.value_end + self.closing))
+
+    def read(self, reader: Reader, sink: Sink, opening: str) -> Reading[None]:
+        if self.name_start:
+            yield from reader.expect(self.name_start.strip())
+            name = yield from reader.word(self.name_end.strip())
+        else:
+            yield from reader.space()
+            name = yield from reader.up_to(_TAG_OR_LINE)
+        if not re.fullmatch(r'[^\s{"]+', name := name.strip()) and name not in sink.tools:
+            raise Malformed
+        first_closing, *other_closings = self.closing.split()
+        tag = yield from reader.expect(self.key_start, first_closing)
+        sink.begin_call(name)
+        sink.add_arguments("{")
+        while tag == self.key_start:
+            tag = yield from self._read_argument(reader, sink, sink.tools.get(name, {}))
+            if tag == self.key_start:
+                sink.add_arguments(", ")
+        sink.add_arguments("}")
+        sink.end_call()
+        for closing in other_closings:
+            yield from reader.space()
+            yield from reader.accept(closing)
+
+    def _read_argument(self, reader: Reader, sink: Sink, parameters: Schema) -> Reading[str]:
+        first, *others = re.findall(r"[^>]*>", self.key_end)
+        key = (yield from reader.word(first)).strip()
+        for tag in others:
+            yield from reader.expect(tag)
+        if self.key_end.endswith("\n"):
+            yield from reader.accept("\n")
+        sink.add_arguments(f"{to_json(key)}: ")
+        properties = parameters.get("properties")
+        options = alternatives(properties.get(key) if isinstance(properties, Mapping) else None, parameters)
+        if all(option.get("type") == "string" for option in options):
+            sink.add_arguments('"')
+            tag = yield from self._read_value(reader, lambda text: sink.add_arguments(inside_json_string(text)))
+            sink.add_arguments('"')
+        else:
+            pieces: list[str] = []
+            tag = yield from self._read_value(reader, pieces.append)
+            sink.add_arguments(to_json(_typed("".join(pieces), options)))
+        return tag
+
+    def _read_value(self, reader: Reader, emit: Emit) -> Reading[str]:
+        """A value may spell its own end tag, so that counts only before a tag that can follow it."""
+        while True:
+            end = yield from reader.through((self.value_end.rstrip(), self.value_end.strip()), emit)
+            space = yield from reader.space()
+            if tag := (yield from reader.accept(self.key_start, self.closing.split()[0])):
+                return tag
+            emit(end + space)
+
+    def grammar(self, lark: Lark, tools: Mapping[str, Schema], several: bool) -> str:
+        calls = (
+            f"{lark.text(self.name_start)} {quote(name + self.name_end)} {self._arguments(lark, parameters)}"
+            for name, parameters in tools.items()
+        )
+        return f"{either(calls)} {self._gap} {lark.text(self.closing)}"
+
+    @property
+    def _gap(self) -> str:
+        """GLM-4.5 puts a line break between tags, and later ones don't."""
+        return "" if self.name_start else '"\\n"?'
+
+    def _arguments(self, lark: Lark, parameters: Schema) -> str:
+        start = f"{self._gap} {lark.text(self.key_start)}"
+        middle = f" {self._gap} ".join(map(lark.text, re.findall(r"[^>]*>\n?", self.key_end)))
+        fields = fields_of(parameters)
+        if fields is None:
+            return f"({start} /[^<>\\n]{{1,256}}/ {middle} {lark.any_text_then(self.value_end)})*"
+        members = [
+            Member(f"{start} {quote(name)} {middle} {self._value(lark, schema, parameters)}", required)
+            for name, schema, required in fields
+        ]
+        return lark.members(members, separator="")
+
+    def _value(self, lark: Lark, schema: Any, root: Schema) -> str:
+        options = alternatives(schema, root)
+        strings = [option for option in options if option.get("type") in ("string", None)]
+        if any("const" not in option and not bare_string_regex(option) for option in strings):
+            return lark.any_text_then(self.value_end)
+        values = [lark.terminal(bare_string_regex(option)) for option in strings if "const" not in option]
+        if constants := [option["const"] for option in strings if "const" in option]:
+            values.append(lark.plain(constants))
+        for option in (option for option in options if option not in strings):
+            values.append(lark.json(option, root))
+            if option["type"] in _AS_PYTHON_WRITES and ("const" not in option or option["const"] is None):
+                values.append(_AS_PYTHON_WRITES[option["type"]])
+        return f"{either(values)} {lark.text(self.value_end)}"
+
+
+def bare_string_regex(schema: Schema) -> str:
+    """For a bare string whose schema limits it. It stops at a line's end or a tag, where the value must end."""
+    pattern = schema.get("pattern")
+    shortest, longest = int(schema.get("minLength", 0)), schema.get("maxLength")
+    limits = [f"/[^<\\n]{{{shortest},{'' if longest is None else int(longest)}}}/"]
+    if isinstance(pattern, str) and pattern.startswith("^") and pattern.endswith("$"):
+        check_regexes(pattern)
+        limits.append(f"/{regex_to_lark(pattern[1:-1], 'd')}/")
+    elif longest is None:
+        return ""
+    return " & ".join(limits)

@@ -1,0 +1,94 @@
+"""Decides which tokens a request may write next, by the part of its reply that it is in.
+
+Reasoning is free, up to its budget. A shape holds all that follows it. Without one, a call is held to the tools'
+grammar once the model has opened it.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+
+from ...errors import RequestFailed
+from .grammar import Grammar, Matcher, allow, forbid
+from .replies.formats import Reasoning
+from .replies.parser import ReplyParser
+
+
+@dataclass
+class Rules:
+    mask_size: int
+    end_tokens: frozenset[int]
+    shape: Grammar | None = None
+    stop_tokens: frozenset[int] = frozenset()  # the end tokens that the caller named
+    reasoning_mark: str = ""  # what `shape` takes in place of the whole reasoning
+    calls: Grammar | None = None
+    reasoning_tokens: int | None = None
+    closings: dict[Reasoning, list[int]] | None = None
+
+
+class Steering:
+    def __init__(self, rules: Rules, reply: ReplyParser | None, matcher: Matcher | None) -> None:
+        self._rules = rules
+        self._reply = reply
+        self._matcher = matcher
+        self._forced: deque[int] = deque()
+        self._reasoned = 0  # tokens
+        self._follow_reply()
+
+    @property
+    def may_end(self) -> bool:
+        """Whether the shape is complete."""
+        return bool(self._matcher and self._matcher.may_end)
+
+    @property
+    def mask_may_change(self) -> bool:
+        """With every token. Otherwise it stays as it is until this turns true."""
+        return bool(self._forced or self._matcher)
+
+    def mask(self) -> bytearray | None:
+        if self._matcher:
+            return self._matcher.mask(self._rules.end_tokens, bool(self._reply and self._reply.in_call))
+        if self._forced:
+            allowed = bytearray(self._rules.mask_size)
+            allow(allowed, self._forced[0])
+            return allowed
+        if not self._rules.shape:
+            return None
+        allowed = bytearray(b"\xff") * self._rules.mask_size
+        for token in self._rules.end_tokens - self._rules.stop_tokens:  # the shape is still to come
+            forbid(allowed, token)
+        return allowed
+
+    def advance(self, token: int, was_reasoning: bool) -> bool:
+        """Takes in a token that the reply's parser has seen. Returns whether the shape allows no more."""
+        if self._forced:
+            self._forced.popleft()
+        elif self._matcher:
+            self._matcher.advance(token)
+        elif was_reasoning:
+            self._reasoned += 1
+        self._follow_reply()
+        if not (self._matcher and self._matcher.ended):
+            return False
+        if not self._rules.shape:
+            self._matcher = None
+        return self._rules.shape is not None
+
+    def _follow_reply(self) -> None:
+        rules, reply = self._rules, self._reply
+        if not reply:
+            return
+        if reply.reasoning:
+            self._matcher = None
+            spent = rules.reasoning_tokens is not None and self._reasoned >= rules.reasoning_tokens
+            if spent and rules.closings and not self._forced:
+                self._forced.extend(rules.closings[reply.reasoning])
+            return
+        self._forced.clear()
+        if rules.shape and reply.after_reasoning is not None and not self._matcher:
+            # The token that closed the reasoning had no mask, and may have gone on past it.
+            self._matcher = rules.shape.after(rules.reasoning_mark + reply.after_reasoning)
+            self._matcher = self._matcher or rules.shape.after(rules.reasoning_mark)
+            if not self._matcher:
+                raise RequestFailed("The grammar could not go on after the reasoning.")
+        elif rules.calls and reply.after_opening is not None:
+            self._matcher = rules.calls.after(reply.after_opening)

@@ -1,0 +1,197 @@
+"""Writes a chat as the model's template means it, and supplies what the template would leave out."""
+
+from collections.abc import Mapping
+from datetime import datetime
+from functools import cache
+from typing import Any, NamedTuple
+
+from ...errors import InvalidRequest
+from ...models.tokenizers.chat import ChatTemplate
+from ...models.tokenizers.tokenizer import Tokenizer
+from ...params import SamplingParams
+from ..jobs.replies.calls import to_json
+from ..jobs.replies.formats import FORMATS, Reasoning, format_of
+from .intake import check_length, map_strings
+from .messages import normalize
+
+Message = dict[str, Any]
+_GUIDE = "You can call these functions:\n{tools}\n\nTo call one, write:\n{example}"
+_SIGN = "zprobez"
+
+
+class Abilities(NamedTuple):
+    """What a template writes, found by rendering it."""
+
+    tools: bool
+    tools_in_system_message: bool
+    calls: bool
+    results: bool
+    reasoning_field: str | None  # "content" for a part of the content
+
+
+class Chat(NamedTuple):
+    """Its strings are shielded."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]]
+    variables: dict[str, Any]
+
+
+class Written(NamedTuple):
+    text: str
+    reasoning: Reasoning | None  # that the text leaves open
+    may_reason: bool
+    begun: str  # the reply's content so far, or its reasoning if that is open
+
+
+class ChatWriter:
+    def __init__(self, tokenizer: Tokenizer, reply_format: str | None) -> None:
+        self._tokenizer = tokenizer
+        self._template = ChatTemplate(tokenizer)
+        sources = self._template.source(False) + self._template.source(True)
+        self.format = FORMATS[reply_format or format_of(sources)]
+        self._reasoning_markers = {marker for reasoning in self.format.reasonings for marker in reasoning}
+        opening = self.format.reasonings[0].opening
+        self.knows_reasoning = opening in sources or bool(tokenizer.added_in(opening))
+        self._abilities = cache(self._probe)
+
+    def take(self, prompt: list[Any], tools: list[dict[str, Any]], params: SamplingParams) -> Chat:
+        """An assistant's own markers stay control tokens, so that its template can find its old reasoning."""
+        shield = self._tokenizer.shield
+        plain = normalize(prompt, self._template.source(bool(tools)))
+        messages = map_strings(plain, shield)
+        for message, original in zip(messages, plain):
+            if message["role"] == "assistant":
+                is_begun = params.continue_final_message and message is messages[-1]
+                own = self._tokenizer.added_in(self.format.markers(True)) if is_begun else self._reasoning_markers
+                message["content"] = shield(original["content"], keep=own)
+        variables = map_strings(params.template_kwargs or {}, shield, keep_objects=True)
+        return Chat(messages, map_strings(tools, shield), variables)
+
+    def write(self, chat: Chat, continues: bool, now: datetime) -> Written:
+        abilities = self._abilities(bool(chat.tools))
+        last = chat.messages[-1]
+        thought = self._unfinished_reasoning(last) if continues and len(chat.messages) > 1 else None
+        messages = self._supply(chat.messages if thought is None else chat.messages[:-1], chat.tools, abilities)
+        continues &= thought is None
+        finished = len(messages) - 1 if continues else len(messages)
+        messages[:finished] = [_place_reasoning(message, abilities.reasoning_field) for message in messages[:finished]]
+        text = self._template.render(
+            messages, chat.tools if abilities.tools and chat.tools else None, continues, now, chat.variables
+        )
+        check_length(len(text))
+        if continues:
+            begun = last["content"] if text.endswith(last["content"]) else last["content"].rstrip()
+            for reasoning in self.format.reasonings:
+                begun = begun.split(reasoning.closing)[-1].lstrip() if reasoning.closing in begun else begun
+            return Written(text, None, not begun, self._tokenizer.unshield(begun))
+        ending = text[-64:].rstrip()
+        opened = next((each for each in self.format.reasonings if ending.endswith(each.opening)), None)
+        if thought is not None:
+            own = opened or self.format.reasonings[0]
+            return Written(
+                text + (thought.lstrip() if opened else own.opening + thought),
+                own,
+                True,
+                self._tokenizer.unshield(thought),
+            )
+        return Written(text, opened, not ending.endswith(tuple(each.closing for each in self.format.reasonings)), "")
+
+    def _unfinished_reasoning(self, message: Message) -> str | None:
+        """The reasoning of a reply that stopped within it. Templates can only write it closed."""
+        content: str = message["content"].lstrip()
+        if message["role"] != "assistant" or message.get("tool_calls"):
+            return None
+        for opening, closing in self.format.reasonings:
+            if content.startswith(opening) and closing not in content:
+                return content.removeprefix(opening)
+        return None if content else message.get("reasoning_content")
+
+    def _supply(self, messages: list[Message], tools: list[dict[str, Any]], abilities: Abilities) -> list[Message]:
+        """Writes as text the tools, calls and results that the template has no place for."""
+        syntax = self.format.calls[0]
+        result: list[Message] = []
+        for message, previous in zip(messages, [{}, *messages]):
+            message = dict(message)
+            if message["role"] == "tool" and not abilities.results:
+                content = f"<tool_response>\n{message['content']}\n</tool_response>"
+                if previous.get("role") == "tool":
+                    content = f"{result.pop()['content']}\n{content}"
+                message = {"role": "user", "content": content}
+            if not abilities.calls:
+                calls = [syntax.write(**call["function"]) for call in message.pop("tool_calls", [])]
+                message["content"] = "\n".join(filter(None, [message["content"], *calls]))
+            result.append(message)
+        if tools and not abilities.tools:
+            self._add_tools(result, [tool["function"] for tool in tools], abilities)
+        return result
+
+    def _add_tools(self, messages: list[Message], functions: list[Any], abilities: Abilities) -> None:
+        first = messages[0]
+        if abilities.tools_in_system_message:
+            if first["role"] != "system":
+                messages.insert(0, {"role": "system", "content": ""})
+            messages[0]["tools"] = to_json(functions)
+            return
+        example = self.format.calls[0].write("the function's name", {_SIGN: 0})
+        example = example.replace(to_json({_SIGN: 0}), "{its arguments}").replace(f"{_SIGN}=0", "its arguments")
+        guide = _GUIDE.format(tools="\n".join(map(to_json, functions)), example=example)
+        # Not as a system message of its own: some templates refuse those.
+        parts = (first["content"], guide) if first["role"] == "system" else (guide, first["content"])
+        first["content"] = "\n\n".join(parts)
+
+    def _probe(self, with_tools: bool) -> Abilities:
+        def function(name: str) -> dict[str, Any]:
+            parameters = {
+                "type": "object",
+                "properties": {"a": {"type": "string", "description": "A."}},
+                "required": ["a"],
+            }
+            return {"type": "function", "function": {"name": name, "description": "F.", "parameters": parameters}}
+
+        def shows(*messages: Mapping[str, Any], tool: str = "f") -> bool:
+            tools = [function(tool)] if with_tools else None
+            try:
+                return _SIGN in self._template.render(map_strings(messages, str), tools, False, datetime.now(), {})
+            except InvalidRequest:
+                return False
+
+        def call(argument: str) -> Message:
+            made = {"id": "abcdefghi", "type": "function", "function": {"name": "f", "arguments": {"a": argument}}}
+            return {"role": "assistant", "content": "", "tool_calls": [made]}
+
+        def answer(content: str) -> Message:
+            return {"role": "tool", "tool_call_id": "abcdefghi", "name": "f", "content": content}
+
+        ask = {"role": "user", "content": "Q"}
+        source = self._template.source(with_tools)
+        calls = shows(ask, call(_SIGN), answer("R"))
+        # A template that prints any role's name has not been taught what a tool is.
+        knows_tools = calls or any(word in source for word in ("tools", "'tool'", '"tool"'))
+        fields = ["reasoning_content", "reasoning", "thinking"]
+        if "'thinking'" in source or '"thinking"' in source:  # any other would print a list of parts as it is
+            fields.append("content")
+        reasoned = call("x") | {"reasoning_content": _SIGN}
+        return Abilities(
+            tools=shows(ask, tool=_SIGN),
+            tools_in_system_message=shows({"role": "system", "content": "S", "tools": _SIGN}, ask),
+            calls=calls,
+            results=knows_tools
+            and shows(ask, call("x") if calls else {"role": "assistant", "content": "A"}, answer(_SIGN)),
+            reasoning_field=next(
+                (name for name in fields if shows(ask, _place_reasoning(reasoned, name), answer("R"))), None
+            ),
+        )
+
+
+def _place_reasoning(message: Message, field: str | None) -> Message:
+    reasoning = message.get("reasoning_content")
+    if not reasoning or not field:
+        return message
+    if field == "content":
+        parts = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": message["content"]}]
+        return message | {"content": parts}
+    if field == "thinking" and message.get("tool_calls") and message["content"]:
+        # gpt-oss has one place for whatever precedes a call.
+        return message | {"thinking": f"{reasoning}\n\n{message['content']}", "content": ""}
+    return message | {field: reasoning}

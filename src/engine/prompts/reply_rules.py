@@ -1,0 +1,128 @@
+"""Sets up how one request's reply is read, and what it is held to."""
+
+import contextlib
+import hashlib
+from array import array
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ...errors import InvalidRequest
+from ...models.tokenizers.tokenizer import Tokenizer
+from ...params import SamplingParams
+from ..jobs.generation import Prepared
+from ..jobs.grammar import Grammar, Grammars
+from ..jobs.lark import Lark
+from ..jobs.replies.calls import Schema
+from ..jobs.replies.formats import EVERY_MARKER
+from ..jobs.replies.parser import Expected, ReplyParser
+from ..jobs.steering import Rules, Steering
+from .chats import ChatWriter, Written
+from .output_shapes import answer_grammar, calls_grammar, has_shape, parser_of, reply_grammar
+from .tools import Tool
+
+
+class ReplyRules:
+    def __init__(self, tokenizer: Tokenizer, chats: ChatWriter, vocabulary: int, end_tokens: frozenset[int]) -> None:
+        self._format = format = chats.format
+        self._knows_reasoning = chats.knows_reasoning
+        self._tokenizer = tokenizer
+        self._vocabulary = vocabulary
+        self._grammars = Grammars(tokenizer, vocabulary, end_tokens, EVERY_MARKER)
+        self._marker_tokens = {
+            with_calls: {
+                token: text
+                for text, token in tokenizer.added_in(EVERY_MARKER if with_calls else format.markers(False)).items()
+                if token in tokenizer.special
+            }
+            for with_calls in (False, True)
+        }
+        self._closings = {each: tokenizer.encode(each.closing) for each in format.reasonings}
+
+    def for_text(self, prepared: Prepared, params: SamplingParams) -> None:
+        if has_shape(params):
+            lark = Lark({})
+            shape = self._compile_shape(prepared, lark.finish(answer_grammar(lark, params)))
+            rules = Rules(self._grammars.mask_size, prepared.end_tokens, shape)
+            prepared.steering = Steering(rules, None, shape.after(""))
+            prepared.parse = parser_of(params, shape, "")
+
+    def for_chat(
+        self, prepared: Prepared, params: SamplingParams, written: Written, tools: list[Tool], must_call: bool
+    ) -> None:
+        """`params` are as they were given, but for the seed."""
+        format = self._format
+        shaped = must_call or has_shape(params)
+        parameters = {tool.name: tool.parameters for tool in tools}
+        several = not must_call if params.parallel_tool_calls is None else params.parallel_tool_calls
+        several &= not any(stop in format.calls[0].markers for stop in params.stop)  # a stop at the end of a call
+        may_reason = not shaped or self._may_reason_before_shape(params, written)
+        identity = hashlib.sha256(b"%d" % (params.seed or 0) + array("i", prepared.prompt).tobytes()).digest()
+        expected = Expected(parameters, not several, written.reasoning, may_reason, shaped, identity)
+        reply = prepared.reply = ReplyParser(format, expected)
+        prepared.marker_tokens = self._marker_tokens[bool(tools)]
+        prepared.begun_call = reply.resume(written.begun)
+
+        rules = Rules(self._grammars.mask_size, prepared.end_tokens, closings=self._closings)
+        rules.reasoning_tokens = params.max_reasoning_tokens
+        matcher = None
+        if shaped:
+            if rules.reasoning_tokens is None:
+                rules.reasoning_tokens = (prepared.limit - len(prepared.prompt)) // 2
+            shape = rules.shape = self._shape(prepared, params, parameters, must_call, several, may_reason)
+            rules.end_tokens = prepared.end_tokens
+            rules.stop_tokens = frozenset(params.stop_token_ids)
+            rules.reasoning_mark = format.reasonings[0].opening
+            header = format.content_header if params.continue_final_message and not written.reasoning else ""
+            # If what was begun is no start of the shape, it is a lead-in, and the shape is for what follows.
+            matcher = None if written.reasoning else shape.after(header + written.begun)
+            begun = written.begun if matcher else ""
+            matcher = matcher or shape.after(header)
+            if not must_call:
+                prepared.parse = _after(begun, parser_of(params, shape, format.content_header))
+        elif tools:
+            rules.calls = self._held_calls(parameters, several)
+        if shaped or rules.calls or rules.reasoning_tokens is not None:
+            prepared.steering = Steering(rules, reply, matcher)
+
+    def _may_reason_before_shape(self, params: SamplingParams, written: Written) -> bool:
+        """A program that asks for a short answer must get one, so with a max_tokens reasoning is never assumed."""
+        if written.reasoning:
+            return True
+        if params.max_reasoning_tokens is not None:
+            return written.may_reason and params.max_reasoning_tokens > 0
+        return written.may_reason and params.max_tokens is None and self._knows_reasoning
+
+    def _shape(
+        self,
+        prepared: Prepared,
+        params: SamplingParams,
+        tools: Mapping[str, Schema],
+        must_call: bool,
+        several: bool,
+        may_reason: bool,
+    ) -> Grammar:
+        lark, format = Lark(self._grammars.special), self._format
+        options = [calls_grammar(lark, format, tools, several)] if tools else []
+        if not must_call:
+            options.append(f"{lark.text(format.content_header)} {answer_grammar(lark, params)}")
+        return self._compile_shape(prepared, reply_grammar(lark, format, options, may_reason))
+
+    def _compile_shape(self, prepared: Prepared, lark: str) -> Grammar:
+        grammar = self._grammars.compile(lark)
+        prepared.continues_text = True
+        if (end := self._grammars.tokenizer.eos_token) < self._vocabulary:
+            prepared.end_tokens |= {end}  # a grammar may allow it, even under ignore_eos
+        return grammar
+
+    def _held_calls(self, tools: Mapping[str, Schema], several: bool) -> Grammar | None:
+        """The model need not call anything, so parameters that can't be enforced are no reason to refuse."""
+        anything: Schema = {"type": "object"}
+        for parameters in (tools, dict.fromkeys(tools, anything)):
+            lark = Lark(self._grammars.special)
+            with contextlib.suppress(InvalidRequest, TypeError, ValueError, RecursionError):
+                return self._grammars.compile(lark.finish(self._format.calls[0].grammar(lark, parameters, several)))
+        return None
+
+
+def _after(begun: str, parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    return lambda text: parse(begun + text)

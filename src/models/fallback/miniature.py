@@ -1,0 +1,125 @@
+"""Finds out whether a model can be batched on our cache, by trying a tiny random copy of it.
+
+The copy's windows, chunks and other lengths are scaled down, so that a few dozen tokens pass them all.
+"""
+
+import copy
+import re
+from array import array
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from transformers.initialization import no_init_weights
+
+from ...errors import describe
+from ...kernels.backend import Numerics
+from ...kernels.step import Limits, Span
+from .batched import KINDS, PagedModel, Unfit
+from .outline import Outline, differ
+
+_TOKENS, _LENGTH, _VOCABULARY = 48, 10, 64
+_MOST_PARAMETERS = 50_000_000
+_LENGTHS = re.compile("window(?!_(pattern|layers))|chunk_size$|floor_scale|original_max_position|index_topk")
+_SIZES = {
+    re.compile("intermediate_size|ffn_dim|ffn_hidden_size|n_inner|d_ff$|_rank$"): 32,
+    re.compile("^(num|n|moe_num)_(local_|routed_)?experts$"): 8,
+    re.compile("experts_per_tok|^moe_(top_?)?k$|^(n|topk)_group$"): 2,
+    re.compile("vocab_size"): _VOCABULARY,
+    re.compile("(pad|bos|eos)_token_id"): 0,
+}
+
+
+class Verdict(NamedTuple):
+    obstacle: str | None  # to batching it
+    slides: bool = True  # whether a `sliding_window` in its config means what it says
+
+
+def judge(outline: Outline) -> Verdict:
+    text, empty = outline.text, outline.empty
+    if odd := [kind for kind in getattr(text, "layer_types", None) or () if kind not in KINDS]:
+        return Verdict(f"its layer_types include {odd[0]}")
+    if re.search("longrope|dynamic", str(getattr(text, "rope_parameters", ""))):
+        return Verdict("its rope_parameters would change with the batch")
+    if not empty._supports_attention_backend and not empty._can_set_attn_implementation():
+        return Verdict("it does not use transformers' attention interface")
+    try:
+        model = _miniature(outline)
+    except Exception as error:
+        return Verdict(f"no small copy of it could be made to check ({describe(error)[:120]})")
+    try:
+        tokens = torch.randint(1, _VOCABULARY, (2, _TOKENS), generator=torch.Generator().manual_seed(0))
+        with torch.inference_mode():
+            expected = torch.stack([model(row[None], use_cache=False).logits[0] for row in tokens])
+        for slides in (True, False):
+            if not differ(_batched_logits(model, tokens.tolist(), expected.shape[-1], slides), expected, 0.001):
+                return Verdict(None, slides)
+    except Unfit as error:
+        return Verdict(str(error))
+    except Exception as error:
+        return Verdict(f"it does not fit our paged attention ({describe(error)[:120]})")
+    return Verdict("a small copy of it gives other logits on a paged cache than by itself")
+
+
+def _miniature(outline: Outline) -> Any:
+    config = copy.deepcopy(outline.text)
+    _scale(vars(config))
+    # The number of heads stays, since other fields may depend on it.
+    heads, width = config.num_attention_heads, config.hidden_size
+    if width > 16 * heads and width % heads == 0:
+        if vars(config).get("head_dim") == width // heads:
+            config.head_dim = 16
+        if getattr(config, "rotary_dim", None):
+            config.rotary_dim = 8
+        config.hidden_size = 16 * heads
+    options = {"trust_remote_code": outline.trust_remote_code, "attn_implementation": "eager", "dtype": torch.float32}
+    with torch.device("meta"):
+        size = transformers.AutoModelForCausalLM.from_config(config, **options).num_parameters()
+    if size > _MOST_PARAMETERS:
+        _keep_layers(config, max(1, config.num_hidden_layers * _MOST_PARAMETERS // size))
+    with no_init_weights():  # which would draw from the host's generator
+        model = transformers.AutoModelForCausalLM.from_config(config, **options)
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            is_matrix = parameter.ndim > 1
+            parameter.normal_(
+                0 if is_matrix else 1, parameter.shape[-1] ** -0.5 if is_matrix else 0.1, generator=generator
+            )
+    return model.eval()
+
+
+def _scale(fields: dict[str, Any]) -> None:
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            _scale(value)
+        elif type(value) is int and _LENGTHS.search(str(name)):
+            fields[name] = min(value, _LENGTH)
+        elif type(value) is int:
+            fields[name] = min([value, *(size for pattern, size in _SIZES.items() if pattern.search(str(name)))])
+
+
+def _keep_layers(config: Any, count: int) -> None:
+    """At least as many as hold every kind that the model has."""
+    layers = config.num_hidden_layers
+    by_layer = {name: value for name, value in vars(config).items() if isinstance(value, list) and len(value) == layers}
+    count = max([count, 4, *(value.index(kind) + 1 for value in by_layer.values() for kind in value)])
+    config.num_hidden_layers = min(count, layers)
+    for name, value in by_layer.items():
+        setattr(config, name, value[:count])
+
+
+def _batched_logits(model: Any, prompts: list[list[int]], vocabulary: int, slides: bool) -> torch.Tensor:
+    """Two requests share each step, at different positions."""
+    paged = PagedModel(model.config, vocabulary, Numerics(torch.device("cpu"), torch.float32), slides)
+    paged.load(Limits(tokens=2 * _TOKENS, logit_rows=2 * _TOKENS, context=_TOKENS, blocks=6), lambda size: None)
+    paged.adopt(model)
+    logits = torch.empty(2, _TOKENS, vocabulary)
+    tables = [[array("i", [0, 2, 4])], [array("i", [5, 3, 1])]]
+    for step in [((0, 7), (0, 30)), ((7, 8), (30, 47)), ((8, _TOKENS), (47, _TOKENS))]:
+        spans = [Span(a, prompts[i][a:b], tables[i], b - a) for i, (a, b) in enumerate(step)]
+        paged.forward(spans)
+        rows = paged.buffers[paged.recording.logits][: len(paged.logit_rows)]
+        for request, (span, own) in enumerate(zip(spans, rows.split_with_sizes([each.logit_rows for each in spans]))):
+            logits[request, span.start : span.end] = own
+    return logits

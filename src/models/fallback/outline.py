@@ -1,0 +1,76 @@
+"""What transformers makes of a checkpoint: its config, its shape without weights, and at last the model itself."""
+
+from typing import Any
+
+import torch
+import transformers
+
+from ...errors import ModelError, describe
+from ..source import ModelSource
+
+
+def read_config(source: ModelSource, trust_remote_code: bool) -> Any:
+    known = source.model_type in transformers.CONFIG_MAPPING
+    if not known and not (source.config.get("auto_map") and trust_remote_code):
+        cure = (
+            "If you trust its own code, pass trust_remote_code=True"
+            if source.config.get("auto_map")
+            else "Try a newer transformers"
+        )
+        raise source.config.error("model_type", f"neither headrace nor transformers knows it. {cure}")
+    source.config.expect("quantization_config")
+    source.config.expect("is_encoder_decoder", False)
+    files = source.files
+    return transformers.AutoConfig.from_pretrained(
+        files.folder or files.name, revision=files.revision, trust_remote_code=trust_remote_code
+    )
+
+
+class Outline:
+    def __init__(self, source: ModelSource, trust_remote_code: bool) -> None:
+        self.source = source
+        self.trust_remote_code = trust_remote_code
+        self.config = read_config(source, trust_remote_code)
+        self.text = self.config.get_text_config()
+        self._maker = transformers.AutoModelForCausalLM
+        causal = type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        if not causal and type(self.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            self._maker = transformers.AutoModelForImageTextToText
+        try:
+            with torch.device("meta"):
+                self.empty = self._maker.from_config(self.config, trust_remote_code=trust_remote_code)
+        except ValueError as error:
+            raise self.refusal(f"transformers has no causal language model for it ({describe(error)[:80]})") from error
+        self.parameters: int = sum(parameter.numel() for parameter in self.empty.parameters())
+        head = self.empty.get_output_embeddings()
+        self.vocabulary: int = getattr(head, "out_features", None) or self.text.vocab_size
+
+    def refusal(self, reason: str) -> ModelError:
+        return ModelError(f"{self.source.files.name} (model_type {self.source.model_type}) can't run: {reason}.")
+
+    def load(self, dtype: torch.dtype, device: torch.device, **options: Any) -> Any:
+        files = self.source.files
+        model, report = self._maker.from_pretrained(
+            files.folder or files.name,
+            revision=files.revision,
+            dtype=dtype,
+            trust_remote_code=self.trust_remote_code,
+            output_loading_info=True,
+            **options,
+        )
+        if report["missing_keys"]:
+            raise self.refusal(f"its weights lack {min(report['missing_keys'])}")
+        return model.to(device).eval()
+
+
+def head_shape(text: Any) -> tuple[int, int]:
+    """The cache heads of a layer, and their size."""
+    heads = text.num_attention_heads
+    size = getattr(text, "head_dim", None) or text.hidden_size // heads
+    return 1 if getattr(text, "multi_query", False) else getattr(text, "num_key_value_heads", None) or heads, size
+
+
+def differ(ours: torch.Tensor, theirs: torch.Tensor, tolerance: float) -> bool:
+    """Whether any row of logits is off by more than that share of its spread."""
+    spread = (theirs - theirs.mean(-1, keepdim=True)).norm(dim=-1)
+    return not ((ours - theirs).norm(dim=-1) <= tolerance * spread).all()

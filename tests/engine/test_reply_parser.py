@@ -1,0 +1,89 @@
+"""Splitting a reply into reasoning, content and calls, in every family's format."""
+
+import json
+import random
+import re
+import typing
+
+import pytest
+
+from headrace import Token
+from headrace.config import ReplyFormatName
+from headrace.engine.jobs.replies.formats import FORMATS
+from headrace.engine.jobs.replies.parser import Expected, ReplyParser
+from tests.engine.replies import PARAMETERS, REPLIES, calls_in
+
+TOOLS = {"note": PARAMETERS, "now": {}, "add": {}}
+
+
+def parts(name, pieces):
+    parser, token = ReplyParser(FORMATS[name], Expected(TOOLS)), Token(id=0)
+    for piece in pieces:
+        parser.feed(piece, token)
+    parser.feed("", token, last=True)
+    for call in token.tool_calls:
+        (index,) = (delta.index for delta in token.tool_call_deltas if (delta.id, delta.name) == (call.id, call.name))
+        streamed = "".join(delta.arguments for delta in token.tool_call_deltas if delta.index == index)
+        assert json.dumps(json.loads(streamed, strict=False)) == json.dumps(call.arguments)
+    return token.reasoning, token.text, [(call.name, call.arguments) for call in token.tool_calls]
+
+
+def test_every_format_has_an_option_value_and_an_example():
+    assert set(FORMATS) == set(typing.get_args(ReplyFormatName)) == set(REPLIES)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_reasoning_and_calls_are_read_back_whatever_their_strings_hold(name):
+    assert parts(name, [REPLIES[name]]) == parts(name, REPLIES[name]) == ("Hm.", "", calls_in(name))
+
+
+ADD = ("add", {"a": 1})
+CASES = [
+    (
+        "hermes",
+        'Sure.\n<tool_call>{"arguments": {"a": 1}, "name": "add"}</tool_call>\n<tool_call>{"name": "now"}',
+        ("", "Sure.", [ADD, ("now", {})]),
+    ),
+    ("hermes", '[TOOL_CALLS] [{"name": "add", "arguments": "{\\"a\\": 1}"}]', ("", "", [ADD])),
+    ("hermes", '[TOOL_CALLS]add[ARGS]{"a": 1}[TOOL_CALLS]add[ARGS]{"a": 1}', ("", "", [ADD, ADD])),
+    ("llama3", "<|python_tag|>" + "; ".join(['{"name": "add", "parameters": {"a": 1}}'] * 2), ("", "", [ADD, ADD])),
+    (
+        "hermes",
+        '<think>\nOne\n\nplus.\n</think>\n\n{"name": "add", "parameters": {"a": 1}}',
+        ("One\n\nplus.", "", [ADD]),
+    ),
+    ("hermes", '{"name": "Ada", "born": 1815}', ("", '{"name": "Ada", "born": 1815}', [])),
+    ("hermes", "<tool_call>not json</tool_call> so <tool", ("", "<tool_call>not json</tool_call> so <tool", [])),
+    ("hermes", '<tool_call>{"name": "add", "arguments": {"a', ("", '<tool_call>{"name": "add", "arguments": {"a', [])),
+    ("hermes", "<think>cut off </th", ("cut off </th", "", [])),
+    ("hermes", " <thin ice, <think>no</think> \n", ("", " <thin ice, <think>no</think> \n", [])),
+    ("glm", "<tool_call>add\n<arg_key>a</arg_key>\n<arg_value>1</arg_value>\n</tool_call>", ("", "", [ADD])),
+    ("gpt_oss", ' to=functions.add<|channel|>commentary json<|message|>{"a": 1}', ("", "", [ADD])),
+    ("gpt_oss", "<|channel|>final<|message|>Send to=functions.add", ("", "Send to=functions.add", [])),
+    (
+        "qwen_xml",
+        "<tool_call>\n<function=note>\n<parameter=text>\na\n</parameter> b\n</parameter>\n</function>\n</tool_call>",
+        ("", "", [("note", {"text": "a\n</parameter> b"})]),
+    ),
+]
+
+
+@pytest.mark.parametrize(("name", "reply", "expected"), CASES)
+def test_other_spellings_and_near_misses(name, reply, expected):
+    assert parts(name, [reply]) == parts(name, reply) == expected
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_any_split_of_any_text_gives_the_same_parts_as_the_whole(name):
+    rng = random.Random(0)
+    words = re.findall(r"<[^<>]*>|\[[A-Z_/]+\]|\w+|.", REPLIES[name], re.DOTALL)
+    others = [word for reply in REPLIES.values() for word in re.findall(r"<[^<>]*>|\W", reply)]
+    for _ in range(400):
+        edited = words[: rng.choice([len(words), rng.randrange(len(words))])]
+        for _ in range(rng.randint(1, 5)):
+            at = rng.randint(0, len(edited))
+            edited[at : at + rng.randint(0, 2)] = rng.choices(rng.choice([words, others]), k=rng.randint(0, 3))
+        text = "".join(edited)
+        cuts = sorted(rng.choices(range(len(text) + 1), k=rng.choice([3, len(text)])))
+        pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)])]
+        assert parts(name, pieces) == parts(name, [text]), text
