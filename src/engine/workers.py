@@ -16,7 +16,7 @@ class Workers:
         self._name = name
         self._most = most
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._threads: list[threading.Thread] = []
+        self._started: list[threading.Thread] = []
         self._idle = 0
         self._closed = False
         self._lock = threading.Lock()
@@ -28,14 +28,14 @@ class Workers:
     def _add_thread(self) -> None:
         thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
         thread.start()
-        self._threads.append(thread)
+        self._started.append(thread)
         self._idle += 1
 
     def _serve(self) -> None:
         while (task := self._tasks.get()) and not self._closed:
             with self._lock:
                 self._idle -= 1
-                if not self._idle and len(self._threads) < self._most and not self._closed:
+                if not self._idle and len(self._started) < self._most and not self._closed:
                     with contextlib.suppress(RuntimeError):  # at the system's limit on threads
                         self._add_thread()
             task()
@@ -47,8 +47,8 @@ class Workers:
         """Drops the tasks that have not begun. One that will not end, such as a user's validator, is left behind."""
         with self._lock:
             self._closed = True
-        for _ in self._threads:
+        for _ in self._started:
             self._tasks.put(None)
         deadline = time.monotonic() + _GRACE_SECONDS
-        for thread in self._threads:
+        for thread in self._started:
             thread.join(max(0, deadline - time.monotonic()))

@@ -62,8 +62,8 @@ class Backend(ABC):
         return size
 
     def weights_bytes(self) -> int:
-        matrices = sum(self.matrix_bytes(matrix) for matrix in self.recording.parts(Matrix))
-        return matrices + sum(4 * vector.size for vector in self.recording.parts(Vector))
+        matrices = sum(count * self.matrix_bytes(each) for each, count in self.recording.copies(Matrix).items())
+        return matrices + sum(4 * count * each.size for each, count in self.recording.copies(Vector).items())
 
     def scratch_bytes(self, limits: Limits) -> int:
         buffers = self.recording.parts(Buffer)

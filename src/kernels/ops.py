@@ -7,8 +7,9 @@ One rule binds the native and Triton kernels: the order in which an output eleme
 on its token and position, never on the batch, the chunk or the number of threads.
 """
 
-from collections.abc import Iterator
+from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, TypeAlias, TypeVar
 
 from .storage import Pages, State, Storage
@@ -233,16 +234,22 @@ class Recording:
 
     def parts(self, kind: type[_Part]) -> list[_Part]:
         """Every buffer, matrix or vector that the operations use, once each."""
-        return list(dict.fromkeys(part for part in self._everything() if isinstance(part, kind)))
+        return list(self.copies(kind))
 
-    def _everything(self) -> Iterator[object]:
-        yield self.logits
+    def copies(self, kind: type[_Part]) -> dict[_Part, int]:
+        """In a recording that only plans, one matrix stands for all the experts of its layer."""
+        return {part: count for part, count in self._everything.items() if isinstance(part, kind)}
+
+    @cached_property
+    def _everything(self) -> dict[object, int]:
+        found: dict[object, int] = {self.logits: 1}
         for op in self.ops:
             for value in vars(op).values():
-                for part in value if isinstance(value, list) else [value]:
-                    yield part
+                for part, count in Counter(value).items() if isinstance(value, list) else [(value, 1)]:
+                    found[part] = count
                     if isinstance(part, Matrix):
-                        yield part.bias
+                        found[part.bias] = count
+        return found
 
     def segments(self) -> list[tuple[list[Kernel], Buffer | None]]:
         """Runs of kernels, each with the buffer to sum over the ranks after it."""

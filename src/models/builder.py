@@ -72,6 +72,10 @@ class Builder:
         self._stream = Buffer(self.width, wide=True)
         self._delta: Buffer | None = None
 
+    @property
+    def has_weights(self) -> bool:
+        return bool(self.matrices.formats.tensors)
+
     def has(self, name: str) -> bool:
         return name in self.matrices.formats.tensors
 

@@ -1,6 +1,7 @@
 """A model as its files describe it, before and after its weights are fetched."""
 
 import contextlib
+import copy
 import math
 import re
 from typing import Any
@@ -18,6 +19,7 @@ from .config import ModelConfig
 from .files import ModelFiles, read_json
 
 FLOAT_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_MANY_TENSORS = 5000
 _BITS = {None: 0, "int8": 8, "int4": 4}
 # What other families, forks and training tools use to change the arithmetic, and the values that don't.
 _UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
@@ -77,6 +79,14 @@ class ModelSource:
             self.tensors = open_checkpoint(self.files, download)
             if self.model_type in WRAPPERS.values() and any("language_model." in name for name in self.tensors):
                 self.tensors = _text_model(self.tensors)
+
+    def for_estimates(self) -> "ModelSource":
+        """Opening thousands of experts' tensors for a dozen plans would take long, so those go by the config."""
+        if len(self.tensors) < _MANY_TENSORS:
+            return self
+        outline = copy.copy(self)
+        outline.tensors = {}
+        return outline
 
     @property
     def stored_dtype(self) -> torch.dtype:

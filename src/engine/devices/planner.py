@@ -49,7 +49,7 @@ def make_blueprint(source: ModelSource, config: EngineConfig, starting: bool) ->
     try:
         return _Planner(source, config, choice, room).blueprint()
     except _Shortfall as shortfall:
-        options = _options_that_fit(source, config, room, shortfall)
+        options = _options_that_fit(source.for_estimates(), config, room, shortfall)
         raise InsufficientMemory(f"{shortfall} These would fit:\n" + "\n".join(f"  {o}" for o in options)) from None
 
 

@@ -23,6 +23,7 @@ class Abilities(NamedTuple):
     """What a template writes, found by rendering it."""
 
     tools: bool
+    terse_tools: bool  # without a description or parameters
     tools_in_system_message: bool
     calls: bool
     results: bool
@@ -76,9 +77,7 @@ class ChatWriter:
         continues &= thought is None
         finished = len(messages) - 1 if continues else len(messages)
         messages[:finished] = [_place_reasoning(message, abilities.reasoning_field) for message in messages[:finished]]
-        text = self._template.render(
-            messages, chat.tools if abilities.tools and chat.tools else None, continues, now, chat.variables
-        )
+        text = self._template.render(messages, _offered(chat.tools, abilities), continues, now, chat.variables)
         check_length(len(text))
         if continues:
             begun = last["content"] if text.endswith(last["content"]) else last["content"].rstrip()
@@ -149,8 +148,8 @@ class ChatWriter:
             }
             return {"type": "function", "function": {"name": name, "description": "F.", "parameters": parameters}}
 
-        def shows(*messages: Mapping[str, Any], tool: str = "f") -> bool:
-            tools = [function(tool)] if with_tools else None
+        def shows(*messages: Mapping[str, Any], tool: dict[str, Any] | None = None) -> bool:
+            tools = [tool or function("f")] if with_tools else None
             try:
                 return _SIGN in self._template.render(map_strings(messages, str), tools, False, datetime.now(), {})
             except InvalidRequest:
@@ -173,7 +172,8 @@ class ChatWriter:
             fields.append("content")
         reasoned = call("x") | {"reasoning_content": _SIGN}
         return Abilities(
-            tools=shows(ask, tool=_SIGN),
+            tools=shows(ask, tool=function(_SIGN)),
+            terse_tools=shows(ask, tool={"type": "function", "function": {"name": _SIGN}}),
             tools_in_system_message=shows({"role": "system", "content": "S", "tools": _SIGN}, ask),
             calls=calls,
             results=knows_tools
@@ -182,6 +182,13 @@ class ChatWriter:
                 (name for name in fields if shows(ask, _place_reasoning(reasoned, name), answer("R"))), None
             ),
         )
+
+
+def _offered(tools: list[dict[str, Any]], abilities: Abilities) -> list[dict[str, Any]] | None:
+    if not (tools and abilities.tools):
+        return None
+    blanks = {} if abilities.terse_tools else {"description": "", "parameters": {"type": "object", "properties": {}}}
+    return [tool | {"function": blanks | tool["function"]} for tool in tools]
 
 
 def _place_reasoning(message: Message, field: str | None) -> Message:

@@ -1,5 +1,6 @@
 """Feed-forward blocks: one MLP, or a mixture of experts."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ...kernels import ops
@@ -37,16 +38,21 @@ def mlp_weights(
     return MlpWeights(up, whole(Projection(down, model.width, size, bias)))
 
 
+class ExpertWeights(NamedTuple):
+    experts: int
+    of: Callable[[int], MlpWeights]
+
+
 def expert_weights(
     model: Builder, at: str, size_field: str, names: tuple[str, str, str] = USUAL_NAMES
-) -> list[MlpWeights]:
+) -> ExpertWeights:
     """Checkpoints have layers for each expert, or two tensors that stack them all."""
     count, size = model.config.count("num_local_experts"), model.config.count(size_field)
     if not model.has(f"{at}.gate_up_proj"):
-        return [mlp_weights(model, f"{at}.{expert}", size_field, names=names) for expert in range(count)]
+        return ExpertWeights(count, lambda expert: mlp_weights(model, f"{at}.{expert}", size_field, names=names))
     up = whole(Projection(f"{at}.gate_up_proj", count * 2 * size, model.width, stacked=count)).runs(2 * size)
     down = whole(Projection(f"{at}.down_proj", count * model.width, size, stacked=count)).runs(model.width)
-    return [MlpWeights(first.runs(size), second) for first, second in zip(up, down)]
+    return ExpertWeights(count, lambda expert: MlpWeights(up[expert].runs(size), down[expert]))
 
 
 def _matrices(model: Builder, weights: MlpWeights) -> tuple[Matrix, Matrix]:
@@ -71,19 +77,23 @@ def mixture(
     model: Builder,
     x: Buffer,
     router: str,
-    experts: list[MlpWeights],
+    weights: ExpertWeights,
     normalize: bool,
     shared: SharedExpert | None = None,
 ) -> None:
     top_k = model.config.count("num_experts_per_tok")
-    if top_k > len(experts):
-        raise model.config.error("num_experts_per_tok", f"there are only {len(experts)} experts")
+    if top_k > weights.experts:
+        raise model.config.error("num_experts_per_tok", f"there are only {weights.experts} experts")
     activation = model.activation("hidden_act")
-    scorer = model.matrices.join([whole(Projection(router, len(experts), model.width))], role="small")
+    scorer = model.matrices.join([whole(Projection(router, weights.experts, model.width))], role="small")
     chosen, shares = model.buffer("chosen", top_k, indices=True), model.buffer("shares", top_k, wide=True)
     model.record(ops.Route(chosen, shares, model.linear("scores", x, scorer, wide=True), normalize))
     out = model.buffer("delta", model.width, wide=True)
-    up, down = map(list, zip(*(_matrices(model, expert) for expert in experts)))
+    if model.has_weights:
+        pairs = [_matrices(model, weights.of(expert)) for expert in range(weights.experts)]
+    else:  # only their sizes matter, and a plan should not take longer for more experts
+        pairs = [_matrices(model, weights.of(0))] * weights.experts
+    up, down = map(list, zip(*pairs))
     model.record(ops.Experts(out, x, chosen, shares, up, down, activation))
     if shared:
         gate = model.linear("shared gate", x, model.matrices.join([whole(shared.gate)], role="small"), wide=True)

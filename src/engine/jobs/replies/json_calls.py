@@ -228,7 +228,7 @@ class Harmony(CallSyntax):
         yield from _read_arguments(reader, sink, name)
 
     def grammar(self, lark: Lark, tools: Mapping[str, Schema], several: bool) -> str:
-        kind = f'" "? ({lark.text("<|constrain|>")})? "json"'
+        kind = f'" json" | " "? {lark.text("<|constrain|>json")}'
         header = lark.rule(f"({lark.text('<|channel|>commentary')})? ({kind})? {lark.text('<|message|>')}")
         return either(
             f"{quote(name)} {header} {_arguments_grammar(lark, parameters)}" for name, parameters in tools.items()

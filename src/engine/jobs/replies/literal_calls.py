@@ -204,8 +204,12 @@ class Python(_Literals):
     def _string(self, lark: Lark, schema: Schema) -> str:
         if "const" in schema:
             return lark.plain([to_json(schema["const"]), repr(schema["const"])])
-        limited = schema.keys() & {"minLength", "maxLength", "pattern", "format"}
-        return lark.json(schema) if limited else rf"""{lark.json(schema)} | /'([^'\\\n]|\\['"\\nrt])*'/"""
+        if regex := bare_string_regex(schema):
+            single = lark.terminal(rf"{regex} & /[^'\\]*/")
+            return f"""{lark.json(schema)} | "'" {single} "'" """
+        if schema.keys() & {"minLength", "pattern", "format"}:
+            return lark.json(schema)
+        return rf"""{lark.json(schema)} | /'([^'\\\n]|\\['"\\nrt])*'/"""
 
     def _key(self, lark: Lark, name: str | None) -> str:
         return f"({self._string(lark, {'type': 'string'} if name is None else {'const': name})}) /: ?/"
