@@ -55,22 +55,37 @@ def save_tokenizer(folder, **settings):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def save_random(model_type, folder, **fields):
+def model_class(config):
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "text_config"):
+        return transformers.AutoModelForCausalLM
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    if type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForSeq2SeqLM
+    return transformers.AutoModelForCausalLM
+
+
+def save_random_model(config, folder):
     """Weights are large enough that a mistake in any part moves the log-probabilities."""
-    config = transformers.AutoConfig.for_model(
-        model_type, **{k: v for k, v in copy.deepcopy(SIZES | fields).items() if v is not ...}
-    )
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
-        model = transformers.AutoModelForCausalLM.from_config(config)
+        model = model_class(config).from_config(config)
         for parameter in model.parameters():
             if parameter.ndim == 1:
                 parameter.add_(0.3 * torch.randn_like(parameter))
-            else:
+            elif parameter.is_floating_point() and parameter.numel() > 1:
                 parameter.normal_(std=1.5 * parameter.shape[-1] ** -0.5)
+        for name, buffer in model.named_buffers():
+            if name.endswith(("correction_bias", "expert_bias", "layer_scalar")):
+                buffer.add_(0.2 * torch.randn_like(buffer))
     model.save_pretrained(folder)
     save_tokenizer(folder)
     return folder
+
+
+def save_random(model_type, folder, **fields):
+    given = {name: value for name, value in copy.deepcopy(SIZES | fields).items() if value is not ...}
+    return save_random_model(transformers.AutoConfig.for_model(model_type, **given), folder)
 
 
 def variant(original, folder, tensors=None, **fields):
@@ -87,13 +102,14 @@ def variant(original, folder, tensors=None, **fields):
 
 @functools.lru_cache(maxsize=2)
 def oracle(model, dtype=torch.float32):
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation="eager").eval()
+    maker = model_class(transformers.AutoConfig.from_pretrained(model))
+    return maker.from_pretrained(model, dtype=dtype, attn_implementation="eager").eval()
 
 
 def logprobs(model, ids, dtype=torch.float32):
     """Row i is the distribution of token i + 1."""
     with torch.no_grad():
-        return oracle(model, dtype)(torch.tensor([ids]), use_cache=False).logits[0].float().log_softmax(-1)
+        return oracle(model, dtype)(input_ids=torch.tensor([ids]), use_cache=False).logits[0].float().log_softmax(-1)
 
 
 def picked(table, ids):

@@ -49,9 +49,11 @@ class Loaded:
     def fingerprints(self) -> dict[str, str]:
         """Tell one model from another wherever its files lie. Stored batch jobs depend on these formulas."""
         tokenizer, files = self.preparer.encoder.tokenizer, self.source.files
+        # Of all wrappers, only Gemma 3's has always been read as its text model.
+        tensors = self.source.tensors if self.source.model_type == "gemma3_text" else self.source.stored
         samples = {
             name: tensor.read(slice(0, 1), slice(0, 256)).view(torch.uint8).numpy().tobytes().hex()
-            for name, tensor in self.source.tensors.items()
+            for name, tensor in tensors.items()
             if all(tensor.shape)
         }
         parts = {

@@ -10,14 +10,16 @@ on its token and position, never on the batch, the chunk or the number of thread
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, TypeAlias, TypeVar
+from typing import Literal, TypeAlias, TypeVar, get_args
 
 from .storage import Pages, State, Storage
 from .weights import Matrix, Vector
 
-Activation: TypeAlias = Literal["none", "silu", "gelu_tanh", "sigmoid", "soft_cap"]
-ACTIVATIONS: tuple[Activation, ...] = ("none", "silu", "gelu_tanh", "sigmoid", "soft_cap")
-MAX_HEAD = 256  # elements in a query, key or value
+Activation: TypeAlias = Literal["none", "silu", "gelu_tanh", "sigmoid", "soft_cap", "relu2", "clamped_swiglu"]
+ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)
+SWIGLU_SLOPE = 1.702
+MAX_HEAD = 576  # elements in a query, key or value
+MAX_SCAN_KEY = 256
 MAX_TAPS = 8  # of a convolution
 
 
@@ -46,19 +48,21 @@ class Embed:
 
 @dataclass(eq=False)
 class Norm:
-    """x += delta, if there is one; then out = normalize(x) * weight + bias.
+    """x = (x + delta * delta_scale) * rescale, if there is a delta; then out = normalize(x) * weight + bias.
 
-    Root-mean-square, or a layer norm when `centered`. An `out` with logit rows takes only those tokens, and
-    leaves x as it was.
+    Root-mean-square, or a layer norm when `centered`. With no weight, out = x. An `out` with logit rows takes only
+    those tokens, and leaves x as it was.
     """
 
     out: Buffer
     x: Buffer
     delta: Buffer | None
-    weight: Vector
+    weight: Vector | None
     eps: float
     bias: Vector | None = None
     centered: bool = False
+    delta_scale: float = 1.0
+    rescale: Vector | None = None  # one number
 
 
 @dataclass(eq=False)
@@ -66,6 +70,7 @@ class Linear:
     """out = activation(x @ weight.T + bias), times the value half if the weight is gated.
 
     Each element is summed along the columns, first to last. "soft_cap" is cap * tanh(y / cap).
+    "clamped_swiglu" is g * sigmoid(SWIGLU_SLOPE * g) * (v + 1), with g at most cap, and v within cap of zero.
     """
 
     out: Buffer
@@ -73,6 +78,28 @@ class Linear:
     weight: Matrix
     activation: Activation = "none"
     cap: float = 0.0
+
+
+@dataclass(eq=False)
+class HeadLinear:
+    """A row of x is a run of columns for each head, and each run has a weight of its own."""
+
+    out: Buffer
+    x: Buffer
+    weights: list[Matrix]
+
+
+@dataclass(eq=False)
+class Copy:
+    """Consecutive runs of `size` columns of x, from `source` on, go to columns `start`, `start + step`... of out."""
+
+    out: Buffer
+    x: Buffer
+    size: int
+    source: int = 0
+    start: int = 0
+    runs: int = 1
+    step: int = 0
 
 
 @dataclass(eq=False)
@@ -88,14 +115,16 @@ class Angles:
 class Gate:
     """out = x * activation(gate), or with `add`, out += that. A gate of width 1 serves the whole row.
 
-    With a `norm`, each run of its size in x is first root-mean-square normalized, and multiplied by it.
+    With a `norm`, each `group` columns of x are first root-mean-square normalized, and multiplied by it. It is
+    as long as a group, or as the row.
     """
 
     out: Buffer
     x: Buffer
-    gate: Buffer
-    activation: Activation
+    gate: Buffer | None
+    activation: Activation = "none"
     norm: Vector | None = None
+    group: int = 0
     eps: float = 0.0
     add: bool = False
 
@@ -104,8 +133,9 @@ class Gate:
 class WriteCache:
     """Normalizes and rotates queries (in place) and keys, and writes keys and values to the cache.
 
-    A row of qkv is `heads` queries, then the keys, then the values. Rotation pairs element i of a head with
-    element i + angles.width / 2. An int8 cache has one scale for each token and head.
+    A row of qkv is `heads` queries, then the keys, then the values unless they are latent. It is only queries in
+    a layer that shares another's pages. Rotation pairs element i of a head with element i + angles.width / 2.
+    Queries grow by 1 + growth * log(1 + position // period). An int8 cache has one scale for each token and head.
     """
 
     qkv: Buffer
@@ -115,6 +145,13 @@ class WriteCache:
     query_norm: Vector | None = None
     key_norm: Vector | None = None
     eps: float = 0.0
+    normalizes_values: bool = False
+    growth: float = 0.0
+    period: int = 1
+
+    @property
+    def written_heads(self) -> int:
+        return 0 if self.qkv.width == self.heads * self.pages.key_size else self.pages.kv_heads
 
 
 @dataclass(eq=False)
@@ -122,7 +159,7 @@ class Attention:
     """Causal attention of each token over its request's pages, its own step's tokens included.
 
     A row of qkv begins with the queries. A score is cap * tanh(q . k * scale / cap), less slope * distance.
-    Softmax runs online over fixed ranges of absolute positions.
+    Softmax runs online over fixed ranges of absolute positions. A head's sink is one more score, with no value.
     """
 
     out: Buffer
@@ -132,11 +169,12 @@ class Attention:
     scale: float
     cap: float = 0.0
     slopes: Vector | None = None
+    sinks: Vector | None = None
 
 
 @dataclass(eq=False)
 class Convolve:
-    """out[t] = activation(the sum over j of weight[j] * x[t - taps + 1 + j]), for each channel, oldest first.
+    """out[t] = activation(bias + the sum over j of weight[j] * x[t - taps + 1 + j]), by channel, oldest first.
 
     weight is [taps, channels]. The state is the inputs before the span: [taps - 1, channels].
     """
@@ -146,6 +184,7 @@ class Convolve:
     state: State
     weight: Vector
     activation: Activation
+    bias: Vector | None = None
 
     @property
     def taps(self) -> int:
@@ -153,16 +192,25 @@ class Convolve:
 
 
 @dataclass(eq=False)
-class DeltaRule:
-    """The gated delta rule, a token at a time, so that a state's bits don't depend on where spans end.
+class Scan:
+    """The gated delta rule or Mamba-2, a token at a time, so that a state's bits don't depend on where spans end.
 
     A row of qkv is `key_heads` queries, as many keys, and a value for each head of the state S, which is
-    [heads, key_size, value_size]. Consecutive heads share a query and a key, both scaled to length 1. A row of
-    gates is b and then a for each head. Both buffers are wide, and are overwritten.
+    [heads, key_size, value_size]. Consecutive heads share a query and a key. A row of gates is b and then a for
+    each head. Both buffers are wide, and are overwritten.
 
-        decay = exp(-rates * softplus(a + biases))
-        S = decay * S + outer(k, sigmoid(b) * (v - decay * k . S))
+        step = softplus(a + biases)
+        S *= exp(-rates * step)
+
+    The delta rule scales q and k to length 1, and then:
+
+        S += outer(k, sigmoid(b) * (v - k . S))
         out = q . S / sqrt(key_size)
+
+    Mamba-2 has `skips`, and no use for b:
+
+        S += outer(k, step * v)
+        out = q . S + skips * v
     """
 
     out: Buffer
@@ -172,6 +220,7 @@ class DeltaRule:
     key_heads: int
     rates: Vector
     biases: Vector
+    skips: Vector | None = None
 
 
 UNIT_LENGTH_EPS = 1e-6  # added to a query's or key's squared length
@@ -179,15 +228,24 @@ UNIT_LENGTH_EPS = 1e-6  # added to a query's or key's squared length
 
 @dataclass(eq=False)
 class Route:
-    """chosen = each token's likeliest experts under softmax(scores), best first. shares = their probabilities.
+    """chosen = each token's best experts, best first, and shares = their weights: softmax(scores), or their sigmoids.
 
-    Ties go to the lower expert. `normalize` rescales the shares to sum to 1.
+    An expert ranks by its weight plus its bias, and ties go to the lower one. Experts form `groups`, of which only
+    the best `top_groups` are open. A group ranks by the sum of its `group_leaders` best experts. `normalize` divides
+    the shares by their sum plus eps. Last, they are multiplied by their experts' `scales`.
     """
 
     chosen: Buffer
     shares: Buffer
     scores: Buffer
     normalize: bool
+    sigmoid: bool = False
+    bias: Vector | None = None
+    scales: Vector | None = None
+    eps: float = 0.0
+    groups: int = 1
+    top_groups: int = 1
+    group_leaders: int = 1
 
 
 @dataclass(eq=False)
@@ -201,6 +259,7 @@ class Experts:
     up: list[Matrix]
     down: list[Matrix]
     activation: Activation
+    cap: float = 0.0
 
     @property
     def top_k(self) -> int:
@@ -215,8 +274,9 @@ class SumShards:
 
 
 Kernel: TypeAlias = (
-    Embed | Norm | Linear | Angles | Gate | WriteCache | Attention | Convolve | DeltaRule | Route | Experts
-)
+    Embed | Norm | Linear | HeadLinear | Copy | Angles | Gate
+    | WriteCache | Attention | Convolve | Scan | Route | Experts
+)  # fmt: skip
 _Part = TypeVar("_Part", Buffer, Matrix, Vector)
 
 
@@ -236,8 +296,14 @@ class Recording:
         """Every buffer, matrix or vector that the operations use, once each."""
         return list(self.copies(kind))
 
+    def stacks(self) -> list[list[Matrix]]:
+        """The matrices that an operation takes as one list, and then each of the others by itself."""
+        lists = [value for op in self.ops for value in vars(op).values() if isinstance(value, list)]
+        listed = {matrix for each in lists for matrix in each}
+        return lists + [[matrix] for matrix in self.parts(Matrix) if matrix not in listed]
+
     def copies(self, kind: type[_Part]) -> dict[_Part, int]:
-        """In a recording that only plans, one matrix stands for all the experts of its layer."""
+        """In a recording that only plans, one matrix stands for all the experts or heads of its layer."""
         return {part: count for part, count in self._everything.items() if isinstance(part, kind)}
 
     @cached_property

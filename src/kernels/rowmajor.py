@@ -10,7 +10,6 @@ from torch import Tensor
 
 from .backend import Backend
 from .memory import zeros
-from .ops import Experts
 from .step import Limits
 from .storage import BLOCK_TOKENS, Pages
 from .weights import Matrix, Rows
@@ -21,7 +20,7 @@ class Stack:
     """Matrices of one shape and format: a layer's experts, or a single weight.
 
     values: [count, rows, depth]. At 4 bits it is half as wide, and byte i holds columns 2i (low) and 2i + 1.
-    scales, zeros: [count, rows, depth / group]. order: [count, depth].
+    scales, zeros: [count, rows, depth / group]. order: [count, depth]. bias: [count, rows].
     """
 
     like: Matrix
@@ -30,6 +29,7 @@ class Stack:
     scales: Tensor | None
     zeros: Tensor | None
     order: Tensor | None
+    bias: Tensor | None = None
 
     def rows(self, index: int, rows: Tensor | slice) -> Tensor:
         """Some rows of one matrix, as floats."""
@@ -86,7 +86,7 @@ class RowMajorBackend(Backend):
         return matrix.rows * (matrix.depth * matrix.bits // 8 + 3 * matrix.depth // matrix.group)
 
     def page_bytes(self, pages: Pages) -> int:
-        elements = pages.key_size + pages.value_size
+        elements = pages.key_size + pages.stored_value_size
         entry = elements + 2 * 4 if self.numerics.int8_cache else elements * self.numerics.dtype.itemsize
         return pages.kv_heads * BLOCK_TOKENS * entry
 
@@ -101,17 +101,20 @@ class RowMajorBackend(Backend):
 
         dtype = torch.int8 if self.numerics.int8_cache else self.numerics.dtype
         keys = take(dtype, pages.kv_heads, BLOCK_TOKENS, pages.key_size)
-        values = take(dtype, pages.kv_heads, BLOCK_TOKENS, pages.value_size)
+        if pages.latent:
+            values = keys[..., -pages.value_size :]
+        else:
+            values = take(dtype, pages.kv_heads, BLOCK_TOKENS, pages.value_size)
         scales = take(torch.float32, 2, pages.kv_heads, BLOCK_TOKENS) if self.numerics.int8_cache else None
         return PageViews(keys, values, scales)
 
     def load(self, limits: Limits, loaded: Callable[[int], None]) -> None:
         super().load(limits, loaded)
         self.views = {each: self._view_pages(each) for each in self.storage if isinstance(each, Pages)}
-        groups = [side for op in self.recording.ops if isinstance(op, Experts) for side in (op.up, op.down)]
-        grouped = {matrix for group in groups for matrix in group}
-        groups += [[matrix] for matrix in self.recording.parts(Matrix) if matrix not in grouped]
         self.stacks = {}
-        for group in groups:
-            self.stacks[group[0]] = _load_stack(group, self.numerics.dtype, self.device)
-            loaded(sum(map(self.matrix_bytes, group)))
+        for matrices in self.recording.stacks():
+            self.stacks[matrices[0]] = stack = _load_stack(matrices, self.numerics.dtype, self.device)
+            if biases := [matrix.bias for matrix in matrices if matrix.bias]:
+                stack.bias = torch.stack([self.vectors[bias] for bias in biases])
+                self.vectors |= zip(biases, stack.bias)
+            loaded(sum(map(self.matrix_bytes, matrices)))

@@ -22,12 +22,20 @@ _PAGELESS_BLOCK_BYTES = 64 * KiB
 
 @dataclass(frozen=True, eq=False)
 class Pages:
-    """One layer's keys and values. With a window, a token sees only that many positions, itself among them."""
+    """One layer's keys and values. With a window, a token sees only that many positions, itself among them.
+
+    A `latent` value is the end of its key, and takes no room.
+    """
 
     kv_heads: int
     key_size: int
     value_size: int
     window: int = 0
+    latent: bool = False
+
+    @property
+    def stored_value_size(self) -> int:
+        return 0 if self.latent else self.value_size
 
 
 @dataclass(frozen=True, eq=False)

@@ -44,6 +44,13 @@ class Vector:
     size: int
     read: Callable[[], Tensor]
 
+    @classmethod
+    def full(cls, size: int, value: float) -> "Vector":
+        return cls(size, lambda: torch.full((size,), value))
+
+    def part(self, elements: range) -> "Vector":
+        return Vector(len(elements), lambda: self.read()[elements.start : elements.stop])
+
 
 @dataclass(eq=False)
 class Matrix:

@@ -1,22 +1,27 @@
 """Records one rank's share of a model: the residual stream, its norms and its two ends. Layers add the rest."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from ..errors import InvalidConfig
 from ..kernels import ops
 from ..kernels.ops import Activation, Buffer
-from ..kernels.weights import Matrix
+from ..kernels.weights import Matrix, Vector
 from ..sizes import ceil_div
 from .checkpoints.formats import Projection
 from .checkpoints.matrices import Matrices, whole
 from .config import ModelConfig
 
+_Item = TypeVar("_Item")
+_Made = TypeVar("_Made")
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
+    "relu2": "relu2",
 }
 
 
@@ -61,20 +66,33 @@ class Builder:
         self.head_size = config.count("head_dim", self.width // self.heads)
         if self.heads % self.kv_heads:
             raise config.error("num_key_value_heads", f"it must divide the {self.heads} attention heads")
-        if self.head_size > ops.MAX_HEAD:
-            raise config.error("head_dim", f"headrace implements heads of up to {ops.MAX_HEAD}")
         self.eps = config.number("rms_norm_eps")
         self.norm_offset = 0.0  # added to every norm's stored weight
         self.layer_norms = False
+        self.delta_scale = 1.0  # of every block's output
         self.recording = ops.Recording(Buffer(self.vocabulary, wide=True, per_logit_row=True))
         self.record = self.recording.ops.append
         self._buffers: dict[tuple[str, int], Buffer] = {}
         self._stream = Buffer(self.width, wide=True)
         self._delta: Buffer | None = None
+        self._rescale: Vector | None = None
 
     @property
-    def has_weights(self) -> bool:
-        return bool(self.matrices.formats.tensors)
+    def mlp_size(self) -> int:
+        return self.config.count("intermediate_size")
+
+    def each(self, items: Sequence[_Item], make: Callable[[_Item], _Made]) -> list[_Made]:
+        """For experts or heads. Without weights only sizes matter, and a plan should take no longer for more."""
+        return list(map(make, items)) if self.matrices.formats.tensors else [make(items[0])] * len(items)
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        tensor = self.matrices.formats.tensors.get(name)
+        return tensor.shape if tensor else None
+
+    def ignore(self, *prefixes: str) -> None:
+        """Tensors that a checkpoint may have, though nothing uses them."""
+        formats = self.matrices.formats
+        formats.used.update(name for name in formats.tensors if name.startswith(prefixes))
 
     def has(self, name: str) -> bool:
         return name in self.matrices.formats.tensors
@@ -90,50 +108,87 @@ class Builder:
         self.record(ops.Linear(out, x, weight, activation))
         return out
 
-    def end_block(self, delta: Buffer) -> None:
-        self._delta = delta
+    def summed(self, share: Buffer) -> Buffer:
         if self.shard.ranks > 1:
-            self.record(ops.SumShards(delta))
+            self.record(ops.SumShards(share))
+        return share
+
+    def end_block(self, share: Buffer) -> None:
+        """With this rank's share of the output."""
+        self._delta = self.summed(share)
+
+    def end_whole_block(self, delta: Buffer) -> None:
+        """With an output that every rank has in full."""
+        self._delta = delta
+
+    def rescale(self, name: str) -> None:
+        """Multiplies the stream by a stored number, once the last block has joined it."""
+        self._rescale = self.matrices.vector(name, 1)
 
     def activation(self, field: str) -> Activation:
         self.config.expect(field, *_ACTIVATIONS)
         return _ACTIVATIONS[self.config.get(field, "silu")]
 
-    def _vocabulary(self, name: str, unit_rows: bool = False) -> Matrix:
-        layer = Projection(name, self.vocabulary, self.width, unit_rows=unit_rows)
+    def table(self, name: str, width: int, unit_rows: bool = False) -> Matrix:
+        """With a row for each token."""
+        layer = Projection(name, self.vocabulary, width, unit_rows=unit_rows)
         return self.matrices.join([whole(layer)], role="vocabulary")
 
     def embed(self, name: str, scale: float = 1.0) -> None:
         if self.config.get("tie_word_embeddings") and self.has("lm_head.weight") and not self.has(f"{name}.weight"):
             name = "lm_head"
         self._table_name = name
-        self._table = self._vocabulary(name)
+        self._table = self.table(name, self.width)
         self.record(ops.Embed(self._stream, self._table, scale))
 
     def embed_positions(self, name: str, count: int) -> None:
         table = self.matrices.join([whole(Projection(name, count, self.width))], role="small")
         self.record(ops.Embed(self._stream, table, by_position=True))
 
-    def _norm(self, name: str, out: Buffer, x: Buffer, delta: Buffer | None) -> Buffer:
-        weight = self.matrices.vector(f"{name}.weight", self.width, self.norm_offset)
-        bias = self.matrices.vector(f"{name}.bias", self.width) if self.layer_norms else None
-        self.record(ops.Norm(out, x, delta, weight, self.eps, bias, self.layer_norms))
+    def normalize_embedding(self) -> None:
+        embedded, self._stream = self._stream, Buffer(self.width, wide=True)
+        self.record(ops.Norm(self._stream, embedded, None, Vector.full(self.width, 1.0), self.eps))
+
+    def norm_weight(self, name: str, size: int | None = None, scale: float = 1.0) -> Vector:
+        return self.matrices.vector(f"{name}.weight", size or self.width, self.norm_offset, scale)
+
+    def _read_stream(self, out: Buffer, weight: Vector | None, bias: Vector | None = None) -> Buffer:
+        delta, self._delta = self._delta, None
+        rescale, self._rescale = self._rescale, None
+        self.record(
+            ops.Norm(out, self._stream, delta, weight, self.eps, bias, self.layer_norms, self.delta_scale, rescale)
+        )
         return out
+
+    def _norm_bias(self, name: str) -> Vector | None:
+        return self.matrices.vector(f"{name}.bias", self.width) if self.layer_norms else None
 
     def norm(self, name: str) -> Buffer:
         """The next block's input."""
-        return self._norm(name, self.buffer("normed", self.width), self._stream, self._delta)
+        return self._read_stream(self.buffer("normed", self.width), self.norm_weight(name), self._norm_bias(name))
 
-    def norm_output(self, name: str) -> None:
+    def stream(self, norm: Vector | None = None) -> Buffer:
+        """The next block's input, where no stored norm makes it."""
+        return self._read_stream(self.buffer("normed", self.width), norm)
+
+    def normalized(self, role: str, x: Buffer, name: str, eps: float | None = None, wide: bool = False) -> Buffer:
+        """Any buffer but the stream."""
+        out = self.buffer(role, x.width, wide)
+        self.record(ops.Norm(out, x, None, self.norm_weight(name, x.width), self.eps if eps is None else eps))
+        return out
+
+    def norm_output(self, name: str, eps: float | None = None) -> None:
         """Normalizes the last block's output before it joins the stream."""
         assert self._delta
-        self._delta = self._norm(name, self.buffer("normed delta", self.width, wide=True), self._delta, None)
+        self._delta = self.normalized("normed delta", self._delta, name, eps, wide=True)
 
-    def head(self, norm: str, cap: float = 0.0, unit_rows: bool = False) -> None:
+    def head(self, norm: str, cap: float = 0.0, unit_rows: bool = False, scale: float = 1.0) -> None:
+        """`scale` multiplies the logits, before the cap."""
         if self.shard.rank == 0:
-            x = self._norm(norm, Buffer(self.width, per_logit_row=True), self._stream, self._delta)
-            weight = self._table if self._tied() and not unit_rows else self._vocabulary("lm_head", unit_rows)
-            self.record(ops.Linear(self.recording.logits, x, weight, "soft_cap" if cap else "none", cap))
+            last = Buffer(self.width, per_logit_row=True)
+            self._read_stream(last, self.norm_weight(norm, scale=scale), self._norm_bias(norm))
+            weight = self._table if self._tied() and not unit_rows else self.table("lm_head", self.width, unit_rows)
+            self.record(ops.Linear(self.recording.logits, last, weight, "soft_cap" if cap else "none", cap))
 
     def _tied(self) -> bool:
         tied, tensors = bool(self.config.get("tie_word_embeddings")), self.matrices.formats.tensors

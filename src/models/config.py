@@ -1,12 +1,16 @@
 """A model's config.json, read without transformers."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..errors import ModelError
 
-_LARGEST = {"num_hidden_layers": 4096, "n_layer": 4096, "num_experts": 4096, "num_local_experts": 4096}
+_LARGEST = dict.fromkeys(["num_hidden_layers", "n_layer", "num_experts", "num_local_experts"], 4096)
+
+
+class Unimplemented(ModelError):
+    """A sound config asks for arithmetic that our kernels lack."""
 
 
 class ModelConfig:
@@ -43,7 +47,24 @@ class ModelConfig:
         """Refuses a value that would change the arithmetic."""
         if self.get(name) is not None and self.get(name) not in implemented:
             choices = " or ".join(map(repr, implemented))
-            raise self.error(name, "headrace implements " + (f"only {choices}" if choices else "no such setting"))
+            raise self.unimplemented(name, f"only {choices}" if choices else "no such setting")
+
+    def at_most(self, name: str, size: int, largest: int) -> int:
+        """`size` is the field's value, or follows from it."""
+        if size > largest:
+            raise self.unimplemented(name, f"sizes of up to {largest}")
+        return size
+
+    def by_layer(self, name: str, layers: int, default: Callable[[int], Any], *allowed: Any) -> list[Any]:
+        values = self.get(name, [default(layer) for layer in range(layers)])
+        if not isinstance(values, list) or len(values) < layers:
+            raise self.error(name, f"it must have an entry for each of the {layers} layers")
+        if allowed and any(value not in allowed for value in values):
+            raise self.unimplemented(name, f"only {' or '.join(allowed)} for a layer")
+        return values[:layers]
+
+    def unimplemented(self, name: str, implemented: str) -> Unimplemented:
+        return Unimplemented(str(self.error(name, f"headrace implements {implemented}")))
 
     def error(self, name: str, problem: str) -> ModelError:
         found = f"has {name}={str(self.fields[name])[:200]}" if name in self.fields else f"lacks {name}"

@@ -10,13 +10,15 @@ import torch
 
 from ..errors import ModelError
 from ..kernels.ops import Recording
-from .architectures import FAMILIES, WRAPPERS
+from .architectures import FAMILIES, STRICT_FAMILIES
+from .architectures.family import Family
 from .builder import Builder, Shard
 from .checkpoints.formats import Formats
 from .checkpoints.matrices import Matrices
 from .checkpoints.tensors import DTYPES, StoredTensor, open_checkpoint
-from .config import ModelConfig
+from .config import ModelConfig, Unimplemented
 from .files import ModelFiles, read_json
+from .wrappers import text_fields, text_tensors
 
 FLOAT_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _MANY_TENSORS = 5000
@@ -49,18 +51,30 @@ class ModelSource:
         self.warnings: list[str] = []
         self._check_for_adapter()
         fields = read_json(self.files.require("config.json"))
-        if text_type := WRAPPERS.get(str(fields.get("model_type"))):
-            fields = _text_fields(ModelConfig(model, fields)) | {"model_type": text_type}
         if "quantization_config" not in fields and self.files.find("quantize_config.json", download=False):
             fields["quantization_config"] = {"quant_method": "gptq", **self.files.json("quantize_config.json")}
-        self.model_type = str(fields.get("model_type"))
-        self.family = FAMILIES.get(self.model_type)
-        if self.family:
-            aliases = {usual: fields[own] for own, usual in self.family.aliases.items() if own in fields}
-            fields = self.family.defaults | aliases | fields
         self.config = ModelConfig(model, fields)
-        self.tensors: dict[str, StoredTensor] = {}
+        self.model_type = str(fields.get("model_type"))
+        self.family: Family | None = None
+        self.stored: dict[str, StoredTensor] = {}  # every tensor, by its name in the files
+        self.tensors: dict[str, StoredTensor] = {}  # those of the text model
+        self._wrapped = False
+        self._find_family()
         self.open_weights(download=False)
+
+    def _find_family(self) -> None:
+        inner = text_fields(self.config)
+        fields = inner or self.config.fields
+        model_type = str(fields.get("model_type"))
+        family = FAMILIES.get(model_type)
+        if not family:
+            return
+        config = ModelConfig(self.config.model, family.complete(fields))
+        if model_type not in STRICT_FAMILIES and (lack := _unimplemented(family, config)):
+            self.warnings.append(f"{lack} So it runs through transformers.")
+            return
+        self.family, self.config, self.model_type = family, config, model_type
+        self._wrapped = inner is not None
 
     def _check_for_adapter(self) -> None:
         files = self.files
@@ -76,9 +90,12 @@ class ModelSource:
 
     def open_weights(self, download: bool) -> None:
         if not self.tensors:
-            self.tensors = open_checkpoint(self.files, download)
-            if self.model_type in WRAPPERS.values() and any("language_model." in name for name in self.tensors):
-                self.tensors = _text_model(self.tensors)
+            self.stored = open_checkpoint(self.files, download)
+            self.tensors = text_tensors(self.stored) if self._wrapped else self.stored
+            # Most wrappers tie their head unless they say otherwise, and then store none.
+            headless = self.tensors and not any(name.startswith("lm_head.") for name in self.tensors)
+            if self._wrapped and headless and "tie_word_embeddings" not in self.files.json("config.json"):
+                self.config.fields["tie_word_embeddings"] = True
 
     def for_estimates(self) -> "ModelSource":
         """Opening thousands of experts' tensors for a dozen plans would take long, so those go by the config."""
@@ -108,11 +125,9 @@ class ModelSource:
 
     def record(self, dtype: torch.dtype, quantization: str | None, context: int, shard: Shard) -> Recording:
         assert self.family
-        for name, harmless in _UNIMPLEMENTED.items():
-            self.config.expect(name, *harmless)
         formats = Formats(self.config, self.tensors)
         builder = Builder(self.config, Matrices(formats, dtype, _BITS[quantization]), shard, context)
-        self.family.record(builder)
+        _build(self.family, builder)
         for name in sorted(self.tensors.keys() - formats.used):
             layer = re.search(r"\b(?:layers|h)\.(\d+)\.", name)
             if (
@@ -132,16 +147,17 @@ class ModelSource:
         return bool(_SPARE.search(name)) or (name.endswith(".bias") and not self.tensors[name].read().any())
 
 
-def _text_fields(wrapper: ModelConfig) -> dict[str, Any]:
-    fields = wrapper.fields | wrapper.section("text_config").fields
-    if wrapper.get("tie_word_embeddings"):  # the head is the wrapper's own
-        fields["tie_word_embeddings"] = True
-    return fields
+def _build(family: Family, builder: Builder) -> None:
+    for name in _UNIMPLEMENTED.keys() - family.defaults.keys():
+        builder.config.expect(name, *_UNIMPLEMENTED[name])
+    family.record(builder)
 
 
-def _text_model(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-    return {
-        name.replace("language_model.", ""): tensor
-        for name, tensor in tensors.items()
-        if "language_model." in name or name.startswith("lm_head")
-    }
+def _unimplemented(family: Family, config: ModelConfig) -> Unimplemented | None:
+    """What in a model's arithmetic our kernels lack."""
+    plain = ModelConfig(config.model, config.fields | {"quantization_config": None})
+    try:
+        _build(family, Builder(plain, Matrices(Formats(plain, {}), torch.float32, 0), Shard(), context=1))
+    except Unimplemented as error:
+        return error
+    return None

@@ -78,19 +78,21 @@ async def test_long_rotary_factors_follow_the_context_asked_for_and_never_memory
     assert error_against(model, results[2]) < 1e-3
 
 
-@pytest.mark.parametrize("model_type", sorted(FAMILIES.keys() - {"baichuan"}))
+@pytest.mark.parametrize("model_type", sorted(FAMILIES.keys() - {"baichuan", "kimi_k2"}))
 def test_defaults_are_transformers_own(model_type):
     theirs = transformers.AutoConfig.for_model(model_type)
-    rotary = getattr(theirs, "rope_parameters", {})
-    elsewhere = dict(rotary.get("full_attention", rotary))
-    elsewhere |= {usual: getattr(theirs, own, None) for own, usual in FAMILIES[model_type].aliases.items()}
     if "use_sliding_window" in vars(theirs):  # without it, transformers forgets the window
         theirs = transformers.AutoConfig.for_model(model_type, use_sliding_window=True)
-    ours = FAMILIES[model_type].defaults
-    unused = {name for name in ours if not hasattr(theirs, name) and name not in elsewhere}
-    assert unused <= {"hidden_act", "hidden_activation", "intermediate_size"}
-    for name in ours.keys() - unused:
-        assert ours[name] == getattr(theirs, name, elsewhere.get(name)), name
+    family, fields = FAMILIES[model_type], theirs.to_dict()
+    rotary = fields.get("rope_parameters") or {}
+    fields = rotary.get("full_attention", rotary) | fields
+    fields |= {usual: fields[own] for own, usual in family.aliases.items() if own in fields}
+    derived = {"hidden_act", "hidden_activation", "intermediate_size", "num_hidden_layers", "first_k_dense_replace"}
+    for name, value in family.defaults.items():
+        if name == "rope_parameters":
+            assert value.items() <= rotary.items()
+        elif name != "per_layer_config" and (name in fields or name not in derived):
+            assert value == fields[name], name
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -133,8 +135,8 @@ def test_alibi_slopes_for_forty_heads_are_blooms():
     ("model_type", "fields"),
     [
         ("gpt_neox", {"num_key_value_heads": ...}),
-        ("olmo2", {}),
-        ("granite", {"attention_multiplier": 0.4}),
+        ("olmo2", {"hidden_act": "relu"}),
+        ("cohere", {}),
         ("starcoder2", {"sliding_window": 12}),
         ("opt", {"num_key_value_heads": ..., "word_embed_proj_dim": 64}),
     ],

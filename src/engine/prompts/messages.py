@@ -9,6 +9,7 @@ from ...errors import InvalidRequest
 
 _ROLES = ("system", "user", "assistant", "tool")
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_MEDIA = {"image": "an image", "audio": "audio", "video": "a video", "file": "a file"}
 
 
 def normalize(messages: list[Any], template: str) -> list[dict[str, Any]]:
@@ -28,6 +29,8 @@ def normalize(messages: list[Any], template: str) -> list[dict[str, Any]]:
         clean = {name: value for name, value in message.items() if value is not None and value != []}
         if "content" not in clean and role != "assistant":
             raise InvalidRequest(f"Message {number} has no content.")
+        if clean.get("images"):  # Ollama's way
+            clean["content"] = [{"type": "image"}]
         content, thoughts = _content(clean.get("content", clean.get("refusal", "")), number)
         clean |= {"role": role, "content": content}
         reasonings = [thoughts, *(clean[name] for name in _REASONING_FIELDS if isinstance(clean.get(name), str))]
@@ -47,6 +50,11 @@ def _content(content: Any, number: int) -> tuple[str, str]:
     thoughts: list[str] = []
     for part in content if isinstance(content, list) else [content]:
         kind = part.get("type") if isinstance(part, dict) else None
+        if medium := next((name for name in _MEDIA if name in str(kind)), None):
+            raise InvalidRequest(
+                f"Message {number} has {_MEDIA[medium]}, and headrace takes only text. Of a multimodal model it runs "
+                "the text model alone."
+            )
         text = part.get(kind if kind in ("refusal", "thinking") else "text") if isinstance(part, dict) else part
         if not isinstance(text, str):
             raise InvalidRequest(f"The content of message {number} must be text, not {reprlib.repr(content)}.")

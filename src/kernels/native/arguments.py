@@ -14,18 +14,24 @@ def fields_of(op: ops.Kernel, following: dict[Matrix, Matrix], expert_scratch: d
             return own | {"width": op.out.width, "per_logit_row": op.out.per_logit_row}
         case ops.Linear():
             own["matrix"] = own.pop("weight")
-            return own | {"following": following[op.weight], "per_logit_row": op.out.per_logit_row}
+            return own | {"following": following[op.weight], "per_logit_row": op.out.per_logit_row, "heads": 1}
+        case ops.HeadLinear():
+            return own | {"heads": len(op.weights)}
+        case ops.Copy():
+            return own | {"out_width": op.out.width, "x_width": op.x.width}
         case ops.Angles():
             return own | {"count": op.frequencies.size}
         case ops.Gate():
-            return own | {"width": op.x.width, "gate_width": op.gate.width, "norm_size": op.norm.size if op.norm else 0}
+            sizes = {"gate_width": op.gate.width if op.gate else 0, "norm_size": op.norm.size if op.norm else 0}
+            return own | sizes | {"width": op.x.width}
         case ops.WriteCache():
-            return own | {"rotated_pairs": op.angles.width // 2 if op.angles else 0}
+            pairs = op.angles.width // 2 if op.angles else 0
+            return own | {"rotated_pairs": pairs, "qkv_width": op.qkv.width, "written_heads": op.written_heads}
         case ops.Attention():
             return own | {"qkv_width": op.qkv.width}
         case ops.Convolve():
             return own | {"channels": op.x.width, "taps": op.taps}
-        case ops.DeltaRule():
+        case ops.Scan():
             heads, key_size, value_size = op.state.shape
             return own | {"heads": heads, "key_size": key_size, "value_size": value_size, "eps": ops.UNIT_LENGTH_EPS}
         case ops.Route():

@@ -36,7 +36,7 @@ class NativeBackend(Backend):
 
     def page_bytes(self, pages: Pages) -> int:
         bits = self._cache_bits()
-        elements = round_up(pages.key_size, 16) + round_up(pages.value_size, 16)
+        elements = round_up(pages.key_size, 16) + round_up(pages.stored_value_size, 16)
         scales = 0 if bits == 32 else 2 * 4
         return pages.kv_heads * BLOCK_TOKENS * (elements * bits // 8 + scales)
 

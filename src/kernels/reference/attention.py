@@ -33,10 +33,11 @@ class PagedLayer:
     def store(self, keys: Tensor, values: Tensor) -> None:
         """Writes the step's [tokens, kv_heads, size] keys and values."""
         blocks, slots = map(torch.cat, zip(*(self._slots(span, span.start, span.end) for span in self.spans)))
-        for side, (stored, new) in enumerate([(self.views.keys, keys.float()), (self.views.values, values.float())]):
+        sides = [(self.views.keys, keys.float()), (self.views.values, values.float())]
+        for side, (stored, new) in enumerate(sides[:1] if self.pages.latent else sides):
             if self.views.scales is not None:
                 scales = new.abs().amax(-1) / 127
-                self.views.scales[:, side][blocks, :, slots] = scales
+                self.views.scales[blocks, side:, :, slots] = scales[:, None]  # a latent value has its key's
                 new = (new / scales.clamp_min(1e-30)[..., None]).round()
             stored[blocks, :, slots] = new.to(stored.dtype)
 
@@ -48,7 +49,9 @@ class PagedLayer:
             sides = [each * self.views.scales[:, side][blocks, :, slots, None] for side, each in enumerate(sides)]
         return [each.transpose(0, 1).contiguous() for each in sides]
 
-    def attend(self, queries: Tensor, scale: float, window: int, cap: float, slopes: Tensor | None) -> Tensor:
+    def attend(
+        self, queries: Tensor, scale: float, window: int, cap: float, slopes: Tensor | None, sinks: Tensor | None
+    ) -> Tensor:
         """[tokens, heads, size] in and out."""
         results = []
         for span, rows in zip(self.spans, queries.split_with_sizes([len(each.tokens) for each in self.spans])):
@@ -72,5 +75,7 @@ class PagedLayer:
                 peak = new_peak
                 total = total * decay + weights.sum(-1, keepdim=True)
                 result = result * decay + torch.einsum("thgk,hkd->thgd", weights, values)
+            if sinks is not None:
+                total = total + (sinks.view(self.pages.kv_heads, -1, 1) - peak).exp()
             results.append((result / total).flatten(1, 2))
         return torch.cat(results)

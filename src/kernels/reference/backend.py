@@ -13,9 +13,10 @@ from .. import ops
 from ..rowmajor import RowMajorBackend, Stack
 from ..step import Draws, Limits, Sampled, Span
 from ..storage import Pages, State
-from ..weights import Matrix, pad_columns
+from ..weights import Matrix, Vector, pad_columns
 from .attention import KEYS_AT_ONCE, PagedLayer
-from .recurrent import convolve, delta_rule
+from .recurrent import convolve, delta_rule, mamba2
+from .routing import route
 from .sampling import sample
 
 
@@ -67,6 +68,9 @@ class ReferenceBackend(RowMajorBackend):
     def _rows(self, buffer: ops.Buffer) -> Tensor:
         return self.buffers[buffer][: len(self.logit_rows if buffer.per_logit_row else self.tokens)]
 
+    def _vector(self, vector: Vector | None) -> Tensor | None:
+        return self.vectors[vector] if vector else None
+
     def _run(self, op: ops.Kernel | ops.SumShards) -> None:
         match op:
             case ops.Embed(by_position=True):
@@ -79,6 +83,14 @@ class ReferenceBackend(RowMajorBackend):
             case ops.Linear():
                 product = self._multiply(self._rows(op.x), self.stacks[op.weight], 0, op.weight)
                 self._rows(op.out).copy_(_activate(product, op.weight.gated, op.activation, op.cap))
+            case ops.HeadLinear():
+                stack, runs = self.stacks[op.weights[0]], self._rows(op.x).chunk(len(op.weights), dim=1)
+                products = [self._multiply(runs[head], stack, head, each) for head, each in enumerate(op.weights)]
+                self._rows(op.out).copy_(torch.cat(products, dim=1))
+            case ops.Copy():
+                columns = op.start + op.step * torch.arange(op.runs)[:, None] + torch.arange(op.size)
+                out, copied = self._rows(op.out), self._rows(op.x)[:, op.source : op.source + op.runs * op.size]
+                out[:, columns.flatten()] = copied.to(out.dtype)
             case ops.Angles():
                 angles = self.positions[:, None].float() * self.vectors[op.frequencies]
                 self._rows(op.out).copy_(torch.cat([angles.cos(), angles.sin()], dim=1) * op.scale)
@@ -88,18 +100,23 @@ class ReferenceBackend(RowMajorBackend):
                 self._write_cache(op)
             case ops.Attention():
                 queries = self._rows(op.qkv)[:, : op.heads * op.pages.key_size].unflatten(1, (op.heads, -1))
-                slopes = self.vectors[op.slopes] if op.slopes else None
-                attended = self.paged(op.pages).attend(queries, op.scale, op.pages.window, op.cap, slopes)
+                by_head = self._vector(op.slopes), self._vector(op.sinks)
+                attended = self.paged(op.pages).attend(queries, op.scale, op.pages.window, op.cap, *by_head)
                 self._rows(op.out).copy_(attended.flatten(1))
             case ops.Convolve():
                 weight = self.vectors[op.weight].view(op.taps, -1)
                 sums = self._scan(op.state, partial(convolve, weight), self._rows(op.x).float())
+                if op.bias:
+                    sums += self.vectors[op.bias]
                 self._rows(op.out).copy_(_activate(sums, False, op.activation, 0))
-            case ops.DeltaRule():
-                rule = partial(delta_rule, op.key_heads, self.vectors[op.rates], self.vectors[op.biases])
+            case ops.Scan():
+                rule = partial(mamba2, self.vectors[op.skips]) if op.skips else partial(delta_rule)
+                rule = partial(rule, op.key_heads, self.vectors[op.rates], self.vectors[op.biases])
                 self._rows(op.out).copy_(self._scan(op.state, rule, self._rows(op.qkv), self._rows(op.gates)))
             case ops.Route():
-                self._route(op)
+                chosen, shares = route(op, self._rows(op.scores), self._vector(op.bias), self._vector(op.scales))
+                self._rows(op.chosen).copy_(chosen)
+                self._rows(op.shares).copy_(shares)
             case ops.Experts():
                 self._experts(op)
             case ops.SumShards():
@@ -108,14 +125,17 @@ class ReferenceBackend(RowMajorBackend):
     def _norm(self, op: ops.Norm) -> None:
         x = self._rows(op.x).float()
         if op.delta:
-            x = x + self._rows(op.delta)
+            x = x + self._rows(op.delta) * op.delta_scale
+        if op.rescale:
+            x = x * self.vectors[op.rescale]
         if op.out.per_logit_row:
             x = x[self.logit_rows]
         elif op.delta:
             self._rows(op.x).copy_(x)
         if op.centered:
             x = x - x.mean(-1, keepdim=True)
-        x = _root_mean_square_norm(x, self.vectors[op.weight], op.eps)
+        if op.weight:
+            x = _root_mean_square(x, op.eps) * self.vectors[op.weight]
         self._rows(op.out).copy_(x + self.vectors[op.bias] if op.bias else x)
 
     def _multiply(self, x: Tensor, stack: Stack, index: int, matrix: Matrix) -> Tensor:
@@ -130,25 +150,27 @@ class ReferenceBackend(RowMajorBackend):
     def _gate(self, op: ops.Gate) -> None:
         x = self._rows(op.x).float()
         if op.norm:
-            x = _root_mean_square_norm(x.unflatten(1, (-1, op.norm.size)), self.vectors[op.norm], op.eps).flatten(1)
-        x = x * _activate(self._rows(op.gate).float(), False, op.activation, 0)
+            x = _root_mean_square(x.unflatten(1, (-1, op.group)), op.eps).flatten(1)
+            x = x * self.vectors[op.norm].repeat(op.x.width // op.norm.size)
+        if op.gate:
+            x = x * _activate(self._rows(op.gate).float(), False, op.activation, 0)
         self._rows(op.out).copy_(self._rows(op.out) + x if op.add else x)
 
     def _write_cache(self, op: ops.WriteCache) -> None:
         pages, qkv = op.pages, self._rows(op.qkv)
-        query_width = op.heads * pages.key_size
-        widths = [query_width, pages.kv_heads * pages.key_size, pages.kv_heads * pages.value_size]
-        queries, keys, values = (
-            part.unflatten(1, (heads, -1))
-            for part, heads in zip(qkv.float().split_with_sizes(widths, 1), (op.heads, pages.kv_heads, pages.kv_heads))
-        )
-        if op.query_norm and op.key_norm:
-            queries = _root_mean_square_norm(queries, self.vectors[op.query_norm], op.eps)
-            keys = _root_mean_square_norm(keys, self.vectors[op.key_norm], op.eps)
+        heads = qkv[:, : (op.heads + op.written_heads) * pages.key_size].float().unflatten(1, (-1, pages.key_size))
+        queries, keys = heads[:, : op.heads], heads[:, op.heads :]
+        if op.query_norm:
+            queries = _root_mean_square(queries, op.eps) * self.vectors[op.query_norm]
+        if op.key_norm:
+            keys = _root_mean_square(keys, op.eps) * self.vectors[op.key_norm]
         if op.angles:
             queries, keys = (_rotate(x, self._rows(op.angles)) for x in (queries, keys))
-        qkv[:, :query_width] = queries.flatten(1).clone()
-        self.paged(pages).store(keys, values)
+        queries = queries * (1 + op.growth * (self.positions // op.period).log1p())[:, None, None]
+        qkv[:, : op.heads * pages.key_size] = queries.flatten(1)
+        if op.written_heads:
+            values = qkv[:, heads[0].numel() :].float().unflatten(1, (pages.kv_heads, pages.stored_value_size))
+            self.paged(pages).store(keys, _root_mean_square(values, op.eps) if op.normalizes_values else values)
 
     def _scan(self, state: State, advance: Callable[..., tuple[Tensor, Tensor]], *inputs: Tensor) -> Tensor:
         """`advance(state, *rows)` gives the outputs of some tokens, and the state after them."""
@@ -170,26 +192,20 @@ class ReferenceBackend(RowMajorBackend):
             row = end
         return torch.cat(outputs)
 
-    def _route(self, op: ops.Route) -> None:
-        ranked = self._rows(op.scores).softmax(-1).sort(dim=-1, descending=True, stable=True)
-        shares = ranked.values[:, : op.chosen.width]
-        self._rows(op.chosen).copy_(ranked.indices[:, : op.chosen.width])
-        self._rows(op.shares).copy_(shares / shares.sum(-1, keepdim=True) if op.normalize else shares)
-
     def _experts(self, op: ops.Experts) -> None:
         x, chosen, shares = (self._rows(buffer) for buffer in (op.x, op.chosen, op.shares))
         result = torch.zeros_like(x, dtype=torch.float32)
         for expert in sorted(set(chosen.flatten().tolist())):
             rows, choice = (chosen == expert).nonzero(as_tuple=True)
             hidden = self._multiply(x[rows], self.stacks[op.up[0]], expert, op.up[expert])
-            hidden = _activate(hidden, True, op.activation, 0)
+            hidden = _activate(hidden, op.up[expert].gated, op.activation, op.cap)
             down = self._multiply(hidden, self.stacks[op.down[0]], expert, op.down[expert])
             result[rows] += down * shares[rows, choice, None]
         self._rows(op.out).copy_(result)
 
 
-def _root_mean_square_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight
+def _root_mean_square(x: Tensor, eps: float) -> Tensor:
+    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:
@@ -202,6 +218,8 @@ def _rotate(x: Tensor, angles: Tensor) -> Tensor:
 def _activate(y: Tensor, gated: bool, activation: ops.Activation, cap: float) -> Tensor:
     if gated:
         gate, value = y.chunk(2, dim=-1)
+        if activation == "clamped_swiglu":
+            value = value.clamp(-cap, cap) + 1
         return _activate(gate, False, activation, cap) * value
     match activation:
         case "silu":
@@ -212,4 +230,8 @@ def _activate(y: Tensor, gated: bool, activation: ops.Activation, cap: float) ->
             return y.sigmoid()
         case "soft_cap":
             return cap * (y / cap).tanh()
+        case "relu2":
+            return y.relu().square()
+        case "clamped_swiglu":
+            return y.clamp_max(cap) * (ops.SWIGLU_SLOPE * y.clamp_max(cap)).sigmoid()
     return y

@@ -29,3 +29,17 @@ def delta_rule(
         state = state + key[:, :, None] * change[:, None, :]
         outputs.append(torch.einsum("hk,hkv->hv", query, state).flatten())
     return torch.stack(outputs) * key_size**-0.5, state
+
+
+def mamba2(
+    skips: Tensor, key_heads: int, rates: Tensor, biases: Tensor, state: Tensor, qkv: Tensor, gates: Tensor
+) -> tuple[Tensor, Tensor]:
+    heads, key_size, value_size = state.shape
+    pairs = qkv[:, : 2 * key_heads * key_size].unflatten(1, (2, key_heads, key_size))
+    queries, keys = pairs.repeat_interleave(heads // key_heads, dim=2).unbind(1)
+    values = qkv[:, 2 * key_heads * key_size :].unflatten(1, (heads, value_size))
+    outputs = []
+    for query, key, value, step in zip(queries, keys, values, functional.softplus(gates[:, heads:] + biases)):
+        state = state * (-rates * step).exp()[:, None, None] + key[:, :, None] * (step[:, None] * value)[:, None, :]
+        outputs.append((torch.einsum("hk,hkv->hv", query, state) + skips[:, None] * value).flatten())
+    return torch.stack(outputs), state

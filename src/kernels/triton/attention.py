@@ -82,13 +82,20 @@ def merge(
 
 
 @triton.jit
+def with_sinks(total: tl.tensor, peak: tl.tensor, sinks: tl.tensor, heads: tl.tensor) -> tl.tensor:
+    if sinks is not None:
+        total += tl.exp(tl.minimum(tl.load(sinks + heads) - peak, 80.0))
+    return total
+
+
+@triton.jit
 def read_cache(
     entries: tl.tensor, entry_scales: tl.tensor, blocks: tl.tensor, slots: tl.tensor, present: tl.tensor,
-    SIZE: tl.constexpr, BLOCK_STRIDE: tl.constexpr, TILE_D: tl.constexpr,
+    SIZE: tl.constexpr, STRIDE: tl.constexpr, BLOCK_STRIDE: tl.constexpr, TILE_D: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Slots past a request's end may hold anything, so they are never read."""
+    """SIZE elements of entries STRIDE apart. Slots past a request's end may hold anything, so they are never read."""
     elements = tl.arange(0, TILE_D)[None, :]
-    at = entries + (blocks * BLOCK_STRIDE + slots * SIZE)[:, None] + elements
+    at = entries + (blocks * BLOCK_STRIDE + slots * STRIDE)[:, None] + elements
     tile = tl.load(at, mask=present[:, None] & (elements < SIZE), other=0)
     if entry_scales is not None:
         scales = tl.load(entry_scales + blocks * (BLOCK_STRIDE // 4) + slots, mask=present, other=0)
@@ -99,13 +106,19 @@ def read_cache(
 @triton.jit
 def attention(
     out: tl.tensor, qkv: tl.tensor, cached_keys: tl.tensor, cached_values: tl.tensor, key_scales: tl.tensor,
-    value_scales: tl.tensor, slopes: tl.tensor, table_starts: tl.tensor, tables: tl.tensor, counts: tl.tensor,
-    items: tl.tensor, partials: tl.tensor, sums: tl.tensor, scale: float, cap: float,
+    value_scales: tl.tensor, slopes: tl.tensor, sinks: tl.tensor, table_starts: tl.tensor, tables: tl.tensor,
+    counts: tl.tensor, items: tl.tensor, partials: tl.tensor, sums: tl.tensor, scale: float, cap: float,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
-    QKV_WIDTH: tl.constexpr, WINDOW: tl.constexpr, CAPPED: tl.constexpr, BLOCK_STRIDE: tl.constexpr,
-    SLOT_ROWS: tl.constexpr, TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_D: tl.constexpr,
+    LATENT: tl.constexpr, PARTS: tl.constexpr, QKV_WIDTH: tl.constexpr, WINDOW: tl.constexpr, CAPPED: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr, SLOT_ROWS: tl.constexpr, TILE_M: tl.constexpr, TILE_N: tl.constexpr,
+    TILE_D: tl.constexpr, TILE_FRONT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The grid is (any number, KV_HEADS). partials is [slots, KV_HEADS, SLOT_ROWS, TILE_D], and sums [..., 2]."""
+    """The grid is (any number, KV_HEADS). partials is [slots, KV_HEADS, SLOT_ROWS, TILE_D], and sums [..., 2].
+
+    Each PARTS of the KV_HEADS read one stored head. A latent key is multiplied as its front, and then its value.
+    """
+    FRONT: tl.constexpr = KEY_SIZE - VALUE_SIZE if LATENT else 0
+    SIZE: tl.constexpr = KEY_SIZE - FRONT
     kv_head = tl.program_id(1)
     queries = tl.arange(0, TILE_M)
     elements = tl.arange(0, TILE_D)[None, :]
@@ -118,8 +131,11 @@ def attention(
         rows = (tl.load(item + _ITEM.first_row) + queries // GROUP).to(tl.int64)
         live = queries // GROUP < tl.load(item + _ITEM.tokens)
         positions = first_position + queries // GROUP
-        at = qkv + (rows * QKV_WIDTH + heads * KEY_SIZE)[:, None] + elements
-        query = tl.load(at, mask=live[:, None] & (elements < KEY_SIZE), other=0)
+        at = qkv + (rows * QKV_WIDTH + heads * KEY_SIZE)[:, None]
+        query = tl.load(at + FRONT + elements, mask=live[:, None] & (elements < SIZE), other=0)
+        if LATENT:
+            front = tl.arange(0, TILE_FRONT)[None, :]
+            query_front = tl.load(at + front, mask=live[:, None] & (front < FRONT), other=0)
         if WINDOW > 0:
             begin = tl.maximum(begin, tl.maximum(first_position - WINDOW + 1, 0) // TILE_N * TILE_N)
 
@@ -131,9 +147,17 @@ def attention(
             for first in range(tl.maximum(split, begin), tl.minimum(split + SPLIT, end), TILE_N):
                 seen = first + tl.arange(0, TILE_N)
                 blocks = tl.load(table + seen // BLOCK, mask=seen < end, other=0).to(tl.int64)
-                slots = kv_head * BLOCK + seen % BLOCK
-                keys = read_cache(cached_keys, key_scales, blocks, slots, seen < end, KEY_SIZE, BLOCK_STRIDE, TILE_D)
-                scores = dot(query, tl.trans(keys.to(query.dtype)), tl.zeros((TILE_M, TILE_N), tl.float32)) * scale
+                slots, present = kv_head // PARTS * BLOCK + seen % BLOCK, seen < end
+                scores = tl.zeros((TILE_M, TILE_N), tl.float32)
+                if LATENT:
+                    fronts = read_cache(
+                        cached_keys, key_scales, blocks, slots, present, FRONT, KEY_SIZE, BLOCK_STRIDE, TILE_FRONT
+                    )
+                    scores = dot(query_front, tl.trans(fronts.to(query.dtype)), scores)
+                keys = read_cache(
+                    cached_keys + FRONT, key_scales, blocks, slots, present, SIZE, KEY_SIZE, BLOCK_STRIDE, TILE_D
+                )
+                scores = dot(query, tl.trans(keys.to(query.dtype)), scores) * scale
                 distance = positions[:, None] - seen[None, :]
                 if CAPPED:
                     scores = soft_cap(scores, cap)
@@ -144,15 +168,26 @@ def attention(
                 highest = tl.maximum(own_peak, tl.max(scores, 1))
                 weights, decay = tl.exp(scores - highest[:, None]), tl.exp(own_peak - highest)
                 own_peak, own_total = highest, own_total * decay + tl.sum(weights, 1)
-                values = read_cache(
-                    cached_values, value_scales, blocks, slots, seen < end, VALUE_SIZE, BLOCK_STRIDE, TILE_D
-                )
+                if LATENT:
+                    values = keys
+                else:
+                    values = read_cache(
+                        cached_values,
+                        value_scales,
+                        blocks,
+                        slots,
+                        present,
+                        VALUE_SIZE,
+                        VALUE_SIZE,
+                        BLOCK_STRIDE,
+                        TILE_D,
+                    )
                 own_result = dot(weights.to(query.dtype), values.to(query.dtype), own_result * decay[:, None])
             peak, total, result = merge(peak, total, result, own_peak, own_total, own_result)
 
         if slot < 0:
             to = out + ((rows * GROUP * KV_HEADS + heads) * VALUE_SIZE)[:, None] + elements
-            result /= tl.where(live, total, 1)[:, None]
+            result /= tl.where(live, with_sinks(total, peak, sinks, heads), 1)[:, None]
             tl.store(to, result.to(out.dtype.element_ty), mask=live[:, None] & (elements < VALUE_SIZE))
         else:
             places = (slot * KV_HEADS + kv_head) * SLOT_ROWS + queries
@@ -163,7 +198,7 @@ def attention(
 
 @triton.jit
 def merge_splits(
-    out: tl.tensor, counts: tl.tensor, merges: tl.tensor, partials: tl.tensor, sums: tl.tensor,
+    out: tl.tensor, counts: tl.tensor, merges: tl.tensor, partials: tl.tensor, sums: tl.tensor, sinks: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, SLOT_ROWS: tl.constexpr, TILE_D: tl.constexpr,
 ) -> None:  # fmt: skip
     kv_head = tl.program_id(1)
@@ -182,5 +217,6 @@ def merge_splits(
             own_total = tl.load(sums + 2 * places + 1, mask=live, other=1)
             own_result = tl.load(partials + places[:, None] * TILE_D + elements, mask=live[:, None], other=0)
             peak, total, result = merge(peak, total, result, own_peak, own_total, own_result)
+        total = with_sinks(total, peak, sinks, kv_head * GROUP + queries % GROUP)
         at = out + (((rows * KV_HEADS + kv_head) * GROUP + queries % GROUP) * SIZE)[:, None] + elements
         tl.store(at, (result / total[:, None]).to(out.dtype.element_ty), mask=live[:, None] & (elements < SIZE))

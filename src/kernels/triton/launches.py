@@ -16,7 +16,7 @@ from ..step import Counts
 from ..storage import Pages, State
 from ..weights import Vector
 from . import attention, experts, matmul, recurrent, rowwise, sampling
-from .tiles import Target, delta_rule_tiles, matmul_tiles, power_of_two, rows_at_once, sampling_tiles
+from .tiles import Target, matmul_tiles, power_of_two, rows_at_once, sampling_tiles, scan_tiles
 from .workspace import Heads, Workspace
 
 Call = Callable[[], object]
@@ -86,9 +86,9 @@ class Launcher:
             case ops.Norm():
                 tile, sources = power_of_two(op.out.width), self._step("logit_rows") if op.out.per_logit_row else None
                 yield _launch(
-                    rowwise.norm, (programs,), *self._tensors(op.out, op.x, op.delta, op.weight, op.bias), sources,
-                    count, float(op.eps), WIDTH=op.out.width, CENTERED=op.centered, ROWS=at_once, TILE=tile,
-                    num_warps=min(16, max(1, tile // 512)),
+                    rowwise.norm, (programs,), *self._tensors(op.out, op.x, op.delta, op.weight, op.bias, op.rescale),
+                    sources, count, float(op.eps), float(op.delta_scale),
+                    WIDTH=op.out.width, CENTERED=op.centered, ROWS=at_once, TILE=tile, num_warps=_warps_for_row(tile),
                 )  # fmt: skip
             case ops.Angles():
                 yield _launch(
@@ -97,13 +97,23 @@ class Launcher:
                 )  # fmt: skip
             case ops.Linear():
                 yield from self._linear(op, rows, count)
+            case ops.HeadLinear():
+                out, x = (self.backend.buffers[buffer] for buffer in (op.out, op.x))
+                yield self._matmul(out, x, self.backend.stacks[op.weights[0]], count, rows, "none")
+            case ops.Copy():
+                yield _launch(
+                    rowwise.copy, (programs, ceil_div(op.runs * op.size, 1024)), *self._tensors(op.out, op.x), count,
+                    op.source, OUT_WIDTH=op.out.width, X_WIDTH=op.x.width, SIZE=op.size, START=op.start, RUNS=op.runs,
+                    STEP=op.step, ROWS=at_once, TILE=1024,
+                )  # fmt: skip
             case ops.Gate():
-                size = op.norm.size if op.norm else 1024
+                size = op.group if op.norm else 1024
                 yield _launch(
                     rowwise.gate, (programs, ceil_div(op.out.width, size)),
                     *self._tensors(op.out, op.x, op.gate, op.norm), count, float(op.eps),
-                    WIDTH=op.out.width, GATE_WIDTH=op.gate.width, SIZE=size, ACTIVATION=op.activation, ADD=op.add,
-                    ROWS=at_once, TILE=power_of_two(size), num_warps=1 if op.norm else 4,
+                    WIDTH=op.out.width, GATE_WIDTH=op.gate.width if op.gate else 0,
+                    NORM_SIZE=op.norm.size if op.norm else 0, SIZE=size, ACTIVATION=op.activation, ADD=op.add,
+                    ROWS=at_once, TILE=power_of_two(size), num_warps=_warps_for_row(size) if op.norm else 4,
                 )  # fmt: skip
             case ops.WriteCache():
                 yield self._write_cache(op, tokens)
@@ -112,17 +122,18 @@ class Launcher:
             case ops.Convolve():
                 state, blocks = self._state(op.state)
                 yield _launch(
-                    recurrent.convolve, (programs, ceil_div(op.x.width, 512)), *self._tensors(op.out, op.x, op.weight),
-                    self._step("token_spans"), count, *state,
+                    recurrent.convolve, (programs, ceil_div(op.x.width, 512)),
+                    *self._tensors(op.out, op.x, op.weight, op.bias), self._step("token_spans"), count, *state,
                     CHANNELS=op.x.width, TAPS=op.taps, ACTIVATION=op.activation, **blocks, ROWS=at_once, TILE=512,
                 )  # fmt: skip
-            case ops.DeltaRule():
-                yield from self._delta_rule(op, tokens)
+            case ops.Scan():
+                yield from self._scan(op, tokens)
             case ops.Route():
                 yield _launch(
-                    experts.route, (programs,), *self._tensors(op.chosen, op.shares, op.scores), count,
-                    EXPERTS=op.scores.width, TOP_K=op.chosen.width, NORMALIZE=op.normalize, ROWS=at_once,
-                    TILE=power_of_two(op.scores.width), num_warps=1,
+                    experts.route, (programs,), *self._tensors(op.chosen, op.shares, op.scores, op.bias, op.scales),
+                    count, float(op.eps), EXPERTS=op.scores.width, TOP_K=op.chosen.width, NORMALIZE=op.normalize,
+                    SIGMOID=op.sigmoid, GROUPS=op.groups, TOP_GROUPS=op.top_groups, LEADERS=op.group_leaders,
+                    ROWS=at_once, TILE=power_of_two(op.scores.width), num_warps=1,
                 )  # fmt: skip
             case ops.Experts():
                 yield from self._experts(op, tokens, count)
@@ -131,7 +142,7 @@ class Launcher:
         """The arguments and constants by which a kernel finds a layer's keys and values."""
         keys, values, scales = self.backend.views[pages]
         sides = (None, None) if scales is None else scales.unbind(1)
-        sizes = {"KV_HEADS": pages.kv_heads, "KEY_SIZE": pages.key_size, "VALUE_SIZE": pages.value_size}
+        sizes = {"KEY_SIZE": pages.key_size, "VALUE_SIZE": pages.value_size, "LATENT": pages.latent}
         return (keys, values, *sides), sizes | {"BLOCK_STRIDE": keys.stride(0)}
 
     def _tables(self, pages: Pages) -> tuple[Tensor, Tensor]:
@@ -149,26 +160,28 @@ class Launcher:
         at_once = rows_at_once(8)
         pages, sizes = self._pages(op.pages)
         return _launch(
-            rowwise.write_cache, (ceil_div(tokens, at_once), op.heads + op.pages.kv_heads),
-            self._tensor(op.qkv), *pages, *self._tensors(op.angles, op.query_norm, op.key_norm),
+            rowwise.write_cache, (ceil_div(tokens, at_once), op.heads + op.written_heads),
+            self._tensor(op.qkv), *pages, *self._tensors(op.angles, op.query_norm, op.key_norm or op.query_norm),
             self._step("positions"), self._step("token_spans"), *self._tables(op.pages), self._count("tokens"),
-            float(op.eps), HEADS=op.heads, **sizes, PAIRS=op.angles.width // 2 if op.angles else 0, ROWS=at_once,
+            float(op.eps), float(op.growth), HEADS=op.heads, KV_HEADS=op.pages.kv_heads, **sizes,
+            QKV_WIDTH=op.qkv.width, PAIRS=op.angles.width // 2 if op.angles else 0,
+            NORMALIZES_VALUES=op.normalizes_values, PERIOD=op.period if op.growth else 0, ROWS=at_once,
             TILE=power_of_two(max(op.pages.key_size, op.pages.value_size)),
         )  # fmt: skip
 
-    def _delta_rule(self, op: ops.DeltaRule, tokens: int) -> Iterator[Call]:
+    def _scan(self, op: ops.Scan, tokens: int) -> Iterator[Call]:
         heads, key_size, value_size = op.state.shape
         sizes = {"HEADS": heads, "KEY_HEADS": op.key_heads, "KEY_SIZE": key_size, "QKV_WIDTH": op.qkv.width}
         yield _launch(
-            recurrent.prepare_delta_rule, (ceil_div(tokens, rows_at_once()), 2 * op.key_heads),
-            *self._tensors(op.qkv, op.gates, op.rates, op.biases), self._count("tokens"),
-            **sizes, ROWS=rows_at_once(), TILE=power_of_two(key_size), TILE_HEADS=power_of_two(heads), num_warps=1,
+            recurrent.prepare_scan, (ceil_div(tokens, rows_at_once()), 1 if op.skips else 2 * op.key_heads),
+            *self._tensors(op.qkv, op.gates, op.rates, op.biases), self._count("tokens"), **sizes, DELTA=not op.skips,
+            ROWS=rows_at_once(), TILE=power_of_two(key_size), TILE_HEADS=power_of_two(heads), num_warps=1,
         )  # fmt: skip
         state, blocks = self._state(op.state)
-        tiles = delta_rule_tiles(key_size, value_size)
+        tiles = scan_tiles(key_size, value_size)
         grid = (ceil_div(value_size, tiles["TILE_V"]), heads, min(tokens, self.backend.limits.logit_rows))
         yield _launch(
-            recurrent.delta_rule, grid, *self._tensors(op.out, op.qkv, op.gates), self._count("spans"), *state,
+            recurrent.scan, grid, *self._tensors(op.out, op.qkv, op.gates, op.skips), self._count("spans"), *state,
             **sizes, VALUE_SIZE=value_size, **blocks, **tiles,
         )  # fmt: skip
 
@@ -197,10 +210,11 @@ class Launcher:
         )
         grid = (ceil_div(rows, tiles["TILE_M"]), ceil_div(like.outputs, tiles["TILE_N"]), len(stack.values))
         return _launch(
-            matmul.matmul, grid, out, x, stack.values, stack.scales, stack.zeros, stack.order, self._tensor(like.bias),
+            matmul.matmul, grid, out, x, stack.values, stack.scales, stack.zeros, stack.order, stack.bias,
             counts, members, float(cap),
             OUTPUTS=like.outputs, COLUMNS=like.columns, **_format(stack), GATED=like.gated, ACTIVATION=activation,
-            MEMBERS=0 if members is None else members.shape[1], SHARING=sharing, **tiles,
+            MEMBERS=0 if members is None else members.shape[1], SHARING=sharing,
+            HEADS=len(stack.values) if members is None else 1, **tiles,
         )  # fmt: skip
 
     def _attention(self, op: ops.Attention, tokens: int) -> Iterator[Call]:
@@ -213,16 +227,18 @@ class Launcher:
         pages, sizes = self._pages(op.pages)
         yield _launch(
             attention.attention, (programs, heads.kv_heads),
-            self._tensor(op.out), self._tensor(op.qkv), *pages, self._tensor(op.slopes), *self._tables(op.pages),
-            work[layout.item_count :], work[layout.items :], *partial_results, float(op.scale), float(op.cap),
+            self._tensor(op.out), self._tensor(op.qkv), *pages, *self._tensors(op.slopes, op.sinks),
+            *self._tables(op.pages), work[layout.item_count :], work[layout.items :], *partial_results,
+            float(op.scale), float(op.cap), KV_HEADS=heads.kv_heads, PARTS=heads.kv_heads // op.pages.kv_heads,
             **sizes, GROUP=heads.group, QKV_WIDTH=op.qkv.width, WINDOW=op.pages.window, CAPPED=bool(op.cap),
-            SLOT_ROWS=layout.slot_rows, **layout.tiles, **self.target.registers(255),
+            SLOT_ROWS=layout.slot_rows, **layout.tiles,
+            TILE_FRONT=power_of_two(op.pages.key_size - heads.size), **self.target.registers(255),
         )  # fmt: skip
         yield _launch(
             attention.merge_splits, (min(programs, spans, 32), heads.kv_heads),
             self._tensor(op.out), work[layout.merge_count :], work[layout.merges :], *partial_results,
-            KV_HEADS=heads.kv_heads, GROUP=heads.group, SIZE=op.pages.value_size, SLOT_ROWS=layout.slot_rows,
-            TILE_D=layout.tiles["TILE_D"],
+            self._tensor(op.sinks), KV_HEADS=heads.kv_heads, GROUP=heads.group, SIZE=op.pages.value_size,
+            SLOT_ROWS=layout.slot_rows, TILE_D=layout.tiles["TILE_D"],
         )  # fmt: skip
 
     def _experts(self, op: ops.Experts, tokens: int, count: Tensor) -> Iterator[Call]:
@@ -238,9 +254,8 @@ class Launcher:
         multiply = partial(
             self._matmul, counts=sizes, rows=tokens, members=members, usual_rows=ceil_div(tokens * op.top_k, total)
         )
-        yield multiply(
-            own["hidden"], self.backend.buffers[op.x], stacks[op.up[0]], activation=op.activation, sharing=op.top_k
-        )
+        x = self.backend.buffers[op.x]
+        yield multiply(own["hidden"], x, stacks[op.up[0]], activation=op.activation, cap=op.cap, sharing=op.top_k)
         yield multiply(own["results"], own["hidden"], stacks[op.down[0]], activation="none")
         yield _launch(
             experts.combine, (programs, ceil_div(op.out.width, 1024)),
@@ -263,6 +278,10 @@ class Launcher:
             self._tensor(logits), self.own["weights"], packed,
             COUNT=logits.width, **sampling_tiles(self.target, logits.width),
         )  # fmt: skip
+
+
+def _warps_for_row(width: int) -> int:
+    return min(16, max(1, power_of_two(width) // 512))
 
 
 def _format(stack: Stack) -> dict[str, int]:

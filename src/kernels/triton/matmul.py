@@ -3,7 +3,10 @@
 import triton
 import triton.language as tl
 
+from ..ops import SWIGLU_SLOPE
+
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+_SLOPE = tl.constexpr(SWIGLU_SLOPE)
 
 
 @triton.jit
@@ -28,7 +31,20 @@ def activate(y: tl.tensor, cap: float, ACTIVATION: tl.constexpr) -> tl.tensor:
         y = 1 / (1 + tl.exp(tl.minimum(-y, 80.0, propagate_nan=tl.PropagateNan.ALL)))
     elif ACTIVATION == "soft_cap":
         y = soft_cap(y, cap)
+    elif ACTIVATION == "relu2":
+        y = tl.where(y < 0, 0, y * y)
+    elif ACTIVATION == "clamped_swiglu":
+        y = tl.where(y > cap, cap, y)
+        y = y / (1 + tl.exp(tl.minimum(-_SLOPE * y, 80.0)))
     return y
+
+
+@triton.jit
+def gated_value(value: tl.tensor, cap: float, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """What an activated gate is multiplied by."""
+    if ACTIVATION == "clamped_swiglu":
+        value = tl.where(value > cap, cap, tl.where(value < -cap, -cap, value)) + 1
+    return value
 
 
 @triton.jit
@@ -59,22 +75,25 @@ def matmul(
     out: tl.tensor, x: tl.tensor, values: tl.tensor, scales: tl.tensor, zeros: tl.tensor, order: tl.tensor,
     bias: tl.tensor, counts: tl.tensor, members: tl.tensor, cap: float,
     OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
-    GATED: tl.constexpr, ACTIVATION: tl.constexpr, MEMBERS: tl.constexpr, SHARING: tl.constexpr,
+    GATED: tl.constexpr, ACTIVATION: tl.constexpr, MEMBERS: tl.constexpr, SHARING: tl.constexpr, HEADS: tl.constexpr,
     TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr,
 ) -> None:  # fmt: skip
     """out[rows, OUTPUTS] = activation(x[rows, COLUMNS] . weights + bias), over a grid of (rows, outputs, experts).
 
     One accumulator walks the whole depth in order, so tile sizes don't change the sum. Weights are the left
     operand, so that a tile of few rows still uses the same tensor-core instruction as a tile of many. Expert e
-    writes the `counts[e]` rows that `members[e]` lists, and each SHARING of those read one row of x.
+    writes the `counts[e]` rows that `members[e]` lists, and each SHARING of those read one row of x. Without
+    `members`, the last axis is the HEADS that a row has side by side.
     """
     expert = tl.program_id(2).to(tl.int64)
-    count = tl.load(counts + expert)
+    count = tl.load(counts if members is None else counts + expert)
     if tl.program_id(0) * TILE_M < count:
         rows = tl.program_id(0) * TILE_M + tl.arange(0, TILE_M)
         live = rows < count
         if members is not None:
             rows = tl.load(members + expert * MEMBERS + rows, mask=live, other=0)
+        elif HEADS > 1:
+            rows = rows * HEADS + expert
         rows = rows.to(tl.int64)
         outputs = tl.program_id(1) * TILE_N + tl.arange(0, TILE_N)
         stored = expert * (OUTPUTS * (2 if GATED else 1)) + tl.minimum(outputs, OUTPUTS - 1)
@@ -99,7 +118,7 @@ def matmul(
                 value += tl.load(bias + stored + OUTPUTS)[:, None]
         total = activate(total, cap, ACTIVATION)
         if GATED:
-            total *= value
+            total *= gated_value(value, cap, ACTIVATION)
         inside = live[None, :] & (outputs < OUTPUTS)[:, None]
         tl.store(out + rows[None, :] * OUTPUTS + outputs[:, None], total.to(out.dtype.element_ty), mask=inside)
 

@@ -27,8 +27,8 @@ def _state_at(
 
 @triton.jit(do_not_specialize=["offset"])
 def convolve(
-    out: tl.tensor, x: tl.tensor, weight: tl.tensor, token_spans: tl.tensor, counts: tl.tensor, cache: tl.tensor,
-    spans: tl.tensor, read_starts: tl.tensor, write_starts: tl.tensor, tables: tl.tensor, offset: int,
+    out: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor, token_spans: tl.tensor, counts: tl.tensor,
+    cache: tl.tensor, spans: tl.tensor, read_starts: tl.tensor, write_starts: tl.tensor, tables: tl.tensor, offset: int,
     CHANNELS: tl.constexpr, TAPS: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK_FLOATS: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -53,24 +53,28 @@ def convolve(
         if tap > 0:
             indices = offset + (tap - 1) * CHANNELS + channels
             tl.store(_state_at(cache, write, indices, writes, BLOCK_FLOATS, BLOCK_STRIDE), inputs, mask=writes)
+    if bias is not None:
+        total += tl.load(bias + channels, mask=channels < CHANNELS, other=0)
     result = activate(total, 0.0, ACTIVATION).to(out.dtype.element_ty)
     tl.store(out + rows[:, None] * CHANNELS + channels, result, mask=inside)
 
 
 @triton.jit
-def prepare_delta_rule(
+def prepare_scan(
     qkv: tl.tensor, gates: tl.tensor, rates: tl.tensor, biases: tl.tensor, counts: tl.tensor,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, QKV_WIDTH: tl.constexpr,
-    ROWS: tl.constexpr, TILE: tl.constexpr, TILE_HEADS: tl.constexpr,
+    DELTA: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr, TILE_HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
     """In place. The grid is (tokens, query and key heads), and the first also turns gates into strengths and decays."""
     rows, live = own_rows(counts, ROWS)
-    head, elements = tl.program_id(1), tl.arange(0, TILE)[None, :]
-    at, inside = qkv + rows[:, None] * QKV_WIDTH + head * KEY_SIZE + elements, live[:, None] & (elements < KEY_SIZE)
-    tile = tl.load(at, mask=inside, other=0)
-    scale = tl.rsqrt(tl.sum(tile * tile, 1) + _EPS) * tl.where(head < KEY_HEADS, KEY_SIZE**-0.5, 1.0)
-    tl.debug_barrier()
-    tl.store(at, tile * scale[:, None], mask=inside)
+    head = tl.program_id(1)
+    if DELTA:
+        elements = tl.arange(0, TILE)[None, :]
+        at, inside = qkv + rows[:, None] * QKV_WIDTH + head * KEY_SIZE + elements, live[:, None] & (elements < KEY_SIZE)
+        tile = tl.load(at, mask=inside, other=0)
+        scale = tl.rsqrt(tl.sum(tile * tile, 1) + _EPS) * tl.where(head < KEY_HEADS, KEY_SIZE**-0.5, 1.0)
+        tl.debug_barrier()
+        tl.store(at, tile * scale[:, None], mask=inside)
     if head == 0:
         heads = tl.arange(0, TILE_HEADS)[None, :]
         strengths, present = gates + rows[:, None] * (2 * HEADS) + heads, live[:, None] & (heads < HEADS)
@@ -79,14 +83,14 @@ def prepare_delta_rule(
         softplus = tl.where(a > 20, a, tl.log(1 + tl.exp(a)))
         decay = tl.exp(-tl.load(rates + heads, mask=heads < HEADS, other=0) * softplus)
         tl.debug_barrier()
-        tl.store(strengths, strength, mask=present)
+        tl.store(strengths, strength if DELTA else softplus, mask=present)
         tl.store(strengths + HEADS, decay, mask=present)
 
 
 @triton.jit(do_not_specialize=["offset"])
-def delta_rule(
-    out: tl.tensor, qkv: tl.tensor, gates: tl.tensor, span_count: tl.tensor, cache: tl.tensor, spans: tl.tensor,
-    read_starts: tl.tensor, write_starts: tl.tensor, tables: tl.tensor, offset: int,
+def scan(
+    out: tl.tensor, qkv: tl.tensor, gates: tl.tensor, skips: tl.tensor, span_count: tl.tensor, cache: tl.tensor,
+    spans: tl.tensor, read_starts: tl.tensor, write_starts: tl.tensor, tables: tl.tensor, offset: int,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
     QKV_WIDTH: tl.constexpr, BLOCK_FLOATS: tl.constexpr, BLOCK_STRIDE: tl.constexpr, TILE_V: tl.constexpr,
     TILE_K: tl.constexpr,
@@ -115,10 +119,13 @@ def delta_rule(
             key = tl.load(inputs + KEY_HEADS * KEY_SIZE + query_at, mask=keys < KEY_SIZE, other=0)[None, :]
             value = tl.load(inputs + value_at, mask=values < VALUE_SIZE, other=0)
             state *= tl.load(own_gates + HEADS)
-            change = (value - tl.sum(state * key, 1)) * tl.load(own_gates)
-            state += change[:, None] * key
-            result = tl.sum(state * query, 1).to(out.dtype.element_ty)
-            tl.store(out + (row * HEADS + head) * VALUE_SIZE + values, result, mask=values < VALUE_SIZE)
+            change = value - tl.sum(state * key, 1) if skips is None else value
+            state += (change * tl.load(own_gates))[:, None] * key
+            result = tl.sum(state * query, 1)
+            if skips is not None:
+                result += tl.load(skips + head) * value
+            to = out + (row * HEADS + head) * VALUE_SIZE + values
+            tl.store(to, result.to(out.dtype.element_ty), mask=values < VALUE_SIZE)
             if token + 1 == state_rows:
                 table = tables + tl.load(write_starts + span)
                 tl.store(_state_at(cache, table, indices, inside, BLOCK_FLOATS, BLOCK_STRIDE), state, mask=inside)

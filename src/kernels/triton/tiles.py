@@ -28,7 +28,7 @@ class Target:
 
 
 def power_of_two(size: int, least: int = 16) -> int:
-    return max(least, int(triton.next_power_of_2(size)))
+    return int(triton.next_power_of_2(max(least, size)))
 
 
 def rows_at_once(on_device: int = 1) -> int:
@@ -62,6 +62,11 @@ def matmul_tiles(
     return {"TILE_M": tile_m, "TILE_N": tile_n, "TILE_K": tile_k, "num_warps": warps, "num_stages": stages}
 
 
+def largest_group(head_size: int) -> int:
+    """The query heads whose sums one program can keep in registers."""
+    return 16 if head_size > 256 else 128
+
+
 def attention_tiles(head_size: int, group: int, item: int) -> dict[str, int]:
     """The same for every step, since a row's sums follow the tile's layout."""
     tile_d = power_of_two(head_size)
@@ -69,17 +74,17 @@ def attention_tiles(head_size: int, group: int, item: int) -> dict[str, int]:
         return {"TILE_M": power_of_two(group, 128), "TILE_N": 128, "TILE_D": tile_d}
     if item == 4:
         return {"TILE_M": power_of_two(group), "TILE_N": 16, "TILE_D": tile_d, "num_warps": 8, "num_stages": 1}
-    tile_m, tile_n, warps = {256: (16, 32, 8), 128: (32, 64, 4)}.get(tile_d, (64, 32, 4))
+    tile_m, tile_n, warps = {512: (16, 32, 8), 256: (16, 32, 8), 128: (32, 64, 4)}.get(min(tile_d, 512), (64, 32, 4))
     return {
         "TILE_M": power_of_two(group, tile_m),
         "TILE_N": tile_n,
         "TILE_D": tile_d,
         "num_warps": warps,
-        "num_stages": 3,
+        "num_stages": 3 if tile_d <= 256 else 1,
     }
 
 
-def delta_rule_tiles(key_size: int, value_size: int) -> dict[str, int]:
+def scan_tiles(key_size: int, value_size: int) -> dict[str, int]:
     """Tokens follow one another, so a long span is quickest spread thin: four rows of a state to one warp."""
     return {"TILE_V": power_of_two(value_size) if INTERPRETED else 4, "TILE_K": power_of_two(key_size), "num_warps": 1}
 

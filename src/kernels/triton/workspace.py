@@ -12,7 +12,7 @@ from .. import ops
 from ..rowmajor import RowMajorBackend
 from ..step import Limits, Span, StepLayout
 from .attention import MAX_SLOTS, Item, Merge, list_work
-from .tiles import attention_tiles, power_of_two
+from .tiles import attention_tiles, largest_group, power_of_two
 
 _ENOUGH_PROGRAMS = 512  # to fill a device without splitting contexts
 
@@ -26,7 +26,12 @@ class Heads(NamedTuple):
 
     @classmethod
     def of(cls, op: ops.Attention) -> "Heads":
-        return cls(op.pages.kv_heads, op.heads // op.pages.kv_heads, max(op.pages.key_size, op.pages.value_size))
+        """A group too large for a tile counts as several, each with a copy of the cache head."""
+        pages = op.pages
+        size = pages.value_size if pages.latent else max(pages.key_size, pages.value_size)
+        sharing = op.heads // pages.kv_heads
+        group = max(count for count in range(1, largest_group(size) + 1) if sharing % count == 0)
+        return cls(op.heads // group, group, size)
 
 
 class WorkList:

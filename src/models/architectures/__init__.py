@@ -1,9 +1,30 @@
 """The model families that run on our own kernels, by config.json's `model_type`."""
 
-from . import baichuan, gemma, gpt2, llama, mixtral, phi3, qwen, qwen3_5
+from . import (
+    baichuan,
+    deepseek,
+    gemma,
+    gemma4,
+    glm4_moe,
+    gpt2,
+    gpt_oss,
+    granite,
+    lfm2,
+    llama,
+    ministral3,
+    mixtral,
+    muse_glimmer,
+    nemotron_h,
+    olmo,
+    phi3,
+    qwen,
+    qwen3_5,
+    smollm3,
+)
 from .family import Family
 
-FAMILIES: dict[str, Family] = {
+# These have never run through transformers, so a field that our kernels lack is an error.
+STRICT_FAMILIES: dict[str, Family] = {
     "llama": llama.LLAMA,
     "mistral": llama.MISTRAL,
     "mixtral": mixtral.MIXTRAL,
@@ -19,6 +40,28 @@ FAMILIES: dict[str, Family] = {
     "phi3": phi3.PHI3,
     "gpt2": gpt2.GPT2,
     "baichuan": baichuan.BAICHUAN,
+    "kimi_k2": deepseek.DEEPSEEK_V3,
 }
-# Multimodal models, and the type of the text model inside each.
-WRAPPERS = {"gemma3": "gemma3_text", "qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}
+# With such a field, the others run through transformers instead.
+FAMILIES = STRICT_FAMILIES | {
+    "deepseek_v2": deepseek.DEEPSEEK_V2,
+    "deepseek_v3": deepseek.DEEPSEEK_V3,
+    "gemma4_text": gemma4.GEMMA4,
+    "glm4_moe": glm4_moe.GLM4_MOE,
+    "glm4_moe_lite": deepseek.GLM4_MOE_LITE,
+    "gpt_oss": gpt_oss.GPT_OSS,
+    "granite": granite.GRANITE,
+    "granitemoehybrid": granite.GRANITE_HYBRID,
+    "lfm2": lfm2.LFM2,
+    "lfm2_moe": lfm2.LFM2_MOE,
+    "ministral3": ministral3.MINISTRAL3,
+    "muse_glimmer_text": muse_glimmer.MUSE_GLIMMER,
+    "nemotron_h": nemotron_h.NEMOTRON_H,
+    "olmo2": olmo.OLMO2,
+    "olmo3": olmo.OLMO3,
+    "qwen2_vl_text": qwen.QWEN2_VL,
+    "qwen2_5_vl_text": qwen.QWEN2_VL,
+    "qwen3_vl_text": qwen.QWEN3_VL,
+    "qwen3_vl_moe_text": qwen.QWEN3_VL_MOE,
+    "smollm3": smollm3.SMOLLM3,
+}

@@ -1,9 +1,10 @@
 """Baichuan2: Llama with a packed projection and a normalized head. The 13B model has ALiBi, not rotary."""
 
 from ...kernels.ops import Buffer
+from ...kernels.weights import Vector
 from ..builder import Builder
-from ..layers.attention import attention, attention_weights, full_rotary
-from ..layers.positions import alibi_slopes
+from ..layers.attention import Scores, attention, attention_weights
+from ..layers.positions import alibi_slopes, full_rotary
 from . import llama
 from .family import Family
 
@@ -23,10 +24,11 @@ ROLE_TOKENS = {"user_token": 195, "assistant_token": 196}
 def record(model: Builder) -> None:
     # The two sizes ship different code, and no field says which. Only the rotary one's config has a table length.
     rotates = model.width == 4096 or (model.width != 5120 and model.config.get("max_position_embeddings"))
-    angles, slopes = (full_rotary(model), None) if rotates else (None, alibi_slopes(model.heads))
+    slopes = Vector(model.heads, lambda: alibi_slopes(model.heads))
+    scores = Scores(full_rotary(model)) if rotates else Scores(slopes=slopes)
 
     def attend(x: Buffer, layer: int, at: str) -> None:
-        attention(model, x, attention_weights(model, at, fused="W_pack"), angles, slopes=slopes)
+        attention(model, x, attention_weights(model, at, fused="W_pack"), scores)
 
     model.embed("model.embed_tokens")
     llama.decoder(model, attend, llama.gated_mlp(model))

@@ -18,6 +18,12 @@ class Family:
     aliases: dict[str, str] = field(default_factory=dict)
     overflows_float16: bool = False
 
+    def complete(self, fields: dict[str, Any]) -> dict[str, Any]:
+        completed = self.defaults | {usual: fields[own] for own, usual in self.aliases.items() if own in fields}
+        if fields.get("rope_scaling"):  # the older name, which replaces the default as well
+            completed.pop("rope_parameters", None)
+        return completed | fields
+
 
 def defaults(*sizes: int, context: int, **others: Any) -> dict[str, Any]:
     return {**dict(zip(_SIZES, sizes)), "max_position_embeddings": context, "rms_norm_eps": 1e-6, **others}
@@ -25,10 +31,7 @@ def defaults(*sizes: int, context: int, **others: Any) -> dict[str, Any]:
 
 def layer_types(model: Builder, usual: str, other: str, is_other: Callable[[int], bool]) -> list[str]:
     """Each layer's kind, from `layer_types` if the config has them."""
-    types = model.config.get("layer_types", [other if is_other(layer) else usual for layer in range(model.layers)])
-    if not isinstance(types, list) or len(types) < model.layers or any(kind not in (usual, other) for kind in types):
-        raise model.config.error("layer_types", f"it must name {usual} or {other} for each layer")
-    return types
+    return model.config.by_layer("layer_types", model.layers, lambda n: other if is_other(n) else usual, usual, other)
 
 
 def windows(model: Builder, slides: Callable[[int], bool]) -> list[int]:

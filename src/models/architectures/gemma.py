@@ -2,12 +2,10 @@
 
 from functools import partial
 
-from ...kernels.ops import Buffer
 from ..builder import Builder
-from ..config import ModelConfig
-from ..layers.attention import attention, attention_weights, full_rotary, rotary
+from ..layers.attention import Scores, attention, attention_weights
 from ..layers.mlp import mlp, mlp_weights
-from ..layers.positions import rotary_settings
+from ..layers.positions import full_rotary, rotary_for_kind
 from . import llama
 from .family import Family, defaults, windows
 
@@ -19,28 +17,20 @@ def record_first(model: Builder) -> None:
     llama.record(model, scale=model.width**0.5)
 
 
-def _local_and_global_rotary(model: Builder) -> tuple[Buffer, Buffer]:
-    config, by_kind = model.config, model.config.section("rope_parameters")
-    local = {"rope_theta": config.get("rope_local_base_freq", 10_000), "rope_scaling": None}
-    local_angles, global_angles = (
-        rotary(
-            model,
-            rotary_settings(ModelConfig(config.model, config.fields | own | {"rope_parameters": by_kind.get(kind)})),
-        )
-        for kind, own in (("sliding_attention", local), ("full_attention", {}))
-    )
-    return local_angles, global_angles
-
-
 def record(model: Builder, version: int) -> None:
     config = model.config
     model.norm_offset = 1.0
     period = 2 if version == 2 else config.count("sliding_window_pattern", 6)
     window = windows(model, lambda layer: (layer + 1) % period != 0)
-    local_angles, global_angles = (full_rotary(model),) * 2 if version == 2 else _local_and_global_rotary(model)
     bias, scale = bool(config.get("attention_bias")), config.number("query_pre_attn_scalar") ** -0.5
-    if version == 3:
+    if version == 2:
+        local_angles = global_angles = full_rotary(model)
+    else:
         config.expect("attn_logit_softcapping")
+        local_theta = config.get("rope_local_base_freq", 10_000)
+        local_angles = rotary_for_kind(model, "sliding_attention", rope_theta=local_theta)
+        global_angles = rotary_for_kind(model, "full_attention")
+    cap = config.number("attn_logit_softcapping", 0)
 
     model.embed("model.embed_tokens", model.width**0.5)
     for layer in range(model.layers):
@@ -49,14 +39,11 @@ def record(model: Builder, version: int) -> None:
             model,
             model.norm(f"{at}.input_layernorm"),
             attention_weights(model, f"{at}.self_attn", bias, bias, head_norms=version == 3),
-            local_angles if window[layer] else global_angles,
-            window[layer],
-            scale,
-            config.number("attn_logit_softcapping", 0),
+            Scores(local_angles if window[layer] else global_angles, window[layer], scale, cap),
         )
         model.norm_output(f"{at}.post_attention_layernorm")
         x = model.norm(f"{at}.pre_feedforward_layernorm")
-        mlp(model, x, mlp_weights(model, f"{at}.mlp"), model.activation("hidden_activation"))
+        mlp(model, x, mlp_weights(model, f"{at}.mlp", model.mlp_size), model.activation("hidden_activation"))
         model.norm_output(f"{at}.post_feedforward_layernorm")
     model.head("model.norm", config.number("final_logit_softcapping", 0))
 

@@ -3,7 +3,7 @@
 from ..builder import Builder
 from ..checkpoints.formats import Projection
 from ..checkpoints.matrices import whole
-from ..layers.attention import AttentionWeights, attention
+from ..layers.attention import AttentionWeights, Scores, attention
 from ..layers.mlp import MlpWeights, mlp
 from .family import Family
 
@@ -28,7 +28,7 @@ def record(model: Builder) -> None:
             model,
             model.norm(f"{at}.ln_1"),
             AttentionWeights(queries, keys, values, linear(f"{at}.attn.c_proj", width, width)),
-            scale=scale / (layer + 1) if config.get("scale_attn_by_inverse_layer_idx") else scale,
+            Scores(scale=scale / (layer + 1) if config.get("scale_attn_by_inverse_layer_idx") else scale),
         )
         up, down = linear(f"{at}.mlp.c_fc", hidden, width), linear(f"{at}.mlp.c_proj", width, hidden)
         mlp(

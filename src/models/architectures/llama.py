@@ -1,17 +1,19 @@
 """Llama and Mistral. CodeLlama, DeepSeek-Coder and SmolLM are Llamas."""
 
 from collections.abc import Callable
+from typing import TypeAlias
 
 from ...kernels.ops import Buffer
 from ..builder import Builder
-from ..layers.attention import attention, attention_weights, full_rotary
+from ..layers.attention import Scores, attention, attention_weights
 from ..layers.mlp import mlp, mlp_weights
+from ..layers.positions import full_rotary
 from .family import Family, defaults, windows
 
+Block: TypeAlias = Callable[[Buffer, int, str], object]  # of its input, its layer, and where its weights are
 
-def decoder(
-    model: Builder, attend: Callable[[Buffer, int, str], None], mix: Callable[[Buffer, int, str], None]
-) -> None:
+
+def decoder(model: Builder, attend: Block, mix: Block) -> None:
     """Llama's layers, which other families fill with attention and MLP blocks of their own."""
     for layer in range(model.layers):
         at = f"model.layers.{layer}"
@@ -19,21 +21,20 @@ def decoder(
         mix(model.norm(f"{at}.post_attention_layernorm"), layer, at)
 
 
-def gated_mlp(model: Builder) -> Callable[[Buffer, int, str], None]:
+def gated_mlp(model: Builder) -> Block:
     bias, activation = bool(model.config.get("mlp_bias")), model.activation("hidden_act")
-    return lambda x, layer, at: mlp(model, x, mlp_weights(model, f"{at}.mlp", bias=bias), activation)
+    return lambda x, layer, at: mlp(model, x, mlp_weights(model, f"{at}.mlp", model.mlp_size, bias), activation)
 
 
-def record(
-    model: Builder, slides: bool = False, mix: Callable[[Buffer, int, str], None] | None = None, scale: float = 1.0
-) -> None:
+def plain_attention(model: Builder, scores: Callable[[int], Scores]) -> Block:
     bias = bool(model.config.get("attention_bias"))
+    return lambda x, layer, at: attention(model, x, attention_weights(model, at, bias, bias), scores(layer))
+
+
+def record(model: Builder, slides: bool = False, mix: Block | None = None, scale: float = 1.0) -> None:
     window = windows(model, lambda layer: True) if slides else [0] * model.layers
     angles = full_rotary(model)
-
-    def attend(x: Buffer, layer: int, at: str) -> None:
-        attention(model, x, attention_weights(model, at, bias, bias), angles, window[layer])
-
+    attend = plain_attention(model, lambda layer: Scores(angles, window[layer]))
     model.embed("model.embed_tokens", scale)
     decoder(model, attend, mix or gated_mlp(model))
     model.head("model.norm")

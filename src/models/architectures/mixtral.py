@@ -2,7 +2,8 @@
 
 from ...kernels.ops import Buffer
 from ..builder import Builder
-from ..layers.mlp import USUAL_NAMES, expert_weights, mixture
+from ..layers.experts import expert_weights, experts, route
+from ..layers.mlp import NUMBERED_NAMES, USUAL_NAMES
 from . import llama
 from .family import Family
 
@@ -12,9 +13,9 @@ def record(model: Builder) -> None:
         # Transformers has saved these under both sets of names.
         renamed = model.has(f"{at}.mlp.gate.weight")
         at += ".mlp" if renamed else ".block_sparse_moe"
-        names = USUAL_NAMES if renamed else ("w1", "w3", "w2")
-        experts = expert_weights(model, f"{at}.experts", "intermediate_size", names)
-        mixture(model, x, f"{at}.gate", experts, normalize=True)
+        weights = expert_weights(model, f"{at}.experts", model.mlp_size, USUAL_NAMES if renamed else NUMBERED_NAMES)
+        choice = route(model, x, f"{at}.gate", normalize=True)
+        model.end_block(experts(model, x, choice, weights, model.activation("hidden_act")))
 
     llama.record(model, slides=True, mix=mix)
 

@@ -2,29 +2,26 @@
 
 from ...kernels.ops import Buffer
 from ..builder import Builder
-from ..checkpoints.formats import Projection
-from ..checkpoints.matrices import whole
-from ..layers.attention import attention, attention_weights, rotary
-from ..layers.mlp import MlpWeights, mlp
-from ..layers.positions import rotary_settings
+from ..layers.attention import Scores, attention, attention_weights
+from ..layers.mlp import fused_mlp_weights, mlp
+from ..layers.positions import rotary, rotary_settings
 from . import llama
 from .family import Family, defaults
 
 
 def record(model: Builder) -> None:
-    size, window = model.config.count("intermediate_size"), model.config.count("sliding_window", 0)
+    window = model.config.count("sliding_window", 0)
     settings = rotary_settings(model.config)
     if settings.get("rope_type") in ("su", "yarn"):  # earlier names for the same thing
         settings.fields["rope_type"] = "longrope"
     angles = rotary(model, settings)
 
     def attend(x: Buffer, layer: int, at: str) -> None:
-        attention(model, x, attention_weights(model, at, fused="qkv_proj"), angles, window)
+        attention(model, x, attention_weights(model, at, fused="qkv_proj"), Scores(angles, window))
 
     def mix(x: Buffer, layer: int, at: str) -> None:
-        up = whole(Projection(f"{at}.mlp.gate_up_proj", 2 * size, model.width)).runs(size)
-        down = whole(Projection(f"{at}.mlp.down_proj", model.width, size))
-        mlp(model, x, MlpWeights(up, down), model.activation("hidden_act"))
+        weights = fused_mlp_weights(model, f"{at}.mlp.gate_up_proj", f"{at}.mlp.down_proj", model.mlp_size)
+        mlp(model, x, weights, model.activation("hidden_act"))
 
     model.embed("model.embed_tokens")
     llama.decoder(model, attend, mix)

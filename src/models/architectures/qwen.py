@@ -1,18 +1,25 @@
-"""Qwen2, which has biases; Qwen3, which normalizes queries and keys; and Qwen3 with experts."""
+"""Qwen2, which has biases; Qwen3, which normalizes queries and keys; Qwen3 with experts; and their VL forms."""
 
 from functools import partial
 
 from ...kernels.ops import Buffer
 from ..builder import Builder
 from ..config import ModelConfig
-from ..layers.attention import attention, attention_weights, full_rotary
-from ..layers.mlp import expert_weights, mixture
+from ..layers.attention import Scores, attention, attention_weights
+from ..layers.experts import expert_weights, experts, route
+from ..layers.positions import full_rotary
 from . import llama
 from .family import Family, defaults, windows
 
 
 def has_experts(config: ModelConfig, layer: int) -> bool:
     return layer not in config.get("mlp_only_layers", []) and (layer + 1) % config.count("decoder_sparse_step", 1) == 0
+
+
+def routed_experts(model: Builder, x: Buffer, at: str, normalize: bool) -> Buffer:
+    weights = expert_weights(model, f"{at}.experts", model.config.count("moe_intermediate_size"))
+    choice = route(model, x, f"{at}.gate", normalize=normalize)
+    return experts(model, x, choice, weights, model.activation("hidden_act"))
 
 
 def record(model: Builder, version: int, sparse: bool = False) -> None:
@@ -25,17 +32,22 @@ def record(model: Builder, version: int, sparse: bool = False) -> None:
 
     def attend(x: Buffer, layer: int, at: str) -> None:
         weights = attention_weights(model, at, bias or version == 2, bias, head_norms=version == 3)
-        attention(model, x, weights, angles, window[layer])
+        attention(model, x, weights, Scores(angles, window[layer]))
 
     def mix(x: Buffer, layer: int, at: str) -> None:
-        if not has_experts(config, layer):
-            return dense_mlp(x, layer, at)
-        experts = expert_weights(model, f"{at}.mlp.experts", "moe_intermediate_size")
-        mixture(model, x, f"{at}.mlp.gate", experts, bool(config.get("norm_topk_prob")))
+        if has_experts(config, layer):
+            model.end_block(routed_experts(model, x, f"{at}.mlp", bool(config.get("norm_topk_prob"))))
+        else:
+            dense_mlp(x, layer, at)
 
     model.embed("model.embed_tokens")
     llama.decoder(model, attend, mix if sparse else dense_mlp)
     model.head("model.norm")
+
+
+def record_sparse_vl(model: Builder) -> None:
+    model.config.fields["norm_topk_prob"] = True  # whatever the config says
+    record(model, version=3, sparse=True)
 
 
 _DENSE = defaults(151936, 4096, 22016, 32, 32, context=32768, num_key_value_heads=32, sliding_window=4096)
@@ -46,4 +58,19 @@ QWEN3_MOE = Family(
     partial(record, version=3, sparse=True),
     _SPARSE | {"moe_intermediate_size": 768, "num_experts_per_tok": 8, "num_local_experts": 128},
     aliases={"num_experts": "num_local_experts"},
+)
+QWEN2_VL = Family(
+    QWEN2.record,
+    defaults(152064, 8192, 29568, 80, 64, context=32768, num_key_value_heads=8, sliding_window=4096)
+    | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "max_window_layers": 80},
+)
+QWEN3_VL = Family(
+    QWEN3.record,
+    defaults(151936, 4096, 22016, 32, 32, context=128000, num_key_value_heads=32, head_dim=128, rope_theta=5e5),
+)
+QWEN3_VL_MOE = Family(
+    record_sparse_vl,
+    defaults(151936, 2048, 5632, 24, 16, context=128000, num_key_value_heads=16, rope_theta=5e5)
+    | {"moe_intermediate_size": 1408, "num_experts_per_tok": 4, "num_local_experts": 60},
+    QWEN3_MOE.aliases,
 )

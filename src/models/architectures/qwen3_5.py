@@ -7,13 +7,14 @@ from ...kernels.ops import Buffer
 from ..builder import Builder
 from ..checkpoints.formats import Projection
 from ..checkpoints.matrices import whole
-from ..layers.attention import AttentionWeights, attention, attention_weights, rotary
+from ..layers.attention import AttentionWeights, Scores, attention, attention_weights
 from ..layers.delta_net import DeltaNetSizes, KeyHead, delta_net
-from ..layers.mlp import SharedExpert, expert_weights, mixture, mlp_weights
-from ..layers.positions import rotary_settings
+from ..layers.experts import add_shared_expert
+from ..layers.mlp import mlp_weights
+from ..layers.positions import rotary, rotary_settings
 from . import llama
 from .family import Family, defaults, layer_types
-from .qwen import has_experts
+from .qwen import has_experts, routed_experts
 
 Inputs = Callable[[Builder, str, DeltaNetSizes], list[KeyHead]]
 
@@ -49,27 +50,24 @@ def record(model: Builder, inputs: Inputs, sparse: bool) -> None:
     interval = config.count("full_attention_interval", 4)
     types = layer_types(model, "full_attention", "linear_attention", lambda layer: (layer + 1) % interval != 0)
     sizes = DeltaNetSizes.of(config)
-    angles = rotary(model, rotary_settings(config))  # for text, the three axes of its multimodal form agree
+    angles = rotary(model, rotary_settings(config))
     dense_mlp = llama.gated_mlp(model)
 
-    def mix(x: Buffer, layer: int, at: str) -> None:
-        if not (sparse and has_experts(config, layer)):
-            return dense_mlp(x, layer, at)
-        experts = expert_weights(model, f"{at}.mlp.experts", "moe_intermediate_size")
-        shared = SharedExpert(
-            mlp_weights(model, f"{at}.mlp.shared_expert", "shared_expert_intermediate_size"),
-            Projection(f"{at}.mlp.shared_expert_gate", 1, model.width),
-        )
-        mixture(model, x, f"{at}.mlp.gate", experts, bool(config.get("norm_topk_prob", True)), shared)
+    def sparse_mlp(x: Buffer, layer: int, at: str) -> None:
+        out = routed_experts(model, x, f"{at}.mlp", bool(config.get("norm_topk_prob", True)))
+        shared = mlp_weights(model, f"{at}.mlp.shared_expert", config.count("shared_expert_intermediate_size"))
+        add_shared_expert(model, out, x, shared, model.activation("hidden_act"), f"{at}.mlp.shared_expert_gate")
+        model.end_block(out)
 
     model.embed("model.embed_tokens")
     for layer in range(model.layers):
         at = f"model.layers.{layer}"
         x = model.norm(f"{at}.input_layernorm")
         if types[layer] == "full_attention":
-            attention(model, x, _gated_attention(model, f"{at}.self_attn"), angles)
+            attention(model, x, _gated_attention(model, f"{at}.self_attn"), Scores(angles))
         else:
             delta_net(model, x, f"{at}.linear_attn", sizes, inputs(model, f"{at}.linear_attn", sizes))
+        mix = sparse_mlp if sparse and has_experts(config, layer) else dense_mlp
         mix(model.norm(f"{at}.post_attention_layernorm"), layer, at)
     model.head("model.norm")
 

@@ -29,7 +29,8 @@ class Projection:
     bias: bool = False
     transposed: bool = False  # stored [columns, rows], as GPT-2 does
     unit_rows: bool = False  # each row is scaled to length 1, as Baichuan2's head is
-    stacked: int = 0  # the rows are those of so many experts, in one 3-D tensor of exactly this name
+    stack: int = 0  # it is one of so many experts in a 3-D tensor, which has exactly this name
+    index: int = 0  # in that stack
 
 
 @dataclass
@@ -139,10 +140,17 @@ class Formats:
             return self._fp8(layer, weight.dtype)
         return self._floats(layer)
 
+    def bias(self, layer: Projection) -> Callable[[], Tensor]:
+        if not self.tensors:
+            return lambda: _not_fetched(_ALL, _ALL).values
+        if layer.stack:
+            return self.tensor(f"{layer.name}_bias", layer.stack, layer.rows).entry(layer.index).read
+        return self.tensor(f"{layer.name}.bias", layer.rows).read
+
     def _floats(self, layer: Projection) -> Stored:
         shape = (layer.columns, layer.rows) if layer.transposed else (layer.rows, layer.columns)
-        if layer.stacked:
-            weight = self.tensor(layer.name, layer.stacked, layer.rows // layer.stacked, layer.columns)
+        if layer.stack:
+            weight = self.tensor(layer.name, layer.stack, *shape).entry(layer.index)
         else:
             weight = self.tensor(f"{layer.name}.weight", *shape)
 

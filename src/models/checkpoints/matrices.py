@@ -17,13 +17,17 @@ Role = Literal["layer", "vocabulary", "small"]
 
 
 class Piece(NamedTuple):
-    """Some consecutive rows of a layer."""
+    """Some evenly spaced rows of a layer."""
 
     layer: Projection
     rows: range
 
     def part(self, rows: range) -> "Piece":
         return Piece(self.layer, self.rows[rows.start : rows.stop])
+
+    def unzipped(self) -> "list[Piece]":
+        """The even rows, and the odd ones."""
+        return [Piece(self.layer, self.rows[0::2]), Piece(self.layer, self.rows[1::2])]
 
     def runs(self, size: int) -> "list[Piece]":
         return [self.part(range(start, start + size)) for start in range(0, len(self.rows), size)]
@@ -41,8 +45,9 @@ def _merged(pieces: list[Piece]) -> list[Piece]:
     """Neighbours in one layer are read as one."""
     merged = pieces[:1]
     for layer, rows in pieces[1:]:
-        if merged[-1].layer == layer and merged[-1].rows.stop == rows.start:
-            merged[-1] = Piece(layer, range(merged[-1].rows.start, rows.stop))
+        last = merged[-1]
+        if last.layer == layer and last.rows.stop == rows.start and last.rows.step == rows.step == 1:
+            merged[-1] = Piece(layer, range(last.rows.start, rows.stop))
         else:
             merged.append(Piece(layer, rows))
     return merged
@@ -54,11 +59,11 @@ class Matrices:
         self.dtype = dtype
         self.bits = bits
 
-    def vector(self, name: str, size: int | tuple[int, ...], offset: float = 0.0) -> Vector:
+    def vector(self, name: str, size: int | tuple[int, ...], offset: float = 0.0, scale: float = 1.0) -> Vector:
         shape = (size,) if isinstance(size, int) else size
         if self.formats.tensors:
             self.formats.tensor(name, *shape)
-        return Vector(math.prod(shape), lambda: self.formats.tensors[name].read().flatten().float() + offset)
+        return Vector(math.prod(shape), lambda: (self.formats.tensors[name].read().flatten().float() + offset) * scale)
 
     def join(self, pieces: list[Piece], columns: range | None = None, role: Role = "layer") -> Matrix:
         """The pieces one above another, or only some of their columns."""
@@ -85,16 +90,26 @@ class Matrices:
             parts = []
             for piece, source in zip(pieces, stored):
                 if rows := piece.rows[max(start, 0) : max(stop, 0)]:
-                    parts.append(convert(source, source.read(slice(rows.start, rows.stop), across)))
+                    parts.append(convert(source, _read(source, rows, across)))
                 start, stop = start - len(piece.rows), stop - len(piece.rows)
             return concatenate(parts)
 
         matrix.read = read
         if pieces[0].layer.bias:
-            biases = [(self.vector(f"{layer.name}.bias", layer.rows), rows) for layer, rows in pieces]
+            biases = [(self.formats.bias(layer), rows) for layer, rows in pieces]
             if columns.start == 0:  # one shard adds it
-                matrix.bias = Vector(matrix.rows, lambda: torch.cat([b.read()[r.start : r.stop] for b, r in biases]))
+                matrix.bias = Vector(matrix.rows, lambda: torch.cat([bias()[0, list(rows)] for bias, rows in biases]))
         return matrix
+
+    def transposed(self, piece: Piece) -> Matrix:
+        """Of a small piece. It is in floats, since the groups of a quantized one would run the wrong way."""
+        source, columns = self.formats.open(piece.layer, False), range(piece.layer.columns)
+
+        def read(start: int, stop: int) -> Rows:
+            values = _floats(source, _read(source, piece.rows, slice(0, len(columns))), columns)
+            return Rows(values.T[start:stop].to(self.dtype))
+
+        return Matrix(len(columns), len(piece.rows), read)
 
     def _stays_packed(self, stored: list[Stored]) -> bool:
         first = stored[0]
@@ -104,6 +119,11 @@ class Matrices:
             (each.bits, each.group) == (first.bits, first.group) and _same(each.group_of_column, first.group_of_column)
             for each in stored[1:]
         )
+
+
+def _read(source: Stored, rows: range, columns: slice) -> Rows:
+    stored = source.read(slice(rows[0], rows[-1] + 1), columns)
+    return Rows(*(part[:: rows.step] for part in stored if part is not None))
 
 
 def _same(one: Tensor | None, other: Tensor | None) -> bool:

@@ -50,6 +50,12 @@ class StoredTensor:
     # For a tensor that does not lie in the file row after row.
     load: Callable[[], Tensor] | None = None
 
+    def entry(self, index: int) -> "StoredTensor":
+        """Along the first axis."""
+        size, load = math.prod(self.shape[1:]) * self.dtype.itemsize, self.load
+        load_entry = (lambda: load()[index]) if load else None
+        return StoredTensor(self.path, self.dtype, self.shape[1:], self.offset + index * size, load_entry)
+
     def read(self, rows: slice = _ALL, columns: slice = _ALL) -> Tensor:
         """A 2-D slice. The last axis is the columns, and all the others together are the rows."""
         width = self.shape[-1] if self.shape else 1

@@ -84,7 +84,7 @@ class PagedModel(ReferenceBackend):
         paged = self.paged(self._pages[layer])
         paged.store(keys, values)
         scale = options.get("scaling") or queries.shape[-1] ** -0.5
-        return paged.attend(queries, scale, window or 0, options.get("softcap") or 0, None).to(queries.dtype)
+        return paged.attend(queries, scale, window or 0, options.get("softcap") or 0, None, None).to(queries.dtype)
 
 
 class BatchedBackend(PagedModel):

@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-from torch import Tensor
-
 from ...kernels import ops
 from ...kernels.ops import Buffer
 from ...kernels.storage import Pages
@@ -11,19 +9,33 @@ from ...kernels.weights import Vector
 from ..builder import Builder
 from ..checkpoints.formats import Projection
 from ..checkpoints.matrices import Piece, whole
-from ..config import ModelConfig
-from .positions import rotary_frequencies, rotary_settings
 
 
 class AttentionWeights(NamedTuple):
-    """Each list has a piece for each head. `gates`, if there are any, open each head's output through a sigmoid."""
+    """Each list has a piece for each head."""
 
     queries: list[Piece]
     keys: list[Piece]
     values: list[Piece]
     output: Projection
-    gates: list[Piece] | None = None
-    norms: tuple[str, str] | None = None  # of a head's query and key
+    gates: list[Piece] | None = None  # open each head's output through a sigmoid
+    query_norm: Vector | None = None  # of each head
+    key_norm: Vector | None = None
+    normalizes_values: bool = False
+    row_norms: tuple[str, str] | None = None  # of all the queries together, and all the keys
+
+
+class Scores(NamedTuple):
+    """How a query weighs a key. See `ops.WriteCache` and `ops.Attention`."""
+
+    angles: Buffer | None = None
+    window: int = 0
+    scale: float | None = None  # if not the usual one
+    cap: float = 0.0
+    slopes: Vector | None = None
+    sinks: Vector | None = None
+    growth: float = 0.0
+    period: int = 1
 
 
 def attention_weights(
@@ -36,51 +48,63 @@ def attention_weights(
     else:
         layers = [whole(Projection(f"{at}.{name}_proj", size, model.width, bias)) for name, size in zip("qkv", sizes)]
     queries, keys, values = (layer.runs(model.head_size) for layer in layers)
-    output = Projection(f"{at}.o_proj", model.width, sizes[0], output_bias)
-    return AttentionWeights(
-        queries, keys, values, output, norms=(f"{at}.q_norm", f"{at}.k_norm") if head_norms else None
-    )
+    weights = AttentionWeights(queries, keys, values, Projection(f"{at}.o_proj", model.width, sizes[0], output_bias))
+    return with_head_norms(model, weights, f"{at}.q_norm", f"{at}.k_norm") if head_norms else weights
 
 
-def rotary(model: Builder, settings: ModelConfig) -> Buffer:
-    frequencies, scale = rotary_frequencies(settings, model.head_size, model.context)
-    angles = Buffer(2 * len(frequencies), wide=True)
-    model.record(ops.Angles(angles, Vector(len(frequencies), lambda: frequencies), scale))
-    return angles
-
-
-def full_rotary(model: Builder) -> Buffer:
-    settings = rotary_settings(model.config)
-    settings.expect("partial_rotary_factor", 1)
-    return rotary(model, settings)
+def with_head_norms(model: Builder, weights: AttentionWeights, query: str, key: str) -> AttentionWeights:
+    size = len(weights.keys[0].rows)
+    return weights._replace(query_norm=model.norm_weight(query, size), key_norm=model.norm_weight(key, size))
 
 
 def attention(
-    model: Builder,
-    x: Buffer,
-    weights: AttentionWeights,
-    angles: Buffer | None = None,
-    window: int = 0,
-    scale: float | None = None,
-    cap: float = 0.0,
-    slopes: Tensor | None = None,
-) -> None:
+    model: Builder, x: Buffer, weights: AttentionWeights, scores: Scores, shared: Pages | None = None
+) -> Pages:
+    """With `shared` pages, the layer computes no keys or values of its own."""
     join = model.matrices.join
     heads, kv_heads = model.shard.heads(len(weights.queries), len(weights.keys))
     own, own_kv = slice(heads.start, heads.stop), slice(kv_heads.start, kv_heads.stop)
-    key_size, value_size = len(weights.keys[0].rows), len(weights.values[0].rows)
-    pages = Pages(len(kv_heads), key_size, value_size, window)
+    size = model.config.at_most("head_dim", len(weights.keys[0].rows), ops.MAX_HEAD)
+    pages = shared or Pages(len(kv_heads), size, size, scores.window)
+    if shared:
+        qkv = model.linear("qkv", x, join(weights.queries[own]))
+    elif weights.row_norms:
+        qkv = _project_with_row_norms(model, x, weights, heads, kv_heads)
+    else:
+        qkv = model.linear("qkv", x, join(weights.queries[own] + weights.keys[own_kv] + weights.values[own_kv]))
+    norms = (weights.query_norm, weights.key_norm, model.eps, weights.normalizes_values)
+    model.record(ops.WriteCache(qkv, pages, len(heads), scores.angles, *norms, scores.growth, scores.period))
 
-    qkv = model.linear("qkv", x, join(weights.queries[own] + weights.keys[own_kv] + weights.values[own_kv]))
-    norms = [model.matrices.vector(f"{name}.weight", key_size, model.norm_offset) for name in weights.norms or ()]
-    query_norm, key_norm = norms or (None, None)
-    model.record(ops.WriteCache(qkv, pages, len(heads), angles, query_norm, key_norm, model.eps))
-    own_slopes = None if slopes is None else Vector(len(heads), lambda: slopes[own])
-    attended = model.buffer("attended", len(heads) * value_size)
-    model.record(ops.Attention(attended, qkv, pages, len(heads), scale or key_size**-0.5, cap, own_slopes))
+    slopes, sinks = (vector and vector.part(heads) for vector in (scores.slopes, scores.sinks))
+    attended = model.buffer("attended", len(heads) * size)
+    model.record(ops.Attention(attended, qkv, pages, len(heads), scores.scale or size**-0.5, scores.cap, slopes, sinks))
     if weights.gates:
         gated = model.buffer("gated", attended.width)
         model.record(ops.Gate(gated, attended, model.linear("gate", x, join(weights.gates[own])), "sigmoid"))
         attended = gated
-    output = join([whole(weights.output)], range(heads.start * value_size, heads.stop * value_size))
-    model.end_block(model.linear("delta", attended, output, wide=True))
+    model.end_block(project_heads(model, attended, weights.output, heads))
+    return pages
+
+
+def project_heads(model: Builder, x: Buffer, output: Projection, heads: range) -> Buffer:
+    """What the heads in x add to the block's output."""
+    size = x.width // len(heads)
+    weight = model.matrices.join([whole(output)], range(heads.start * size, heads.stop * size))
+    return model.linear("delta", x, weight, wide=True)
+
+
+def _project_with_row_norms(
+    model: Builder, x: Buffer, weights: AttentionWeights, heads: range, kv_heads: range
+) -> Buffer:
+    """The norms span every head, so each rank computes them all, and keeps its own."""
+    assert weights.row_norms
+    join, size = model.matrices.join, len(weights.keys[0].rows)
+    qkv = model.buffer("qkv", (len(heads) + 2 * len(kv_heads)) * size)
+    start = 0
+    for pieces, norm, own in zip((weights.queries, weights.keys), weights.row_norms, (heads, kv_heads)):
+        normed = model.normalized("normed heads", model.linear("heads", x, join(pieces)), norm)
+        model.record(ops.Copy(qkv, normed, len(own) * size, source=own.start * size, start=start))
+        start += len(own) * size
+    values = model.linear("heads", x, join(weights.values[kv_heads.start : kv_heads.stop]))
+    model.record(ops.Copy(qkv, values, values.width, start=start))
+    return qkv

@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
-
 from ...errors import InvalidConfig
 from ...kernels import ops
 from ...kernels.ops import Buffer
@@ -11,8 +9,10 @@ from ...kernels.storage import State
 from ...kernels.weights import Vector
 from ..builder import Builder
 from ..checkpoints.formats import Projection
-from ..checkpoints.matrices import Piece, whole
+from ..checkpoints.matrices import Piece
 from ..config import ModelConfig
+from .attention import project_heads
+from .convolution import convolve, count_taps
 
 
 class DeltaNetSizes(NamedTuple):
@@ -27,12 +27,9 @@ class DeltaNetSizes(NamedTuple):
         key_heads, heads = config.count("linear_num_key_heads"), config.count("linear_num_value_heads")
         if heads % key_heads:
             raise config.error("linear_num_key_heads", f"it must divide the {heads} value heads")
-        if config.count("linear_key_head_dim") > ops.MAX_HEAD:
-            raise config.error("linear_key_head_dim", f"headrace implements heads of up to {ops.MAX_HEAD}")
-        if not 2 <= config.count("linear_conv_kernel_dim") <= ops.MAX_TAPS:
-            raise config.error("linear_conv_kernel_dim", f"headrace implements from 2 to {ops.MAX_TAPS}")
-        sizes = map(config.count, ("linear_key_head_dim", "linear_value_head_dim", "linear_conv_kernel_dim"))
-        return cls(key_heads, heads, *sizes)
+        key_size = config.at_most("linear_key_head_dim", config.count("linear_key_head_dim"), ops.MAX_SCAN_KEY)
+        value_size = config.count("linear_value_head_dim")
+        return cls(key_heads, heads, key_size, value_size, count_taps(config, "linear_conv_kernel_dim"))
 
     @property
     def group(self) -> int:
@@ -58,38 +55,35 @@ def delta_net(model: Builder, x: Buffer, at: str, sizes: DeltaNetSizes, key_head
         )
     matrices = model.matrices
     own = model.shard.of(sizes.key_heads)
-    heads = range(own.start * sizes.group, own.stop * sizes.group)
+    heads = stretched(own, sizes.group)
     queries, keys, values, gates, strengths, decays = map(list, zip(*key_heads[own.start : own.stop]))
 
     projected = model.linear("unmixed", x, matrices.join(queries + keys + values))
-    mixed = model.buffer("mixed", projected.width, wide=True)
-    history = State((sizes.taps - 1, projected.width))
-    model.record(ops.Convolve(mixed, projected, history, _taps(model, at, sizes, own), model.activation("hidden_act")))
+    key_width, value_width = sizes.key_heads * sizes.key_size, sizes.heads * sizes.value_size
+    own_keys = stretched(own, sizes.key_size)
+    channels = [own_keys, stretched(own, sizes.key_size, key_width), stretched(heads, sizes.value_size, 2 * key_width)]
+    shape = (2 * key_width + value_width, sizes.taps)
+    mixed = convolve(model, projected, f"{at}.conv1d", shape, channels, model.activation("hidden_act"), bias=False)
 
     # A decay compounds over thousands of tokens, so its projection is never quantized by us.
     controls = model.linear("controls", x, matrices.join(strengths + decays, role="small"), wide=True)
-    log_rates, biases = (matrices.vector(f"{at}.{name}", sizes.heads) for name in ("A_log", "dt_bias"))
-    own_rates = Vector(len(heads), lambda: log_rates.read()[heads.start : heads.stop].exp())
-    own_biases = Vector(len(heads), lambda: biases.read()[heads.start : heads.stop])
     recalled = model.buffer("recalled", len(heads) * sizes.value_size, wide=True)
     memory = State((len(heads), sizes.key_size, sizes.value_size))
-    model.record(ops.DeltaRule(recalled, mixed, controls, memory, len(own), own_rates, own_biases))
+    model.record(ops.Scan(recalled, mixed, controls, memory, len(own), *decay_rule(model, at, sizes.heads, heads)))
 
     gated = model.buffer("gated", recalled.width)
     norm = matrices.vector(f"{at}.norm.weight", sizes.value_size)
-    model.record(ops.Gate(gated, recalled, model.linear("gate", x, matrices.join(gates)), "silu", norm, model.eps))
-    output = whole(Projection(f"{at}.out_proj", model.width, sizes.heads * sizes.value_size))
-    columns = range(heads.start * sizes.value_size, heads.stop * sizes.value_size)
-    model.end_block(model.linear("delta", gated, matrices.join([output], columns), wide=True))
+    opening = model.linear("gate", x, matrices.join(gates))
+    model.record(ops.Gate(gated, recalled, opening, "silu", norm, sizes.value_size, model.eps))
+    model.end_block(project_heads(model, gated, Projection(f"{at}.out_proj", model.width, value_width), heads))
 
 
-def _taps(model: Builder, at: str, sizes: DeltaNetSizes, own: range) -> Vector:
-    """The stored channels are every query, then every key, then every value."""
-    widths = (sizes.key_size, sizes.key_size, sizes.group * sizes.value_size)
-    stored = model.matrices.vector(f"{at}.conv1d.weight", (sizes.key_heads * sum(widths), 1, sizes.taps))
+def stretched(units: range, size: int, start: int = 0) -> range:
+    """The elements of some heads or groups."""
+    return range(start + units.start * size, start + units.stop * size)
 
-    def read() -> torch.Tensor:
-        parts = stored.read().view(-1, sizes.taps).split_with_sizes([sizes.key_heads * width for width in widths])
-        return torch.cat([part[own.start * n : own.stop * n] for part, n in zip(parts, widths)]).T.flatten()
 
-    return Vector(len(own) * sum(widths) * sizes.taps, read)
+def decay_rule(model: Builder, at: str, count: int, heads: range) -> tuple[Vector, Vector]:
+    """The rates and biases of a scan, for some of its `count` heads."""
+    log_rates, biases = (model.matrices.vector(f"{at}.{name}", count).part(heads) for name in ("A_log", "dt_bias"))
+    return Vector(len(heads), lambda: log_rates.read().exp()), biases

@@ -5,7 +5,33 @@ import math
 import torch
 from torch import Tensor
 
+from ...kernels import ops
+from ...kernels.ops import Buffer
+from ...kernels.weights import Vector
+from ..builder import Builder
 from ..config import ModelConfig
+
+
+def rotary(model: Builder, settings: ModelConfig, head_size: int = 0) -> Buffer:
+    frequencies, scale = rotary_frequencies(settings, head_size or model.head_size, model.context)
+    angles = Buffer(2 * len(frequencies), wide=True)
+    model.record(ops.Angles(angles, Vector(len(frequencies), lambda: frequencies), scale))
+    return angles
+
+
+def full_rotary(model: Builder) -> Buffer:
+    settings = rotary_settings(model.config)
+    settings.expect("partial_rotary_factor", 1)
+    return rotary(model, settings)
+
+
+def rotary_for_kind(model: Builder, kind: str, head_size: int = 0, **fields: object) -> Buffer:
+    """Where each kind of layer has its own. `fields` replace the config's, whose `rope_scaling` is for full layers."""
+    config = model.config
+    fields["rope_parameters"] = config.section("rope_parameters").get(kind)
+    if kind != "full_attention":
+        fields["rope_scaling"] = None
+    return rotary(model, rotary_settings(ModelConfig(config.model, config.fields | fields)), head_size)
 
 
 def rotary_settings(config: ModelConfig) -> ModelConfig:
@@ -15,7 +41,8 @@ def rotary_settings(config: ModelConfig) -> ModelConfig:
     settings |= config.section("rope_parameters").fields | config.section("rope_scaling").fields
     scaling = config.section("rope_scaling")
     kind = scaling.get("rope_type", scaling.get("type")) or settings.get("rope_type") or settings.get("type")
-    settings["rope_type"] = kind or "default"
+    # For text, the three axes of a multimodal rotation agree.
+    settings["rope_type"] = "default" if kind in (None, "mrope") else kind
     original = "original_max_position_embeddings"
     settings[original] = config.get(original, settings.get(original, settings["max_position_embeddings"]))
     return ModelConfig(config.model, settings)
@@ -42,8 +69,10 @@ def long_factors_warning(config: ModelConfig, context: int) -> str | None:
 def rotary_frequencies(settings: ModelConfig, head_size: int, context: int) -> tuple[Tensor, float]:
     """The angle of each pair at position 1, and what cosines and sines are multiplied by."""
     # Dynamic scaling begins only past max_position_embeddings, where no context reaches.
-    settings.expect("rope_type", "default", "dynamic", "linear", "llama3", "yarn", "longrope")
+    settings.expect("rope_type", "default", "dynamic", "linear", "llama3", "yarn", "longrope", "proportional")
     size = int(head_size * settings.number("partial_rotary_factor", 1))
+    if settings.get("rope_type") == "proportional":
+        return _proportional(settings, head_size, size // 2), 1.0
     if size % 2 or not 0 < size <= head_size:
         raise settings.error("partial_rotary_factor", f"{size} of a head's {head_size} elements can't be paired")
     periods = settings.number("rope_theta", 10_000) ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
@@ -59,6 +88,18 @@ def rotary_frequencies(settings: ModelConfig, head_size: int, context: int) -> t
         case "longrope":
             return _longrope(settings, periods, context)
     return 1 / periods, 1.0
+
+
+def _proportional(settings: ModelConfig, head_size: int, turning: int) -> Tensor:
+    """Pairs span the whole head, and only the fastest turn."""
+    exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size
+    frequencies: Tensor = 1 / settings.number("rope_theta", 10_000) ** exponents / settings.number("factor", 1)
+    frequencies[turning:] = 0
+    return frequencies
+
+
+def yarn_gain(factor: float, strength: float) -> float:
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
 
 
 def _blend(periods: Tensor, factor: float, unscaled_share: Tensor) -> Tensor:
@@ -77,16 +118,13 @@ def _yarn(settings: ModelConfig, periods: Tensor) -> tuple[Tensor, float]:
     def pair_making(turns: float) -> float:
         return len(periods) * math.log(trained / (2 * math.pi * turns), settings.number("rope_theta", 10_000))
 
-    def gain(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(factor, 1))
-
     first, last = pair_making(settings.number("beta_fast", 0) or 32), pair_making(settings.number("beta_slow", 0) or 1)
     if settings.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * len(periods) - 1)
     ramp = (torch.arange(len(periods), dtype=torch.float32) - first) / (last - first or 0.001)
     above, below = settings.number("mscale", 0), settings.number("mscale_all_dim", 0)
-    scale = gain(above) / gain(below) if above and below else gain(1)
+    scale = yarn_gain(factor, above) / yarn_gain(factor, below) if above and below else yarn_gain(factor, 1)
     return _blend(periods, factor, 1 - ramp), settings.number("attention_factor", scale)
 
 

@@ -81,7 +81,11 @@ def check_same(saved: JobFile, rows: Input, loaded: "Loaded", params: SamplingPa
         differences.append(f"seed was {saved['seed']} and is {params.seed}")
     if job["max_context"] < saved["max_context"]:
         differences.append(f"max_context was {saved['max_context']:,} and is only {job['max_context']:,}")
-    if differences := differences + changes("numerics", saved["numerics"]):
+    numerics = saved["numerics"].keys()
+    if saved["numerics"].get("backend") == "transformers":
+        # Its bits varied with load anyway, and its family may since have gained our kernels.
+        numerics -= {"backend", "cpu_variant"}
+    if differences := differences + changes("numerics", sorted(numerics)):
         raise InvalidConfig(
             f"{store.output} belongs to a job that differs from this one: {'; '.join(differences)}. Run it as "
             "it began, or choose another output. To finish on other hardware, and accept other rounding, remove "

@@ -17,6 +17,7 @@ from ...kernels.memory import zeros
 from ...kernels.native import library
 from ...kernels.step import Span
 from ...kernels.storage import BLOCK_TOKENS, CacheLayout
+from ...kernels.weights import Matrix
 from ...sizes import MiB
 
 
@@ -63,15 +64,21 @@ class _Costs:
     per_pair: float = 0  # of positions
 
 
+def _used_by_a_token(op: ops.Linear | ops.HeadLinear | ops.Experts) -> list[Matrix]:
+    if isinstance(op, ops.Experts):
+        return op.up[: op.top_k] + op.down[: op.top_k]
+    return [op.weight] if isinstance(op, ops.Linear) else op.weights
+
+
 def _costs(backend: Backend) -> _Costs:
     costs = _Costs()
     for op in backend.recording.ops:
         if isinstance(op, ops.Attention):
-            costs.per_pair += 4 * op.out.width
-        elif isinstance(op, ops.DeltaRule):
-            costs.per_token += 7 * op.state.floats
-        elif isinstance(op, ops.Linear | ops.Experts):
-            for matrix in [op.weight] if isinstance(op, ops.Linear) else op.up[: op.top_k] + op.down[: op.top_k]:
+            costs.per_pair += 2 * op.heads * (op.pages.key_size + op.pages.value_size)
+        elif isinstance(op, ops.Scan):
+            costs.per_token += (5 if op.skips else 7) * op.state.floats
+        elif isinstance(op, ops.Linear | ops.HeadLinear | ops.Experts):
+            for matrix in _used_by_a_token(op):
                 costs.weight_bytes += backend.matrix_bytes(matrix)
                 if op.out.per_logit_row:
                     costs.per_row += 2 * matrix.rows * matrix.columns

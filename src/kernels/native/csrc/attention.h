@@ -13,7 +13,7 @@ struct Attention {
     const Pages* pages;
     int64_t qkv_width, heads;
     double scale, cap;
-    const float* slopes;
+    const float *slopes, *sinks;
 };
 
 constexpr int QUERIES = 8 * TILE_ROWS;
@@ -34,7 +34,7 @@ class AttentionTask {
 
     struct Query {
         Floats total;
-        float peak, scale, slope, decay, weight_scale;
+        float peak, scale, slope, sink, decay, weight_scale;
         int32_t position;
         float* out;
     } query[QUERIES];
@@ -122,15 +122,14 @@ class AttentionTask {
         }
     }
 
-    template <int R, int V, bool FETCH>
-    void blend(int64_t row, int64_t first) {
+    // `values_of(page)` is where that page of the stretch has element `first`, among `width` of each value.
+    template <int R, int V, bool FETCH, class Values>
+    void blend(int64_t row, int64_t first, int64_t width, Values values_of) {
         typename F::Lanes dots[R][V] = {};
-        int64_t step_bytes = value_size * LANE_BYTES<F>;
+        int64_t step_bytes = width * LANE_BYTES<F>;
         for (int64_t slot = 0; slot < visible; slot += BLOCK_TOKENS) {
             const uint8_t* values[V];
-            UNROLL for (int v = 0; v < V; v++) {
-                values[v] = page[slot / BLOCK_TOKENS] + pages.values + first * LANE_BYTES<F> + v * VECTOR_BYTES;
-            }
+            UNROLL for (int v = 0; v < V; v++) values[v] = values_of(slot / BLOCK_TOKENS) + v * VECTOR_BYTES;
             // Stop at the last position: floats past it may be stale NaN. Integers can't be.
             int64_t steps = ceil_div(std::min<int64_t>(BLOCK_TOKENS, visible - slot), F::PER_LANE);
             uintptr_t next = uintptr_t(page[BLOCKS + slot / BLOCK_TOKENS]) + first * LANE_BYTES<F>;
@@ -157,6 +156,26 @@ class AttentionTask {
         }
     }
 
+    void blend_values() {
+        for_tiles([&](int64_t row, auto rows, auto fetch) {
+            int64_t first = 0;
+            auto values_of = [&](int64_t i) INLINED { return page[i] + pages.values + first * LANE_BYTES<F>; };
+            for (; first + TILE_VECTORS * LANES <= value_size; first += TILE_VECTORS * LANES) {
+                blend<rows(), TILE_VECTORS, fetch()>(row, first, value_size, values_of);
+            }
+            for (; first < value_size; first += LANES) blend<rows(), 1, false>(row, first, value_size, values_of);
+        });
+    }
+
+    template <int V>
+    void blend_latents(int64_t first) {
+        alignas(64) uint8_t turned[BLOCKS][BLOCK_TOKENS / F::PER_LANE * V * VECTOR_BYTES];
+        for (int64_t i = 0; i * BLOCK_TOKENS < visible; i++) pages.turn_latents(page[i], first, V * LANES, turned[i]);
+        for_tiles([&](int64_t row, auto rows, auto) {
+            blend<rows(), V, false>(row, first, V * LANES, [&](int64_t i) INLINED { return turned[i]; });
+        });
+    }
+
     void sum_stretch() {
         int64_t length = round_up(visible, LANES);
         for (int64_t slot = 0; !IS_FLOAT<F> && slot < visible; slot += BLOCK_TOKENS) {
@@ -170,13 +189,12 @@ class AttentionTask {
         for (int64_t row = 0; row < count; row++) find_peak(row, length);
         for (int64_t row = 0; row < count; row++) exponentiate(row, length);
         for (int64_t row = 0; row < count; row++) make_weights(row, length);
-        for_tiles([&](int64_t row, auto rows, auto fetch) {
-            int64_t first = 0;
-            for (; first + TILE_VECTORS * LANES <= value_size; first += TILE_VECTORS * LANES) {
-                blend<rows(), TILE_VECTORS, fetch()>(row, first);
-            }
-            for (; first < value_size; first += LANES) blend<rows(), 1, false>(row, first);
-        });
+        if (!pages.layer.latent) return blend_values();
+        int64_t first = 0;
+        for (; first + TILE_VECTORS * LANES <= value_size; first += TILE_VECTORS * LANES) {
+            blend_latents<TILE_VECTORS>(first);
+        }
+        for (; first < value_size; first += LANES) blend_latents<1>(first);
     }
 
 public:
@@ -197,6 +215,7 @@ public:
             q.peak = -1e30f;
             q.scale = to_inputs(padded, key_size, inputs + row * key_size) * float(op.scale);
             q.slope = op.slopes ? op.slopes[head] : 0;
+            q.sink = op.sinks ? op.sinks[head] : 0;
             q.position = step.positions[token];
             q.out = op.out + (token * op.heads + head) * layer.value_size;
         }
@@ -220,9 +239,11 @@ public:
         }
 
         for (int64_t row = 0; row < count; row++) {
-            float inverse = 1 / lane_sum(query[row].total);
+            const Query& q = query[row];
+            float sunk = op.sinks ? std::exp(q.sink - (reshaped ? q.peak : q.peak * q.scale)) : 0;
+            float inverse = 1 / (lane_sum(q.total) + sunk);
             for (int64_t i = 0; i < layer.value_size; i += LANES) {
-                store_some(query[row].out + i, load(results + row * value_size + i) * inverse, layer.value_size - i);
+                store_some(q.out + i, load(results + row * value_size + i) * inverse, layer.value_size - i);
             }
         }
     }

@@ -2,16 +2,17 @@
 //
 // A layer's part of a block has a page for each head. With sizes padded, and P values in a lane, a page holds
 // keys [key_size / P][16 tokens][P], values [16 / P][value_size][P], and for integers 16 key and 16 value scales.
+// Latent values are the ends of their keys, and are not stored again.
 #pragma once
 
 #include "rowwise.h"
 
-constexpr int MAX_HEAD = 256;
+constexpr int MAX_HEAD = 576;
 constexpr int STRETCH = 128;  // the positions that attention sums at a time
 constexpr float VALUE_LIMIT = 5789;  // STORED_LENGTH / sqrt(STRETCH)
 
 struct Pages {
-    int64_t table, offset, kv_heads, key_size, value_size, window;
+    int64_t table, offset, kv_heads, key_size, value_size, window, latent;
 };
 
 INLINE void pad_head(const float* head, int64_t size, float* padded) {
@@ -25,11 +26,36 @@ struct PagesAs {
     const int64_t key_size = round_up(layer.key_size, 16), value_size = round_up(layer.value_size, 16);
     // Two offsets in a page, and its length.
     const int64_t values = BLOCK_TOKENS * key_size * F::BITS / 8;
-    const int64_t scales = values + BLOCK_TOKENS * value_size * F::BITS / 8;
+    const int64_t scales = values + (layer.latent ? 0 : BLOCK_TOKENS * value_size * F::BITS / 8);
     const int64_t bytes = scales + (IS_FLOAT<F> ? 0 : 2 * BLOCK_TOKENS * sizeof(float));
 
     uint8_t* at(int64_t span, int64_t page, int64_t head) const {
         return step.block(layer.table, span, page) + layer.offset + head * bytes;
+    }
+
+    // Keys are summed along their elements, and values along a stretch of tokens.
+    float least_scale(const float* head, int64_t size, bool is_value) const {
+        if (F::BITS == 8) return largest_magnitude(head, size) / 127;
+        if (is_value) return largest_magnitude(head, size) / VALUE_LIMIT;
+        float for_keys = std::sqrt(sum_of_squares(head, size)) * (1 / INPUT_LENGTH);
+        return layer.latent ? std::max(largest_magnitude(head, size) / VALUE_LIMIT, for_keys) : for_keys;
+    }
+
+    // Lays `count` elements of a page's latent values, from `first`, out as other values are.
+    void turn_latents(const uint8_t* page, int64_t first, int64_t count, uint8_t* to) const {
+        // A square is P tokens' P elements. Its place changes, and for pairs its two off-diagonal values swap.
+        using Square = std::conditional_t<F::BITS == 16, uint64_t, uint32_t>;
+        constexpr int P = F::PER_LANE;
+        constexpr Square SECOND = P == 1 ? 0 : ((Square{1} << F::BITS % 32) - 1) << F::BITS % 32;
+        const uint8_t* from = page + (layer.key_size - layer.value_size + first) / P * BLOCK_TOKENS * LANE_BYTES<F>;
+        int64_t real = std::min(count, layer.value_size - first);
+        for (int64_t token = 0; token < BLOCK_TOKENS / P; token++) {
+            for (int64_t i = 0; i < count / P; i++) {
+                Square square = i < real / P ? load<Square>(from + (i * BLOCK_TOKENS / P + token) * sizeof(Square)) : 0;
+                Square swap = (square ^ square >> F::BITS % 32) & SECOND;
+                store(to + (token * count / P + i) * sizeof(Square), Square(square ^ swap ^ swap << F::BITS % 32));
+            }
+        }
     }
 
     void write(uint8_t* page, int slot, const float* head, bool is_value) const {
@@ -42,11 +68,9 @@ struct PagesAs {
         if constexpr (IS_FLOAT<F>) {
             std::copy_n(padded, size, stored);
         } else {
-            float limit = F::BITS == 8 ? 127 : VALUE_LIMIT;
-            float scale = F::BITS == 16 && !is_value
-                              ? to_inputs(padded, size, stored)
-                              : quantize(padded, size, largest_magnitude(padded, size) / limit, stored);
-            store(page + scales + (is_value ? BLOCK_TOKENS + slot : slot) * sizeof(float), scale);
+            float scale = quantize(padded, size, least_scale(padded, size, is_value), stored);
+            if (!is_value) store(page + scales + slot * sizeof(float), scale);
+            if (is_value || layer.latent) store(page + scales + (BLOCK_TOKENS + slot) * sizeof(float), scale);
         }
         if (is_value) {
             Stored* first = reinterpret_cast<Stored*>(page + values) + slot / P * size * P + slot % P;
@@ -69,11 +93,14 @@ void with_pages(const Step& step, const Pages& layer, Body body) {
 struct WriteCache {
     float* qkv;
     const Pages* pages;
-    int64_t heads;
+    int64_t qkv_width, heads, written_heads;
     const float* angles;
     int64_t rotated_pairs;
     const float *query_norm, *key_norm;
     double eps;
+    int64_t normalizes_values;
+    double growth;
+    int64_t period;
 };
 
 INLINE void rotate(float* head, const float* angles, int64_t pairs) {
@@ -87,21 +114,27 @@ INLINE void rotate(float* head, const float* angles, int64_t pairs) {
 
 inline void write_cache(const Step& step, const WriteCache& op) {
     const Pages& layer = *op.pages;
-    int64_t size = layer.key_size, values = (op.heads + layer.kv_heads) * size;
-    int64_t width = values + layer.kv_heads * layer.value_size;
+    int64_t size = layer.key_size, heads = op.heads + op.written_heads;
     with_pages(step, layer, [&](auto pages) {
-        step.team->for_rows(step.rows(), 4 * width, [&](int64_t row) {
-            float* qkv = op.qkv + row * width;
-            for (int64_t head = 0; head < op.heads + layer.kv_heads; head++) {
+        step.team->for_rows(step.rows(), 4 * op.qkv_width, [&](int64_t row) {
+            float* qkv = op.qkv + row * op.qkv_width;
+            for (int64_t head = 0; head < heads; head++) {
                 const float* weight = head < op.heads ? op.query_norm : op.key_norm;
                 if (weight) normalize(qkv + head * size, size, weight, op.eps);
                 if (op.angles) rotate(qkv + head * size, op.angles + row * 2 * op.rotated_pairs, op.rotated_pairs);
             }
             int32_t position = step.positions[row];
-            for (int64_t head = 0; head < layer.kv_heads; head++) {
+            if (op.growth) {
+                float factor = 1 + float(op.growth) * std::log1p(float(position / op.period));
+                for (int64_t i = 0; i < op.heads * size; i++) qkv[i] *= factor;
+            }
+            for (int64_t head = 0; head < op.written_heads; head++) {
                 uint8_t* page = pages.at(step.token_spans[row], position / BLOCK_TOKENS, head);
                 pages.write(page, position % BLOCK_TOKENS, qkv + (op.heads + head) * size, false);
-                pages.write(page, position % BLOCK_TOKENS, qkv + values + head * layer.value_size, true);
+                if (layer.latent) continue;
+                float* value = qkv + heads * size + head * layer.value_size;
+                if (op.normalizes_values) normalize(value, layer.value_size, nullptr, op.eps);
+                pages.write(page, position % BLOCK_TOKENS, value, true);
             }
         });
     });

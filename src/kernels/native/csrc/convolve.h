@@ -9,7 +9,7 @@ constexpr int MAX_TAPS = 8;
 
 struct Convolve {
     float* out;
-    const float *x, *weight;
+    const float *x, *weight, *bias;
     const State* state;
     int64_t channels, taps;
     Activation activation;
@@ -34,6 +34,7 @@ inline void convolve_part(const Step& step, const Convolve& op, int64_t row, int
             Floats weight = load_some(op.weight + tap * op.channels + first + i, count - i);
             sum = multiply_add(weight, load_some(inputs[tap] + i, count - i), sum);
         }
+        if (op.bias) sum += load_some(op.bias + first + i, count - i);
         store_some(op.out + row * op.channels + first + i, activate(sum, op.activation, 0), count - i);
     }
     if (own + 1 != step.spans[span].state_rows) return;

@@ -4,30 +4,61 @@
 
 #include "linear.h"
 
+constexpr int MAX_EXPERTS = 4096;
+
 struct Route {
     int32_t* chosen;
     float* shares;
     float* scores;  // [tokens, experts], overwritten
-    int64_t experts, top_k, normalize;
+    const float *bias, *scales;
+    int64_t experts, top_k, normalize, sigmoid, groups, top_groups, group_leaders;
+    double eps;
 };
+
+// The first of the highest, which then ranks below all others.
+inline int64_t take_best(float* ranks, int64_t count) {
+    float* best = std::max_element(ranks, ranks + count);
+    *best = -INFINITY;
+    return best - ranks;
+}
+
+inline void close_groups(const Route& op, float* ranks) {
+    int64_t size = op.experts / op.groups;
+    float group_ranks[MAX_EXPERTS], members[MAX_EXPERTS];
+    for (int64_t group = 0; group < op.groups; group++) {
+        std::copy_n(ranks + group * size, size, members);
+        group_ranks[group] = 0;
+        for (int64_t i = 0; i < op.group_leaders; i++) {
+            group_ranks[group] += ranks[group * size + take_best(members, size)];
+        }
+    }
+    for (int64_t i = 0; i < op.top_groups; i++) take_best(group_ranks, op.groups);
+    for (int64_t group = 0; group < op.groups; group++) {
+        if (group_ranks[group] != -INFINITY) std::fill_n(ranks + group * size, size, -INFINITY);
+    }
+}
 
 inline void route(const Step& step, const Route& op) {
     step.team->for_rows(step.rows(), 8 * op.experts * op.top_k, [&](int64_t row) {
-        float *scores = op.scores + row * op.experts, *shares = op.shares + row * op.top_k;
-        float peak = *std::max_element(scores, scores + op.experts), total = 0, taken = 0;
-        for (int64_t e = 0; e < op.experts; e++) total += scores[e] = std::exp(scores[e] - peak);
-        // NaN scores still choose top_k different experts, and so reach the output.
-        constexpr float CHOSEN = -1;
-        for (int64_t k = 0; k < op.top_k; k++) {
-            int64_t best = -1;
-            for (int64_t e = 0; e < op.experts; e++) {
-                if (scores[e] != CHOSEN && (best < 0 || scores[e] > scores[best])) best = e;
-            }
-            op.chosen[row * op.top_k + k] = best;
-            taken += shares[k] = scores[best];
-            scores[best] = CHOSEN;
+        float *weights = op.scores + row * op.experts, *shares = op.shares + row * op.top_k;
+        int32_t* chosen = op.chosen + row * op.top_k;
+        float peak = *std::max_element(weights, weights + op.experts), total = 0, taken = 0, ranks[MAX_EXPERTS];
+        for (int64_t e = 0; e < op.experts; e++) {
+            total += weights[e] = op.sigmoid ? 1 / (1 + std::exp(-weights[e])) : std::exp(weights[e] - peak);
+            ranks[e] = op.bias ? weights[e] + op.bias[e] : weights[e];
+            // NaN scores still choose top_k different experts, and so reach the output.
+            if (!std::isfinite(ranks[e])) ranks[e] = 1e30f;
         }
-        for (int64_t k = 0; k < op.top_k; k++) shares[k] /= op.normalize ? taken : total;
+        if (op.top_groups < op.groups) close_groups(op, ranks);
+        for (int64_t k = 0; k < op.top_k; k++) {
+            chosen[k] = take_best(ranks, op.experts);
+            taken += shares[k] = weights[chosen[k]];
+        }
+        if (op.sigmoid) total = 1;
+        for (int64_t k = 0; k < op.top_k; k++) {
+            shares[k] /= op.normalize ? taken + float(op.eps) : total;
+            if (op.scales) shares[k] *= op.scales[chosen[k]];
+        }
     });
 }
 
@@ -39,6 +70,7 @@ struct Experts {
     const Matrix *const *up, *const *down;
     int64_t count, top_k;
     Activation activation;
+    double cap;
     // For one expert at a time, with a row for each of its tokens.
     float *hidden, *result, *member_shares;
     int32_t* members;
@@ -55,7 +87,7 @@ inline void experts(const Step& step, const Experts& op) {
             op.member_shares[rows++] = op.shares[choice];
         }
         if (!rows) continue;
-        multiply(step, {op.hidden, op.x, op.up[e], op.down[e], false, op.activation, 0}, rows, op.members);
+        multiply(step, {op.hidden, op.x, op.up[e], op.down[e], false, op.activation, op.cap}, rows, op.members);
         multiply(step, {op.result, op.hidden, op.down[e], op.down[e], false, NONE, 0}, rows);
         step.team->for_rows(rows, width, [&](int64_t row) {
             float share = op.member_shares[row], *out = op.out + op.members[row] * width;

@@ -6,10 +6,10 @@
 
 #include "attention.h"
 #include "convolve.h"
-#include "delta_rule.h"
 #include "experts.h"
 #include "gate.h"
 #include "sampling.h"
+#include "scan.h"
 
 // The code for a type in Python's struct module.
 template <class T>
@@ -37,21 +37,26 @@ inline std::string describe_structs() {
     STRUCT(Matrix, F(data) F(panel_bytes) F(bits) F(outputs) F(columns) F(depth) F(group) F(gated) F(float_inputs)
                    F(order) F(bias))
     STRUCT(Pack, F(matrix) F(first_row) F(rows) F(values) F(scales) F(zeros))
-    STRUCT(Pages, F(table) F(offset) F(kv_heads) F(key_size) F(value_size) F(window))
+    STRUCT(Pages, F(table) F(offset) F(kv_heads) F(key_size) F(value_size) F(window) F(latent))
     STRUCT(State, F(table) F(offset))
     STRUCT(Embed, F(out) F(table) F(scale) F(by_position))
-    STRUCT(Norm, F(out) F(x) F(delta) F(weight) F(bias) F(width) F(centered) F(per_logit_row) F(eps))
-    STRUCT(Linear, F(out) F(x) F(matrix) F(following) F(per_logit_row) F(activation) F(cap))
+    STRUCT(Norm, F(out) F(x) F(delta) F(weight) F(bias) F(rescale) F(width) F(centered) F(per_logit_row) F(eps)
+                 F(delta_scale))
+    STRUCT(Linear, F(out) F(x) F(matrix) F(following) F(per_logit_row) F(activation) F(cap) F(heads))
+    STRUCT(HeadLinear, F(out) F(x) F(weights) F(heads))
+    STRUCT(Copy, F(out) F(x) F(out_width) F(x_width) F(size) F(source) F(start) F(runs) F(step))
     STRUCT(Angles, F(out) F(frequencies) F(count) F(scale))
-    STRUCT(Gate, F(out) F(x) F(gate) F(norm) F(width) F(gate_width) F(norm_size) F(add) F(activation) F(eps))
-    STRUCT(WriteCache, F(qkv) F(pages) F(heads) F(angles) F(rotated_pairs) F(query_norm) F(key_norm) F(eps))
-    STRUCT(Attention, F(out) F(qkv) F(pages) F(qkv_width) F(heads) F(scale) F(cap) F(slopes))
-    STRUCT(Convolve, F(out) F(x) F(weight) F(state) F(channels) F(taps) F(activation))
-    STRUCT(DeltaRule, F(out) F(qkv) F(gates) F(state) F(rates) F(biases) F(heads) F(key_heads) F(key_size)
-                      F(value_size) F(eps))
-    STRUCT(Route, F(chosen) F(shares) F(scores) F(experts) F(top_k) F(normalize))
-    STRUCT(Experts, F(out) F(x) F(chosen) F(shares) F(up) F(down) F(count) F(top_k) F(activation) F(hidden) F(result)
-                    F(member_shares) F(members))
+    STRUCT(Gate, F(out) F(x) F(gate) F(norm) F(width) F(gate_width) F(norm_size) F(group) F(add) F(activation) F(eps))
+    STRUCT(WriteCache, F(qkv) F(pages) F(qkv_width) F(heads) F(written_heads) F(angles) F(rotated_pairs) F(query_norm)
+                       F(key_norm) F(eps) F(normalizes_values) F(growth) F(period))
+    STRUCT(Attention, F(out) F(qkv) F(pages) F(qkv_width) F(heads) F(scale) F(cap) F(slopes) F(sinks))
+    STRUCT(Convolve, F(out) F(x) F(weight) F(bias) F(state) F(channels) F(taps) F(activation))
+    STRUCT(Scan, F(out) F(qkv) F(gates) F(state) F(rates) F(biases) F(skips) F(heads) F(key_heads) F(key_size)
+                 F(value_size) F(eps))
+    STRUCT(Route, F(chosen) F(shares) F(scores) F(bias) F(scales) F(experts) F(top_k) F(normalize) F(sigmoid) F(groups)
+                  F(top_groups) F(group_leaders) F(eps))
+    STRUCT(Experts, F(out) F(x) F(chosen) F(shares) F(up) F(down) F(count) F(top_k) F(activation) F(cap) F(hidden)
+                    F(result) F(member_shares) F(members))
     STRUCT(CopyBlocks, F(sources) F(destinations) F(count))
     STRUCT(Draw, F(temperature) F(top_p) F(min_p) F(uniform) F(repetition_penalty) F(top_k) F(target) F(top_count)
                  F(mask) F(first_adjustment) F(adjustments))

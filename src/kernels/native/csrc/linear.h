@@ -7,7 +7,7 @@
 #include "matrix.h"
 #include "step.h"
 
-enum Activation : int64_t { NONE, SILU, GELU_TANH, SIGMOID, SOFT_CAP };
+enum Activation : int64_t { NONE, SILU, GELU_TANH, SIGMOID, SOFT_CAP, RELU2, CLAMPED_SWIGLU, ACTIVATIONS };
 
 struct Linear {
     float* out;
@@ -17,7 +17,12 @@ struct Linear {
     int64_t per_logit_row;
     Activation activation;
     double cap;
+    int64_t heads = 1;  // rows of x and out lie this many times their width apart
 };
+
+// Each keeps a NaN.
+INLINE Floats at_most(Floats y, float limit) { return y > limit ? splat(limit) : y; }
+INLINE Floats at_least(Floats y, float limit) { return y < limit ? splat(limit) : y; }
 
 INLINE Floats activate(Floats y, Activation activation, float cap) {
     switch (activation) {
@@ -26,8 +31,15 @@ INLINE Floats activate(Floats y, Activation activation, float cap) {
             return y / (1 + exponential(y * multiply_add(y * y, splat(-0.0713548163f), splat(-1.59576912f))));
         case SIGMOID: return 1 / (1 + exponential(-y));
         case SOFT_CAP: return soft_cap(y, cap);
+        case RELU2: return at_least(y, 0) * at_least(y, 0);
+        case CLAMPED_SWIGLU: return at_most(y, cap) / (1 + exponential(-1.702f * at_most(y, cap)));
         default: return y;
     }
+}
+
+// What an activated gate is multiplied by.
+INLINE Floats gated_value(Floats value, Activation activation, float cap) {
+    return activation == CLAMPED_SWIGLU ? at_least(at_most(value, cap), -cap) + 1 : value;
 }
 
 // One row's inputs for one chunk. They lie [chunks][rows] in scratch.
@@ -149,12 +161,13 @@ void multiply_chunk(float* sums, const Inputs<F>* inputs, int64_t rows, const ui
     }
     const bool gated = matrix.gated;
     const float cap = op.cap;
-    with_constant<SOFT_CAP + 1>(op.activation + 1, [&](auto kind) {
-        float* out = op.out + row * outputs + first;
-        for (const float* sum = sums; sum < sums + rows * PANEL; sum += PANEL, out += outputs) {
+    with_constant<ACTIVATIONS>(op.activation + 1, [&](auto kind) {
+        float* out = op.out + row * op.heads * outputs + first;
+        for (const float* sum = sums; sum < sums + rows * PANEL; sum += PANEL, out += op.heads * outputs) {
             for (int64_t i = 0; i < count; i += LANES) {
                 Floats y = activate(load(sum + i), Activation(kind() - 1), cap);
-                store_some(out + i, gated ? y * load(sum + PANEL / 2 + i) : y, count - i);
+                if (gated) y *= gated_value(load(sum + PANEL / 2 + i), Activation(kind() - 1), cap);
+                store_some(out + i, y, count - i);
             }
         }
     });
@@ -203,7 +216,7 @@ void multiply_as(const Step& step, const Linear& op, int64_t rows, const int32_t
     Team& team = *step.team;
     auto* inputs = reinterpret_cast<Inputs<Arithmetic>*>(step.scratch);
     team.for_rows(rows, matrix.depth, [&](int64_t row) {
-        prepare_inputs(matrix, op.x + (picked ? picked[row] : row) * matrix.columns, inputs + row, rows);
+        prepare_inputs(matrix, op.x + (picked ? picked[row] : row) * op.heads * matrix.columns, inputs + row, rows);
     });
     // Passing activations between cores costs more than reading weights twice, so many rows are cut into bands,
     // each with threads of its own. In a band a thread takes whole panels, and slices of one even out what is left.
@@ -236,3 +249,17 @@ inline void multiply(const Step& step, const Linear& op, int64_t rows, const int
 }
 
 inline void linear(const Step& step, const Linear& op) { multiply(step, op, step.rows(op.per_logit_row)); }
+
+struct HeadLinear {
+    float* out;
+    const float* x;
+    const Matrix* const* weights;
+    int64_t heads;
+};
+
+inline void head_linear(const Step& step, const HeadLinear& op) {
+    for (int64_t head = 0; head < op.heads; head++) {
+        const Matrix *own = op.weights[head], *next = op.weights[(head + 1) % op.heads];
+        linear(step, {op.out + head * own->outputs, op.x + head * own->columns, own, next, false, NONE, 0, op.heads});
+    }
+}

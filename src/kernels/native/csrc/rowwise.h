@@ -1,4 +1,4 @@
-// Kernels that treat each token by itself: embedding, norms and rotary angles.
+// Kernels that treat each token by itself: embedding, norms, copies and rotary angles.
 #pragma once
 
 #include "matrix.h"
@@ -40,24 +40,41 @@ INLINE void normalize(float* x, int64_t width, const float* weight, float eps, c
         for (int64_t i = 0; i < width; i++) x[i] -= mean;
     }
     float inverse = 1 / std::sqrt(sum_of_squares(x, width) / width + eps);
-    for (int64_t i = 0; i < width; i++) x[i] = x[i] * inverse * weight[i];
+    for (int64_t i = 0; i < width; i++) x[i] *= inverse;
+    for (int64_t i = 0; weight && i < width; i++) x[i] *= weight[i];
     for (int64_t i = 0; bias && i < width; i++) x[i] += bias[i];
 }
 
 struct Norm {
     float *out, *x;
-    const float *delta, *weight, *bias;
+    const float *delta, *weight, *bias, *rescale;
     int64_t width, centered, per_logit_row;
-    double eps;
+    double eps, delta_scale;
 };
 
 inline void norm(const Step& step, const Norm& op) {
     step.team->for_rows(step.rows(op.per_logit_row), op.width, [&](int64_t row) {
         int64_t width = op.width, source = (op.per_logit_row ? step.logit_rows[row] : row) * width;
         float *out = op.out + row * width, *x = op.x + source;
-        for (int64_t i = 0; i < width; i++) out[i] = op.delta ? x[i] + op.delta[source + i] : x[i];
+        float scale = op.delta_scale, rescale = op.rescale ? *op.rescale : 1;
+        for (int64_t i = 0; i < width; i++) out[i] = op.delta ? (x[i] + op.delta[source + i] * scale) * rescale : x[i];
         if (op.delta && !op.per_logit_row) std::copy_n(out, width, x);
-        normalize(out, width, op.weight, op.eps, op.bias, op.centered);
+        if (op.weight) normalize(out, width, op.weight, op.eps, op.bias, op.centered);
+    });
+}
+
+struct Copy {
+    float* out;
+    const float* x;
+    int64_t out_width, x_width, size, source, start, runs, step;
+};
+
+inline void copy(const Step& step, const Copy& op) {
+    step.team->for_rows(step.rows(), op.runs * op.size, [&](int64_t row) {
+        for (int64_t run = 0; run < op.runs; run++) {
+            std::copy_n(op.x + row * op.x_width + op.source + run * op.size, op.size,
+                        op.out + row * op.out_width + op.start + run * op.step);
+        }
     });
 }
 

@@ -1,0 +1,152 @@
+"""Gemma 4. Its full layers have larger heads, and its last layers may reuse the keys and values of earlier ones.
+
+Small models also give each layer an embedding of its own. In those with experts, they run beside the MLP.
+"""
+
+from functools import cache
+
+from ...kernels import ops
+from ...kernels.ops import Buffer
+from ...kernels.storage import Pages
+from ..builder import Builder
+from ..checkpoints.formats import Projection
+from ..checkpoints.matrices import whole
+from ..config import ModelConfig
+from ..layers.attention import AttentionWeights, Scores, attention
+from ..layers.experts import expert_weights, experts, route
+from ..layers.mlp import feed_forward, mlp_weights
+from ..layers.positions import rotary_for_kind
+from .family import Family, defaults, layer_types
+
+_FULL, _SLIDING = "full_attention", "sliding_attention"
+
+
+def _layer_config(config: ModelConfig, layer: int, kind: str) -> ModelConfig:
+    """transformers lists what each layer changes. The published configs say it of all the full layers."""
+    own = {}
+    if config.get("per_layer_config") is not None:
+        listed = config.section("per_layer_config")
+        own = next((listed.section(key).fields for key in listed.fields if key.isdigit() and int(key) == layer), {})
+        if own.keys() - {"head_dim", "num_key_value_heads"}:
+            raise config.unimplemented("per_layer_config", "only head_dim and num_key_value_heads in it")
+    elif kind == _FULL:
+        own["head_dim"] = config.count("global_head_dim", 512)
+        if config.get("attention_k_eq_v") and config.get("num_global_key_value_heads"):
+            own["num_key_value_heads"] = config.count("num_global_key_value_heads")
+    return ModelConfig(config.model, config.fields | own)
+
+
+def _attention_weights(model: Builder, at: str, own: ModelConfig, kind: str, borrows: bool) -> AttentionWeights:
+    size, kv_heads, bias = own.count("head_dim"), own.count("num_key_value_heads"), bool(own.get("attention_bias"))
+    if model.heads % kv_heads:
+        raise own.error("num_key_value_heads", f"it must divide the {model.heads} attention heads")
+    value_name = "k" if kind == _FULL and own.get("attention_k_eq_v") else "v"
+    queries, keys, values = (
+        whole(Projection(f"{at}.{name}_proj", heads * size, model.width, bias)).runs(size)
+        for name, heads in (("q", model.heads), ("k", kv_heads), (value_name, kv_heads))
+    )
+    if borrows:
+        model.ignore(f"{at}.k_", f"{at}.v_")
+    return AttentionWeights(
+        queries,
+        keys,
+        values,
+        Projection(f"{at}.o_proj", model.width, model.heads * size, bias),
+        query_norm=model.norm_weight(f"{at}.q_norm", size),
+        key_norm=None if borrows else model.norm_weight(f"{at}.k_norm", size),
+        normalizes_values=True,
+    )
+
+
+def _beside_experts(model: Builder, at: str, dense: Buffer) -> Buffer:
+    config, vector = model.config, model.matrices.vector
+    x = model.stream(vector(f"{at}.router.scale", model.width, scale=model.width**-0.5))
+    scales = vector(f"{at}.router.per_expert_scale", config.count("num_local_experts"))
+    choice = route(model, x, f"{at}.router.proj", normalize=True, scales=scales)
+    weights = expert_weights(model, f"{at}.experts", config.count("moe_intermediate_size"))
+    x = model.norm(f"{at}.pre_feedforward_layernorm_2")
+    sparse = model.summed(experts(model, x, choice, weights, model.activation("hidden_activation")))
+    out = model.normalized("both", dense, f"{at}.post_feedforward_layernorm_1", wide=True)
+    norm = model.norm_weight(f"{at}.post_feedforward_layernorm_2")
+    model.record(ops.Gate(out, sparse, None, norm=norm, group=model.width, eps=model.eps, add=True))
+    return out
+
+
+def _layer_inputs(model: Builder, size: int) -> Buffer:
+    """For every layer: a token's embedding for it, plus a projection of its usual one, over sqrt(2)."""
+    model.config.expect("vocab_size_per_layer_input", model.vocabulary)
+    inputs = Buffer(model.layers * size)
+    model.record(ops.Embed(inputs, model.table("model.embed_tokens_per_layer", inputs.width), (size / 2) ** 0.5))
+    weight = model.matrices.join([whole(Projection("model.per_layer_model_projection", inputs.width, model.width))])
+    projected = model.linear("projected inputs", model.stream(), weight)
+    norm = model.norm_weight("model.per_layer_projection_norm", size, scale=0.5**0.5)
+    # The projection is divided by sqrt(width) before its norm, which only changes what eps is worth.
+    model.record(ops.Gate(inputs, projected, None, norm=norm, group=size, eps=model.eps * model.width, add=True))
+    return inputs
+
+
+def _add_layer_input(model: Builder, at: str, inputs: Buffer, layer: int) -> None:
+    join, size = model.matrices.join, inputs.width // model.layers
+    own, gated = model.buffer("layer input", size), model.buffer("gated", size)
+    model.record(ops.Copy(own, inputs, size, source=layer * size))
+    opener = join([whole(Projection(f"{at}.per_layer_input_gate", size, model.width))])
+    opening = model.linear("gate", model.stream(), opener)
+    model.record(ops.Gate(gated, own, opening, model.activation("hidden_activation")))
+    output = join([whole(Projection(f"{at}.per_layer_projection", model.width, size))])
+    model.end_whole_block(model.linear("delta", gated, output, wide=True))
+    model.norm_output(f"{at}.post_per_layer_input_norm")
+
+
+def record(model: Builder) -> None:
+    config = model.config
+    config.expect("use_bidirectional_attention", False, "vision")
+    kinds = [*layer_types(model, _FULL, _SLIDING, lambda layer: (layer + 1) % 6 != 0)[:-1], _FULL]
+    first_borrower = model.layers - config.count("num_kv_shared_layers", 0)
+    if first_borrower <= 0 or set(kinds[:first_borrower]) != set(kinds):
+        raise config.error("num_kv_shared_layers", "it must leave a layer of each kind to share with")
+    angles = cache(lambda kind, size: rotary_for_kind(model, kind, size))
+    pages: dict[str, Pages] = {}
+
+    model.embed("model.embed_tokens", model.width**0.5)
+    input_size = config.count("hidden_size_per_layer_input", 0)
+    inputs = _layer_inputs(model, input_size) if input_size else None
+    for layer, kind in enumerate(kinds):
+        at, own, borrows = f"model.layers.{layer}", _layer_config(config, layer, kind), layer >= first_borrower
+        window = config.count("sliding_window") if kind == _SLIDING else 0
+        scores = Scores(angles(kind, own.count("head_dim")), window, scale=1.0)
+        x, weights = (
+            model.norm(f"{at}.input_layernorm"),
+            _attention_weights(model, f"{at}.self_attn", own, kind, borrows),
+        )
+        pages[kind] = attention(model, x, weights, scores, pages[kind] if borrows else None)
+        model.norm_output(f"{at}.post_attention_layernorm")
+
+        size = 2 * model.mlp_size if borrows and config.get("use_double_wide_mlp") else model.mlp_size
+        x, mlp = model.norm(f"{at}.pre_feedforward_layernorm"), mlp_weights(model, f"{at}.mlp", size)
+        out = model.summed(feed_forward(model, x, mlp, model.activation("hidden_activation")))
+        model.end_whole_block(_beside_experts(model, at, out) if config.get("enable_moe_block") else out)
+        model.norm_output(f"{at}.post_feedforward_layernorm")
+        if inputs:
+            _add_layer_input(model, at, inputs, layer)
+        model.rescale(f"{at}.layer_scalar")
+    model.head("model.norm", config.number("final_logit_softcapping", 0))
+
+
+GEMMA4 = Family(
+    record,
+    defaults(262144, 2304, 9216, 30, 8, context=131072, num_key_value_heads=4, head_dim=256, sliding_window=512)
+    | {
+        "hidden_activation": "gelu_pytorch_tanh",
+        "tie_word_embeddings": True,
+        "hidden_size_per_layer_input": 256,
+        "vocab_size_per_layer_input": 262144,
+        "use_bidirectional_attention": None,
+        "per_layer_config": None,
+        "rope_parameters": {
+            _SLIDING: {"rope_type": "default", "rope_theta": 1e4},
+            _FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+        },
+    },
+    aliases={"num_experts": "num_local_experts", "top_k_experts": "num_experts_per_tok"},
+    overflows_float16=True,
+)

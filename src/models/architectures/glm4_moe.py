@@ -1,0 +1,30 @@
+"""GLM-4.5 to 4.7: DeepSeek V3's experts, after ordinary attention."""
+
+from ...kernels.ops import Buffer
+from ..builder import Builder
+from ..layers.attention import Scores, attention, attention_weights
+from ..layers.experts import sigmoid_route
+from ..layers.positions import rotary, rotary_settings
+from . import deepseek, llama
+from .family import Family, defaults
+
+
+def record(model: Builder) -> None:
+    bias, head_norms = bool(model.config.get("attention_bias")), bool(model.config.get("use_qk_norm"))
+    scores = Scores(rotary(model, rotary_settings(model.config)))
+
+    def attend(x: Buffer, layer: int, at: str) -> None:
+        attention(model, x, attention_weights(model, at, bias, head_norms=head_norms), scores)
+
+    model.embed("model.embed_tokens")
+    llama.decoder(model, attend, deepseek.dense_then_sparse(model, sigmoid_route))
+    model.head("model.norm")
+
+
+GLM4_MOE = Family(
+    record,
+    defaults(151552, 4096, 10944, 46, 96, context=131072, num_key_value_heads=8, rms_norm_eps=1e-5)
+    | {"partial_rotary_factor": 0.5, "moe_intermediate_size": 1408, "num_local_experts": 128, "num_experts_per_tok": 8}
+    | {"n_shared_experts": 1, "routed_scaling_factor": 1.0, "first_k_dense_replace": 1, "norm_topk_prob": True},
+    deepseek.ALIASES,
+)

@@ -1,0 +1,42 @@
+"""gpt-oss: attention with sinks, and experts with biases and a clamped activation."""
+
+from ...kernels import ops
+from ...kernels.ops import Buffer
+from ..builder import Builder
+from ..checkpoints.formats import Projection
+from ..layers.attention import Scores
+from ..layers.experts import experts, route, stacked_experts
+from ..layers.positions import full_rotary
+from . import llama
+from .family import Family, defaults, windows
+
+
+def record(model: Builder) -> None:
+    model.config.expect("swiglu_alpha", ops.SWIGLU_SLOPE)
+    window, angles = windows(model, lambda layer: layer % 2 == 0), full_rotary(model)
+
+    def scores(layer: int) -> Scores:
+        sinks = model.matrices.vector(f"model.layers.{layer}.self_attn.sinks", model.heads)
+        return Scores(angles, window[layer], sinks=sinks)
+
+    def mix(x: Buffer, layer: int, at: str) -> None:
+        up = Projection(f"{at}.mlp.experts.gate_up_proj", 2 * model.mlp_size, model.width, bias=True, transposed=True)
+        down = Projection(f"{at}.mlp.experts.down_proj", model.width, model.mlp_size, bias=True, transposed=True)
+        choice = route(model, x, f"{at}.mlp.router", router_bias=True, normalize=True)
+        weights = stacked_experts(model, up, down, zipped=True)
+        model.end_block(experts(model, x, choice, weights, "clamped_swiglu", model.config.number("swiglu_limit")))
+
+    model.embed("model.embed_tokens")
+    llama.decoder(model, llama.plain_attention(model, scores), mix)
+    model.head("model.norm")
+
+
+_YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
+GPT_OSS = Family(
+    record,
+    defaults(201088, 2880, 2880, 36, 64, context=131072, num_key_value_heads=8, head_dim=64, rms_norm_eps=1e-5)
+    | {"num_local_experts": 128, "num_experts_per_tok": 4, "swiglu_limit": 7.0, "sliding_window": 128}
+    | {"attention_bias": True, "rope_theta": 150000.0, "rope_parameters": _YARN},
+    aliases={"num_experts": "num_local_experts"},
+    overflows_float16=True,
+)

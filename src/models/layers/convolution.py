@@ -1,0 +1,53 @@
+"""A short causal convolution down each channel, as part of a block or as all of it."""
+
+import torch
+
+from ...kernels import ops
+from ...kernels.ops import Activation, Buffer
+from ...kernels.storage import State
+from ...kernels.weights import Vector
+from ..builder import Builder
+from ..checkpoints.formats import Projection
+from ..checkpoints.matrices import whole
+from ..config import ModelConfig
+
+
+def count_taps(config: ModelConfig, field: str) -> int:
+    if not 2 <= config.count(field) <= ops.MAX_TAPS:
+        raise config.unimplemented(field, f"from 2 to {ops.MAX_TAPS}")
+    return config.count(field)
+
+
+def convolve(
+    model: Builder, x: Buffer, at: str, shape: tuple[int, int], own: list[range], activation: Activation, bias: bool
+) -> Buffer:
+    """`shape` is the stored layer's channels and taps, and `own` lists those of its channels that x has."""
+    channels, taps = shape
+
+    def picked(stored: Vector) -> Vector:
+        def read() -> torch.Tensor:
+            by_channel = stored.read().view(channels, -1)
+            return torch.cat([by_channel[run.start : run.stop] for run in own]).T.flatten()
+
+        return Vector(stored.size // channels * x.width, read)
+
+    weight = picked(model.matrices.vector(f"{at}.weight", (channels, 1, taps)))
+    biases = picked(model.matrices.vector(f"{at}.bias", channels)) if bias else None
+    out = model.buffer("mixed", x.width, wide=True)
+    model.record(ops.Convolve(out, x, State((taps - 1, x.width)), weight, activation, biases))
+    return out
+
+
+def gated_convolution(model: Builder, x: Buffer, at: str, taps: int, bias: bool) -> None:
+    """One gate before the convolution, and one after it."""
+    join, width = model.matrices.join, model.width
+    own = model.shard.of(width)
+    inputs = whole(Projection(f"{at}.in_proj", 3 * width, width, bias))
+    before, after, values = (rows.part(own) for rows in inputs.runs(width))
+    gated_input = join([before, values])
+    gated_input.gated = True
+    mixed = convolve(model, model.linear("unmixed", x, gated_input), f"{at}.conv", (width, taps), [own], "none", bias)
+    gated = model.buffer("gated", len(own))
+    model.record(ops.Gate(gated, mixed, model.linear("gate", x, join([after]))))
+    output = join([whole(Projection(f"{at}.out_proj", width, width, bias))], own)
+    model.end_block(model.linear("delta", gated, output, wide=True))

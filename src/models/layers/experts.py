@@ -1,0 +1,103 @@
+"""Mixtures of experts: the router that chooses among them, how they are stored, and the one that all tokens share."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from ...kernels import ops
+from ...kernels.ops import Activation, Buffer
+from ...kernels.weights import Vector
+from ..builder import Builder
+from ..checkpoints.formats import Projection
+from ..checkpoints.matrices import whole
+from .mlp import USUAL_NAMES, MlpWeights, feed_forward, mlp_matrices, mlp_weights
+
+ExpertWeights: TypeAlias = Callable[[int], MlpWeights]
+
+
+def route(model: Builder, x: Buffer, router: str, router_bias: bool = False, **rule: Any) -> ops.Route:
+    """`rule` is the rest of the fields of `ops.Route`."""
+    config = model.config
+    count, top_k = config.count("num_local_experts"), config.count("num_experts_per_tok")
+    scorer = model.matrices.join([whole(Projection(router, count, model.width, router_bias))], role="small")
+    chosen, shares = model.buffer("chosen", top_k, indices=True), model.buffer("shares", top_k, wide=True)
+    op = ops.Route(chosen, shares, model.linear("scores", x, scorer, wide=True), **rule)
+    if count % op.groups or count // op.groups < op.group_leaders or op.top_groups > op.groups:
+        raise config.error("n_group", f"the {count} experts don't make such groups, of which {op.top_groups} are open")
+    if top_k > (available := count // op.groups * op.top_groups):
+        raise config.error("num_experts_per_tok", f"there are only {available} experts to choose from")
+    model.record(op)
+    return op
+
+
+def routed_scales(model: Builder) -> Vector:
+    return Vector.full(model.config.count("num_local_experts"), model.config.number("routed_scaling_factor"))
+
+
+def sigmoid_route(model: Builder, x: Buffer, router: str) -> ops.Route:
+    """As DeepSeek V3 has it, and others after it."""
+    config = model.config
+    config.expect("scoring_func", "sigmoid")
+    config.expect("topk_method", "noaux_tc")
+    groups = config.count("n_group", 1)
+    return route(
+        model,
+        x,
+        router,
+        normalize=bool(config.get("norm_topk_prob")),
+        sigmoid=True,
+        bias=model.matrices.vector(f"{router}.e_score_correction_bias", config.count("num_local_experts")),
+        scales=routed_scales(model),
+        eps=1e-20,
+        groups=groups,
+        top_groups=config.count("topk_group", 1),
+        group_leaders=min(2, groups),
+    )
+
+
+def stacked_experts(model: Builder, up: Projection, down: Projection, zipped: bool = False) -> ExpertWeights:
+    """From two tensors that hold them all. `zipped` is whether the rows of gates and values alternate."""
+    count = model.config.count("num_local_experts")
+
+    def weights(expert: int) -> MlpWeights:
+        own_up, own_down = (whole(replace(layer, stack=count, index=expert)) for layer in (up, down))
+        return MlpWeights(own_up.unzipped() if zipped else own_up.runs(down.columns), own_down)
+
+    return weights
+
+
+def expert_weights(
+    model: Builder, at: str, size: int, names: tuple[str, ...] = USUAL_NAMES, width: int = 0
+) -> ExpertWeights:
+    """Checkpoints have layers for each expert, or two tensors that stack them all, either way up."""
+    width, halves = width or model.width, len(names) - 1
+    up = f"{at}.gate_up_proj" if halves == 2 else f"{at}.up_proj"
+    down = f"{at}.down_proj"
+    if not model.has(up):
+        return lambda expert: mlp_weights(model, f"{at}.{expert}", size, names=names, width=width)
+    count = model.config.count("num_local_experts")
+    turned = (model.shape(up), model.shape(down)) == ((count, width, halves * size), (count, size, width))
+    layers = Projection(up, halves * size, width, transposed=turned), Projection(down, width, size, transposed=turned)
+    return stacked_experts(model, *layers)
+
+
+def experts(
+    model: Builder, x: Buffer, choice: ops.Route, weights: ExpertWeights, activation: Activation, cap: float = 0.0
+) -> Buffer:
+    """This rank's share of their sum."""
+    pairs = model.each(range(choice.scores.width), lambda expert: mlp_matrices(model, weights(expert)))
+    up, down = map(list, zip(*pairs))
+    out = model.buffer("experts", x.width, wide=True)
+    model.record(ops.Experts(out, x, choice.chosen, choice.shares, up, down, activation, cap))
+    return out
+
+
+def add_shared_expert(
+    model: Builder, out: Buffer, x: Buffer, weights: MlpWeights, activation: Activation, gate: str = ""
+) -> None:
+    """An MLP that every token takes, as far as the sigmoid of a `gate` opens."""
+    opening = None
+    if gate:
+        opener = model.matrices.join([whole(Projection(gate, 1, model.width))], role="small")
+        opening = model.linear("shared gate", x, opener, wide=True)
+    model.record(ops.Gate(out, feed_forward(model, x, weights, activation), opening, "sigmoid", add=True))

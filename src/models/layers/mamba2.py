@@ -1,0 +1,61 @@
+"""Mamba-2: a short convolution, then a selective scan, in place of attention."""
+
+import math
+from typing import NamedTuple
+
+from ...kernels import ops
+from ...kernels.ops import Activation, Buffer
+from ...kernels.storage import State
+from ..builder import Builder
+from ..checkpoints.formats import Projection
+from ..checkpoints.matrices import whole
+from .attention import project_heads
+from .convolution import convolve
+from .delta_net import decay_rule, stretched
+
+
+class Mamba2(NamedTuple):
+    heads: int
+    head_size: int
+    groups: int  # of heads that share a query and a key, and are normalized together
+    key_size: int
+    taps: int
+    activation: Activation
+    convolution_bias: bool
+    bias: bool
+
+
+def mamba2(model: Builder, x: Buffer, at: str, layer: Mamba2) -> None:
+    """Ranks divide the groups. With fewer groups than ranks, each computes them all."""
+    config, join = model.config, model.matrices.join
+    config.expect("time_step_limit", [0, math.inf], [0, {"__float__": "Infinity"}])
+    if layer.heads % layer.groups:
+        raise config.error("n_groups", f"it must divide the {layer.heads} Mamba heads")
+    divided = layer.groups >= model.shard.ranks
+    groups = model.shard.of(layer.groups) if divided else range(layer.groups)
+    heads = stretched(groups, layer.heads // layer.groups)
+    inner, keys = layer.heads * layer.head_size, layer.groups * layer.key_size
+    inputs = Projection(f"{at}.in_proj", 2 * inner + 2 * keys + layer.heads, model.width, layer.bias)
+    gates, mixed_rows, steps = whole(inputs).split(inner, inner + 2 * keys, layer.heads)
+
+    # They are stored as values, keys, queries. The scan takes them the other way round.
+    own = stretched(heads, layer.head_size)
+    channels = [stretched(groups, layer.key_size, inner + keys), stretched(groups, layer.key_size, inner), own]
+    projected = model.linear("unmixed", x, join([mixed_rows.part(run) for run in channels]))
+    shape = (len(mixed_rows.rows), layer.taps)
+    mixed = convolve(model, projected, f"{at}.conv1d", shape, channels, layer.activation, layer.convolution_bias)
+
+    # A decay compounds over thousands of tokens, so its projection is never quantized by us.
+    controls = model.linear("controls", x, join([steps.part(heads)] * 2, role="small"), wide=True)
+    recalled = model.buffer("recalled", len(own), wide=True)
+    memory = State((len(heads), config.at_most("ssm_state_size", layer.key_size, ops.MAX_SCAN_KEY), layer.head_size))
+    rates, biases = decay_rule(model, at, layer.heads, heads)
+    skips = model.matrices.vector(f"{at}.D", layer.heads).part(heads)
+    model.record(ops.Scan(recalled, mixed, controls, memory, len(groups), rates, biases, skips))
+
+    opened, normed = model.buffer("opened", len(own), wide=True), model.buffer("gated", len(own))
+    model.record(ops.Gate(opened, recalled, model.linear("gate", x, join([gates.part(own)])), "silu"))
+    norm = model.norm_weight(f"{at}.norm", inner).part(own)
+    model.record(ops.Gate(normed, opened, None, norm=norm, group=inner // layer.groups, eps=model.eps))
+    output = project_heads(model, normed, Projection(f"{at}.out_proj", model.width, inner, layer.bias), heads)
+    model.end_whole_block(model.summed(output) if divided else output)

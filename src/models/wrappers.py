@@ -1,0 +1,54 @@
+"""Finds the text model inside a multimodal one."""
+
+from typing import Any
+
+from .architectures import FAMILIES
+from .checkpoints.tensors import StoredTensor
+from .config import ModelConfig
+
+# Wrappers that leave text to their text model alone, by the type that it has unless the config names another.
+_BY_TEXT_TYPE = {
+    "deepseek_v3": "kimi_k25",
+    "gemma3_text": "gemma3",
+    "gemma4_text": "gemma4",
+    "lfm2": "lfm2_vl",
+    "llama": "deepseek_vl deepseek_vl_hybrid idefics3 janus llava llava_next llava_next_video perception_lm smolvlm "
+    "video_llava vipllava voxtral",
+    "mistral": "idefics2 mistral3",
+    "muse_glimmer_text": "muse_glimmer",
+    "nemotron_h": "nemotron_h_omni",
+    "qwen2": "fast_vlm got_ocr2 internvl llava_onevision ovis2 pp_chart2table qwen2_audio video_llama_3",
+    "qwen2_vl_text": "qwen2_vl",
+    "qwen2_5_vl_text": "qwen2_5_vl",
+    "qwen3": "lighton_ocr llava_onevision1_5 ovis2_5 qianfan_ocr",
+    "qwen3_vl_text": "qwen3_vl",
+    "qwen3_vl_moe_text": "qwen3_vl_moe",
+    "qwen3_5_text": "minicpm_ocr minicpmv4_6 minicpmv4_7 qwen3_5",
+    "qwen3_5_moe_text": "qwen3_5_moe",
+}
+WRAPPERS = {wrapper: text for text, wrappers in _BY_TEXT_TYPE.items() for wrapper in wrappers.split()}
+_LAST_TENSORS = ("norm.weight", "embedding_norm.weight", "norm_f.weight")
+_TABLES = ("embed_tokens.weight", "embeddings.weight")
+
+
+def text_fields(wrapper: ModelConfig) -> dict[str, Any] | None:
+    """The config of its text model, if it is a wrapper and that is of a family of ours."""
+    usual = WRAPPERS.get(str(wrapper.get("model_type")))
+    if not usual:
+        return None
+    text = wrapper.section("text_config")
+    # A few repeat the wrapper's own type.
+    named = str(text.get("model_type", usual))
+    model_type = WRAPPERS.get(named, named)
+    fields = wrapper.fields | text.fields | {"model_type": model_type}
+    if wrapper.get("tie_word_embeddings"):  # the head is the wrapper's own
+        fields["tie_word_embeddings"] = True
+    return fields if model_type in FAMILIES else None
+
+
+def text_tensors(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Those of the text model, under the names that they would have if it stood alone."""
+    roots = [name.removesuffix(table) for name in tensors for table in _TABLES if name.endswith(f".{table}")]
+    root = next((root for root in roots if any(root + last in tensors for last in _LAST_TENSORS)), "model.")
+    inside = {"model." + name.removeprefix(root): tensor for name, tensor in tensors.items() if name.startswith(root)}
+    return inside | {name[name.index("lm_head.") :]: tensor for name, tensor in tensors.items() if "lm_head." in name}
