@@ -10,7 +10,7 @@ from typing import Any
 
 from benchmarks import contenders, report
 from benchmarks.contenders import Timer
-from benchmarks.peers import HYBRID, MODELS, WORK, Peers
+from benchmarks.peers import LLAMAS, MODELS, WORK, Peers
 from headrace.engine.devices.hardware import usable_cores
 from headrace.kernels.native.library import usable_variants
 from headrace.sdk.bench.workloads import MIXES, mix
@@ -31,7 +31,7 @@ def entries(peers: Peers, model: str, bits: int) -> Iterator[Entry]:
     yield "llama.cpp", contenders.llama(server, bench, gguf, threads), WORKLOADS
     if bits == 16 and (small or has_bf16):
         yield "llama.cpp", contenders.llama(server, bench, peers.gguf(model, "bf16"), threads), WORKLOADS[:3]
-    if model != HYBRID:
+    if model in LLAMAS:
         exported = {"model": peers.openvino_model(model, bits), "threads": threads}
         yield "OpenVINO", contenders.driven(peers.openvino("python"), "openvino", **exported), WORKLOADS
     if small and bits == 16:

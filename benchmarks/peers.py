@@ -11,7 +11,8 @@ from huggingface_hub import hf_hub_download
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HYBRID = "qwen3.5-0.8b"
-MODELS = ("smollm2-135m", "llama-3.2-1b", HYBRID)
+LLAMAS = ("smollm2-135m", "llama-3.2-1b")
+MODELS = (*LLAMAS, HYBRID, "gemma-4-e2b-10-layers", "gpt-oss-20b-4-layers")
 WORK = Path.home() / ".cache/headrace-benchmarks"
 _LEFT_OUT = ("OPENSSL", "CURL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_UI", "USE_PREBUILT_UI", "BUILD_APP")
 _BUILDS = {

@@ -7,9 +7,20 @@ from pathlib import Path
 import torch
 import transformers
 from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models
 
 from tests.checkpoints import save_tokenizer
 from tests.real_configs import CONFIGS
+
+
+def _save_byte_tokenizer(folder: Path, size: int) -> None:
+    """Of Gemma's kind and size, which llama.cpp's converter insists on."""
+    pieces = ["<pad>", "<eos>", "<bos>", "<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), "a", "b", "ab"]
+    pieces += [f"\u2581w{index}" for index in range(size - len(pieces))]
+    tokenizer = Tokenizer(models.BPE({piece: at for at, piece in enumerate(pieces)}, [("a", "b")], byte_fallback=True))
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse()])
+    special = {f"{name}_token": f"<{name}>" for name in ("pad", "eos", "bos", "unk")}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
 
 
 def make(name: str, folder: Path, tokenizer_from: Path | None = None) -> Path:
@@ -21,17 +32,20 @@ def make(name: str, folder: Path, tokenizer_from: Path | None = None) -> Path:
         outline = transformers.AutoModelForCausalLM.from_config(config)
     config.architectures = [type(outline).__name__]
     config.save_pretrained(folder)
-    if tokenizer_from:
+    if config.model_type == "gemma4_text":
+        _save_byte_tokenizer(folder, config.vocab_size)
+    elif tokenizer_from:
         for file in ("tokenizer.json", "tokenizer_config.json"):
             shutil.copy(tokenizer_from / file, folder)
     else:
         save_tokenizer(folder)
     parameters, places, shards = list(outline.named_parameters()), {}, 16
+    parameters += [(key, buffer) for key, buffer in outline.named_buffers() if key.endswith("layer_scalar")]
     generator = torch.Generator().manual_seed(0)
     for shard in range(shards):
         file, tensors = f"model-{shard + 1:05}-of-{shards:05}.safetensors", {}
         for key, parameter in parameters[shard::shards]:
-            values = torch.randn(parameter.shape, generator=generator) * 0.02 + (parameter.ndim == 1)
+            values = torch.randn(parameter.shape, generator=generator).mul_(0.02).add_(1 if parameter.ndim == 1 else 0)
             tensors[key], places[key] = values.bfloat16(), file
         save_file(tensors, folder / file, metadata={"format": "pt"})
     index.write_text(json.dumps({"metadata": {}, "weight_map": places}))

@@ -8,7 +8,6 @@ import re
 import sys
 import tempfile
 import textwrap
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -52,6 +51,7 @@ def examine(model_type):
         except Exception as error:
             return UNBUILT, repr(error)
         options = {"max_tokens": 12, "logprobs": True, "prompt_logprobs": True, "ignore_eos": True, "seed": 0}
+        options["logit_bias"] = {0: -100}  # some models give padding no position, unless they have a cache
         try:
             with Engine(folder, device="cpu", dtype="float32", kv_cache_tokens=128, max_step_tokens=32) as engine:
                 results = engine.generate_many(random_prompts(3, 20, 45), **options, on_error="raise")
@@ -77,8 +77,8 @@ def table(outcomes):
 def main(types):
     outcomes = {}
     # A process takes only some, so that what transformers leaves behind never adds up.
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), max_tasks_per_child=60) as pool:
-        for name, (outcome, detail) in zip(types or TYPES, pool.map(examine, types or TYPES)):
+    with multiprocessing.get_context("spawn").Pool(2, maxtasksperchild=60) as pool:
+        for name, (outcome, detail) in zip(types or TYPES, pool.imap(examine, types or TYPES)):
             outcomes[name] = outcome
             print(f"{name}: {outcome}. {textwrap.shorten(detail, 300)}", flush=True)
     if not types:

@@ -23,7 +23,35 @@ def _config(model_type, *sizes, context, **others):
 _AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
 _GEMMA3 = {"head_dim": 128, "sliding_window": 1024, "query_pre_attn_scalar": 168}
 _QWEN_SMALL = {"linear_num_value_heads": 16, "tie_word_embeddings": True}
+_GEMMA4_E2B = {"num_kv_shared_layers": 20, "use_double_wide_mlp": True, "final_logit_softcapping": 30.0}
+_GEMMA4_KINDS = ["sliding_attention"] * 4 + ["full_attention"]
+_GEMMA4_A4B = {
+    "sliding_window": 1024,
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 2,
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+}
+_NEMOTRON = {
+    "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+    "mamba_num_heads": 64,
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1856,
+    "moe_shared_expert_intermediate_size": 3712,
+}
 CONFIGS = {
+    "gemma-4-e2b": _config(
+        "gemma4_text", 262144, 1536, 6144, 35, 8, 1, context=131072, layer_types=7 * _GEMMA4_KINDS, **_GEMMA4_E2B
+    ),
+    "gemma-4-26b-a4b": _config("gemma4_text", 262144, 2816, 2112, 30, 16, 8, context=262144, **_GEMMA4_A4B),
+    "gpt-oss-20b": _config("gpt_oss", 201088, 2880, 2880, 24, 64, 8, context=131072, num_local_experts=32),
+    "deepseek-v3": _config("deepseek_v3", 129280, 7168, 18432, 61, 128, 128, context=163840),
+    "glm-4.7-flash": _config("glm4_moe_lite", 154880, 2048, 10240, 47, 20, 20, context=202752),
+    "nemotron-3-nano": _config("nemotron_h", 131072, 2688, 1856, 52, 32, 2, context=262144, **_NEMOTRON),
     "qwen3-0.6b": _config(
         "qwen3", 151936, 1024, 3072, 28, 16, 8, context=40960, head_dim=128, tie_word_embeddings=True
     ),
@@ -43,3 +71,10 @@ CONFIGS = {
     "baichuan2-7b": _config("baichuan", 125696, 4096, 11008, 32, 32, context=4096),
     "baichuan2-13b": _config("baichuan", 125696, 5120, 13696, 40, 40, context=None, model_max_length=4096),
 }
+# With fewer layers, for a small machine. gpt-oss also has fewer tokens, so that its head keeps about its share.
+CONFIGS["gemma-4-e2b-10-layers"] = CONFIGS["gemma-4-e2b"] | {
+    "num_hidden_layers": 10,
+    "num_kv_shared_layers": 5,
+    "layer_types": 2 * _GEMMA4_KINDS,
+}
+CONFIGS["gpt-oss-20b-4-layers"] = CONFIGS["gpt-oss-20b"] | {"num_hidden_layers": 4, "vocab_size": 49152}

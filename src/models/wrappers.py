@@ -1,5 +1,6 @@
 """Finds the text model inside a multimodal one."""
 
+import re
 from typing import Any
 
 from .architectures import FAMILIES
@@ -28,6 +29,8 @@ _BY_TEXT_TYPE = {
 }
 WRAPPERS = {wrapper: text for text, wrappers in _BY_TEXT_TYPE.items() for wrapper in wrappers.split()}
 _LAST_TENSORS = ("norm.weight", "embedding_norm.weight", "norm_f.weight")
+# In saving some wrappers, transformers gives the text layers the names of the vision layers.
+_RENAMED_LAYERS = re.compile(r"^(blocks|encoder\.layers)\.")
 _TABLES = ("embed_tokens.weight", "embeddings.weight")
 
 
@@ -50,5 +53,9 @@ def text_tensors(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     """Those of the text model, under the names that they would have if it stood alone."""
     roots = [name.removesuffix(table) for name in tensors for table in _TABLES if name.endswith(f".{table}")]
     root = next((root for root in roots if any(root + last in tensors for last in _LAST_TENSORS)), "model.")
-    inside = {"model." + name.removeprefix(root): tensor for name, tensor in tensors.items() if name.startswith(root)}
+    inside = {
+        "model." + _RENAMED_LAYERS.sub("layers.", name.removeprefix(root)): tensor
+        for name, tensor in tensors.items()
+        if name.startswith(root)
+    }
     return inside | {name[name.index("lm_head.") :]: tensor for name, tensor in tensors.items() if "lm_head." in name}

@@ -3,6 +3,7 @@ import logging
 
 import pytest
 import torch
+import transformers
 
 import headrace
 from headrace import AsyncEngine, InsufficientMemory, InvalidConfig, ModelError
@@ -180,6 +181,18 @@ def test_a_plan_counts_and_shows_a_requests_state(plan, device, places):
     assert made.kv_cache_bytes == pytest.approx(places * state + pages, rel=0.01)
     assert made.weights_bytes == pytest.approx(2 * 34.66e9, rel=0.01)
     assert f"each running request takes {format_size(made.state_bytes)}" in str(made)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize(
+    "name", ["gemma-4-e2b", "gemma-4-26b-a4b", "gpt-oss-20b", "deepseek-v3", "glm-4.7-flash", "nemotron-3-nano"]
+)
+def test_planned_weights_are_what_transformers_shapes_come_to(plan, name, device):
+    with torch.device("meta"):
+        outline = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**CONFIGS[name]))
+    made = plan(name, device=device, memory_limit="2TB")
+    assert made.backend != "transformers"
+    assert made.weights_bytes == pytest.approx(2 * outline.num_parameters(), rel=0.02)
 
 
 @pytest.mark.hub

@@ -49,6 +49,12 @@ SETUPS = {
     "qwen3-0.6b": {},
     "qwen3.5-35b-a3b": {},
     "baichuan2-13b": {"deterministic": False},
+    "gemma-4-e2b-10-layers": {},
+    "gemma-4-26b-a4b": {"quantization": "int4"},
+    "gpt-oss-20b": {},
+    "deepseek-v3": {"ranks": 2},
+    "glm-4.7-flash": {"int8_cache": True},
+    "nemotron-3-nano": {},
     "llama-3.2-3b": {"dtype": torch.float32},
 }
 LIMITS = Limits(tokens=2048, logit_rows=256, context=4096, blocks=20_000)
@@ -63,9 +69,8 @@ def launches(name, arch):
         "deterministic": True,
     } | SETUPS[name]
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(
-            json.dumps(CONFIGS[name] | {"num_hidden_layers": 2, "full_attention_interval": 2})
-        )
+        few = {"num_hidden_layers": 2, "full_attention_interval": 2, "first_k_dense_replace": 1}
+        Path(folder, "config.json").write_text(json.dumps(CONFIGS[name] | ({} if "layers" in name else few)))
         recording = ModelSource(folder).record(setup["dtype"], setup["quantization"], 4096, Shard(0, setup["ranks"]))
     for vector in recording.parts(Vector):
         vector.read = lambda size=vector.size: torch.empty(size)

@@ -40,6 +40,9 @@ class Case:
     experts: int = 0
     int8_cache: bool = False
     deterministic: bool = True
+    latent: bool = False
+    sinks: bool = False
+    mamba: bool = False  # in place of the delta rule
     second_layer: tuple[int, int, int] | None = None  # its cache heads, head size and window
     delta_rule: tuple[int, int, int, int] | None = None  # key heads, heads, key size and value size
 
@@ -73,12 +76,12 @@ def record(case):
         return ops.Norm(out, stream, delta, vector(case.width, 1), 1e-5, bias, case.layer_norm)
 
     def attention(pages):
-        qkv = ops.Buffer((case.heads + pages.kv_heads) * pages.key_size + pages.kv_heads * pages.value_size)
+        qkv = ops.Buffer((case.heads + pages.kv_heads) * pages.key_size + pages.kv_heads * pages.stored_value_size)
         attended = ops.Buffer(case.heads * pages.value_size)
         return [
             ops.Linear(qkv, normed, matrix(qkv.width, width, bias=vector(qkv.width))),
             ops.WriteCache(qkv, pages, case.heads, None if case.alibi else angles, *head_norms, 1e-5),
-            ops.Attention(attended, qkv, pages, case.heads, pages.key_size**-0.5, case.cap, slopes),
+            ops.Attention(attended, qkv, pages, case.heads, pages.key_size**-0.5, case.cap, slopes, sinks),
             ops.Linear(delta, attended, matrix(width, attended.width)),
             norm(normed, delta),
         ]
@@ -89,12 +92,13 @@ def record(case):
         controls, recalled = ops.Buffer(2 * heads, wide=True), ops.Buffer(heads * value_size, wide=True)
         gate, gated, opening = ops.Buffer(recalled.width), ops.Buffer(recalled.width), ops.Buffer(1, wide=True)
         rates = Vector(heads, lambda: torch.logspace(-3, 0.5, heads))
+        skips = vector(heads, 1) if case.mamba else None
         memory = State((heads, key_size, value_size))
         return [
             ops.Linear(unmixed, normed, matrix(channels, width)),
             ops.Convolve(mixed, unmixed, State((3, channels)), vector(4 * channels, 0.3), "silu"),
             ops.Linear(controls, normed, matrix(controls.width, width)),
-            ops.Scan(recalled, mixed, controls, memory, key_heads, rates, vector(heads)),
+            ops.Scan(recalled, mixed, controls, memory, key_heads, rates, vector(heads), skips),
             ops.Linear(gate, normed, matrix(gate.width, width)),
             ops.Gate(gated, recalled, gate, "silu", vector(value_size, 1), value_size, 1e-2),
             ops.Linear(delta, gated, matrix(width, gated.width)),
@@ -110,12 +114,13 @@ def record(case):
     table = matrix(VOCABULARY, width, shuffled=False)
     head_norms = (vector(size, 1), vector(size, 1)) if case.head_norms else (None, None)
     slopes = Vector(case.heads, lambda: 2.0 ** -torch.arange(2.0, case.heads + 2)) if case.alibi else None
+    sinks = vector(case.heads, 2) if case.sinks else None
     steps = [
         ops.Embed(stream, table, 3.0),
         ops.Embed(stream, matrix(LIMITS.context, width, bits=0), by_position=True),
         ops.Angles(angles, Vector(pairs, lambda: 0.7 ** torch.arange(pairs)), 1.1),
         norm(normed, None),
-        *attention(Pages(case.kv_heads, size, case.value_size or size, case.window)),
+        *attention(Pages(case.kv_heads, size, case.value_size or size, case.window, case.latent)),
     ]
     if case.second_layer:
         kv_heads, head_size, window = case.second_layer

@@ -26,6 +26,11 @@ CASES = {
     "int8 cache": Case(int8_cache=True, head_size=64),
     "vendor matmul": Case(deterministic=False),
     "values narrower than keys": Case(head_size=48, value_size=20),
+    "head of 512": Case(head_size=512, heads=2, kv_heads=1),
+    "latent": Case(head_size=576, value_size=512, rotated=64, latent=True, heads=20, kv_heads=1),
+    "latent, odd sizes, int8": Case(head_size=94, value_size=84, rotated=10, latent=True, kv_heads=1, int8_cache=True),
+    "sinks, capped": Case(sinks=True, cap=3.0, window=140),
+    "mamba": Case(delta_rule=(2, 4, 12, 40), mamba=True),
     "unlike layers": Case(second_layer=(1, 40, 50)),
     "delta rule": Case(delta_rule=(1, 2, 16, 32)),
     "delta rule, odd sizes": Case(delta_rule=(2, 2, 10, 83)),
@@ -63,7 +68,7 @@ def test_sixteen_bits_stay_near_the_reference(kernels, name):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize("name", ["plain", "window, odd head", "int4", "experts", "int8 cache", "delta rule"])
+@pytest.mark.parametrize("name", ["plain", "window, odd head", "int4", "experts", "int8 cache", "delta rule", "mamba"])
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_bits_do_not_depend_on_batch_chunk_or_threads(kernels, name, dtype, dot_as_on_a_gpu):
     with closing(open_backend(kernels, CASES[name], dtype, threads=3)) as backend:

@@ -66,11 +66,14 @@ class LastResortBackend(ReferenceBackend):
         self._room = limits.blocks * self.layout.block_bytes
         self._requests: OrderedDict[int, _Request] = OrderedDict()  # least recently run first
         self._model = self._outline.load(self.numerics.dtype, self.device)
-        self._keeps_logits = "logits_to_keep" in inspect.signature(self._model.forward).parameters
+        self._keywords = inspect.signature(self._model.forward).parameters
         loaded(self.weights_bytes())
+        self._piece = 0
         self._check_causal()
         # The most tokens that its cache is known to take at a time, after the first piece.
-        self._piece = next((size for size in (limits.tokens, 1) if self._continues_in(min(size, 5))), 0)
+        for self._piece in (limits.tokens, 1, 0):
+            if not self._piece or self._continues_in(min(self._piece, 5)):
+                break
 
     def _check_causal(self) -> None:
         """transformers will also put a language model's head on an encoder."""
@@ -80,9 +83,9 @@ class LastResortBackend(ReferenceBackend):
 
     def _continues_in(self, size: int) -> bool:
         tokens = [(7 * i + 3) % self.recording.logits.width for i in range(min(6 + 2 * size, self.limits.context))]
-        expected = self._call(_Request(), tokens, len(tokens))[-1]
         request = _Request()
         try:
+            expected = self._call(_Request(), tokens, len(tokens))[-1]
             logits = self._call(request, tokens[:6], 1)
             for start in range(6, len(tokens), size):
                 logits = self._call(request, tokens[start : start + size], 1)
@@ -94,10 +97,12 @@ class LastResortBackend(ReferenceBackend):
         """If it fails, the request is left without a cache."""
         cache, cached = request.cache, request.cached
         request.drop_cache()
-        options = {"logits_to_keep": rows} if self._keeps_logits else {}
+        options = {"logits_to_keep": rows} if "logits_to_keep" in self._keywords else {}
         with torch.inference_mode():
-            output = self._model(torch.tensor([tokens], device=self.device), use_cache=True, **cache, **options)
-        request.cache = next(({name: output[name]} for name in _CACHE_NAMES if output.get(name) is not None), {})
+            ids = torch.tensor([tokens], device=self.device)
+            output = self._model(input_ids=ids, use_cache=self._piece > 0, **cache, **options)
+        if name := next((name for name in _CACHE_NAMES if output.get(name) is not None), None):
+            request.cache = {"cache" if "cache" in self._keywords else name: output[name]}
         request.cached = cached + len(tokens)
         logits: Tensor = output.logits[0, -rows:].float()
         return logits
