@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .memory import zeros
 from .ops import Buffer, Recording
+from .slabs import Slabs
 from .step import Draws, Limits, Sampled, Span
 from .storage import CacheLayout, Pages, Place, Storage, lay_out
 from .weights import Matrix, Vector
@@ -37,7 +38,9 @@ class Backend(ABC):
     name: ClassVar[str]
     has_paged_cache: ClassVar[bool] = True  # if not, blocks can't be shared or swapped, nor drafts taken back
     warning: str | None = None
-    cache: Tensor  # [blocks, block_bytes]
+    grows_on_demand = False  # whether its user calls `grow_cache`. Otherwise all the blocks are there from the start.
+    slabs: Slabs
+    cache: Tensor  # [blocks, block_bytes], or the first of several slabs
     places: dict[Storage, Place]
     buffers: dict[Buffer, Tensor]
     vectors: dict[Vector, Tensor]
@@ -61,6 +64,13 @@ class Backend(ABC):
     def pad_block(self, size: int) -> int:
         return size
 
+    def slab_blocks(self) -> int:
+        """How many the cache grows by, or 0 if its kernels need them all in one run."""
+        return 0
+
+    def grow_cache(self, blocks: int) -> None:  # noqa: B027
+        """To hold at least so many, or all. It raises if the memory can't be had, and keeps what it got."""
+
     def weights_bytes(self) -> int:
         matrices = sum(count * self.matrix_bytes(each) for each, count in self.recording.copies(Matrix).items())
         return matrices + sum(4 * count * each.size for each, count in self.recording.copies(Vector).items())
@@ -80,7 +90,8 @@ class Backend(ABC):
     def load(self, limits: Limits, loaded: Callable[[int], None]) -> None:
         """Allocates and reads everything. `loaded` hears each weight's size, and may raise to give up."""
         self.limits = limits
-        self.cache = zeros((limits.blocks, self.layout.block_bytes), torch.uint8, self.device)
+        self.slabs = Slabs(limits.blocks, self.layout.block_bytes, self.device, self.slab_blocks())
+        self.cache = self.slabs.anchor
         self.places = dict(zip(self.storage, self.layout.places, strict=True))
         self.buffers = {
             buffer: zeros((_rows(buffer, limits), buffer.width), self.buffer_dtype(buffer), self.device)

@@ -48,6 +48,7 @@ class Counts(NamedTuple):
     tokens: int
     spans: int
     logit_rows: int
+    table_entries: int
 
 
 class SpanHeader(NamedTuple):
@@ -98,8 +99,9 @@ class StepLayout:
                 positions += range(span.start, span.start + count)
                 token_spans += [index] * count
                 logit_rows += range(row + count - span.logit_rows, row + count)
+        entries = self._fill_tables(buffer, spans)
         for offset, values in (
-            (self.counts, Counts(len(tokens), len(spans), len(logit_rows))),
+            (self.counts, Counts(len(tokens), len(spans), len(logit_rows), entries)),
             (self.tokens, tokens),
             (self.positions, positions),
             (self.token_spans, token_spans),
@@ -107,7 +109,7 @@ class StepLayout:
             (self.spans, headers),
         ):
             buffer[offset : offset + len(values)] = array("i", values)
-        return self._fill_tables(buffer, spans)
+        return self.tables + entries
 
     def _fill_tables(self, buffer: memoryview, spans: list[Span]) -> int:
         blocks = array("i")
@@ -121,7 +123,7 @@ class StepLayout:
             offset = self.table_starts + table * self.table_stride
             buffer[offset : offset + len(starts)] = array("i", starts)
         buffer[self.tables : self.tables + len(blocks)] = blocks
-        return self.tables + len(blocks)
+        return len(blocks)
 
 
 class Draw(NamedTuple):

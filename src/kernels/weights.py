@@ -2,39 +2,22 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..sizes import round_up
+from .encoding import Encoding, Rows
 
 # Weights are read, converted and packed this many elements at a time, which bounds memory while loading.
 CHUNK_ELEMENTS = 2**20
 
 
-class Rows(NamedTuple):
-    """Rows of a matrix. When quantized, a weight is (value - zero) * scale, with one pair for each group.
-
-    values: [rows, depth], floats, or uint8 with one weight in each. scales (float16) and zeros (uint8):
-    [rows, depth / group].
-    """
-
-    values: Tensor
-    scales: Tensor | None = None
-    zeros: Tensor | None = None
-
-    def dequantize(self) -> Tensor:
-        if self.scales is None or self.zeros is None:
-            return self.values.float()
-        grouped = self.values.reshape(*self.scales.shape, -1).float()
-        return ((grouped - self.zeros[..., None]) * self.scales.float()[..., None]).flatten(-2)
-
-
 def concatenate(parts: list[Rows]) -> Rows:
     if len(parts) == 1:
         return parts[0]
-    return Rows(*(torch.cat(tensors) for tensors in zip(*parts) if tensors[0] is not None))
+    values, *others = zip(*parts)
+    return Rows(torch.cat(values), *(None if tensors[0] is None else torch.cat(tensors) for tensors in others))
 
 
 @dataclass(eq=False)
@@ -56,16 +39,14 @@ class Vector:
 class Matrix:
     """A [rows, columns] weight, of which `read(start, stop)` gives some rows.
 
-    `bits` is 4 or 8 if it is quantized, in groups of 32, 64 or 128 columns. What is stored may then be wider
-    than `columns`, and in another order: stored column i multiplies input `order[i]`, or nothing if that is
-    -1. A gated matrix holds the gate's rows and then as many rows of the value.
+    With an `encoding`, what is stored may be wider than `columns`, and in another order: stored column i multiplies
+    input `order[i]`, or nothing if that is -1. A gated matrix holds the gate's rows and then as many rows of the value.
     """
 
     rows: int
     columns: int
     read: Callable[[int, int], Rows]
-    bits: int = 0
-    group: int = 32
+    encoding: Encoding | None = None
     order: Tensor | None = None
     bias: Vector | None = None
     gated: bool = False
@@ -74,7 +55,7 @@ class Matrix:
     def depth(self) -> int:
         if self.order is not None:
             return len(self.order)
-        return round_up(self.columns, self.group) if self.bits else self.columns
+        return round_up(self.columns, max(32, self.encoding.group)) if self.encoding else self.columns
 
     @property
     def outputs(self) -> int:

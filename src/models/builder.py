@@ -9,8 +9,8 @@ from ..kernels import ops
 from ..kernels.ops import Activation, Buffer
 from ..kernels.weights import Matrix, Vector
 from ..sizes import ceil_div
-from .checkpoints.formats import Projection
-from .checkpoints.matrices import Matrices, whole
+from .checkpoints.matrices import Matrices, Piece, whole
+from .checkpoints.stored import Projection
 from .config import ModelConfig
 
 _Item = TypeVar("_Item")
@@ -56,6 +56,7 @@ class Builder:
     def __init__(self, config: ModelConfig, matrices: Matrices, shard: Shard, context: int) -> None:
         self.config = config
         self.matrices = matrices
+        self.tensors = matrices.formats.tensors
         self.shard = shard
         self.context = context
         self.width = config.count("hidden_size")
@@ -83,19 +84,18 @@ class Builder:
 
     def each(self, items: Sequence[_Item], make: Callable[[_Item], _Made]) -> list[_Made]:
         """For experts or heads. Without weights only sizes matter, and a plan should take no longer for more."""
-        return list(map(make, items)) if self.matrices.formats.tensors else [make(items[0])] * len(items)
+        return list(map(make, items)) if self.tensors.all else [make(items[0])] * len(items)
 
     def shape(self, name: str) -> tuple[int, ...] | None:
-        tensor = self.matrices.formats.tensors.get(name)
+        tensor = self.tensors.all.get(name)
         return tensor.shape if tensor else None
 
     def ignore(self, *prefixes: str) -> None:
         """Tensors that a checkpoint may have, though nothing uses them."""
-        formats = self.matrices.formats
-        formats.used.update(name for name in formats.tensors if name.startswith(prefixes))
+        self.tensors.used.update(name for name in self.tensors.all if name.startswith(prefixes))
 
     def has(self, name: str) -> bool:
-        return name in self.matrices.formats.tensors
+        return name in self.tensors
 
     def buffer(self, role: str, width: int, wide: bool = False, indices: bool = False) -> Buffer:
         """Layers take turns with one buffer for each role."""
@@ -106,6 +106,17 @@ class Builder:
     ) -> Buffer:
         out = self.buffer(role, weight.outputs, wide)
         self.record(ops.Linear(out, x, weight, activation))
+        return out
+
+    def project(self, role: str, x: Buffer, pieces: list[Piece]) -> Buffer:
+        """By several layers at once, or one after another if they are stored in different formats."""
+        weights = [self.matrices.join(run) for run in self.matrices.alike(pieces)]
+        if len(weights) == 1:
+            return self.linear(role, x, weights[0])
+        out, start = self.buffer(role, sum(weight.rows for weight in weights)), 0
+        for weight in weights:
+            self.record(ops.Copy(out, self.linear("part", x, weight), weight.rows, start=start))
+            start += weight.rows
         return out
 
     def summed(self, share: Buffer) -> Buffer:
@@ -191,7 +202,7 @@ class Builder:
             self.record(ops.Linear(self.recording.logits, last, weight, "soft_cap" if cap else "none", cap))
 
     def _tied(self) -> bool:
-        tied, tensors = bool(self.config.get("tie_word_embeddings")), self.matrices.formats.tensors
+        tied, tensors = bool(self.config.get("tie_word_embeddings")), self.tensors.all
         if not tied or "lm_head.weight" not in tensors:
             return tied
         # Fine-tunes may train a head of their own and leave the config as it was.

@@ -41,7 +41,9 @@ _UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "dual_chunk_attention_config": ({},),
 }
 # Tensors that older libraries saved and that no forward pass needs, or that only quantize activations.
-_SPARE = re.compile(r"(inv_freq|\.attn\.(masked_)?bias|_shape|\.(input|output|k|v|q|kv)_(scale\w*|zero_point))$")
+_SPARE = re.compile(
+    r"(inv_freq|\.attn\.(masked_)?bias|_shape|\.(input|output|k|v|q|kv)_((global_)?scale\w*|zero_point))$"
+)
 _PREDICTION_HEAD = "mtp."  # drafts tokens for other engines' speculation
 
 
@@ -53,6 +55,11 @@ class ModelSource:
         fields = read_json(self.files.require("config.json"))
         if "quantization_config" not in fields and self.files.find("quantize_config.json", download=False):
             fields["quantization_config"] = {"quant_method": "gptq", **self.files.json("quantize_config.json")}
+        if "quantization_config" not in fields and (settings := self.files.json("hf_quant_config.json")):
+            fields["quantization_config"] = {
+                "quant_method": "modelopt",
+                **ModelConfig(model, settings).section("quantization").fields,
+            }
         self.config = ModelConfig(model, fields)
         self.model_type = str(fields.get("model_type"))
         self.family: Family | None = None
@@ -128,7 +135,7 @@ class ModelSource:
         formats = Formats(self.config, self.tensors)
         builder = Builder(self.config, Matrices(formats, dtype, _BITS[quantization]), shard, context)
         _build(self.family, builder)
-        for name in sorted(self.tensors.keys() - formats.used):
+        for name in sorted(self.tensors.keys() - formats.tensors.used):
             layer = re.search(r"\b(?:layers|h)\.(\d+)\.", name)
             if (
                 layer

@@ -8,12 +8,13 @@ import torch
 
 from headrace.kernels import ops
 from headrace.kernels.backend import Numerics
+from headrace.kernels.encoding import Encoding, Rows, levels
 from headrace.kernels.native.backend import NativeBackend
 from headrace.kernels.native.library import usable_variants
 from headrace.kernels.reference.backend import ReferenceBackend
 from headrace.kernels.step import UNUSED_DRAW, Draws, Limits, Span
 from headrace.kernels.storage import Pages, State, pages_for
-from headrace.kernels.weights import Matrix, Rows, Vector
+from headrace.kernels.weights import Matrix, Vector
 from tests.checkpoints import TRITON
 
 KERNELS = [*usable_variants(), "triton"]
@@ -34,8 +35,7 @@ class Case:
     alibi: bool = False
     head_norms: bool = False
     layer_norm: bool = False
-    bits: int = 0
-    group: int = 32
+    encoding: Encoding | None = None
     shuffled: bool = False
     experts: int = 0
     int8_cache: bool = False
@@ -47,6 +47,38 @@ class Case:
     delta_rule: tuple[int, int, int, int] | None = None  # key heads, heads, key size and value size
 
 
+def random_codes(encoding, rows, depth, spread, generator):
+    """Of weights that are about `spread` from zero."""
+
+    def uniform(*shape):
+        return 1 + torch.rand(shape, generator=generator)
+
+    table = levels(encoding.codebook)[: 2**encoding.bits]
+    usable = (table.abs() < 449).nonzero()[:, 0]
+    codes = usable[torch.randint(len(usable), (rows, depth), generator=generator)].to(torch.uint8)
+    groups, middle = (rows, depth // encoding.group), table[usable].mean()
+    scales = uniform(*groups) * 0.6 * spread / table[usable].std()
+    if encoding.is_plain:
+        return Rows(codes, scales.half(), (middle * uniform(*groups) / 1.5).to(torch.uint8))
+    unit = scales.mean() / 20 if encoding.has_factors else 1
+    factors = [unit * uniform(rows, -(-depth // 256)) / 1.5 if encoding.has_factors else None for _ in range(2)]
+
+    def stored(values):
+        if encoding.scales == "e8m0":
+            return (127 + values.log2().round()).to(torch.uint8)
+        return (
+            values.to(torch.float8_e4m3fn).view(torch.uint8)
+            if encoding.scales == "e4m3"
+            else values.to(encoding.scale_dtype)
+        )
+
+    if not encoding.has_offsets:
+        return Rows(codes, stored(scales / unit), None, factors[0])
+    if encoding.has_factors:
+        return Rows(codes, stored(scales / unit), stored(2 * scales / unit), factors[0], factors[0] * middle / 2)
+    return Rows(codes, stored(scales), stored(scales * middle))
+
+
 def record(case):
     generator = torch.Generator().manual_seed(0)
 
@@ -54,21 +86,16 @@ def record(case):
         values = mean + 0.3 * torch.randn(size, generator=generator)
         return Vector(size, lambda: values)
 
-    def matrix(rows, columns, bits=case.bits, shuffled=case.shuffled, **options):
-        result = Matrix(rows, columns, None, bits, case.group, **options)
-        if bits and shuffled:
-            order = torch.randperm(result.depth + case.group, generator=generator)
+    def matrix(rows, columns, encoding=case.encoding, shuffled=case.shuffled, **options):
+        result = Matrix(rows, columns, None, encoding, **options)
+        if encoding and shuffled:
+            order = torch.randperm(result.depth + encoding.group, generator=generator)
             result.order = torch.where(order < columns, order, -1)
-        if bits:
-            groups = (rows, result.depth // case.group)
-            parts = (
-                torch.randint(2**bits, (rows, result.depth), generator=generator, dtype=torch.uint8),
-                ((2 + torch.rand(groups, generator=generator)) / 2**bits / columns**0.5).half(),
-                torch.randint(3 * 2**bits // 8, 5 * 2**bits // 8, groups, generator=generator, dtype=torch.uint8),
-            )
+        if encoding:
+            parts = random_codes(encoding, rows, result.depth, columns**-0.5, generator)
         else:
             parts = ((torch.randn(rows, columns, generator=generator) / columns**0.5).bfloat16(),)
-        result.read = lambda start, stop: Rows(*(part[start:stop] for part in parts))
+        result.read = lambda start, stop: Rows(*(None if part is None else part[start:stop] for part in parts))
         return result
 
     def norm(out, delta):
@@ -117,7 +144,7 @@ def record(case):
     sinks = vector(case.heads, 2) if case.sinks else None
     steps = [
         ops.Embed(stream, table, 3.0),
-        ops.Embed(stream, matrix(LIMITS.context, width, bits=0), by_position=True),
+        ops.Embed(stream, matrix(LIMITS.context, width, encoding=None), by_position=True),
         ops.Angles(angles, Vector(pairs, lambda: 0.7 ** torch.arange(pairs)), 1.1),
         norm(normed, None),
         *attention(Pages(case.kv_heads, size, case.value_size or size, case.window, case.latent)),
@@ -133,8 +160,8 @@ def record(case):
         up = [matrix(2 * 40, width, gated=True) for _ in range(case.experts)]
         down = [matrix(width, 40) for _ in range(case.experts)]
         steps += [
-            ops.Linear(router, normed, matrix(case.experts, width, bits=0)),
-            ops.Route(chosen, shares, router, normalize=not case.bits),
+            ops.Linear(router, normed, matrix(case.experts, width, encoding=None)),
+            ops.Route(chosen, shares, router, normalize=not case.encoding),
             ops.Experts(delta, normed, chosen, shares, up, down, "silu"),
         ]
     else:
@@ -151,13 +178,17 @@ def record(case):
 def open_backend(kernels, case=Case(), dtype=torch.float32, threads=2):
     device = torch.device(TRITON["device"] if kernels == "triton" else "cpu")
     numerics = Numerics(device, dtype, case.int8_cache, case.deterministic, kernels, threads)
+    if device.type == "cuda":
+        torch.cuda.set_stream(torch.cuda.Stream())  # as the engine does: the default stream can't be captured
     if kernels == "triton":
         from headrace.kernels.triton.backend import TritonBackend as kind
     else:
         kind = ReferenceBackend if kernels == "reference" else NativeBackend
     backend = kind(record(case), numerics)
     backend.load(LIMITS, lambda size: None)
-    backend.cache.fill_(255)  # NaN in every float format
+    assert backend.device.type != "cuda" or backend.has_graphs
+    for slab in backend.slabs.parts:
+        slab.fill_(255)  # NaN in every float format
     return backend
 
 

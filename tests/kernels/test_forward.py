@@ -2,13 +2,16 @@
 
 import functools
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 import torch
 
+from headrace.kernels.encoding import Encoding
 from headrace.kernels.native.library import load, usable_variants
 from headrace.kernels.native.records import structs
 from headrace.kernels.step import Adjustment, Counts, Draw, Span, SpanHeader
+from headrace.models.checkpoints import ggml, scheme
 from tests.kernels.harness import KERNELS, Case, open_backend, place, run, sequences, step
 
 CASES = {
@@ -18,11 +21,18 @@ CASES = {
     "head of 256, capped": Case(head_size=256, cap=3.0, heads=2, kv_heads=1),
     "window, odd head": Case(window=37, head_size=24, heads=7, kv_heads=1),
     "alibi, layer norm": Case(alibi=True, layer_norm=True, width=260),
-    "int8": Case(bits=8, group=64),
-    "int4": Case(bits=4),
-    "int4 in act-order": Case(bits=4, group=128, shuffled=True),
+    "int8": Case(encoding=Encoding(8, 64)),
+    "int4": Case(encoding=Encoding(4, 32)),
+    "int4 in act-order": Case(encoding=Encoding(4, 128), shuffled=True),
+    "int4 in parts": Case(encoding=Encoding(4, 128), width=512),
+    "fp8": Case(encoding=replace(scheme.FP8, group=128)),
+    "fp8 of wide range": Case(encoding=replace(scheme.FP8, group=32, codebook="e5m2")),
+    "mxfp4 experts": Case(encoding=scheme.MXFP4, experts=3),
+    "nvfp4": Case(encoding=scheme.NVFP4),
+    "nf4": Case(encoding=scheme.NF4),
+    **{kind: Case(encoding=ggml.KEPT[kind][0]) for kind in ("Q4_K", "Q5_1", "Q6_K")},
     "experts": Case(experts=5),
-    "quantized experts": Case(experts=3, bits=4, shuffled=True),
+    "quantized experts": Case(experts=3, encoding=Encoding(4, 32), shuffled=True),
     "int8 cache": Case(int8_cache=True, head_size=64),
     "vendor matmul": Case(deterministic=False),
     "values narrower than keys": Case(head_size=48, value_size=20),
@@ -63,12 +73,14 @@ def test_float32_matches_the_reference(kernels, name):
 def test_sixteen_bits_stay_near_the_reference(kernels, name):
     errors = (logits(kernels, name, torch.float16) - expected(name)).norm(dim=1) / expected(name).norm(dim=1)
     # Quantized weights take 8-bit inputs on the CPU. Rounding may also change an int8 entry, or a token's experts.
-    tolerance = 0.04 if CASES[name].bits else 0.01 if CASES[name].int8_cache else 0.005
+    tolerance = 0.04 if CASES[name].encoding else 0.01 if CASES[name].int8_cache else 0.005
     assert (errors.median() if CASES[name].experts else errors.max()) < tolerance
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize("name", ["plain", "window, odd head", "int4", "experts", "int8 cache", "delta rule", "mamba"])
+@pytest.mark.parametrize(
+    "name", ["plain", "window, odd head", "int4 in parts", "Q4_K", "experts", "int8 cache", "delta rule", "mamba"]
+)
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_bits_do_not_depend_on_batch_chunk_or_threads(kernels, name, dtype, dot_as_on_a_gpu):
     with closing(open_backend(kernels, CASES[name], dtype, threads=3)) as backend:
@@ -86,10 +98,14 @@ def test_a_step_writes_only_its_own_blocks(kernels):
     with closing(open_backend(kernels, CASES["delta rule"])) as backend:
         first, second = place(backend, sequences([40, 5]))
         step(backend, [first.span(0, 40)])
-        backend.cache.fill_(255)
+        for slab in backend.slabs.parts:
+            slab.fill_(255)
         pages, _, written = (span := second.span(0, 5)).tables
         step(backend, [span])
-        assert set((backend.cache != 255).any(dim=1).nonzero().flatten().tolist()) == {*pages, *written}
+        assert set((torch.cat(backend.slabs.parts) != 255).any(dim=1).nonzero().flatten().tolist()) == {
+            *pages,
+            *written,
+        }
 
 
 @pytest.mark.parametrize("kernels", [*KERNELS, "reference"])

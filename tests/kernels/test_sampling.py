@@ -97,3 +97,13 @@ def test_a_row_that_is_not_finite_is_reported_alone(sample):
     logits = logits_for(2).repeat(3, 1)
     logits[0, -1], logits[2, 5] = math.nan, math.inf
     assert sample(logits, [Draw(1.0, 0.9), Draw(), Draw()]).tokens == [NOT_FINITE, int(logits[1].argmax()), NOT_FINITE]
+
+
+@pytest.mark.parametrize("draw", [Draw(1.0), Draw(1.0, top_k=3), Draw(1.0, 0.01), Draw(1.0, min_p=0.5)])
+@pytest.mark.parametrize("tied", [range(COUNT), range(7, COUNT, 29), range(4000, 4010)])
+def test_tokens_that_tie_with_the_last_one_kept_are_kept_too(sample, draw, tied):
+    logits = logits_for(3) - 200
+    logits[tied] = 2.0
+    places = [0, len(tied) // 3, len(tied) - 1]
+    rows = [draw._replace(uniform=(place + 0.5) / len(tied)) for place in places]
+    assert sample(logits, rows).tokens == [tied[place] for place in places]

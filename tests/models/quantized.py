@@ -5,6 +5,7 @@ import re
 import numpy as np
 import torch
 
+from headrace.models.checkpoints.quantize import quantize
 from tests.checkpoints import variant
 
 
@@ -36,7 +37,7 @@ def _tensors(method, bits, values, scales, zeros, groups, options):
 def save_quantized(original, folder, method, bits, group, act_order=False, symmetric=False, **options):
     floats = {}
 
-    def quantize(weights):
+    def pack_all(weights):
         for name in [name for name in weights if re.search(r"_proj(_qkv|_z|_qkvz)?\.weight", name)]:
             weight, generator = weights.pop(name), torch.Generator().manual_seed(0)
             groups = torch.arange(weight.shape[1]) // (group if group > 0 else weight.shape[1])
@@ -61,5 +62,11 @@ def save_quantized(original, folder, method, bits, group, act_order=False, symme
             "config_groups": {"group_0": {"weights": layers}},
             "ignore": ["lm_head"],
         }
-    packed = variant(original, folder / "packed", quantize, quantization_config=scheme)
+    packed = variant(original, folder / "packed", pack_all, quantization_config=scheme)
     return packed, variant(original, folder / "floats", lambda weights: weights.update(floats))
+
+
+def round_trip_of(weights, bits):
+    """What our own quantizing makes of them, worked out apart from the kernels' decoding."""
+    values, scales, zeros = quantize(weights, bits)[:3]
+    return ((values.view(*scales.shape, -1).float() - zeros[..., None]) * scales[..., None].float()).flatten(1)

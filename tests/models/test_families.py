@@ -9,10 +9,9 @@ from safetensors.torch import load_file
 
 import headrace
 from headrace import AsyncEngine, InvalidRequest
-from headrace.models.checkpoints.quantize import quantize
 from tests.checkpoints import BACKENDS, error_against, logprobs, oracle, picked, random_prompts, variant
 from tests.models.families import MODELS, save_family
-from tests.models.quantized import save_quantized
+from tests.models.quantized import round_trip_of, save_quantized
 from tests.models.test_architectures import worst_error
 from tests.models.test_hybrids import PROMPT, scored
 from tests.support import bits, start_together
@@ -66,7 +65,7 @@ async def test_sixteen_bits_err_no_more_than_transformers_does(saved, name):
 async def test_weights_quantized_at_load_give_what_they_stand_for(saved, name, tmp_path):
     def rounded(weight, bits):
         rows = weight.flatten(0, -2)
-        return quantize(rows, bits).dequantize()[:, : rows.shape[1]].reshape(weight.shape)
+        return round_trip_of(rows, bits)[:, : rows.shape[1]].reshape(weight.shape)
 
     def round_trip(weights):
         for key, weight in weights.items():

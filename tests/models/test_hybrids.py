@@ -8,10 +8,9 @@ import torch
 import transformers
 
 from headrace import AsyncEngine, InvalidConfig, ModelError
-from headrace.models.checkpoints.quantize import quantize
 from tests.checkpoints import BACKENDS, error_against, logprobs, picked, random_prompts, save_tokenizer, variant
 from tests.models.hybrids import FIELDS, save_hybrid
-from tests.models.quantized import save_quantized
+from tests.models.quantized import round_trip_of, save_quantized
 from tests.support import bits
 
 SCORED = {"max_tokens": 6, "ignore_eos": True, "logprobs": True, "prompt_logprobs": True, "seed": 0}
@@ -69,7 +68,7 @@ async def test_weights_quantized_at_load_give_what_they_stand_for(model, tmp_pat
     def round_trip(weights):
         for name, weight in weights.items():
             if weight.ndim == 2 and not re.search(r"(gate|in_proj_(a|b|ba))\.weight", name):
-                weights[name] = quantize(weight, 4 if "_proj" in name else 8).dequantize()[:, : weight.shape[1]]
+                weights[name] = round_trip_of(weight, 4 if "_proj" in name else 8)[:, : weight.shape[1]]
 
     result = await scored(model, PROMPT[:24], **BACKENDS[backend], dtype="float32", quantization="int4")
     assert error_against(variant(model, tmp_path, round_trip), result) < 1e-3 < error_against(model, result)

@@ -3,9 +3,9 @@ import torch
 
 import headrace
 from headrace import AsyncEngine, ModelError
-from headrace.models.checkpoints.quantize import GROUPS, quantize
+from headrace.models.checkpoints.quantize import ENCODINGS
 from tests.checkpoints import BACKENDS, error_against, random_prompts, variant
-from tests.models.quantized import pack, save_quantized
+from tests.models.quantized import pack, round_trip_of, save_quantized
 
 PACKED = {"method": "compressed-tensors", "format": "pack-quantized"}
 FORMATS = {
@@ -88,9 +88,9 @@ async def test_fp8_blocks_follow_the_config_even_when_there_are_as_many_as_rows(
 def test_quantizing_errs_as_little_as_even_steps_over_each_groups_range(bits):
     weights = torch.randn(64, 512, generator=torch.Generator().manual_seed(0)) + 0.5
     weights[0] = 0
-    groups = weights.unflatten(1, (-1, GROUPS[bits]))
+    groups = weights.unflatten(1, (-1, ENCODINGS[bits].group))
     steps = (groups.amax(-1) - groups.amin(-1)) / (2**bits - 1)
-    error = quantize(weights, bits).dequantize() - weights
+    error = round_trip_of(weights, bits) - weights
     assert error.square().mean() < 1.05 * steps.square().mean() / 12  # the variance of rounding
     assert not error[0].any()
 
@@ -101,7 +101,7 @@ async def test_weights_made_at_load_give_what_they_stand_for(tiny, tmp_path, bit
     def round_trip(weights):
         for name, weight in weights.items():
             if weight.ndim == 2:
-                weights[name] = quantize(weight, bits if "_proj" in name else 8).dequantize()[:, : weight.shape[1]]
+                weights[name] = round_trip_of(weight, bits if "_proj" in name else 8)[:, : weight.shape[1]]
 
     result = await scored(tiny, **BACKENDS[backend], dtype="float32", quantization=f"int{bits}")
     assert error_against(variant(tiny, tmp_path, round_trip), result) < 1e-3 < error_against(tiny, result)
@@ -110,7 +110,10 @@ async def test_weights_made_at_load_give_what_they_stand_for(tiny, tmp_path, bit
 @pytest.mark.parametrize(
     ("scheme", "named"),
     [
-        ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
+        ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "bitsandbytes"),
+        ({"quant_method": "hqq"}, "hqq"),
+        ({"bits": 4, "group_size": 64}, "quant_method"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
         ({"quant_method": "gptq", "bits": 3}, "bits=3"),
         ({"quant_method": "awq", "version": "gemv"}, "gemv"),
     ],

@@ -58,7 +58,7 @@ class Runner:
             streams.set_device(device)
             streams.set_stream(streams.Stream(device))
         self.backend.load(limits, loaded)
-        self._swap = Swap(self.backend.cache, swap_dir)
+        self._swap = Swap(self.backend.slabs, swap_dir)
 
     def launch(self, work: Work) -> Handle:
         handle = Handle()

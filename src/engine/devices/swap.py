@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.memory import host_buffer, map_pages, view_of
+from ...kernels.slabs import Slabs
 from ...sizes import MiB
 from ..scheduling.sequence import Work
 
@@ -77,10 +78,11 @@ class FileStore:
 
 
 class Swap:
-    def __init__(self, cache: Tensor, folder: Path | None) -> None:
+    def __init__(self, slabs: Slabs, folder: Path | None) -> None:
+        cache = slabs.anchor
+        self._slabs: Slabs | None = slabs
         self._size = cache.shape[1]
-        on_host = cache.device.type == "cpu"
-        self._cache: Any = view_of(cache.flatten()) if on_host else cache.flatten()
+        self._on_host = on_host = cache.device.type == "cpu"
         self.store = FileStore(folder) if folder else (MemoryStore if on_host else PinnedStore)(self._size)
         self._streams: Any = torch.get_device_module(cache.device) if cache.device.type in ("cuda", "xpu") else None
         self._side = self._streams and self._streams.Stream(cache.device)
@@ -101,10 +103,14 @@ class Swap:
         return done
 
     def _copy(self, work: Work) -> None:
+        assert self._slabs
+        flat = [part.flatten() for part in self._slabs.parts]
+        slabs: list[Any] = list(map(view_of, flat)) if self._on_host else flat
         for move, pairs in ((self.store.write, work.swap_outs), (self.store.read, work.swap_ins)):
             for block, slot in pairs:
-                move(slot, self._cache[block * self._size : (block + 1) * self._size])
+                slab, index = self._slabs.find(block)
+                move(slot, slabs[slab][index * self._size : (index + 1) * self._size])
 
     def close(self) -> None:
         self.store.close()
-        self._cache = None
+        self._slabs = None

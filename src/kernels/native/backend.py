@@ -108,7 +108,10 @@ class NativeBackend(Backend):
         self._records: list[Record] = []
         for shape, part in zip(shapes, memory):
             bias = shape.matrix.bias
-            self._matrices[shape.matrix] = shape.pack(self._library, part, self.vectors[bias] if bias else None)
+            self._matrices[shape.matrix] = described = shape.describe(
+                self._library, part, self.vectors[bias] if bias else None
+            )
+            shape.pack(self._library, described)
             loaded(shape.bytes)
         weights = [op.weight for op in self.recording.ops if isinstance(op, ops.Linear)]
         self._following = dict(itertools.pairwise(weights + weights[:1]))

@@ -1,17 +1,18 @@
-"""Packs weights into the panels that csrc/matrix.h describes."""
+"""Packs weights into the panels that csrc/matrix.h and csrc/coded.h describe."""
 
 import ctypes
+from typing import get_args
 
 import torch
 from torch import Tensor
 
 from ...sizes import ceil_div, round_up
-from ..weights import Matrix, Rows, pad_columns
+from ..encoding import Codebook, Encoding, Rows, ScaleType, levels
+from ..weights import Matrix, pad_columns
 from .records import Record
 
 PANEL = 64
 CHUNK = 256
-_HEADER_BYTES = {32: 0, 16: 4 * PANEL, 8: 3 * PANEL, 4: 3 * PANEL}
 
 
 class Panels:
@@ -19,34 +20,54 @@ class Panels:
 
     def __init__(self, matrix: Matrix, dtype: torch.dtype) -> None:
         self.matrix = matrix
-        self.dtype = dtype
-        self.bits = matrix.bits or 8 * dtype.itemsize
+        encoding = matrix.encoding
+        # The range of e5m2 is too wide for 16-bit integers.
+        self.float_inputs = dtype == torch.float32 or bool(encoding and encoding.codebook == "e5m2")
+        self.bits = encoding.bits if encoding else 8 * dtype.itemsize
         self.depth = round_up(matrix.depth, 32)
-        self.group = matrix.group if matrix.bits else CHUNK
-        headers = ceil_div(self.depth, self.group) * _HEADER_BYTES[self.bits]
-        self.panel_bytes = headers + self.depth * PANEL * self.bits // 8
+        self.group = encoding.group if encoding else CHUNK
+        self.panel_bytes = PANEL * (self._header_bytes() + self.depth * self.bits // 8)
         self.bytes = ceil_div(matrix.rows, PANEL) * self.panel_bytes
+
+    def _header_bytes(self) -> int:
+        """Of one row."""
+        encoding, chunks = self.matrix.encoding, ceil_div(self.depth, CHUNK)
+        if not encoding:
+            return 4 * chunks if self.bits == 16 else 0
+        groups = self.depth // self.group
+        if encoding.is_plain:
+            return 3 * groups
+        scales = groups * encoding.scale_dtype.itemsize + (4 * chunks if encoding.has_factors else 0)
+        return 2 * scales if encoding.has_offsets else scales
 
     def input_bytes(self) -> int:
         """At most what one row of inputs takes once it is prepared for the tile."""
-        return ceil_div(self.depth, CHUNK) * (CHUNK * self.dtype.itemsize + 64)
+        return ceil_div(self.depth, CHUNK) * (CHUNK * (4 if self.float_inputs else 2) + 64)
 
-    def pack(self, library: ctypes.CDLL, memory: Tensor, bias: Tensor | None) -> Record:
-        matrix = self.matrix
-        order = None if matrix.order is None else matrix.order.to(torch.int32).contiguous()
-        packed = Record(
+    def describe(self, library: ctypes.CDLL, memory: Tensor, bias: Tensor | None) -> Record:
+        matrix, encoding = self.matrix, self.matrix.encoding
+        return Record(
             library, "Matrix", data=memory, panel_bytes=self.panel_bytes, bits=self.bits, outputs=matrix.outputs,
             columns=matrix.columns, depth=self.depth, group=self.group, gated=matrix.gated,
-            float_inputs=self.dtype == torch.float32, order=order, bias=bias,
+            float_inputs=self.float_inputs, order=None if matrix.order is None else matrix.order.int().contiguous(),
+            bias=bias, encoding=_describe(library, encoding) if encoding and not encoding.is_plain else None,
         )  # fmt: skip
-        for start, stop in matrix.chunks(matrix.rows):
-            read = matrix.read(start, stop)
-            if not matrix.bits:
-                read = Rows(pad_columns(read.values.float(), self.depth))
-            values, scales, zeros = (None if part is None else part.contiguous() for part in read)
-            rows = Record(
-                library, "Pack", matrix=packed, first_row=start, rows=stop - start, values=values, scales=scales,
-                zeros=zeros,
-            )  # fmt: skip
-            library.headrace_pack(rows.address)
-        return packed
+
+    def pack(self, library: ctypes.CDLL, described: Record) -> None:
+        """Into bytes that are zero."""
+        for start, stop in self.matrix.chunks(self.matrix.rows):
+            rows = self.matrix.read(start, stop)
+            if not self.matrix.encoding:
+                rows = Rows(pad_columns(rows.values.float(), self.depth))
+            parts = {name: None if part is None else part.contiguous() for name, part in rows._asdict().items()}
+            packing = Record(library, "Pack", matrix=described, first_row=start, rows=stop - start, **parts)
+            library.headrace_pack(packing.address)
+
+
+def _describe(library: ctypes.CDLL, encoding: Encoding) -> Record:
+    return Record(
+        library, "Encoding", bits=encoding.bits, codebook=get_args(Codebook).index(encoding.codebook),
+        levels=levels(encoding.codebook), scales=get_args(ScaleType).index(encoding.scales),
+        scale_bytes=encoding.scale_dtype.itemsize, zero=encoding.zero, has_offsets=encoding.has_offsets,
+        has_factors=encoding.has_factors,
+    )  # fmt: skip

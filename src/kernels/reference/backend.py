@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from ...sizes import MiB
 from .. import ops
-from ..rowmajor import RowMajorBackend, Stack
+from ..rowmajor import RowMajorBackend
+from ..stacks import Stack
 from ..step import Draws, Limits, Sampled, Span
 from ..storage import Pages, State
 from ..weights import Matrix, Vector, pad_columns
@@ -142,7 +143,7 @@ class ReferenceBackend(RowMajorBackend):
         if stack.order is not None:
             x = pad_columns(x, x.shape[1] + 1)[:, stack.order[index]]  # -1 picks the added zero
         x = pad_columns(x, stack.depth).to(self.numerics.dtype)
-        chunks = matrix.chunks(matrix.rows) if matrix.bits else [(0, matrix.rows)]
+        chunks = matrix.chunks(matrix.rows) if matrix.encoding else [(0, matrix.rows)]
         parts = [x @ stack.rows(index, slice(*chunk)).to(x.dtype).T for chunk in chunks]
         product = torch.cat(parts, dim=1).float()
         return product + self.vectors[matrix.bias] if matrix.bias else product

@@ -1,106 +1,108 @@
 """Ragged paged attention.
 
-A tile holds the queries of some consecutive tokens for every head that shares one cache head. The context is
-cut at multiples of SPLIT. Each split is summed from nothing, and the splits are merged first to last. That is
-done by one program, or by one for each split and then `merge_splits`, and the bits are the same.
+A tile holds the queries of some consecutive tokens for every head that shares one cache head: many for a prompt, and
+few for decoding. The context is cut into splits at fixed positions, and a split into tiles of keys. Each is summed
+from nothing, and the splits are merged first to last. That is done by one program, or by one for each split and then
+`merge_splits`. The bits are the same every way. Scores are in units of log2.
 """
 
-from typing import NamedTuple
+import math
 
 import triton
 import triton.language as tl
 
-from ...sizes import ceil_div
-from ..step import Span
+from . import attention_work as work
+from .common import BLOCK, dot, follow, moved, soft_cap
 from .fields import offsets_of
-from .matmul import dot, soft_cap
-from .rowwise import BLOCK
 
-SPLIT_TOKENS = 256
-SPLIT = tl.constexpr(SPLIT_TOKENS)
-MAX_SLOTS = 512  # partial results in one step
+_ITEM, _MERGE = offsets_of(work.Item), offsets_of(work.Merge)
+_SHORTEST_SPLIT, _SPLITS_A_DOUBLING = tl.constexpr(work.SHORTEST_SPLIT), tl.constexpr(work.SPLITS_A_DOUBLING)
 _NO_PEAK = tl.constexpr(-1e30)
-
-
-class Item(NamedTuple):
-    """A tile's tokens, and the range of the context that one program sums for them."""
-
-    first_row: int
-    tokens: int
-    first_position: int
-    span: int
-    begin: int
-    end: int
-    slot: int  # for its partial result, or -1 if it is whole
-    padding: int = 0
-
-
-class Merge(NamedTuple):
-    first_row: int
-    tokens: int
-    first_slot: int
-    slots: int
-
-
-_ITEM, _MERGE = offsets_of(Item), offsets_of(Merge)
-
-
-def list_work(spans: list[Span], tile_tokens: int, slot_tokens: int, split: bool) -> tuple[list[Item], list[Merge]]:
-    """Only spans of up to `slot_tokens` are split."""
-    items: list[Item] = []
-    merges: list[Merge] = []
-    row = slots = 0
-    for index, span in enumerate(spans):
-        count = len(span.tokens)
-        end = span.start + count
-        parts = ceil_div(end, SPLIT_TOKENS)
-        if split and count <= slot_tokens and 1 < parts <= MAX_SLOTS - slots:
-            merges.append(Merge(row, count, slots, parts))
-            for begin in range(0, end, SPLIT_TOKENS):
-                items.append(Item(row, count, span.start, index, begin, min(begin + SPLIT_TOKENS, end), slots))
-                slots += 1
-        else:
-            for first in reversed(range(0, count, tile_tokens)):  # the longest start first
-                tokens, position = min(tile_tokens, count - first), span.start + first
-                items.append(Item(row + first, tokens, position, index, 0, position + tokens, -1))
-        row += count
-    return items, merges
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
-def merge(
-    peak: tl.tensor,
-    total: tl.tensor,
-    result: tl.tensor,
-    new_peak: tl.tensor,
-    new_total: tl.tensor,
+def _split_end(position: tl.tensor) -> tl.tensor:
+    """As `attention_work.split_end`. The exponent of a float is the power of two below it."""
+    coarse = (position // _SPLITS_A_DOUBLING).to(tl.float32).to(tl.int32, bitcast=True) & 0x7F800000
+    size = tl.maximum(coarse.to(tl.float32, bitcast=True).to(tl.int32), _SHORTEST_SPLIT)
+    return (position // size + 1) * size
+
+
+@triton.jit
+def _merge(
+    peak: tl.tensor, total: tl.tensor, result: tl.tensor, new_peak: tl.tensor, new_total: tl.tensor,
     new_result: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     highest = tl.maximum(peak, new_peak)
-    old, new = tl.exp(peak - highest), tl.exp(new_peak - highest)
-    return highest, total * old + new_total * new, result * old[:, None] + new_result * new[:, None]
+    old, new = tl.exp2(peak - highest), tl.exp2(new_peak - highest)
+    return highest, tl.fma(total, old, new_total * new), tl.fma(result, old[:, None], new_result * new[:, None])
 
 
 @triton.jit
-def with_sinks(total: tl.tensor, peak: tl.tensor, sinks: tl.tensor, heads: tl.tensor) -> tl.tensor:
+def _averaged(peak: tl.tensor, total: tl.tensor, result: tl.tensor, sinks: tl.tensor, heads: tl.tensor) -> tl.tensor:
     if sinks is not None:
-        total += tl.exp(tl.minimum(tl.load(sinks + heads) - peak, 80.0))
-    return total
+        total += tl.exp2(tl.minimum(tl.load(sinks + heads) * _LOG2_E - peak, 120.0))
+    # Rounded exactly, so that the compiler has no choice in it.
+    return result * tl.div_rn(tl.full(total.shape, 1, tl.float32), total)[:, None]
 
 
 @triton.jit
-def read_cache(
-    entries: tl.tensor, entry_scales: tl.tensor, blocks: tl.tensor, slots: tl.tensor, present: tl.tensor,
-    SIZE: tl.constexpr, STRIDE: tl.constexpr, BLOCK_STRIDE: tl.constexpr, TILE_D: tl.constexpr,
+def _read_cache(
+    entries: tl.tensor, entry_scales: tl.tensor, places: tl.tensor, slots: tl.tensor, present: tl.tensor,
+    SIZE: tl.constexpr, STRIDE: tl.constexpr, TILE_D: tl.constexpr, EDGE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """SIZE elements of entries STRIDE apart. Slots past a request's end may hold anything, so they are never read."""
     elements = tl.arange(0, TILE_D)[None, :]
-    at = entries + (blocks * BLOCK_STRIDE + slots * STRIDE)[:, None] + elements
-    tile = tl.load(at, mask=present[:, None] & (elements < SIZE), other=0)
+    at = (moved(entries, places) + slots * STRIDE)[:, None] + elements
+    if EDGE:
+        tile = tl.load(at, mask=present[:, None] & (elements < SIZE), other=0)
+    else:
+        tile = tl.load(at) if SIZE == TILE_D else tl.load(at, mask=elements < SIZE, other=0)
     if entry_scales is not None:
-        scales = tl.load(entry_scales + blocks * (BLOCK_STRIDE // 4) + slots, mask=present, other=0)
-        tile = tile.to(tl.float32) * scales[:, None]
+        tile = tile.to(tl.float32) * tl.load(moved(entry_scales, places) + slots, mask=present, other=0)[:, None]
     return tile
+
+
+@triton.jit
+def _sum_keys(
+    peak: tl.tensor, total: tl.tensor, result: tl.tensor, first: tl.tensor, end: tl.tensor, query: tl.tensor,
+    query_front: tl.tensor, positions: tl.tensor, slope: tl.tensor, table: tl.tensor, stored_head: tl.tensor,
+    cached_keys: tl.tensor, cached_values: tl.tensor, key_scales: tl.tensor, value_scales: tl.tensor, scale: float,
+    cap: float, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, FRONT: tl.constexpr, WINDOW: tl.constexpr,
+    CAPPED: tl.constexpr, TILE_N: tl.constexpr, EDGE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """One tile of them. Unless it is at an EDGE, every query sees every key."""
+    TILE_D: tl.constexpr = query.shape[1]
+    seen = tl.multiple_of(first, TILE_N) + tl.arange(0, TILE_N)
+    present, slots = seen < end, stored_head * BLOCK + tl.arange(0, TILE_N) % BLOCK
+    places = tl.load(table + seen // BLOCK, mask=present, other=0) if EDGE else tl.load(table + seen // BLOCK)
+    scores = tl.zeros((query.shape[0], TILE_N), tl.float32)
+    if FRONT > 0:
+        fronts = _read_cache(
+            cached_keys, key_scales, places, slots, present, FRONT, KEY_SIZE, query_front.shape[1], EDGE
+        )
+        scores = dot(query_front, tl.trans(fronts.to(query.dtype)), scores)
+    keys = _read_cache(
+        cached_keys + FRONT, key_scales, places, slots, present, KEY_SIZE - FRONT, KEY_SIZE, TILE_D, EDGE
+    )
+    scores = dot(query, tl.trans(keys.to(query.dtype)), scores)
+    distance = positions[:, None] - seen[None, :]
+    if CAPPED:
+        scores, scale = soft_cap(scores * scale, cap), 1.0
+    if slope is not None:
+        scores, scale = scores * scale - slope[:, None] * distance, 1.0
+    if EDGE:
+        scores = tl.where((distance >= 0) & (distance < WINDOW) if WINDOW > 0 else distance >= 0, scores, float("-inf"))
+    unit = scale * _LOG2_E
+    highest = tl.maximum(peak, tl.max(scores, 1) * unit)
+    weights, decay = tl.exp2(tl.fma(scores, unit, -highest[:, None])), tl.exp2(peak - highest)
+    if FRONT > 0:
+        values = keys
+    else:
+        values = _read_cache(cached_values, value_scales, places, slots, present, VALUE_SIZE, VALUE_SIZE, TILE_D, EDGE)
+    result = dot(weights.to(query.dtype), values.to(query.dtype), result * decay[:, None])
+    return highest, tl.fma(total, decay, tl.sum(weights, 1)), result
 
 
 @triton.jit
@@ -110,86 +112,65 @@ def attention(
     counts: tl.tensor, items: tl.tensor, partials: tl.tensor, sums: tl.tensor, scale: float, cap: float,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
     LATENT: tl.constexpr, PARTS: tl.constexpr, QKV_WIDTH: tl.constexpr, WINDOW: tl.constexpr, CAPPED: tl.constexpr,
-    BLOCK_STRIDE: tl.constexpr, SLOT_ROWS: tl.constexpr, TILE_M: tl.constexpr, TILE_N: tl.constexpr,
-    TILE_D: tl.constexpr, TILE_FRONT: tl.constexpr,
+    SLOT_ROWS: tl.constexpr, TALL: tl.constexpr, TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_D: tl.constexpr,
+    TILE_FRONT: tl.constexpr, FOLLOWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The grid is (any number, KV_HEADS). partials is [slots, KV_HEADS, SLOT_ROWS, TILE_D], and sums [..., 2].
+    """The grid is (KV_HEADS, any number). partials is [slots, KV_HEADS, SLOT_ROWS, TILE_D], and sums [..., 2].
 
     Each PARTS of the KV_HEADS read one stored head. A latent key is multiplied as its front, and then its value.
     """
+    follow(FOLLOWS)
     FRONT: tl.constexpr = KEY_SIZE - VALUE_SIZE if LATENT else 0
-    SIZE: tl.constexpr = KEY_SIZE - FRONT
-    kv_head = tl.program_id(1)
+    kv_head = tl.program_id(0)
     queries = tl.arange(0, TILE_M)
-    elements = tl.arange(0, TILE_D)[None, :]
+    elements, front = tl.arange(0, TILE_D)[None, :], tl.arange(0, TILE_FRONT)[None, :]
     heads = kv_head * GROUP + queries % GROUP
-    for index in range(tl.program_id(0), tl.load(counts), tl.num_programs(0)):
+    slope = None if slopes is None else tl.load(slopes + heads)
+    for index in range(tl.program_id(1), tl.load(counts), tl.num_programs(1)):
         item = items + _ITEM.WORDS * index
-        first_position, slot = tl.load(item + _ITEM.first_position), tl.load(item + _ITEM.slot)
+        first_position, tokens = tl.load(item + _ITEM.first_position), tl.load(item + _ITEM.tokens)
         table = tables + tl.load(table_starts + tl.load(item + _ITEM.span))
         begin, end = tl.load(item + _ITEM.begin), tl.load(item + _ITEM.end)
-        rows = (tl.load(item + _ITEM.first_row) + queries // GROUP).to(tl.int64)
-        live = queries // GROUP < tl.load(item + _ITEM.tokens)
+        rows, live = tl.load(item + _ITEM.first_row) + queries // GROUP, queries // GROUP < tokens
         positions = first_position + queries // GROUP
-        at = qkv + (rows * QKV_WIDTH + heads * KEY_SIZE)[:, None]
-        query = tl.load(at + FRONT + elements, mask=live[:, None] & (elements < SIZE), other=0)
-        if LATENT:
-            front = tl.arange(0, TILE_FRONT)[None, :]
-            query_front = tl.load(at + front, mask=live[:, None] & (front < FRONT), other=0)
+        at = qkv + (rows.to(tl.int64) * QKV_WIDTH + heads * KEY_SIZE)[:, None]
+        query = tl.load(at + FRONT + elements, mask=live[:, None] & (elements < KEY_SIZE - FRONT), other=0)
+        query_front = tl.load(at + front, mask=live[:, None] & (front < FRONT), other=0) if LATENT else None
+        clear_begin, clear_end = begin, first_position // TILE_N * TILE_N  # the tiles that need no mask
         if WINDOW > 0:
             begin = tl.maximum(begin, tl.maximum(first_position - WINDOW + 1, 0) // TILE_N * TILE_N)
+            clear_begin = tl.cdiv(tl.maximum(first_position + tokens - WINDOW, 0), TILE_N) * TILE_N
 
         peak, total = tl.full((TILE_M,), _NO_PEAK, tl.float32), tl.zeros((TILE_M,), tl.float32)
         result = tl.zeros((TILE_M, TILE_D), tl.float32)
-        for split in range(begin // SPLIT * SPLIT, end, SPLIT):
+        while begin < end:
+            stop = tl.minimum(_split_end(begin), end)
             own_peak, own_total = tl.full((TILE_M,), _NO_PEAK, tl.float32), tl.zeros((TILE_M,), tl.float32)
             own_result = tl.zeros((TILE_M, TILE_D), tl.float32)
-            for first in range(tl.maximum(split, begin), tl.minimum(split + SPLIT, end), TILE_N):
-                seen = first + tl.arange(0, TILE_N)
-                blocks = tl.load(table + seen // BLOCK, mask=seen < end, other=0).to(tl.int64)
-                slots, present = kv_head // PARTS * BLOCK + seen % BLOCK, seen < end
-                scores = tl.zeros((TILE_M, TILE_N), tl.float32)
-                if LATENT:
-                    fronts = read_cache(
-                        cached_keys, key_scales, blocks, slots, present, FRONT, KEY_SIZE, BLOCK_STRIDE, TILE_FRONT
-                    )
-                    scores = dot(query_front, tl.trans(fronts.to(query.dtype)), scores)
-                keys = read_cache(
-                    cached_keys + FRONT, key_scales, blocks, slots, present, SIZE, KEY_SIZE, BLOCK_STRIDE, TILE_D
-                )
-                scores = dot(query, tl.trans(keys.to(query.dtype)), scores) * scale
-                distance = positions[:, None] - seen[None, :]
-                if CAPPED:
-                    scores = soft_cap(scores, cap)
-                if slopes is not None:
-                    scores -= tl.load(slopes + heads)[:, None] * distance
-                visible = (distance >= 0) & (distance < WINDOW) if WINDOW > 0 else distance >= 0
-                scores = tl.where(visible, scores, float("-inf"))
-                highest = tl.maximum(own_peak, tl.max(scores, 1))
-                weights, decay = tl.exp(scores - highest[:, None]), tl.exp(own_peak - highest)
-                own_peak, own_total = highest, own_total * decay + tl.sum(weights, 1)
-                if LATENT:
-                    values = keys
-                else:
-                    values = read_cache(
-                        cached_values,
-                        value_scales,
-                        blocks,
-                        slots,
-                        present,
-                        VALUE_SIZE,
-                        VALUE_SIZE,
-                        BLOCK_STRIDE,
-                        TILE_D,
-                    )
-                own_result = dot(weights.to(query.dtype), values.to(query.dtype), own_result * decay[:, None])
-            peak, total, result = merge(peak, total, result, own_peak, own_total, own_result)
+            if TALL:
+                clear_stop = tl.where(begin < clear_begin, begin, tl.minimum(stop, clear_end))
+                for first in range(begin, clear_stop, TILE_N):
+                    own_peak, own_total, own_result = _sum_keys(
+                        own_peak, own_total, own_result, first, end, query, query_front, positions, slope, table,
+                        kv_head // PARTS, cached_keys, cached_values, key_scales, value_scales, scale, cap,
+                        KEY_SIZE, VALUE_SIZE, FRONT, WINDOW, CAPPED, TILE_N, False,
+                    )  # fmt: skip
+                begin = tl.maximum(begin, clear_stop)
+            for first in tl.range(begin, stop, TILE_N, num_stages=1 if TALL and WINDOW == 0 else None):
+                own_peak, own_total, own_result = _sum_keys(
+                    own_peak, own_total, own_result, first, end, query, query_front, positions, slope, table,
+                    kv_head // PARTS, cached_keys, cached_values, key_scales, value_scales, scale, cap,
+                    KEY_SIZE, VALUE_SIZE, FRONT, WINDOW, CAPPED, TILE_N, True,
+                )  # fmt: skip
+            peak, total, result = _merge(peak, total, result, own_peak, own_total, own_result)
+            begin = stop
 
+        slot = tl.load(item + _ITEM.slot)
         if slot < 0:
-            to = out + ((rows * GROUP * KV_HEADS + heads) * VALUE_SIZE)[:, None] + elements
-            result /= tl.where(live, with_sinks(total, peak, sinks, heads), 1)[:, None]
-            tl.store(to, result.to(out.dtype.element_ty), mask=live[:, None] & (elements < VALUE_SIZE))
-        else:
+            to = out + ((rows.to(tl.int64) * GROUP * KV_HEADS + heads) * VALUE_SIZE)[:, None] + elements
+            averaged = _averaged(peak, total, result, sinks, heads).to(out.dtype.element_ty)
+            tl.store(to, averaged, mask=live[:, None] & (elements < VALUE_SIZE))
+        elif not TALL:  # only short tiles are split
             places = (slot * KV_HEADS + kv_head) * SLOT_ROWS + queries
             tl.store(partials + places[:, None] * TILE_D + elements, result, mask=live[:, None])
             tl.store(sums + 2 * places, peak, mask=live)
@@ -200,23 +181,28 @@ def attention(
 def merge_splits(
     out: tl.tensor, counts: tl.tensor, merges: tl.tensor, partials: tl.tensor, sums: tl.tensor, sinks: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, SLOT_ROWS: tl.constexpr, TILE_D: tl.constexpr,
+    FOLLOWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    kv_head = tl.program_id(1)
+    follow(FOLLOWS)
+    kv_head = tl.program_id(0)
     queries = tl.arange(0, SLOT_ROWS)
-    elements = tl.arange(0, TILE_D)[None, :]
-    for index in range(tl.program_id(0), tl.load(counts), tl.num_programs(0)):
+    elements, heads = tl.arange(0, TILE_D)[None, :], kv_head * GROUP + queries % GROUP
+    for index in range(tl.program_id(1), tl.load(counts), tl.num_programs(1)):
         entry = merges + _MERGE.WORDS * index
         rows = (tl.load(entry + _MERGE.first_row) + queries // GROUP).to(tl.int64)
         live = queries // GROUP < tl.load(entry + _MERGE.tokens)
         first_slot = tl.load(entry + _MERGE.first_slot)
+        last_slot = first_slot + tl.load(entry + _MERGE.slots)
         peak, total = tl.full((SLOT_ROWS,), _NO_PEAK, tl.float32), tl.zeros((SLOT_ROWS,), tl.float32)
         result = tl.zeros((SLOT_ROWS, TILE_D), tl.float32)
-        for slot in range(first_slot, first_slot + tl.load(entry + _MERGE.slots)):
-            places = (slot * KV_HEADS + kv_head) * SLOT_ROWS + queries
-            own_peak = tl.load(sums + 2 * places, mask=live, other=0)
-            own_total = tl.load(sums + 2 * places + 1, mask=live, other=1)
-            own_result = tl.load(partials + places[:, None] * TILE_D + elements, mask=live[:, None], other=0)
-            peak, total, result = merge(peak, total, result, own_peak, own_total, own_result)
-        total = with_sinks(total, peak, sinks, kv_head * GROUP + queries % GROUP)
-        at = out + (((rows * KV_HEADS + kv_head) * GROUP + queries % GROUP) * SIZE)[:, None] + elements
-        tl.store(at, (result / total[:, None]).to(out.dtype.element_ty), mask=live[:, None] & (elements < SIZE))
+        for slot in range(first_slot, last_slot, 4):
+            for more in tl.static_range(4):  # unrolled, so that the loads overlap
+                places = ((slot + more) * KV_HEADS + kv_head) * SLOT_ROWS + queries
+                there = queries < tl.where(slot + more < last_slot, GROUP * tl.load(entry + _MERGE.tokens), 0)
+                own_peak = tl.load(sums + 2 * places, mask=there, other=_NO_PEAK)
+                own_total = tl.load(sums + 2 * places + 1, mask=there, other=0)
+                own_result = tl.load(partials + places[:, None] * TILE_D + elements, mask=there[:, None], other=0)
+                peak, total, result = _merge(peak, total, result, own_peak, own_total, own_result)
+        at = out + ((rows * KV_HEADS * GROUP + heads) * SIZE)[:, None] + elements
+        averaged = _averaged(peak, total, result, sinks, heads).to(out.dtype.element_ty)
+        tl.store(at, averaged, mask=live[:, None] & (elements < SIZE))

@@ -4,31 +4,35 @@ import bisect
 import contextlib
 import itertools
 import logging
-import threading
 from array import array
 from collections.abc import Callable, Iterator
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ...errors import describe
 from ...params import MAX_TOP_LOGPROBS
-from ...sizes import KiB
+from ...sizes import KiB, MiB, ceil_div
+from ..ops import Attention
 from ..rowmajor import RowMajorBackend
 from ..step import Draws, Limits, Sampled, Span
-from .launches import Call, Launcher
-from .matmul import INTERPRETED
+from ..storage import BLOCK_TOKENS, pages_for
+from .attention_work import Heads
+from .common import INTERPRETED, UNIT_BYTES
+from .graphs import Graph
+from .launch import Call, run_all
+from .launches import Launcher
 from .sampling import Header
 from .staging import Staging
-from .tiles import Target
+from .tiles import AttentionTiles, Target
+from .tuning import Tuner, fill_at_random, same_bits
 from .workspace import Workspace
 
 logger = logging.getLogger("headrace")
 _GRAPH_BYTES_AN_OP = 8 * KiB
+SLAB_BYTES = 256 * MiB
 _UPLOAD_WORDS = 8192  # for draws and copies, to begin with
-_interpreter_lock = threading.Lock()  # it keeps its state in globals
 
 
 def buckets(most: int) -> list[int]:
@@ -36,28 +40,9 @@ def buckets(most: int) -> list[int]:
     return [*sorted(size for size in sizes if size < most), most]
 
 
-def _run(calls: list[Call]) -> None:
-    with contextlib.ExitStack() as held:
-        if INTERPRETED:
-            held.enter_context(_interpreter_lock)
-            held.enter_context(np.errstate(all="ignore"))  # masked lanes may overflow
-        for call in calls:
-            call()
-
-
-def capture(run: Call, pool: object) -> Call:
-    """Nothing allocates in here. Other threads may go on using the device."""
-    graph = torch.cuda.CUDAGraph()
-    graph.capture_begin(pool=pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
-    try:
-        run()
-    finally:
-        graph.capture_end()
-    return graph.replay
-
-
 class TritonBackend(RowMajorBackend):
     name = "triton"
+    has_graphs = False
 
     def scratch_bytes(self, limits: Limits) -> int:
         return super().scratch_bytes(limits) + Workspace(self, limits).bytes()
@@ -67,9 +52,14 @@ class TritonBackend(RowMajorBackend):
             return 0
         return len(buckets(limits.tokens)) * len(self.recording.ops) * _GRAPH_BYTES_AN_OP
 
+    def slab_blocks(self) -> int:
+        return ceil_div(SLAB_BYTES, self.layout.block_bytes)
+
     def load(self, limits: Limits, loaded: Callable[[int], None]) -> None:
         super().load(limits, loaded)
-        self.launcher = launcher = Launcher(self, Target.of(self.device))
+        target = Target.of(self.device)
+        tuner = Tuner(target) if target.name and not target.is_measured else None
+        self.launcher = launcher = Launcher(self, target, tuner)
         self._buckets = buckets(limits.tokens)
         self._segments = self.recording.segments()
         self._replays: dict[int, list[Call]] = {}
@@ -80,35 +70,67 @@ class TritonBackend(RowMajorBackend):
         self._others = self._stagings(_UPLOAD_WORDS)
         self._results = Staging(self.device, launcher.own["sampled"].numel())
         self._uploaded = torch.empty(0, dtype=torch.int32, device=self.device)
+        self.grow_cache(limits.blocks if not self.grows_on_demand else 1)
         if not INTERPRETED:
-            # The step is still empty, so this only compiles. A request must never wait for that.
+            self.check_tall_tiles()
+            # The step is empty, so this only compiles. A request must never wait for that.
             for tokens in self._buckets:
                 for replay in self._replay(tokens):
                     replay()
                 loaded(0)
             self.copy_blocks([(limits.blocks - 1, limits.blocks - 1)])
         if self.device.type == "cuda":
-            self.capture_graphs(torch.cuda.graph_pool_handle())
+            self.capture_graphs()
+
+    def grow_cache(self, blocks: int) -> None:
+        slabs = self.slabs
+        while slabs.held < min(blocks, slabs.size):
+            first, slab = slabs.held, slabs.grow()
+            offsets = slab.data_ptr() - slabs.anchor.data_ptr() + slab.stride(0) * torch.arange(len(slab))
+            self.launcher.own["block places"][first : slabs.held] = offsets // UNIT_BYTES
+
+    def check_tall_tiles(self) -> None:
+        """Tall tiles gave the bits of short ones where we measured them. Here they are used only if they do too."""
+        launcher, count = self.launcher, min(self.limits.tokens, 64)
+        pages = pages_for(min(self.limits.context, 640))
+        tables = [array("i", [self.limits.blocks - 1] * pages)] * self.layout.page_tables
+        span = Span(
+            max(0, pages * BLOCK_TOKENS - count), [0] * min(count, pages * BLOCK_TOKENS), tables + [array("i")] * 2, 1
+        )
+        for heads, op in {Heads.of(op): op for op in self.recording.ops if isinstance(op, Attention)}.items():
+            for tensor in filter(torch.is_tensor, (*self.views[op.pages], self.buffers[op.qkv][:count])):
+                fill_at_random(tensor)
+            proposed, results = launcher.attention_tiles[heads], []
+            for tiles in (proposed, AttentionTiles(proposed.short, proposed.short)):
+                launcher.use_tiles(heads, tiles)
+                self._upload_step([span])
+                run_all([launcher.find_blocks(), *launcher.calls([op], count)])
+                results.append(self.buffers[op.out][:count].clone())
+            if same_bits(*results):
+                launcher.use_tiles(heads, proposed)
+            else:
+                logger.info("Attention uses short tiles for prompts too, since tall ones round differently here.")
+        self._upload_step([])
 
     def _stagings(self, words: int) -> Iterator[Staging]:
         return itertools.cycle([Staging(self.device, words) for _ in range(2)])
 
     def _replay(self, tokens: int) -> list[Call]:
         if tokens not in self._replays:
-            self._replays[tokens] = [
-                partial(_run, self.launcher.calls(kernels, tokens)) for kernels, _ in self._segments
-            ]
+            segments = [self.launcher.calls(kernels, tokens) for kernels, _ in self._segments]
+            segments[0].insert(0, self.launcher.find_blocks())
+            self._replays[tokens] = [partial(run_all, calls) for calls in segments]
         return self._replays[tokens]
 
-    def capture_graphs(self, pool: object) -> None:
+    def capture_graphs(self) -> None:
         try:
             self._replays = {
                 tokens: [
-                    capture(run, pool) if kernels else run
-                    for run, (kernels, _) in zip(self._replay(tokens), self._segments)
+                    Graph(run) if kernels else run for run, (kernels, _) in zip(self._replay(tokens), self._segments)
                 ]
                 for tokens in self._buckets
             }
+            self.has_graphs = True
         except Exception as error:
             logger.warning("Running without CUDA graphs, which is slower: capture failed (%s).", describe(error))
 
@@ -121,12 +143,15 @@ class TritonBackend(RowMajorBackend):
         return self._uploaded
 
     def copy_blocks(self, pairs: list[tuple[int, int]]) -> None:
-        _run([self.launcher.copy_blocks(self._upload(array("i", itertools.chain(*pairs))), len(pairs))])
+        run_all([self.launcher.copy_blocks(self._upload(array("i", itertools.chain(*pairs))), len(pairs))])
 
-    def forward(self, spans: list[Span]) -> None:
+    def _upload_step(self, spans: list[Span]) -> None:
         for name, fill in self._fills.items():
             staging = next(self._inputs[name])
             staging.upload(self.launcher.own[name], fill(staging.view(), spans))
+
+    def forward(self, spans: list[Span]) -> None:
+        self._upload_step(spans)
         tokens = sum(len(span.tokens) for span in spans)
         bucket = self._buckets[bisect.bisect_left(self._buckets, tokens)]
         for replay, (_, summed) in zip(self._replay(bucket), self._segments):
@@ -137,7 +162,7 @@ class TritonBackend(RowMajorBackend):
     def sample(self, draws: Draws) -> Callable[[], Sampled]:
         adjustments_at = len(Header._fields) + len(draws.rows) // 4
         header = array("i", Header(adjustments_at, masks=adjustments_at + len(draws.adjustments) // 4))
-        _run([self.launcher.sample(self._upload(header, draws.rows, draws.adjustments, draws.masks), len(draws))])
+        run_all(self.launcher.sample(self._upload(header, draws.rows, draws.adjustments, draws.masks), len(draws)))
         self._results.download(self.launcher.own["sampled"])
         return partial(self._fetch, len(draws), draws.wants_top)
 

@@ -3,8 +3,7 @@
 import triton
 import triton.language as tl
 
-from .matmul import activate
-from .rowwise import own_rows
+from .common import activate, own_rows
 
 _OUT = tl.constexpr(-3e38)  # the rank of an expert that is taken or closed
 

@@ -1,6 +1,6 @@
 """The operations that keep a state. It is read through one table and written through another.
 
-`cache` is the whole pool as float32. A state is a dense run of floats from `offset`, BLOCK_FLOATS to a block.
+Tables give the places of blocks, from `cache`. A state is a dense run of floats from `offset`, BLOCK_FLOATS to a block.
 """
 
 import triton
@@ -8,9 +8,8 @@ import triton.language as tl
 
 from ..ops import UNIT_LENGTH_EPS
 from ..step import SpanHeader
+from .common import activate, moved, own_rows
 from .fields import offsets_of
-from .matmul import activate
-from .rowwise import own_rows
 
 _SPAN = offsets_of(SpanHeader)
 _EPS = tl.constexpr(UNIT_LENGTH_EPS)
@@ -19,10 +18,9 @@ _EPS = tl.constexpr(UNIT_LENGTH_EPS)
 @triton.jit
 def _state_at(
     cache: tl.tensor, table: tl.tensor, indices: tl.tensor, inside: tl.tensor,
-    BLOCK_FLOATS: tl.constexpr, BLOCK_STRIDE: tl.constexpr,
+    BLOCK_FLOATS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    blocks = tl.load(table + indices // BLOCK_FLOATS, mask=inside, other=0).to(tl.int64)
-    return cache + blocks * BLOCK_STRIDE + indices % BLOCK_FLOATS
+    return moved(cache, tl.load(table + indices // BLOCK_FLOATS, mask=inside, other=0)) + indices % BLOCK_FLOATS
 
 
 @triton.jit(do_not_specialize=["offset"])
@@ -30,7 +28,7 @@ def convolve(
     out: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor, token_spans: tl.tensor, counts: tl.tensor,
     cache: tl.tensor, spans: tl.tensor, read_starts: tl.tensor, write_starts: tl.tensor, tables: tl.tensor, offset: int,
     CHANNELS: tl.constexpr, TAPS: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK_FLOATS: tl.constexpr,
-    BLOCK_STRIDE: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """The grid is (tokens, channels). The state is [TAPS - 1, CHANNELS], and the taps are summed oldest first."""
     rows, live = own_rows(counts, ROWS)
@@ -46,13 +44,13 @@ def convolve(
     for tap in tl.static_range(TAPS):
         back = TAPS - 1 - tap
         kept = inside & continues & (back > own)
-        stored = _state_at(cache, read, offset + (own + tap) * CHANNELS + channels, kept, BLOCK_FLOATS, BLOCK_STRIDE)
+        stored = _state_at(cache, read, offset + (own + tap) * CHANNELS + channels, kept, BLOCK_FLOATS)
         recent = tl.load(x + (rows[:, None] - back) * CHANNELS + channels, mask=inside & (back <= own), other=0)
         inputs = tl.where(kept, tl.load(stored, mask=kept, other=0), recent.to(tl.float32))
         total += inputs * tl.load(weight + tap * CHANNELS + channels, mask=channels < CHANNELS, other=0)
         if tap > 0:
             indices = offset + (tap - 1) * CHANNELS + channels
-            tl.store(_state_at(cache, write, indices, writes, BLOCK_FLOATS, BLOCK_STRIDE), inputs, mask=writes)
+            tl.store(_state_at(cache, write, indices, writes, BLOCK_FLOATS), inputs, mask=writes)
     if bias is not None:
         total += tl.load(bias + channels, mask=channels < CHANNELS, other=0)
     result = activate(total, 0.0, ACTIVATION).to(out.dtype.element_ty)
@@ -92,7 +90,7 @@ def scan(
     out: tl.tensor, qkv: tl.tensor, gates: tl.tensor, skips: tl.tensor, span_count: tl.tensor, cache: tl.tensor,
     spans: tl.tensor, read_starts: tl.tensor, write_starts: tl.tensor, tables: tl.tensor, offset: int,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
-    QKV_WIDTH: tl.constexpr, BLOCK_FLOATS: tl.constexpr, BLOCK_STRIDE: tl.constexpr, TILE_V: tl.constexpr,
+    QKV_WIDTH: tl.constexpr, BLOCK_FLOATS: tl.constexpr, TILE_V: tl.constexpr,
     TILE_K: tl.constexpr,
 ) -> None:  # fmt: skip
     """The grid is (values, HEADS, spans). The state is stored [HEADS, VALUE_SIZE, KEY_SIZE].
@@ -108,7 +106,7 @@ def scan(
         indices = offset + (head * VALUE_SIZE + values[:, None]) * KEY_SIZE + keys[None, :]
         inside = (values[:, None] < VALUE_SIZE) & (keys[None, :] < KEY_SIZE)
         kept = inside & (tl.broadcast_to(tl.load(header + _SPAN.first_position), (TILE_V, TILE_K)) > 0)
-        read = _state_at(cache, tables + tl.load(read_starts + span), indices, kept, BLOCK_FLOATS, BLOCK_STRIDE)
+        read = _state_at(cache, tables + tl.load(read_starts + span), indices, kept, BLOCK_FLOATS)
         state = tl.load(read, mask=kept, other=0)
         query_at = head // (HEADS // KEY_HEADS) * KEY_SIZE + keys
         value_at = 2 * KEY_HEADS * KEY_SIZE + head * VALUE_SIZE + values
@@ -128,4 +126,4 @@ def scan(
             tl.store(to, result.to(out.dtype.element_ty), mask=values < VALUE_SIZE)
             if token + 1 == state_rows:
                 table = tables + tl.load(write_starts + span)
-                tl.store(_state_at(cache, table, indices, inside, BLOCK_FLOATS, BLOCK_STRIDE), state, mask=inside)
+                tl.store(_state_at(cache, table, indices, inside, BLOCK_FLOATS), state, mask=inside)

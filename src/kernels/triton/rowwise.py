@@ -3,46 +3,50 @@
 import triton
 import triton.language as tl
 
-from ..storage import BLOCK_TOKENS
-from .matmul import activate, weight_tile
-
-BLOCK = tl.constexpr(BLOCK_TOKENS)
-
-
-@triton.jit
-def own_rows(counts: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    return rows.to(tl.int64), rows < tl.load(counts)
+from .codes import QUARTER, SLAB, read_quarter, read_slab
+from .common import BLOCK, activate, follow, moved, own_rows
 
 
 @triton.jit
 def embed(
-    out: tl.tensor, values: tl.tensor, scales: tl.tensor, zeros: tl.tensor, ids: tl.tensor, last_sampled: tl.tensor,
+    out: tl.tensor, values: tl.tensor, high: tl.tensor, scales: tl.tensor, shifts: tl.tensor, factors: tl.tensor,
+    offset_factors: tl.tensor, levels: tl.tensor, places: tl.tensor, ids: tl.tensor, last_sampled: tl.tensor,
     counts: tl.tensor, scale: float,
-    WIDTH: tl.constexpr, DEPTH: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, ADD: tl.constexpr,
-    ROWS: tl.constexpr, TILE: tl.constexpr,
+    WIDTH: tl.constexpr, ENTRIES: tl.constexpr, DEPTH: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
+    CODEBOOK: tl.constexpr, SCALES: tl.constexpr, ZERO: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """The grid is (tokens, slabs)."""
     rows, live = own_rows(counts, ROWS)
     wanted = tl.load(ids + rows, mask=live, other=0)
     wanted = tl.maximum(tl.where(wanted < 0, tl.load(last_sampled - 1 - wanted, mask=wanted < 0, other=0), wanted), 0)
-    first = tl.program_id(1) * TILE
-    tile = weight_tile(values, scales, zeros, wanted.to(tl.int64), first, DEPTH, BITS, GROUP, ROWS, TILE)
-    tile = tile.to(tl.float32) * scale
-    columns = first + tl.arange(0, TILE)[None, :]
-    at, inside = out + rows[:, None] * WIDTH + columns, live[:, None] & (columns < WIDTH)
-    if ADD:
-        tile += tl.load(at, mask=inside, other=0)
-        tl.debug_barrier()
-    tl.store(at, tile, mask=inside)
+    wanted, slab, place = wanted.to(tl.int64), tl.program_id(1).to(tl.int64), 0 if places is None else tl.load(places)
+    if BITS > 0:
+        words, highs = read_slab(values, high, place, wanted, slab, ENTRIES, BITS)
+    for j in tl.static_range(4):
+        columns = slab * SLAB + j * QUARTER + tl.arange(0, QUARTER)[None, :]
+        at, inside = out + rows[:, None] * WIDTH + columns, live[:, None] & (columns < WIDTH)
+        if BITS > 0:
+            tile = read_quarter(
+                values, scales, shifts, factors, offset_factors, levels, place, wanted, slab, words, highs,
+                j, tl.float32, ENTRIES, BITS, GROUP, CODEBOOK, SCALES, ZERO, False,
+            )  # fmt: skip
+        else:
+            tile = tl.load(moved(values, place) + wanted[:, None] * DEPTH + columns, mask=inside, other=0)
+        tile = tile.to(tl.float32) * scale
+        if ADD:
+            tile += tl.load(at, mask=inside, other=0)
+            tl.debug_barrier()
+        tl.store(at, tile.to(out.dtype.element_ty), mask=inside)
 
 
 @triton.jit
 def norm(
     out: tl.tensor, x: tl.tensor, delta: tl.tensor, weight: tl.tensor, bias: tl.tensor, rescale: tl.tensor,
     sources: tl.tensor, counts: tl.tensor, eps: float, delta_scale: float,
-    WIDTH: tl.constexpr, CENTERED: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
+    WIDTH: tl.constexpr, CENTERED: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr, FOLLOWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A whole row is one tile, and so one fixed tree of sums. With `sources`, out takes only those rows."""
+    follow(FOLLOWS)
     rows, live = own_rows(counts, ROWS)
     columns = tl.arange(0, TILE)[None, :]
     inside, read = live[:, None] & (columns < WIDTH), rows
@@ -122,15 +126,16 @@ def gate(
 @triton.jit
 def _store_entries(
     entries: tl.tensor, scales: tl.tensor, tile: tl.tensor, blocks: tl.tensor, slots: tl.tensor, live: tl.tensor,
-    SIZE: tl.constexpr, BLOCK_STRIDE: tl.constexpr, TILE: tl.constexpr,
+    SIZE: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     if scales is not None:
         # The sum keeps a NaN that the maximum would drop.
-        scale = tl.max(tl.abs(tile), 1) / 127 + tl.sum(tile * 0, 1)
-        tl.store(scales + blocks * (BLOCK_STRIDE // 4) + slots, scale, mask=live)
-        tile = tl.floor(tile / tl.maximum(scale, 1e-30)[:, None] + 0.5)
+        scale = tl.max(tl.abs(tile), 1) * (1 / 127) + tl.sum(tile * 0, 1)
+        tl.store(moved(scales, blocks) + slots, scale, mask=live)
+        # Rounded exactly, so that the compiler has no choice in it.
+        tile = tl.floor(tl.div_rn(tile, tl.broadcast_to(tl.maximum(scale, 1e-30)[:, None], tile.shape)) + 0.5)
     elements = tl.arange(0, TILE)[None, :]
-    at = entries + (blocks * BLOCK_STRIDE + slots * SIZE)[:, None] + elements
+    at = (moved(entries, blocks) + slots * SIZE)[:, None] + elements
     tl.store(at, tile.to(entries.dtype.element_ty), mask=live[:, None] & (elements < SIZE))
 
 
@@ -141,9 +146,10 @@ def write_cache(
     table_starts: tl.tensor, tables: tl.tensor, counts: tl.tensor, eps: float, growth: float,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, LATENT: tl.constexpr,
     QKV_WIDTH: tl.constexpr, PAIRS: tl.constexpr, NORMALIZES_VALUES: tl.constexpr, PERIOD: tl.constexpr,
-    BLOCK_STRIDE: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, FOLLOWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The grid is (tokens, query and key heads). A key's program also writes its value."""
+    follow(FOLLOWS)
     rows, live = own_rows(counts, ROWS)
     head, elements = tl.program_id(1), tl.arange(0, TILE)[None, :]
     row = qkv + rows[:, None] * QKV_WIDTH
@@ -169,21 +175,34 @@ def write_cache(
         tl.store(start + elements, tile.to(qkv.dtype.element_ty), mask=inside)
     else:
         table = tables + tl.load(table_starts + tl.load(token_spans + rows, mask=live, other=0), mask=live, other=0)
-        blocks = tl.load(table + position // BLOCK, mask=live, other=0).to(tl.int64)
+        blocks = tl.load(table + position // BLOCK, mask=live, other=0)
         slots = (head - HEADS) * BLOCK + position % BLOCK
-        _store_entries(keys, key_scales, tile, blocks, slots, live, KEY_SIZE, BLOCK_STRIDE, TILE)
+        _store_entries(keys, key_scales, tile, blocks, slots, live, KEY_SIZE, TILE)
         if not LATENT:
             source = row + (HEADS + KV_HEADS) * KEY_SIZE + (head - HEADS) * VALUE_SIZE + elements
             value = tl.load(source, mask=live[:, None] & (elements < VALUE_SIZE), other=0).to(tl.float32)
             if NORMALIZES_VALUES:
                 value *= tl.rsqrt(tl.sum(value * value, 1) / VALUE_SIZE + eps)[:, None]
-            _store_entries(values, value_scales, value, blocks, slots, live, VALUE_SIZE, BLOCK_STRIDE, TILE)
+            _store_entries(values, value_scales, value, blocks, slots, live, VALUE_SIZE, TILE)
 
 
 @triton.jit
-def copy_blocks(cache: tl.tensor, pairs: tl.tensor, WORDS: tl.constexpr, TILE: tl.constexpr) -> None:
-    source = tl.load(pairs + 2 * tl.program_id(0)).to(tl.int64)
-    destination = tl.load(pairs + 2 * tl.program_id(0) + 1).to(tl.int64)
+def find_blocks(
+    places: tl.tensor, blocks: tl.tensor, block_places: tl.tensor, counts: tl.tensor, TILE: tl.constexpr
+) -> None:
+    """Turns a step's tables of blocks into tables of where they lie, so that slabs may be anywhere."""
+    count = tl.load(counts)
+    for first in range(tl.program_id(0) * TILE, count, tl.num_programs(0) * TILE):
+        entries = first + tl.arange(0, TILE)
+        own = tl.load(blocks + entries, mask=entries < count, other=0)
+        tl.store(places + entries, tl.load(block_places + own), mask=entries < count)
+
+
+@triton.jit
+def copy_blocks(
+    cache: tl.tensor, pairs: tl.tensor, block_places: tl.tensor, WORDS: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    source = moved(cache, tl.load(block_places + tl.load(pairs + 2 * tl.program_id(0))))
+    destination = moved(cache, tl.load(block_places + tl.load(pairs + 2 * tl.program_id(0) + 1)))
     words = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    inside = words < WORDS
-    tl.store(cache + destination * WORDS + words, tl.load(cache + source * WORDS + words, mask=inside), mask=inside)
+    tl.store(destination + words, tl.load(source + words, mask=words < WORDS), mask=words < WORDS)

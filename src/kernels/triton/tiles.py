@@ -1,30 +1,62 @@
-"""Tile sizes, as a function of the device and the shapes. Nothing is tuned at run time."""
+"""Tile sizes, as a function of the device and the shapes. The rules are fitted to timings on an H200."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import triton
 
-from .matmul import INTERPRETED
+from ...sizes import ceil_div
+from ..stacks import SLAB, Stack
+from ..weights import Matrix
+from .common import INTERPRETED
+
+Tile: TypeAlias = dict[str, int]
+_MEASURED_CARDS = ("H100", "H200")
+_BUSY_PROGRAMS = 96  # with fewer, a smaller tile is quicker
+_PARTS_PROGRAMS = 768  # enough to keep one row's product bound by memory
+MOST_ROWS_APART = 128
+# Rows, outputs, depth, warps and stages, from the largest down.
+_FLOAT_TILES = [
+    (256, 128, 64, 8, 4), (128, 128, 64, 8, 4), (64, 128, 64, 4, 5),
+    (64, 64, 128, 4, 4), (32, 64, 128, 4, 5), (16, 64, 128, 4, 6),
+]  # fmt: skip
+_PACKED_TILES = [
+    (128, 128, SLAB, 8, 3), (64, 128, SLAB, 8, 3), (64, 64, SLAB, 4, 4), (32, 64, SLAB, 4, 4), (16, 64, SLAB, 4, 3)
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
 class Target:
+    name: str = ""
     shared_bytes: int = 64 * 1024  # for one program
-    warp_groups: bool = False  # its tensor cores take 64 rows at once, as sm_90's do
-    nvidia: bool = False
+    capability: int = 0  # of an NVIDIA card: 90 for sm_90
+
+    @property
+    def is_measured(self) -> bool:
+        return any(card in self.name for card in _MEASURED_CARDS)
+
+    @property
+    def has_dependent_launch(self) -> bool:
+        return self.capability >= 90
+
+    @property
+    def has_paired_arithmetic(self) -> bool:
+        """Subtraction and multiplication of two bfloat16 at once."""
+        return self.capability >= 90
 
     def registers(self, count: int) -> dict[str, int]:
         """Left to itself, ptxas would spill a few registers to fit one more program on a multiprocessor."""
-        return {"maxnreg": count} if self.nvidia else {}
+        return {"maxnreg": count} if self.capability else {}
 
     @classmethod
     def of(cls, device: torch.device) -> "Target":
-        if device.type != "cuda" or torch.version.hip:
+        if device.type == "cpu":
             return cls()
-        properties: Any = torch.cuda.get_device_properties(device)
-        return cls(properties.shared_memory_per_block_optin, properties.major in (9, 10), nvidia=True)
+        properties: Any = torch.get_device_module(device).get_device_properties(device)
+        if device.type != "cuda" or torch.version.hip:
+            return cls(properties.name)
+        return cls(properties.name, properties.shared_memory_per_block_optin, 10 * properties.major + properties.minor)
 
 
 def power_of_two(size: int, least: int = 16) -> int:
@@ -36,30 +68,55 @@ def rows_at_once(on_device: int = 1) -> int:
     return 64 if INTERPRETED else on_device
 
 
-def matmul_tiles(
-    target: Target, rows: int, outputs: int, depth: int, item: int, gated: bool, bits: int
-) -> dict[str, int]:
+def depth_parts(stack: Stack) -> int:
+    """Packed weights are read too quickly for one program to keep up. Experts and heads have programs enough."""
+    if not stack.like.encoding or len(stack.matrices) > 1:
+        return 1
+    slabs = stack.depth // SLAB
+    most = min(8, slabs // 2, _PARTS_PROGRAMS * 64 // stack.like.rows)
+    return max(parts for parts in range(1, max(most, 1) + 1) if slabs % parts == 0)
+
+
+def most_part_sums(matrix: Matrix) -> int:
+    """For one row."""
+    return min(8 * matrix.rows, _PARTS_PROGRAMS * 64) if matrix.encoding else 0
+
+
+def runs_apart(stack: Stack, rows: int) -> bool:
+    """Whether each part has its own program."""
+    return depth_parts(stack) > 1 and rows <= MOST_ROWS_APART
+
+
+def matmul_tiles(target: Target, stack: Stack, rows: int, item: int) -> list[Tile]:
+    """Those that may serve, which all give the same bits: the likeliest to be quick first, and the smallest last."""
+    like = stack.like
     if INTERPRETED:
-        tile_k = min(power_of_two(depth), 256)
-        return {"TILE_M": 64, "TILE_N": min(power_of_two(outputs), 2**20 // tile_k), "TILE_K": tile_k}
-    halves = 2 if gated else 1
-    tile_m = min(power_of_two(rows), 32 if item == 4 else 128)
+        tile_k = min(power_of_two(stack.depth), 256)
+        tile_n = min(power_of_two(like.outputs), 2**20 // tile_k)
+        return [{"TILE_M": tile_m, "TILE_N": tile_n, "TILE_K": tile_k} for tile_m in (64, 32)]
     if item == 4:
-        tile_n = 32
-        tile_k = 32
-        warps = 4
-    elif tile_m == 128:
-        tile_n = 128
-        tile_k = 32 if bits else 64
-        warps = 8
-    else:
-        # Few rows are bound by memory: narrow tiles spread the weights over more of the device.
-        tile_n = 64 if target.warp_groups or bits else 32
-        tile_k = 64 if gated and (bits or tile_m == 64) else 128
-        warps = 4
-    stage_bytes = (halves * tile_n + tile_m) * tile_k * item
-    stages = max(1, min(4, (target.shared_bytes - 2048) // stage_bytes))
-    return {"TILE_M": tile_m, "TILE_N": tile_n, "TILE_K": tile_k, "num_warps": warps, "num_stages": stages}
+        return [{"TILE_M": min(power_of_two(rows), 32), "TILE_N": 32, "TILE_K": 32, "num_warps": 4, "num_stages": 1}]
+    halves, apart = 2 if like.gated else 1, runs_apart(stack, rows)
+    sums = halves * (1 if apart else min(2, depth_parts(stack)))
+    copies = depth_parts(stack) if apart else len(stack.matrices)
+    weight_bits = like.encoding.bits if like.encoding else 16
+    tiles = []
+    for tile_m, tile_n, tile_k, warps, stages in _PACKED_TILES if like.encoding else _FLOAT_TILES:
+        stage_bytes = (halves * tile_n * weight_bits // 8 + tile_m * item) * tile_k
+        fitting = (target.shared_bytes - 8192) // stage_bytes
+        in_registers = sums * tile_m * tile_n <= 128 * 32 * warps
+        wide = tile_n > 64
+        if in_registers and tile_m <= power_of_two(rows) and (not wide or (rows > 64 and fitting > 1)):
+            stages = max(1, min(stages, fitting, 4 if like.gated else 8))
+            tiles.append(
+                {"TILE_M": tile_m, "TILE_N": tile_n, "TILE_K": tile_k, "num_warps": warps, "num_stages": stages}
+            )
+
+    def is_busy(tile: Tile) -> bool:
+        return copies * ceil_div(rows, tile["TILE_M"]) * ceil_div(like.outputs, tile["TILE_N"]) >= _BUSY_PROGRAMS
+
+    best = next((at for at, tile in enumerate(tiles) if is_busy(tile)), len(tiles) - 1)
+    return [tiles[at] for at in dict.fromkeys([best, max(best - 1, 0), best + 1, len(tiles) - 1]) if at < len(tiles)]
 
 
 def largest_group(head_size: int) -> int:
@@ -67,28 +124,38 @@ def largest_group(head_size: int) -> int:
     return 16 if head_size > 256 else 128
 
 
-def attention_tiles(head_size: int, group: int, item: int) -> dict[str, int]:
-    """The same for every step, since a row's sums follow the tile's layout."""
+class AttentionTiles(NamedTuple):
+    """Both have the same keys in a tile, which is what fixes the sums."""
+
+    short: Tile
+    tall: Tile
+
+
+def attention_tiles(target: Target, head_size: int, group: int, item: int) -> AttentionTiles:
     tile_d = power_of_two(head_size)
+    short = {"TILE_M": power_of_two(group), "TILE_D": tile_d}
     if INTERPRETED:
-        return {"TILE_M": power_of_two(group, 128), "TILE_N": 128, "TILE_D": tile_d}
+        return AttentionTiles(short | {"TILE_N": 128}, short | {"TILE_M": power_of_two(group, 128), "TILE_N": 128})
     if item == 4:
-        return {"TILE_M": power_of_two(group), "TILE_N": 16, "TILE_D": tile_d, "num_warps": 8, "num_stages": 1}
-    tile_m, tile_n, warps = {512: (16, 32, 8), 256: (16, 32, 8), 128: (32, 64, 4)}.get(min(tile_d, 512), (64, 32, 4))
-    return {
-        "TILE_M": power_of_two(group, tile_m),
-        "TILE_N": tile_n,
-        "TILE_D": tile_d,
-        "num_warps": warps,
-        "num_stages": 3 if tile_d <= 256 else 1,
-    }
+        short |= {"TILE_N": 16, "num_warps": 8, "num_stages": 1}
+        return AttentionTiles(short, short)
+    if tile_d > 128:
+        short |= {"TILE_N": 32 if tile_d == 256 else 16, "num_warps": 8, "num_stages": 3 if tile_d == 256 else 1}
+        return AttentionTiles(short, short)
+    roomy = target.shared_bytes > 200 * 1024
+    short |= {"TILE_N": 64, "num_warps": 4, "num_stages": 3 if target.capability else 1}
+    if not roomy:
+        return AttentionTiles(short, short | {"TILE_M": power_of_two(group, 32), "num_stages": 2})
+    return AttentionTiles(short, short | {"TILE_M": power_of_two(group, 64), "num_stages": 5})
 
 
-def scan_tiles(key_size: int, value_size: int) -> dict[str, int]:
+def scan_tiles(key_size: int, value_size: int) -> Tile:
     """Tokens follow one another, so a long span is quickest spread thin: four rows of a state to one warp."""
     return {"TILE_V": power_of_two(value_size) if INTERPRETED else 4, "TILE_K": power_of_two(key_size), "num_warps": 1}
 
 
-def sampling_tiles(target: Target, vocabulary: int) -> dict[str, int]:
-    tile = min(power_of_two(vocabulary), 4096 * rows_at_once())
-    return {"TILE": tile, "num_warps": 16, "num_stages": 1, **target.registers(128)}
+def sampling_runs(vocabulary: int) -> Tile:
+    """The peaks of all of a row's runs fit in one program's registers."""
+    run = power_of_two(ceil_div(vocabulary, 8192), 32)
+    runs = power_of_two(ceil_div(vocabulary, run), 128)
+    return {"COUNT": vocabulary, "RUN": run, "RUNS": runs, "TILE_RUNS": max(64, runs // 2) if INTERPRETED else 64}

@@ -9,8 +9,8 @@ from ...kernels import ops
 from ...kernels.ops import Buffer
 from ...kernels.storage import Pages
 from ..builder import Builder
-from ..checkpoints.formats import Projection
 from ..checkpoints.matrices import whole
+from ..checkpoints.stored import Projection
 from ..config import ModelConfig
 from ..layers.attention import AttentionWeights, Scores, attention
 from ..layers.experts import expert_weights, experts, route

@@ -1,8 +1,8 @@
 """GPT-2: learned positions, layer norms, and weights stored transposed."""
 
 from ..builder import Builder
-from ..checkpoints.formats import Projection
 from ..checkpoints.matrices import whole
+from ..checkpoints.stored import Projection
 from ..layers.attention import AttentionWeights, Scores, attention
 from ..layers.mlp import MlpWeights, mlp
 from .family import Family

@@ -3,7 +3,7 @@
 from ...kernels import ops
 from ...kernels.ops import Buffer
 from ..builder import Builder
-from ..checkpoints.formats import Projection
+from ..checkpoints.stored import Projection
 from ..layers.attention import Scores
 from ..layers.experts import experts, route, stacked_experts
 from ..layers.positions import full_rotary

@@ -2,7 +2,7 @@
 
 from ...kernels.ops import Buffer
 from ..builder import Builder
-from ..checkpoints.formats import Projection
+from ..checkpoints.stored import Projection
 from ..layers.attention import Scores
 from ..layers.convolution import count_taps
 from ..layers.experts import add_shared_expert, expert_weights, experts, route, stacked_experts

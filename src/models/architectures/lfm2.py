@@ -5,7 +5,7 @@ from functools import partial
 from ...kernels.ops import Buffer
 from ...sizes import round_up
 from ..builder import Builder
-from ..checkpoints.formats import Projection
+from ..checkpoints.stored import Projection
 from ..layers.attention import AttentionWeights, Scores, attention, attention_weights, with_head_norms
 from ..layers.convolution import count_taps, gated_convolution
 from ..layers.experts import expert_weights, experts, route, routed_scales

@@ -2,8 +2,8 @@
 
 from ...kernels.weights import Vector
 from ..builder import Builder
-from ..checkpoints.formats import Projection
 from ..checkpoints.matrices import whole
+from ..checkpoints.stored import Projection
 from ..layers.attention import Scores, attention, attention_weights
 from ..layers.mlp import mlp, mlp_weights
 from ..layers.positions import full_rotary

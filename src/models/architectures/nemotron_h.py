@@ -3,8 +3,8 @@
 from ...kernels import ops
 from ...kernels.ops import Buffer
 from ..builder import Builder
-from ..checkpoints.formats import Projection
 from ..checkpoints.matrices import whole
+from ..checkpoints.stored import Projection
 from ..config import ModelConfig
 from ..layers.attention import Scores, attention, attention_weights
 from ..layers.convolution import count_taps

@@ -5,8 +5,8 @@ from functools import partial
 
 from ...kernels.ops import Buffer
 from ..builder import Builder
-from ..checkpoints.formats import Projection
 from ..checkpoints.matrices import whole
+from ..checkpoints.stored import Projection
 from ..layers.attention import AttentionWeights, Scores, attention, attention_weights
 from ..layers.delta_net import DeltaNetSizes, KeyHead, delta_net
 from ..layers.experts import add_shared_expert

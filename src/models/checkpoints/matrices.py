@@ -1,19 +1,19 @@
 """Joins slices of stored layers into the matrices that the kernels take."""
 
 import math
-from collections.abc import Callable
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Literal, NamedTuple
 
 import torch
-from torch import Tensor
 
-from ...kernels.weights import Matrix, Rows, Vector, concatenate, pad_columns
-from ...sizes import round_up
-from .formats import Formats, Projection, Stored
-from .quantize import GROUPS, quantize
+from ...kernels.encoding import Rows
+from ...kernels.weights import Matrix, Vector, concatenate
+from .formats import Formats
+from .quantize import ENCODINGS, quantize
+from .regrouping import regroup, widen
+from .stored import Projection, Stored
 
-Role = Literal["layer", "vocabulary", "small"]
+Role = Literal["layer", "vocabulary", "small", "widened"]  # the last is a layer that may not stay as it is stored
 
 
 class Piece(NamedTuple):
@@ -61,9 +61,22 @@ class Matrices:
 
     def vector(self, name: str, size: int | tuple[int, ...], offset: float = 0.0, scale: float = 1.0) -> Vector:
         shape = (size,) if isinstance(size, int) else size
-        if self.formats.tensors:
-            self.formats.tensor(name, *shape)
-        return Vector(math.prod(shape), lambda: (self.formats.tensors[name].read().flatten().float() + offset) * scale)
+        tensors = self.formats.tensors
+        if tensors.all:
+            tensors.take(name, *shape)
+        return Vector(math.prod(shape), lambda: (tensors.all[name].read().flatten().float() + offset) * scale)
+
+    def alike(self, pieces: list[Piece]) -> list[list[Piece]]:
+        """Runs of them that can be joined and stay packed."""
+        merged = _merged(pieces)
+        opened = {layer: self.formats.open(layer, True) for layer in {piece.layer for piece in merged}}
+        runs = [merged[:1]]
+        for last, piece in pairwise(merged):
+            if _same_format(opened[last.layer], opened[piece.layer]):
+                runs[-1].append(piece)
+            else:
+                runs.append([piece])
+        return runs
 
     def join(self, pieces: list[Piece], columns: range | None = None, role: Role = "layer") -> Matrix:
         """The pieces one above another, or only some of their columns."""
@@ -74,17 +87,17 @@ class Matrices:
         opened = {layer: self.formats.open(layer, role == "layer") for layer in layers}
         stored = [opened[piece.layer] for piece in pieces]
         matrix = Matrix(sum(len(piece.rows) for piece in pieces), len(columns), lambda *_: Rows(torch.empty(0)))
-        convert: Callable[[Stored, Rows], Rows]
-        if self._stays_packed(stored):
-            convert = _regroup(matrix, stored[0], columns)
-        else:
-            # Errors in the vocabulary's rows go straight into the logits, so it never drops below 8 bits.
-            matrix.bits = {"layer": self.bits, "vocabulary": 8 if self.bits else 0, "small": 0}[role]
-            matrix.group = GROUPS.get(matrix.bits, matrix.group)
+        packed = regroup(matrix, stored[0], columns) if role != "widened" and self._stays_packed(stored) else None
+        # Errors in the vocabulary's rows go straight into the logits, so it never drops below 8 bits.
+        bits = {"vocabulary": 8 if self.bits else 0, "small": 0}.get(role, self.bits)
+        if not packed:
+            matrix.encoding = ENCODINGS.get(bits)
 
-            def convert(source: Stored, rows: Rows) -> Rows:
-                values = _floats(source, rows, columns)
-                return quantize(values, matrix.bits) if matrix.bits else Rows(values.to(self.dtype))
+        def convert(source: Stored, rows: Rows) -> Rows:
+            if packed:
+                return packed(rows)
+            values = widen(source, rows, columns)
+            return quantize(values, bits) if bits else Rows(values.to(self.dtype))
 
         def read(start: int, stop: int) -> Rows:
             parts = []
@@ -106,63 +119,25 @@ class Matrices:
         source, columns = self.formats.open(piece.layer, False), range(piece.layer.columns)
 
         def read(start: int, stop: int) -> Rows:
-            values = _floats(source, _read(source, piece.rows, slice(0, len(columns))), columns)
+            values = widen(source, _read(source, piece.rows, slice(0, len(columns))), columns)
             return Rows(values.T[start:stop].to(self.dtype))
 
         return Matrix(len(columns), len(piece.rows), read)
 
     def _stays_packed(self, stored: list[Stored]) -> bool:
-        first = stored[0]
-        if not first.bits or 0 < self.bits < first.bits or (first.wide_scales and self.dtype == torch.float32):
+        first, encoding = stored[0], stored[0].encoding
+        if not encoding or (first.wide_scales and self.dtype == torch.float32):
             return False
-        return all(
-            (each.bits, each.group) == (first.bits, first.group) and _same(each.group_of_column, first.group_of_column)
-            for each in stored[1:]
-        )
+        narrower = self.bits < encoding.bits or (self.bits == encoding.bits == 8 and not encoding.is_plain)
+        return not (self.bits and narrower) and all(_same_format(first, each) for each in stored[1:])
 
 
 def _read(source: Stored, rows: range, columns: slice) -> Rows:
     stored = source.read(slice(rows[0], rows[-1] + 1), columns)
-    return Rows(*(part[:: rows.step] for part in stored if part is not None))
+    return Rows(stored.values[:: rows.step], *(None if part is None else part[:: rows.step] for part in stored[1:]))
 
 
-def _same(one: Tensor | None, other: Tensor | None) -> bool:
-    return one is other if one is None or other is None else torch.equal(one, other)
-
-
-def _groups(source: Stored, columns: range) -> Tensor:
-    if source.group_of_column is None:
-        return torch.arange(columns.start, columns.stop) // source.group
-    return source.group_of_column[columns.start : columns.stop]
-
-
-def _floats(source: Stored, rows: Rows, columns: range) -> Tensor:
-    if rows.scales is None or rows.zeros is None:
-        return rows.values
-    groups = _groups(source, columns)
-    return (rows.values.float() - rows.zeros[:, groups]) * rows.scales.float()[:, groups]
-
-
-def _regroup(matrix: Matrix, like: Stored, columns: range) -> Callable[[Stored, Rows], Rows]:
-    """Sets the matrix's format. Each of the kernels' groups must lie within one of the checkpoint's."""
-    matrix.bits = like.bits
-    sizes = (128, 64, 32) if like.bits == 4 else (64, 32)
-    aligned = [size for size in sizes if like.group % size == columns.start % size == 0]
-    if like.group_of_column is None and aligned:
-        matrix.group = aligned[0]
-        sources = torch.arange(columns.start, columns.stop, matrix.group) // like.group
-    else:
-        # Sort the columns by group, and pad each group to whole kernel groups.
-        groups = _groups(like, columns)
-        counts = torch.bincount(groups).tolist()
-        matrix.group = next((size for size in sizes if all(count % size == 0 for count in counts)), 32)
-        runs = [run for run in groups.argsort(stable=True).split_with_sizes(counts) if len(run)]
-        matrix.order = torch.cat([pad_columns(run + 1, round_up(len(run), matrix.group)) - 1 for run in runs])
-        sources = groups[matrix.order[:: matrix.group]]
-
-    def convert(source: Stored, rows: Rows) -> Rows:
-        assert rows.scales is not None and rows.zeros is not None
-        values = pad_columns(rows.values, matrix.depth) if matrix.order is None else rows.values[:, matrix.order]
-        return Rows(values, rows.scales[:, sources].half(), rows.zeros[:, sources])
-
-    return convert
+def _same_format(one: Stored, other: Stored) -> bool:
+    if one.group_of_column is None or other.group_of_column is None:
+        return one.encoding == other.encoding and one.group_of_column is other.group_of_column
+    return one.encoding == other.encoding and torch.equal(one.group_of_column, other.group_of_column)

@@ -3,16 +3,17 @@
 import torch
 from torch import Tensor
 
-from ...kernels.weights import Rows, pad_columns
+from ...kernels.encoding import Encoding, Rows
+from ...kernels.weights import pad_columns
 from ...sizes import round_up
 
-GROUPS = {8: 64, 4: 32}
+ENCODINGS = {8: Encoding(8, 64), 4: Encoding(4, 32)}
 _SMALLEST_SCALE = 2.0**-24  # float16's
 
 
 def quantize(weights: Tensor, bits: int) -> Rows:
     """Gives each group its own scale and zero point, chosen to span its range."""
-    group, top = GROUPS[bits], 2**bits - 1
+    group, top = ENCODINGS[bits].group, 2**bits - 1
     grouped = pad_columns(weights.float(), round_up(weights.shape[1], group)).reshape(len(weights), -1, group)
     low, high = grouped.amin(-1, keepdim=True).clamp_max(0), grouped.amax(-1, keepdim=True).clamp_min(0)
     scales = ((high - low) / top).half().float().clamp_min(_SMALLEST_SCALE)

@@ -9,7 +9,7 @@ import mmap
 import pickle
 import zipfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -55,6 +55,9 @@ class StoredTensor:
         size, load = math.prod(self.shape[1:]) * self.dtype.itemsize, self.load
         load_entry = (lambda: load()[index]) if load else None
         return StoredTensor(self.path, self.dtype, self.shape[1:], self.offset + index * size, load_entry)
+
+    def reshaped(self, *shape: int) -> "StoredTensor":
+        return replace(self, shape=shape)
 
     def read(self, rows: slice = _ALL, columns: slice = _ALL) -> Tensor:
         """A 2-D slice. The last axis is the columns, and all the others together are the rows."""

@@ -7,8 +7,8 @@ from ...kernels.ops import Buffer
 from ...kernels.storage import Pages
 from ...kernels.weights import Vector
 from ..builder import Builder
-from ..checkpoints.formats import Projection
 from ..checkpoints.matrices import Piece, whole
+from ..checkpoints.stored import Projection
 
 
 class AttentionWeights(NamedTuple):
@@ -71,7 +71,7 @@ def attention(
     elif weights.row_norms:
         qkv = _project_with_row_norms(model, x, weights, heads, kv_heads)
     else:
-        qkv = model.linear("qkv", x, join(weights.queries[own] + weights.keys[own_kv] + weights.values[own_kv]))
+        qkv = model.project("qkv", x, weights.queries[own] + weights.keys[own_kv] + weights.values[own_kv])
     norms = (weights.query_norm, weights.key_norm, model.eps, weights.normalizes_values)
     model.record(ops.WriteCache(qkv, pages, len(heads), scores.angles, *norms, scores.growth, scores.period))
 

@@ -7,8 +7,8 @@ from ...kernels.ops import Activation, Buffer
 from ...kernels.storage import State
 from ...kernels.weights import Vector
 from ..builder import Builder
-from ..checkpoints.formats import Projection
 from ..checkpoints.matrices import whole
+from ..checkpoints.stored import Projection
 from ..config import ModelConfig
 
 

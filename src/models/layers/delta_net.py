@@ -8,8 +8,8 @@ from ...kernels.ops import Buffer
 from ...kernels.storage import State
 from ...kernels.weights import Vector
 from ..builder import Builder
-from ..checkpoints.formats import Projection
 from ..checkpoints.matrices import Piece
+from ..checkpoints.stored import Projection
 from ..config import ModelConfig
 from .attention import project_heads
 from .convolution import convolve, count_taps

@@ -8,8 +8,8 @@ from ...kernels import ops
 from ...kernels.ops import Activation, Buffer
 from ...kernels.weights import Vector
 from ..builder import Builder
-from ..checkpoints.formats import Projection
 from ..checkpoints.matrices import whole
+from ..checkpoints.stored import Projection
 from .mlp import USUAL_NAMES, MlpWeights, feed_forward, mlp_matrices, mlp_weights
 
 ExpertWeights: TypeAlias = Callable[[int], MlpWeights]
@@ -86,6 +86,8 @@ def experts(
 ) -> Buffer:
     """This rank's share of their sum."""
     pairs = model.each(range(choice.scores.width), lambda expert: mlp_matrices(model, weights(expert)))
+    if len({(up.encoding, down.encoding) for up, down in pairs}) > 1:  # the kernels take one format for them all
+        pairs = [mlp_matrices(model, weights(expert), "widened") for expert in range(len(pairs))]
     up, down = map(list, zip(*pairs))
     out = model.buffer("experts", x.width, wide=True)
     model.record(ops.Experts(out, x, choice.chosen, choice.shares, up, down, activation, cap))

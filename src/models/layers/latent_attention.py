@@ -9,8 +9,8 @@ from ...kernels.ops import Buffer
 from ...kernels.storage import Pages
 from ...kernels.weights import Matrix
 from ..builder import Builder
-from ..checkpoints.formats import Projection
 from ..checkpoints.matrices import Piece, whole
+from ..checkpoints.stored import Projection
 from .attention import project_heads
 
 _EPS = 1e-6  # of its own two norms, whatever the config says

@@ -7,8 +7,8 @@ from ...kernels import ops
 from ...kernels.ops import Activation, Buffer
 from ...kernels.storage import State
 from ..builder import Builder
-from ..checkpoints.formats import Projection
 from ..checkpoints.matrices import whole
+from ..checkpoints.stored import Projection
 from .attention import project_heads
 from .convolution import convolve
 from .delta_net import decay_rule, stretched

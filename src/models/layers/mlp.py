@@ -5,8 +5,8 @@ from typing import NamedTuple
 from ...kernels.ops import Activation, Buffer
 from ...kernels.weights import Matrix
 from ..builder import Builder
-from ..checkpoints.formats import Projection
-from ..checkpoints.matrices import Piece, whole
+from ..checkpoints.matrices import Piece, Role, whole
+from ..checkpoints.stored import Projection
 
 USUAL_NAMES = ("gate_proj", "up_proj", "down_proj")
 NUMBERED_NAMES = ("w1", "w3", "w2")
@@ -32,13 +32,13 @@ def fused_mlp_weights(model: Builder, up: str, down: str, size: int) -> MlpWeigh
     return MlpWeights(halves, whole(Projection(down, model.width, size)))
 
 
-def mlp_matrices(model: Builder, weights: MlpWeights) -> tuple[Matrix, Matrix]:
+def mlp_matrices(model: Builder, weights: MlpWeights, role: Role = "layer") -> tuple[Matrix, Matrix]:
     hidden = weights.down.layer.columns
     # Cut between quantization groups where the layer is wide enough.
     own = model.shard.of(hidden, next((n for n in (128, 32) if hidden >= 2 * n * model.shard.ranks), 1))
-    up = model.matrices.join([piece.part(own) for piece in weights.up])
+    up = model.matrices.join([piece.part(own) for piece in weights.up], role=role)
     up.gated = len(weights.up) == 2
-    return up, model.matrices.join([weights.down], own)
+    return up, model.matrices.join([weights.down], own, role)
 
 
 def feed_forward(model: Builder, x: Buffer, weights: MlpWeights, activation: Activation) -> Buffer:

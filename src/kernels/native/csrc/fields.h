@@ -29,14 +29,15 @@ constexpr char code_of() {
 // A line for each struct: its name, its size, and name:offset:code for each field.
 inline std::string describe_structs() {
     std::string text;
-    STRUCT(Counts, F(tokens) F(spans) F(logit_rows))
+    STRUCT(Counts, F(tokens) F(spans) F(logit_rows) F(table_entries))
     STRUCT(SpanHeader, F(first_row) F(rows) F(first_position) F(state_rows))
     STRUCT(Step, F(counts) F(tokens) F(positions) F(token_spans) F(logit_rows) F(spans) F(table_starts) F(tables)
                  F(table_stride) F(last_sampled) F(cache) F(block_bytes) F(block_floats) F(cache_bits) F(scratch)
                  F(team))
     STRUCT(Matrix, F(data) F(panel_bytes) F(bits) F(outputs) F(columns) F(depth) F(group) F(gated) F(float_inputs)
-                   F(order) F(bias))
-    STRUCT(Pack, F(matrix) F(first_row) F(rows) F(values) F(scales) F(zeros))
+                   F(order) F(bias) F(encoding))
+    STRUCT(Encoding, F(bits) F(codebook) F(levels) F(scales) F(scale_bytes) F(zero) F(has_offsets) F(has_factors))
+    STRUCT(Pack, F(matrix) F(first_row) F(rows) F(values) F(scales) F(shifts) F(factors) F(offset_factors))
     STRUCT(Pages, F(table) F(offset) F(kv_heads) F(key_size) F(value_size) F(window) F(latent))
     STRUCT(State, F(table) F(offset))
     STRUCT(Embed, F(out) F(table) F(scale) F(by_position))

@@ -39,7 +39,7 @@ EXPORT const char* headrace_structs() {
     return text.c_str();
 }
 
-EXPORT void headrace_pack(const Pack* op) { pack(*op); }
+EXPORT void headrace_pack(const Pack* op) { op->matrix->encoding ? pack_coded(*op) : pack(*op); }
 EXPORT Team* headrace_open_team(int64_t threads) { return new Team(threads); }
 EXPORT void headrace_close_team(Team* team) { delete team; }
 EXPORT void headrace_read(const uint8_t* from, int64_t bytes, int64_t threads) { read_memory(from, bytes, threads); }

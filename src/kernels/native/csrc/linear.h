@@ -4,7 +4,7 @@
 // floats, and the groups are added first to last. Threads divide panels and rows, never the depth.
 #pragma once
 
-#include "matrix.h"
+#include "coded.h"
 #include "step.h"
 
 enum Activation : int64_t { NONE, SILU, GELU_TANH, SIGMOID, SOFT_CAP, RELU2, CLAMPED_SWIGLU, ACTIVATIONS };
@@ -45,10 +45,11 @@ INLINE Floats gated_value(Floats value, Activation activation, float cap) {
 // One row's inputs for one chunk. They lie [chunks][rows] in scratch.
 template <class F>
 struct alignas(64) Inputs {
-    static constexpr int GROUPS = CHUNK / 32;
+    static constexpr int GROUPS = CHUNK / (IS_LEVELS<F> ? 16 : 32);
     typename F::Input values[CHUNK];
     float scales[GROUPS];
-    int32_t negated_sums[GROUPS];  // as int16 in the low half, to multiply by zero points
+    // To multiply by offsets; or negated, as int16 in the low half, by zero points.
+    std::conditional_t<IS_LEVELS<F>, float, int32_t> sums[GROUPS];
 };
 
 template <class F>
@@ -67,7 +68,7 @@ void prepare_inputs(const Matrix& matrix, const float* x, Inputs<F>* inputs, int
             }
         }
         if constexpr (F::BITS >= 16) {
-            inputs->scales[0] = to_inputs(values, depth, inputs->values);
+            std::fill_n(inputs->scales, Inputs<F>::GROUPS, to_inputs(values, depth, inputs->values));
         } else {
             // Two passes, so that one group's reduction and division overlap the next one's.
             for (int64_t g = 0, i = 0; i < depth; g++, i += group) {
@@ -76,8 +77,12 @@ void prepare_inputs(const Matrix& matrix, const float* x, Inputs<F>* inputs, int
             for (int64_t g = 0, i = 0; i < depth; g++, i += group) {
                 float sum;
                 inputs->scales[g] = quantize(values + i, group, inputs->scales[g], inputs->values + i, &sum);
-                sum = ROUNDER - sum;
-                inputs->negated_sums[g] = load<int32_t>(&sum) & 0xffff;
+                if constexpr (IS_LEVELS<F>) {
+                    inputs->sums[g] = sum * inputs->scales[g];
+                } else {
+                    sum = ROUNDER - sum;
+                    inputs->sums[g] = load<int32_t>(&sum) & 0xffff;
+                }
             }
         }
     }
@@ -114,9 +119,9 @@ void multiply_tile(float* sums, const Inputs<F>* inputs, const uint8_t* chunk, i
                 stored[v] = group + HEADER_BYTES<F> + (column + v * LANES) * LANE_BYTES<F>;
                 UNROLL for (int r = 0; r < R; r++) {
                     dots[r][v] = typename F::Lanes{};
-                    if constexpr (F::BITS <= 8) {
+                    if constexpr (F::BITS <= 8 && !IS_LEVELS<F>) {
                         Ints zeros = group_zeros<F>(group, column + v * LANES);
-                        dots[r][v] = dot_pairs(Ints{}, zeros, splat(inputs[r].negated_sums[g]));
+                        dots[r][v] = dot_pairs(Ints{}, zeros, splat(inputs[r].sums[g]));
                     }
                 }
             }
@@ -128,7 +133,12 @@ void multiply_tile(float* sums, const Inputs<F>* inputs, const uint8_t* chunk, i
                 Floats scales = group_scales<F>(group, column + v * LANES);
                 UNROLL for (int r = 0; r < R; r++) {
                     float* sum = sums + r * PANEL + column + v * LANES;
-                    store(sum, multiply_add(to_floats(dots[r][v]), scales * inputs[r].scales[g], load(sum)));
+                    Floats total = multiply_add(to_floats(dots[r][v]), scales * inputs[r].scales[g], load(sum));
+                    if constexpr (IS_LEVELS<F>) {
+                        Floats offsets = load(group + 4 * (PANEL + column + v * LANES));
+                        total = multiply_add(offsets, splat(inputs[r].sums[g]), total);
+                    }
+                    store(sum, total);
                 }
             }
         }
@@ -176,15 +186,20 @@ void multiply_chunk(float* sums, const Inputs<F>* inputs, int64_t rows, const ui
 constexpr int ROWS_AT_ONCE = 44 * TILE_ROWS;
 constexpr int BAND_ROWS = 40;  // at least: with fewer, a thread would wait for its weights
 
-// Weights are stored as F and multiplied as Arithmetic: the same, or Float32 after dequantizing.
+// Weights are stored as F and multiplied as Arithmetic: the same, or another after decoding a chunk.
 template <class F, class Arithmetic>
 void multiply_panel(const Linear& op, const Inputs<Arithmetic>* inputs, int64_t all_rows, int64_t panel,
                     int64_t first_row, int64_t rows, Lookahead ahead) {
     const Matrix& matrix = *op.matrix;
     alignas(64) float sums[ROWS_AT_ONCE * PANEL];
     std::fill_n(sums, rows * PANEL, 0.0f);
-    int64_t tiles = ceil_div(rows, TILE_ROWS), steps = tiles * matrix.depth / F::PER_LANE;
-    ahead.at = uintptr_t(matrix.group_at<F>(panel, 0)) + (tiles == 1 ? 4096 : group_bytes<F>(CHUNK));
+    int64_t tiles = ceil_div(rows, TILE_ROWS), steps = tiles * matrix.depth / Arithmetic::PER_LANE;
+    ahead.at = uintptr_t(matrix.data + panel * matrix.panel_bytes);
+    if constexpr (std::is_same_v<F, CodedChunk>) {
+        ahead.at += CodedChunk::bytes(matrix);
+    } else {
+        ahead.at += tiles == 1 ? 4096 : group_bytes<F>(CHUNK);
+    }
     ahead.pace = ceil_div(matrix.panel_bytes, steps);
     for (int64_t k = 0; k < matrix.depth; k += CHUNK) {
         int64_t depth = std::min<int64_t>(CHUNK, matrix.depth - k);
@@ -196,6 +211,11 @@ void multiply_panel(const Linear& op, const Inputs<Arithmetic>* inputs, int64_t 
         if constexpr (std::is_same_v<F, Arithmetic>) {
             const uint8_t* chunk = matrix.group_at<F>(panel, k);
             multiply_chunk<F>(sums, chunk_inputs, rows, chunk, depth, matrix.group, ahead, finish);
+        } else if constexpr (std::is_same_v<F, CodedChunk>) {
+            alignas(64) uint8_t decoded[CHUNK / 16 * group_bytes<Arithmetic>(16)];
+            CodedChunk(matrix, panel, k).decode(Arithmetic{}, decoded);
+            int64_t group = IS_FLOAT<Arithmetic> ? CHUNK : matrix.group;
+            multiply_chunk<Arithmetic>(sums, chunk_inputs, rows, decoded, depth, group, ahead, finish);
         } else {
             alignas(64) uint8_t floats[group_bytes<Float32>(CHUNK)];
             for (int64_t i = 0; i < depth; i++) {
@@ -239,6 +259,11 @@ void multiply_as(const Step& step, const Linear& op, int64_t rows, const int32_t
 
 // Multiplies the first `rows` rows of x, or those that `picked` lists.
 inline void multiply(const Step& step, const Linear& op, int64_t rows, const int32_t* picked = nullptr) {
+    if (const Encoding* encoding = op.matrix->encoding) {
+        if (op.matrix->float_inputs) return multiply_as<CodedChunk, Float32>(step, op, rows, picked);
+        if (encoding->is_integral()) return multiply_as<CodedChunk, Levels>(step, op, rows, picked);
+        return multiply_as<CodedChunk, Pairs16>(step, op, rows, picked);
+    }
     op.matrix->with_format([&](auto format) {
         using F = decltype(format);
         if constexpr (F::BITS <= 8) {

@@ -13,12 +13,14 @@ constexpr int PANEL = 64;
 constexpr int CHUNK = 256;  // the depth that is multiplied at a time, and the group of unquantized weights
 
 template <class F>
-constexpr int HEADER_BYTES = F::BITS == 32 ? 0 : F::BITS == 16 ? 4 * PANEL : 3 * PANEL;
+constexpr int HEADER_BYTES = F::BITS == 32 ? 0 : F::BITS == 16 ? 4 * PANEL : IS_LEVELS<F> ? 8 * PANEL : 3 * PANEL;
 
 template <class F>
 constexpr int64_t group_bytes(int64_t depth) {
     return HEADER_BYTES<F> + depth * PANEL * F::BITS / 8;
 }
+
+struct Encoding;
 
 struct Matrix {
     uint8_t* data;
@@ -26,9 +28,15 @@ struct Matrix {
     int64_t float_inputs;  // dequantize the weights instead of quantizing the inputs
     const int32_t* order;
     const float* bias;
+    const Encoding* encoding;  // if it is not plain, and so is laid out as coded.h says
 
     int64_t panel_outputs() const { return gated ? PANEL / 2 : PANEL; }
     int64_t panels() const { return ceil_div(outputs, panel_outputs()); }
+
+    // A row's panel, and its column there.
+    std::pair<int64_t, int> place(int64_t row) const {
+        return {row % outputs / panel_outputs(), row % outputs % panel_outputs() + row / outputs * PANEL / 2};
+    }
 
     template <class F>
     uint8_t* group_at(int64_t panel, int64_t k) const {
@@ -51,7 +59,7 @@ struct Matrix {
 template <class F>
 INLINE Floats group_scales(const uint8_t* group, int column) {
     if constexpr (F::BITS == 32) return splat(1.0f);
-    return F::BITS == 16 ? load(group + 4 * column) : load_float16(group + 2 * column);
+    return F::BITS == 16 || IS_LEVELS<F> ? load(group + 4 * column) : load_float16(group + 2 * column);
 }
 
 template <class F>
@@ -72,13 +80,13 @@ INLINE Floats dequantize(const uint8_t* group, int64_t k, int column) {
     }
 }
 
-// Rows of a matrix as `Rows` holds them, padded to its depth: float32, or uint8 with scales and zeros.
+// Rows of a matrix as `Rows` holds them, padded to its depth: float32, or codes with what their encoding adds.
 struct Pack {
     const Matrix* matrix;
     int64_t first_row, rows;
     const void* values;
-    const uint16_t* scales;
-    const uint8_t* zeros;
+    const uint8_t *scales, *shifts;
+    const float *factors, *offset_factors;
 };
 
 // Converts one row's share of a group to lanes, and fills in its column of the header.
@@ -86,8 +94,8 @@ template <class F>
 void pack_group(const Pack& op, int64_t offset, int64_t depth, uint8_t* group, int column, uint8_t* lanes) {
     if constexpr (F::BITS <= 8) {
         const uint8_t* values = static_cast<const uint8_t*>(op.values) + offset;
-        store(group + 2 * column, op.scales[offset / depth]);
-        group[2 * PANEL + column] = op.zeros[offset / depth];
+        store(group + 2 * column, load<uint16_t>(op.scales + offset / depth * 2));
+        group[2 * PANEL + column] = op.shifts[offset / depth];
         for (int64_t i = 0; i < depth * F::BITS / 8; i++) {
             int64_t low = i / 4 * 8 + i % 4;
             lanes[i] = F::BITS == 8 ? values[i] - F::OFFSET : values[low] | values[low + 4] << 4;
@@ -110,9 +118,8 @@ inline void pack(const Pack& op) {
         for (int64_t k = 0; k < matrix.depth; k += matrix.group) {
             int64_t depth = std::min(matrix.group, matrix.depth - k);
             for (int64_t row = 0; row < op.rows; row++) {
-                int64_t half = (op.first_row + row) / matrix.outputs, output = (op.first_row + row) % matrix.outputs;
-                int column = output % matrix.panel_outputs() + half * PANEL / 2;
-                uint8_t* group = matrix.group_at<F>(output / matrix.panel_outputs(), k);
+                auto [panel, column] = matrix.place(op.first_row + row);
+                uint8_t* group = matrix.group_at<F>(panel, k);
                 alignas(64) uint8_t lanes[CHUNK * sizeof(float)];
                 pack_group<F>(op, row * matrix.depth + k, depth, group, column, lanes);
                 uint8_t* first = group + HEADER_BYTES<F> + column * LANE_BYTES<F>;

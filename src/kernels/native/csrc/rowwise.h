@@ -1,7 +1,7 @@
 // Kernels that treat each token by itself: embedding, norms, copies and rotary angles.
 #pragma once
 
-#include "matrix.h"
+#include "coded.h"
 #include "step.h"
 
 struct Embed {
@@ -11,21 +11,34 @@ struct Embed {
     int64_t by_position;
 };
 
-inline void embed(const Step& step, const Embed& op) {
-    const Matrix& table = *op.table;
+// Calls body(k, weight) along one row.
+template <class Body>
+void read_row(const Matrix& table, int64_t row, Body body) {
+    const int column = row % PANEL / LANES * LANES, lane = row % LANES;
+    for (int64_t first = 0; table.encoding && first < table.depth; first += CHUNK) {
+        CodedChunk(table, row / PANEL, first).for_weights(column, column + LANES, [&](int64_t k, int, Floats weights) {
+            if (first + k < table.columns) body(first + k, weights[lane]);
+        });
+    }
+    if (table.encoding) return;
     table.with_format([&](auto format) {
         using F = decltype(format);
-        step.team->for_rows(step.rows(), 8 * table.columns, [&](int64_t row) {
-            int32_t id = op.by_position ? step.positions[row] : step.tokens[row];
-            if (id < 0) id = std::max(step.last_sampled[-1 - id], 0);
-            float* out = op.out + row * table.columns;
-            for (int64_t first = 0; first < table.columns; first += table.group) {
-                const uint8_t* group = table.group_at<F>(id / PANEL, first);
-                for (int64_t k = first; k < std::min(first + table.group, table.columns); k++) {
-                    float value = dequantize<F>(group, k - first, id % PANEL / LANES * LANES)[id % LANES];
-                    out[k] = op.by_position ? out[k] + value : value * float(op.scale);
-                }
+        for (int64_t first = 0; first < table.columns; first += table.group) {
+            const uint8_t* group = table.group_at<F>(row / PANEL, first);
+            for (int64_t k = first; k < std::min(first + table.group, table.columns); k++) {
+                body(k, dequantize<F>(group, k - first, column)[lane]);
             }
+        }
+    });
+}
+
+inline void embed(const Step& step, const Embed& op) {
+    step.team->for_rows(step.rows(), 8 * op.table->columns, [&](int64_t row) {
+        int32_t id = op.by_position ? step.positions[row] : step.tokens[row];
+        if (id < 0) id = std::max(step.last_sampled[-1 - id], 0);
+        float* out = op.out + row * op.table->columns;
+        read_row(*op.table, id, [&](int64_t k, float value) {
+            out[k] = op.by_position ? out[k] + value : value * float(op.scale);
         });
     });
 }

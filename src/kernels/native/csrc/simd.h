@@ -100,6 +100,34 @@ INLINE Ints lane_numbers() {
     return load<Ints>(numbers);
 }
 
+// From a table of 16.
+INLINE Floats look_up(const float* table, Ints codes) {
+#if defined(__AVX512F__)
+    return _mm512_maskz_permutexvar_ps(0xffff, Register(codes), load(table));
+#elif defined(__AVX2__)
+    Floats low = _mm256_permutevar8x32_ps(load(table), Register(codes));
+    return codes < 8 ? low : Floats(_mm256_permutevar8x32_ps(load(table + 8), Register(codes)));
+#else
+    return Floats{table[codes[0]], table[codes[1]], table[codes[2]], table[codes[3]]};
+#endif
+}
+
+// The same for each byte.
+INLINE Ints look_up_bytes(const uint8_t* table, Ints codes) {
+#if defined(__AVX2__)
+    Ints repeated;
+    UNROLL for (int lane = 0; lane < LANES; lane++) repeated[lane] = load<int32_t>(table + lane % 4 * 4);
+    return Ints(X86(shuffle_epi8)(Register(repeated), Register(codes)));
+#elif defined(__aarch64__)
+    return Ints(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(codes)));
+#else
+    uint8_t bytes[sizeof codes];
+    store(bytes, codes);
+    for (uint8_t& byte : bytes) byte = table[byte];
+    return load<Ints>(bytes);
+#endif
+}
+
 // The first `count` lanes, for the ragged end of a row.
 INLINE Floats load_some(const float* from, int64_t count, float rest = 0) {
     if (count >= LANES) return load(from);

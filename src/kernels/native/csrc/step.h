@@ -6,7 +6,7 @@
 constexpr int BLOCK_TOKENS = 16;
 
 struct Counts {
-    int32_t tokens, spans, logit_rows;
+    int32_t tokens, spans, logit_rows, table_entries;
 };
 
 struct SpanHeader {

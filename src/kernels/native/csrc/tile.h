@@ -57,6 +57,12 @@ struct Nibbles : Quads8 {
     static INLINE Ints element(const uint8_t* from, int i) { return (read(from, i / 4) >> 8 * (i % 4)) & 0xff; }
 };
 
+// Levels of up to six bits, decoded from another encoding. Their groups have float32 scales and offsets.
+struct Levels : Quads8 {};
+
+template <class F>
+constexpr bool IS_LEVELS = std::is_same_v<F, Levels>;
+
 template <class F>
 constexpr int LANE_BYTES = F::BITS * F::PER_LANE / 8;
 

@@ -1,0 +1,34 @@
+"""The cache's memory: one run of blocks, or slabs that are taken as the cache fills."""
+
+import bisect
+
+import torch
+from torch import Tensor
+
+from .memory import zeros
+
+
+class Slabs:
+    """The last block is the runner's spare. With a `slab_blocks`, it lies apart, and is all that is held at first."""
+
+    def __init__(self, blocks: int, block_bytes: int, device: torch.device, slab_blocks: int = 0) -> None:
+        self.size = blocks - 1
+        self._slab_blocks = slab_blocks
+        self.anchor = zeros((1 if slab_blocks else blocks, block_bytes), torch.uint8, device)
+        self.firsts = [self.size if slab_blocks else 0]  # each slab's first block
+        self.parts = [self.anchor]
+        self.held = 0 if slab_blocks else self.size
+
+    def grow(self) -> Tensor:
+        """By one slab, which it returns. It raises if the memory can't be had."""
+        count = min(self._slab_blocks, self.size - self.held)
+        slab = zeros((count, self.anchor.shape[1]), torch.uint8, self.anchor.device)
+        self.firsts.insert(-1, self.held)
+        self.parts.insert(-1, slab)
+        self.held += count
+        return slab
+
+    def find(self, block: int) -> tuple[int, int]:
+        """Its slab, and its number there."""
+        slab = bisect.bisect_right(self.firsts, block) - 1
+        return slab, block - self.firsts[slab]

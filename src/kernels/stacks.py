@@ -1,0 +1,132 @@
+"""The layout of weights that the reference and Triton back ends share.
+
+Floats are [rows, depth]. Codes lie in slabs of 128 columns, so that unpacking them moves nothing between lanes:
+
+    4 bits   values: int16 [slabs, rows, 32]. Nibble j of word i is column 32 j + i of the slab.
+    6 bits   those as the low bits, and high: uint8 [slabs, rows, 32], whose bits 2 j and 2 j + 1 are that column's.
+    8 bits   values: uint8 [slabs, rows, 128].
+
+Scales and shifts are [groups, rows], and factors [spans, rows]. All of one matrix is one run of bytes.
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..sizes import ceil_div, round_up
+from .encoding import SPAN, Encoding, Rows
+from .weights import Matrix, pad_columns
+
+SLAB = 128
+QUARTER = SLAB // 4
+_ALIGNMENT = 128
+
+
+class Part(NamedTuple):
+    offset: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class StackLayout:
+    depth: int
+    parts: dict[str, Part]
+    bytes: int  # of one matrix
+
+
+@functools.lru_cache(maxsize=1024)
+def stack_layout(rows: int, depth: int, encoding: Encoding | None, dtype: torch.dtype) -> StackLayout:
+    if encoding:
+        depth = round_up(depth, SLAB)
+    parts = {}
+    size = 0
+    for name, (shape, kind) in (
+        _packed(rows, depth, encoding) if encoding else {"values": ((rows, depth), dtype)}
+    ).items():
+        parts[name] = Part(size, shape, kind)
+        size += round_up(math.prod(shape) * kind.itemsize, _ALIGNMENT)
+    return StackLayout(depth, parts, size)
+
+
+def _packed(rows: int, depth: int, encoding: Encoding) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+    slabs, groups, spans = depth // SLAB, (depth // encoding.group, rows), (ceil_div(depth, SPAN), rows)
+    parts: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
+        "values": ((slabs, rows, SLAB), torch.uint8) if encoding.bits == 8 else ((slabs, rows, QUARTER), torch.int16),
+        "scales": (groups, encoding.scale_dtype),
+    }
+    if encoding.bits == 6:
+        parts["high"] = ((slabs, rows, QUARTER), torch.uint8)
+    if encoding.shift_dtype:
+        parts["shifts"] = (groups, encoding.shift_dtype)
+    if encoding.has_factors:
+        parts["factors"] = (spans, torch.float32)
+    if encoding.has_factors and encoding.has_offsets:
+        parts["offset_factors"] = (spans, torch.float32)
+    return parts
+
+
+class Stack:
+    """Matrices of one shape and encoding: a layer's experts or heads, or a single weight."""
+
+    memory: Tensor  # [count, bytes]
+    places: Tensor | None = None  # of each matrix, from the first row of `memory`, if they don't just lie there
+
+    def __init__(self, matrices: list[Matrix], dtype: torch.dtype, device: torch.device) -> None:
+        self.matrices = matrices
+        self.like = like = matrices[0]
+        self.layout = stack_layout(like.rows, max(matrix.depth for matrix in matrices), like.encoding, dtype)
+        self.depth = self.layout.depth
+        self.bias: Tensor | None = None  # [count, rows]
+        self.order: Tensor | None = None  # [count, depth]
+        if any(matrix.order is not None for matrix in matrices):
+            orders = [torch.arange(each.columns) if each.order is None else each.order for each in matrices]
+            self.order = torch.stack([pad_columns(order + 1, self.depth) - 1 for order in orders]).int().to(device)
+
+    def views(self, memory: Tensor) -> dict[str, Tensor]:
+        """The parts of the matrix that has these bytes."""
+        return {
+            name: memory[offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
+            for name, (offset, shape, dtype) in self.layout.parts.items()
+        }
+
+    def write(self, matrix: Matrix, memory: Tensor) -> None:
+        """Into bytes that are zero."""
+        views = self.views(memory)
+        for start, stop in matrix.chunks(matrix.rows):
+            rows = matrix.read(start, stop)
+            if not matrix.encoding:
+                views["values"][start:stop] = rows.values
+                continue
+            parts = {name: part.T for name, part in rows._asdict().items() if part is not None}
+            for name, part in (parts | _pack_codes(pad_columns(rows.values, self.depth), matrix.encoding.bits)).items():
+                views[name][: len(part), start:stop] = part
+
+    def rows(self, index: int, rows: Tensor | slice) -> Tensor:
+        """Some rows of one matrix, as floats."""
+        views, encoding = self.views(self.memory[index]), self.like.encoding
+        if not encoding:
+            return views["values"][rows]
+        parts = {name: view[:, rows].transpose(0, 1) for name, view in views.items()}
+        codes = parts.pop("values")
+        if encoding.bits < 8:
+            codes = torch.cat([codes >> 4 * j & 15 for j in range(4)], dim=2).to(torch.uint8)
+        if encoding.bits == 6:
+            high = parts.pop("high")
+            codes |= torch.cat([(high >> 2 * j & 3) << 4 for j in range(4)], dim=2)
+        return encoding.decode(Rows(codes.flatten(1), **parts))
+
+
+def _pack_codes(codes: Tensor, bits: int) -> dict[str, Tensor]:
+    slabs = codes.unflatten(1, (-1, SLAB)).transpose(0, 1)
+    if bits == 8:
+        return {"values": slabs}
+    quarters = list(enumerate(slabs.chunk(4, dim=2)))
+    packed = {"values": functools.reduce(torch.bitwise_or, ((each & 15).short() << 4 * j for j, each in quarters))}
+    if bits == 6:
+        packed["high"] = functools.reduce(torch.bitwise_or, (each >> 4 << 2 * j for j, each in quarters))
+    return packed

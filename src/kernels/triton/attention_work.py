@@ -1,0 +1,111 @@
+"""Divides a step's attention among programs. How it is divided never changes a bit."""
+
+from array import array
+from typing import NamedTuple
+
+from .. import ops
+from ..step import Limits, Span
+from .tiles import largest_group, power_of_two
+
+SHORTEST_SPLIT = 256
+SPLITS_A_DOUBLING = 16  # of the position, so a long context has few splits to merge
+MAX_SLOTS = 512  # partial results in one step
+_ENOUGH_PROGRAMS = 512  # to fill a device without splitting contexts
+
+
+class Item(NamedTuple):
+    """A tile's tokens, and the range of the context that one program sums for them."""
+
+    first_row: int
+    tokens: int
+    first_position: int
+    span: int
+    begin: int
+    end: int
+    slot: int  # for its partial result, or -1 if it is whole
+
+
+class Merge(NamedTuple):
+    first_row: int
+    tokens: int
+    first_slot: int
+    slots: int
+
+
+class Heads(NamedTuple):
+    """Attention layers with equal heads and windows share one list of work."""
+
+    kv_heads: int
+    group: int
+    size: int
+    window: int
+
+    @classmethod
+    def of(cls, op: ops.Attention) -> "Heads":
+        """A group too large for a tile counts as several, each with a copy of the cache head."""
+        pages = op.pages
+        size = pages.value_size if pages.latent else max(pages.key_size, pages.value_size)
+        sharing = op.heads // pages.kv_heads
+        group = max(count for count in range(1, largest_group(size) + 1) if sharing % count == 0)
+        return cls(op.heads // group, group, size, pages.window)
+
+
+def split_end(position: int) -> int:
+    size = max(SHORTEST_SPLIT, (1 << position.bit_length()) // 2 // SPLITS_A_DOUBLING)
+    return (position // size + 1) * size
+
+
+class WorkList:
+    """One buffer: three counts, and then the merges, the items for short tiles, and those for tall ones."""
+
+    merge_count, short_count, tall_count = range(3)
+    merges = 4
+
+    def __init__(self, heads: Heads, limits: Limits) -> None:
+        self.heads = heads
+        self.name = f"work for {heads}"
+        self.slot_rows = power_of_two(heads.group)
+        self.short_tokens = self.slot_rows // heads.group
+        self.tall_tokens = self.short_tokens  # until a taller tile is chosen
+        self.short = self.merges + len(Merge._fields) * limits.logit_rows
+        self.tall = self.short + len(Item._fields) * (limits.logit_rows + MAX_SLOTS)
+        self.size = self.tall + len(Item._fields) * (limits.logit_rows + limits.tokens // self.short_tokens)
+
+    def fill(self, buffer: memoryview, spans: list[Span]) -> int:
+        """Returns how many entries it reaches. Plain tuples stand for items, since this runs for every token."""
+        merges: list[int] = []
+        short: list[int] = []
+        tall: list[tuple[int, ...]] = []
+        splitting = len(spans) * self.heads.kv_heads < _ENOUGH_PROGRAMS
+        row = slots = 0
+        for index, span in enumerate(spans):
+            start, count = span.start, len(span.tokens)
+            if count > self.short_tokens:
+                for first in range(0, count, self.tall_tokens):
+                    tokens = min(self.tall_tokens, count - first)
+                    tall.append((row + first, tokens, start + first, index, 0, start + first + tokens, -1))
+            elif splitting and 1 < len(splits := self._splits(span)) <= MAX_SLOTS - slots:
+                merges += Merge(row, count, slots, len(splits))
+                for begin, end in splits:
+                    short += (row, count, start, index, begin, end, slots)
+                    slots += 1
+            else:
+                short += (row, count, start, index, 0, start + count, -1)
+            row += count
+        tall.sort(key=lambda item: -item[2])  # the longest start first
+        buffer[self.merge_count] = len(merges) // len(Merge._fields)
+        buffer[self.short_count] = len(short) // len(Item._fields)
+        buffer[self.tall_count] = len(tall)
+        tall_words = [word for item in tall for word in item]
+        for at, words in ((self.merges, merges), (self.short, short), (self.tall, tall_words)):
+            buffer[at : at + len(words)] = array("i", words)
+        return self.tall + len(tall_words) if tall else self.short + len(short)
+
+    def _splits(self, span: Span) -> list[tuple[int, int]]:
+        window, end = self.heads.window, span.end
+        begin = max(0, span.start - window + 1) // SHORTEST_SPLIT * SHORTEST_SPLIT if window else 0
+        splits = []
+        while begin < end:
+            splits.append((begin, min(split_end(begin), end)))
+            begin = splits[-1][1]
+        return splits
