@@ -7,6 +7,7 @@ import logging
 import queue
 import time
 import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -65,6 +66,8 @@ class StepLoop:
         self._flights: list[_Flight] = []
         self._ended: list[tuple[Ticket, Completion]] = []
         self._signals: list[Signal] = []
+        # Requests by when their last token came, and how many they have now. In a step nearly all are alike.
+        self._gaps: defaultdict[tuple[float, int], int] = defaultdict(int)
         self._suspects: list[Sequence] = []  # of a failed step. Each runs alone next.
         self._full_budget = scheduler.max_tokens
         self._regrow_at = 0
@@ -116,8 +119,7 @@ class StepLoop:
 
     def _note_starts(self, schedule: Schedule) -> None:
         for share in schedule.shares:
-            ticket = self.jobs[share.sequence].ticket
-            if ticket.started is None:
+            if not share.decodes and (ticket := self.jobs[share.sequence].ticket).started is None:
                 ticket.started = time.monotonic()
                 self._prompt_tokens += share.sequence.prompt_length
                 self._cached_tokens += share.sequence.cached or 0
@@ -144,6 +146,10 @@ class StepLoop:
         for share in schedule.shares:
             if job := self.jobs.get(share.sequence):
                 self._take(job, share, sampled, now)
+        for (last_token, count), requests in self._gaps.items():
+            self._generated_tokens += count * requests
+            self.latencies.between_tokens.observe((now - last_token) / count, count * requests)
+        self._gaps.clear()
         del self._flights[0]
         self.scheduler.settle(schedule, swapped=handle.swap_error is None)
         seconds = time.perf_counter() - handle.started - handle.swap_seconds
@@ -169,12 +175,12 @@ class StepLoop:
 
     def _note_tokens(self, job: Job, count: int, now: float) -> None:
         ticket = job.ticket
-        self._generated_tokens += count
         if ticket.first_token is None:
+            self._generated_tokens += count
             ticket.first_token = now
             self.latencies.first_token.observe(now - ticket.created)
         else:
-            self.latencies.between_tokens.observe((now - ticket.last_token) / count, count)
+            self._gaps[ticket.last_token, count] += 1
         ticket.last_token = now
         if ticket.tokens is not None:
             self._signals.append(ticket.signal)

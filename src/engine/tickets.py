@@ -77,6 +77,7 @@ class Ticket:
         self.awaits_acceptance = False
         self.abandoned = False
         self.tokens: deque[Token] | None = None  # if it is streamed
+        self.write_token: Callable[[], object] | None = None  # adds the next to those, if that is left to the reader
         self.deliver: Callable[[Ticket], None] | None = None  # told when it ends
         self.finish: Callable[[], None] | None = None  # the rest of its work, which may run the user's code
         self.outlasts_drain = False  # it belongs to a call that was accepted before

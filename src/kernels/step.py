@@ -3,6 +3,7 @@
 import struct
 from array import array
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 import msgspec
@@ -58,6 +59,24 @@ class SpanHeader(NamedTuple):
     state_rows: int  # the state is written after this many
 
 
+_FIRST_ROW, _FIRST_POSITION = map(SpanHeader._fields.index, ("first_row", "first_position"))
+
+
+def _by_token(spans: list[Span]) -> tuple[list[int], list[int], list[int], list[int]]:
+    """Each token's position and span, the rows of logits, and the spans' headers."""
+    positions: list[int] = []
+    token_spans: list[int] = []
+    logit_rows: list[int] = []
+    headers: list[int] = []
+    for index, span in enumerate(spans):
+        row, count = len(positions), len(span.tokens)
+        headers += (row, count, span.start, count - span.drafts)  # a SpanHeader
+        positions += range(span.start, span.start + count)
+        token_spans += [index] * count
+        logit_rows += range(row + count - span.logit_rows, row + count)
+    return positions, token_spans, logit_rows, headers
+
+
 class StepLayout:
     """Where each part of a step lies in one flat int32 buffer.
 
@@ -82,23 +101,16 @@ class StepLayout:
 
     def fill(self, buffer: memoryview, spans: list[Span]) -> int:
         """Writes a step without letting go of the GIL, and returns how many entries it reaches."""
-        tokens: list[int] = []
-        positions: list[int] = []
-        token_spans: list[int] = []
-        logit_rows: list[int] = []
-        headers: list[int] = []
-        for index, span in enumerate(spans):
-            row, count = len(tokens), len(span.tokens)
-            headers += (row, count, span.start, count - span.drafts)  # a SpanHeader
-            tokens += span.tokens
-            if count == 1:
-                positions.append(span.start)
-                token_spans.append(index)
-                logit_rows.append(row)
-            else:
-                positions += range(span.start, span.start + count)
-                token_spans += [index] * count
-                logit_rows += range(row + count - span.logit_rows, row + count)
+        tokens = [token for span in spans for token in span.tokens]
+        if len(tokens) == len(spans):
+            # One token each, which is most steps. Columns are far quicker to write than spans.
+            positions = [span.start for span in spans]
+            token_spans = logit_rows = list(range(len(spans)))
+            headers = [1] * (len(SpanHeader._fields) * len(spans))
+            headers[_FIRST_ROW :: len(SpanHeader._fields)] = token_spans
+            headers[_FIRST_POSITION :: len(SpanHeader._fields)] = positions
+        else:
+            positions, token_spans, logit_rows, headers = _by_token(spans)
         entries = self._fill_tables(buffer, spans)
         for offset, values in (
             (self.counts, Counts(len(tokens), len(spans), len(logit_rows), entries)),
@@ -114,10 +126,9 @@ class StepLayout:
     def _fill_tables(self, buffer: memoryview, spans: list[Span]) -> int:
         blocks = array("i")
         for table in range(self._cache.tables):
-            starts = []
-            for span in spans:
-                starts.append(len(blocks))
-                blocks += span.tables[table]
+            own = [span.tables[table] for span in spans]
+            starts = list(accumulate(map(len, own), initial=len(blocks)))[:-1]
+            blocks.frombytes(b"".join(own))
             if table < len(self._groups) and (group := self._groups[table]).window:
                 starts = [start - group.first_page(span.start) for start, span in zip(starts, spans)]
             offset = self.table_starts + table * self.table_stride

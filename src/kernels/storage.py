@@ -72,6 +72,10 @@ class PageGroup(NamedTuple):
             return 0
         return (position - self.window + 1) // WINDOW_STRIDE * WINDOW_STRIDE // BLOCK_TOKENS
 
+    def moves_at(self, position: int) -> int:
+        """The next position at which a windowed group's `first_page` changes."""
+        return self.first_page(position) * BLOCK_TOKENS + WINDOW_STRIDE + self.window - 1
+
     def most_pages(self, length: int, span_tokens: int) -> int:
         """What a request of `length` tokens holds at most, if it computes `span_tokens` at a time."""
         if self.window:

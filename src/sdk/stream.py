@@ -94,13 +94,19 @@ class TokenStream(Stream[Token]):
         """The whole result, once the request has ended."""
         return self._ticket.completion
 
+    def _has_news(self) -> bool:
+        ticket, tokens = self._ticket, self._tokens
+        if not tokens and ticket.write_token:
+            ticket.write_token()
+        # The last token waits for the completion, so that whoever has one can read the other.
+        return bool(ticket.completion or (tokens and not tokens[0].finish_reason))
+
     async def _next(self) -> Token:
         ticket, tokens = self._ticket, self._tokens
         if not self._submitted:
             await self._session.submit(ticket)
             self._submitted = True
-        # The last token waits for the completion, so that whoever has one can read the other.
-        await self._session.wait(ticket.signal, lambda: ticket.completion or (tokens and not tokens[0].finish_reason))
+        await self._session.wait(ticket.signal, self._has_news)
         if tokens:
             return tokens.popleft()
         if ticket.completion and ticket.completion.error and not ticket.abandoned:

@@ -3,7 +3,7 @@
 import asyncio
 import contextvars
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 import anyio
@@ -36,35 +36,69 @@ def _call_now(function: Callable[..., None], *arguments: Any) -> None:
     function(*arguments)
 
 
-class _Waiter:
-    def __init__(self, blocking: bool) -> None:
-        self.event = threading.Event() if blocking else anyio.Event()
-        self.call_soon: Callable[..., Any] = _call_now if blocking else loop_caller()
+class _ThreadWaiter:
+    def __init__(self) -> None:
+        self.call_soon: Callable[..., Any] = _call_now
+        self.event = threading.Event()
 
     def wake(self) -> None:
         self.event.set()
 
+    async def wait(self, timeout: float | None) -> bool:
+        return self.event.wait(timeout)
+
+
+class _LoopWaiter:
+    def __init__(self) -> None:
+        self.call_soon = loop_caller()
+        self.event = anyio.Event()
+
+    def wake(self) -> None:
+        self.event.set()
+
+    async def wait(self, timeout: float | None) -> bool:
+        with anyio.move_on_after(timeout):
+            await self.event.wait()
+        return self.event.is_set()
+
+
+class _FutureWaiter:
+    """For asyncio without a timeout. A stream waits once for every token, and this takes a third of the time."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.call_soon: Callable[..., Any] = loop.call_soon_threadsafe
+        self.future: asyncio.Future[bool] = loop.create_future()
+
+    def wake(self) -> None:
+        if not self.future.done():
+            self.future.set_result(True)
+
+    def wait(self, timeout: float | None) -> Awaitable[bool]:
+        return self.future
+
+
+def _waiter(blocking: bool, timeout: float | None) -> _ThreadWaiter | _LoopWaiter | _FutureWaiter:
+    if blocking:
+        return _ThreadWaiter()
+    if timeout is None and sniffio.current_async_library() == "asyncio":
+        return _FutureWaiter(asyncio.get_running_loop())
+    return _LoopWaiter()
+
 
 async def wait_until(signal: Signal, ready: Callable[[], object], blocking: bool, timeout: float | None = None) -> bool:
     """Returns whether `ready()` came true in time. When `blocking`, it never yields to an event loop."""
-    while not ready():
-        waiter = _Waiter(blocking)
+    while True:
+        waiter = _waiter(blocking, timeout)
         signal.waiters.add(waiter)
         try:
             if ready():
-                break
-            if isinstance(waiter.event, threading.Event):
-                waiter.event.wait(timeout)
-            elif timeout is None:
-                await waiter.event.wait()
-            else:
-                with anyio.move_on_after(timeout):
-                    await waiter.event.wait()
-            if not waiter.event.is_set():
+                return True
+            if not await waiter.wait(timeout):
                 return False
         finally:
             signal.waiters.discard(waiter)
-    return True
+        if ready():
+            return True
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, _Result]) -> _Result:

@@ -79,7 +79,7 @@ def random_codes(encoding, rows, depth, spread, generator):
     return Rows(codes, stored(scales), stored(scales * middle))
 
 
-def record(case):
+def record(case, context):
     generator = torch.Generator().manual_seed(0)
 
     def vector(size, mean=0.0):
@@ -144,7 +144,7 @@ def record(case):
     sinks = vector(case.heads, 2) if case.sinks else None
     steps = [
         ops.Embed(stream, table, 3.0),
-        ops.Embed(stream, matrix(LIMITS.context, width, encoding=None), by_position=True),
+        ops.Embed(stream, matrix(context, width, encoding=None), by_position=True),
         ops.Angles(angles, Vector(pairs, lambda: 0.7 ** torch.arange(pairs)), 1.1),
         norm(normed, None),
         *attention(Pages(case.kv_heads, size, case.value_size or size, case.window, case.latent)),
@@ -175,7 +175,7 @@ def record(case):
     return ops.Recording(logits, steps)
 
 
-def open_backend(kernels, case=Case(), dtype=torch.float32, threads=2):
+def open_backend(kernels, case=Case(), dtype=torch.float32, threads=2, limits=LIMITS):
     device = torch.device(TRITON["device"] if kernels == "triton" else "cpu")
     numerics = Numerics(device, dtype, case.int8_cache, case.deterministic, kernels, threads)
     if device.type == "cuda":
@@ -184,8 +184,8 @@ def open_backend(kernels, case=Case(), dtype=torch.float32, threads=2):
         from headrace.kernels.triton.backend import TritonBackend as kind
     else:
         kind = ReferenceBackend if kernels == "reference" else NativeBackend
-    backend = kind(record(case), numerics)
-    backend.load(LIMITS, lambda size: None)
+    backend = kind(record(case, limits.context), numerics)
+    backend.load(limits, lambda size: None)
     assert backend.device.type != "cuda" or backend.has_graphs
     for slab in backend.slabs.parts:
         slab.fill_(255)  # NaN in every float format
@@ -216,7 +216,7 @@ class Request:
 
 def place(backend, token_lists):
     """A request for each, with its blocks in shuffled order."""
-    free = random.Random(0).sample(range(LIMITS.blocks), LIMITS.blocks)
+    free = random.Random(0).sample(range(backend.limits.blocks), backend.limits.blocks)
     return [Request(backend.layout, tokens, free) for tokens in token_lists]
 
 

@@ -16,7 +16,7 @@ COUNT = 5003
 @pytest.fixture(params=[*harness.KERNELS, "reference"])
 def sample(request, monkeypatch):
     empty = ops.Recording(ops.Buffer(COUNT, wide=True, per_logit_row=True))
-    monkeypatch.setattr(harness, "record", lambda case: empty)
+    monkeypatch.setattr(harness, "record", lambda case, context: empty)
     (tokens,) = harness.sequences([16])
 
     def run(logits, rows, adjustments=(), allowed=()):

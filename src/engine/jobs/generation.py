@@ -16,6 +16,7 @@ from .sampler import Sampler
 from .scoring import PromptScores, check_finite, likeliest, predicted_positions
 from .steering import Steering
 from .text import Detokenizer, Markers
+from .transcript import Reading, Transcript
 
 
 @dataclass
@@ -41,18 +42,25 @@ class Generation:
         self.ticket = ticket
         self.sequence = Sequence(prepared.prompt, prepared.limit, params.cache_salt, score_from)
         self.sampler = Sampler(params, prepared.prompt, prepared.end_tokens)
+        self.finished = False
         self.finish_reason: FinishReason | None = None
         self._prepared = prepared
         self._stop_reason: str | int | None = None
-        self._detokenizer = Detokenizer(tokenizer, prepared.continues_text)
         self._stops = Markers(params.stop) if params.stop else None
         self._wants_logprobs = params.logprobs or params.top_logprobs > 0
-        self._output: list[Token] = []
+        detokenizer = Detokenizer(tokenizer, prepared.continues_text)
+        reading = Reading(detokenizer, prepared.end_tokens, prepared.reply, prepared.marker_tokens, prepared.begun_call)
+        self._transcript = Transcript(reading, ticket.tokens)
+        # Whether its text may end it, or change what it may write.
+        self._follows_text = bool(self._stops or prepared.steering or (prepared.reply and prepared.reply.tools))
+        self._needs_only_ids = not (self._follows_text or self._wants_logprobs or self.sampler.depends_on_output)
+        # Kept at hand for the usual token, whose cost is mostly that of following references.
+        self._ids = self._transcript.ids
+        self._end_tokens = prepared.end_tokens
+        self._last_start = prepared.limit - 2
+        if ticket.tokens is not None and not self._follows_text:
+            ticket.write_token = self._transcript.write_next
         self._prompt_scores = PromptScores(prepared.prompt, score_from, params.top_logprobs)
-
-    @property
-    def finished(self) -> bool:
-        return self.finish_reason is not None
 
     @property
     def may_draft(self) -> bool:
@@ -63,6 +71,8 @@ class Generation:
         return bool(self._prepared.steering and self._prepared.steering.mask_may_change)
 
     def add_draws(self, draws: Draws, share: Share) -> None:
+        if share.decodes and self._needs_only_ids:
+            return self.sampler.add_draw(draws, share.span.start + 1, None)
         known, limit = len(self.sequence.tokens), self.sequence.limit
         for position in predicted_positions(share):
             if known <= position < limit:
@@ -73,6 +83,11 @@ class Generation:
 
     def take(self, share: Share, sampled: Sampled) -> list[int]:
         """The new tokens end at a stop, or after a wrong draft."""
+        if share.decodes and self._needs_only_ids:
+            token = sampled.tokens[share.row]
+            if token >= 0 and share.span.start < self._last_start and token not in self._end_tokens:
+                self._ids.append(token)
+                return [token]
         known, limit = len(self.sequence.tokens), self.sequence.limit
         new: list[int] = []
         for row, position in enumerate(predicted_positions(share), share.row):
@@ -95,6 +110,7 @@ class Generation:
         return new
 
     def _finish(self, reason: FinishReason, stop_reason: str | int) -> None:
+        self.finished = True
         self.finish_reason = reason
         self._stop_reason = stop_reason
 
@@ -103,44 +119,37 @@ class Generation:
         self._finish("length", "max_tokens" if by_request else "max_context")
 
     def _emit(self, token_id: int, sampled: Sampled, row: int, at_limit: bool) -> None:
-        token, prepared = Token(id=token_id), self._prepared
+        transcript = self._transcript
         if self._wants_logprobs:
-            token.logprob = sampled.logprobs[row]
+            transcript.logprobs.append(sampled.logprobs[row])
             if self.params.top_logprobs:
-                token.top_logprobs = likeliest(sampled, row, self.params.top_logprobs)
-        self._output.append(token)
-
-        if len(self._output) == 1:
-            token.tool_call_deltas += prepared.begun_call
-        if token_id in prepared.end_tokens:
+                transcript.tops.append(likeliest(sampled, row, self.params.top_logprobs))
+        self.sampler.observe(token_id)
+        if token_id in self._end_tokens:
             self._finish("stop", token_id)
-        else:
-            self._write(token)
-        if at_limit and not self.finish_reason:
+        elif at_limit:
             self._reach_limit()
         if self.finish_reason:
-            self._split(self._detokenizer.flush(), token, last=True)
-        if self._stops and len(self._output) >= self.params.min_tokens:
+            transcript.ending = len(transcript.ids) + 1, self.finish_reason
+        transcript.ids.append(token_id)
+        if self._follows_text:
+            self._follow_text()
+
+    def _follow_text(self) -> None:
+        transcript, reply, steering = self._transcript, self._prepared.reply, self._prepared.steering
+        was_reasoning = bool(reply and reply.reasoning)
+        token = transcript.begin_token()
+        is_text = token.id not in self._end_tokens
+        if is_text and ((steering and steering.advance(token.id, was_reasoning)) or (reply and reply.done)):
+            self._finish("stop", "grammar")
+        if self.finish_reason:
+            transcript.end_text(token)
+        if self._stops and len(transcript.ids) >= self.params.min_tokens:
             self._apply_stops(self._stops, token)
-        if self.finish_reason == "stop" and prepared.reply and prepared.reply.calls:
+        if self.finish_reason == "stop" and reply and reply.calls:
             self.finish_reason = "tool_calls"
         token.finish_reason = self.finish_reason
-        if self.ticket.tokens is not None:
-            self.ticket.tokens.append(token)
-
-    def _write(self, token: Token) -> None:
-        reply, steering = self._prepared.reply, self._prepared.steering
-        was_reasoning = bool(reply and reply.reasoning)
-        self._split(self._detokenizer.push(token.id) + self._prepared.marker_tokens.get(token.id, ""), token)
-        self.sampler.observe(token.id)
-        if (steering and steering.advance(token.id, was_reasoning)) or (reply and reply.done):
-            self._finish("stop", "grammar")
-
-    def _split(self, text: str, token: Token, last: bool = False) -> None:
-        if self._prepared.reply:
-            self._prepared.reply.feed(text, token, last)
-        else:
-            token.text += text
+        transcript.add_token(token)
 
     def _apply_stops(self, stops: Markers, token: Token) -> None:
         """They apply to the content alone."""
@@ -151,23 +160,24 @@ class Generation:
             token.text += stops.held
 
     def complete(self, error: Exception | None = None) -> Completion:
-        output = self._output
+        transcript = self._transcript
+        transcript.write_rest()
         params = self.params
         sequence = self.sequence
         completion = self.ticket.outcome(
-            text="".join([token.text for token in output]),
-            token_ids=[token.id for token in output],
+            text="".join(transcript.texts),
+            token_ids=transcript.ids,
             finish_reason="error" if error else self.finish_reason,
             stop_reason=None if error else self._stop_reason,
             prompt_token_ids=self._prepared.prompt,
             usage=Usage(
                 prompt_tokens=sequence.prompt_length,
-                completion_tokens=len(output),
+                completion_tokens=len(transcript.ids),
                 cached_tokens=sequence.cached or 0,
                 truncated_tokens=self._prepared.truncated,
             ),
-            logprobs=[token.logprob for token in output] if self._wants_logprobs else None,
-            top_logprobs=[token.top_logprobs for token in output] if params.top_logprobs else None,
+            logprobs=transcript.logprobs if self._wants_logprobs else None,
+            top_logprobs=transcript.tops if params.top_logprobs else None,
             prompt_logprobs=self._prompt_scores.logprobs or None,
             prompt_top_logprobs=self._prompt_scores.tops if params.prompt_logprobs and params.top_logprobs else None,
             timings=self.ticket.timings(),
@@ -175,10 +185,11 @@ class Generation:
             error=error,
         )
         if self._prepared.reply:
-            completion.reasoning = "".join([token.reasoning for token in output]) or None
-            completion.tool_calls = [call for token in output for call in token.tool_calls]
+            completion.reasoning = "".join(transcript.reasonings) or None
+            completion.tool_calls = transcript.calls
         if self._prepared.parse and completion.finish_reason == "length":
-            completion.parse_error = f"The output was cut off by {self._stop_reason} after {len(output):,} tokens."
+            count = len(transcript.ids)
+            completion.parse_error = f"The output was cut off by {self._stop_reason} after {count:,} tokens."
         elif self._prepared.parse and completion.finish_reason == "stop":
             steering = self._prepared.steering
             if steering and not steering.may_end and not isinstance(self._stop_reason, str):

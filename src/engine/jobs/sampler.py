@@ -1,16 +1,22 @@
 """One request's sampling state, as the draws that the kernels take."""
 
 import math
+from typing import Any
 
-from ...kernels.step import ADJUSTMENT, DRAW, Draws
+import numpy
+
+from ...kernels.step import ADJUSTMENT, DRAW, Draw, Draws
 from ...params import SamplingParams
 
+_UNIFORM = Draw._fields.index("uniform")
+_DRAWS_AT_ONCE = 64
+_GOLDEN = 0x9E3779B97F4A7C15
 _MASK = 2**64 - 1
 _NEARLY_GREEDY = 1e-30  # the reciprocal of a lower temperature may overflow
 
 
-def _scramble(bits: int) -> int:
-    """The output function of SplitMix64."""
+def _scramble(bits: Any) -> Any:
+    """The output function of SplitMix64, of a number or an array of them."""
     bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 & _MASK
     bits = (bits ^ bits >> 27) * 0x94D049BB133111EB & _MASK
     return bits ^ bits >> 31
@@ -23,7 +29,7 @@ class Sampler:
         self._params = params
         self._key = _scramble((params.seed or 0) & _MASK)
         greedy = (params.temperature or 0) < _NEARLY_GREEDY or params.top_k == 1
-        self._filters = (0.0 if greedy else params.temperature, params.top_p or 1.0, params.min_p or 0.0)
+        self._filters = (0.0 if greedy else params.temperature or 0.0, params.top_p or 1.0, params.min_p or 0.0)
         self._top_k = min(max(params.top_k or 0, 0), 2**31 - 1)
         self._top_count = params.top_logprobs if params.logprobs or params.top_logprobs else -1
         self._repetition = params.repetition_penalty or 1.0
@@ -36,6 +42,10 @@ class Sampler:
         self._places: dict[int, int] = {}
         for token in {*self._repeated, *self._banned, *(params.logit_bias or ())}:
             self._adjust(token)
+        self._plain = Draw(*self._filters, 0.0, self._repetition, self._top_k, top_count=self._top_count)
+        # Draws without a mask or adjustments, made many at a time, and the position of the first.
+        self._ready: list[bytes] = []
+        self._ready_from = 0
 
     @property
     def depends_on_output(self) -> bool:
@@ -53,20 +63,32 @@ class Sampler:
         at = self._places.setdefault(token, len(self._adjustments))
         self._adjustments[at : at + ADJUSTMENT.size] = entry
 
+    def _plain_draw(self, position: int) -> bytes:
+        if not 0 <= position - self._ready_from < len(self._ready):
+            self._ready_from = position
+            self._ready = [DRAW.pack(*self._plain)] * _DRAWS_AT_ONCE
+            if self._plain.temperature:
+                bits = numpy.arange(position, position + _DRAWS_AT_ONCE, dtype=numpy.uint64) * numpy.uint64(_GOLDEN)
+                bits += numpy.uint64(self._key)
+                words = numpy.frombuffer(bytearray().join(self._ready), numpy.float32).reshape(_DRAWS_AT_ONCE, -1)
+                words[:, _UNIFORM] = (_scramble(bits) >> 40) / 2**24
+                self._ready = words.view(f"V{DRAW.size}").ravel().tolist()
+        return self._ready[position - self._ready_from]
+
     def add_draw(self, draws: Draws, position: int, allowed: bytearray | None) -> None:
-        mask = -1
-        uniform = 0.0
-        first = len(draws.adjustments) // ADJUSTMENT.size
-        if allowed:
-            mask = len(draws.masks) // len(allowed)
-            draws.masks += allowed
-        if self._filters[0]:
-            uniform = (_scramble(self._key + position * 0x9E3779B97F4A7C15 & _MASK) >> 40) / 2**24
-        draws.adjustments += self._adjustments
-        draws.wants_top |= self._top_count > 0
-        draws.rows += DRAW.pack(
-            *self._filters, uniform, self._repetition, self._top_k, -1, self._top_count, mask, first, len(self._places)
-        )
+        packed = self._plain_draw(position)
+        if self._top_count > 0:
+            draws.wants_top = True
+        if allowed or self._places:
+            mask = len(draws.masks) // len(allowed) if allowed else -1
+            first = len(draws.adjustments) // ADJUSTMENT.size
+            steered = Draw(*DRAW.unpack(packed))._replace(
+                mask=mask, first_adjustment=first, adjustments=len(self._places)
+            )
+            packed = DRAW.pack(*steered)
+            draws.masks += allowed or b""
+            draws.adjustments += self._adjustments
+        draws.rows += packed
 
     def observe(self, token: int) -> None:
         self._generated += 1

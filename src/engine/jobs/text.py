@@ -38,6 +38,15 @@ class Detokenizer:
         self._held.clear()
         return text
 
+    def push_all(self, tokens: list[int]) -> str:
+        """The same as pushing each, and many times as quick unless some are not whole characters."""
+        decode = self._tokenizer.decode
+        text = decode(self._context + tokens)[len(decode(self._context)) :]
+        if self._held or not text or "\ufffd" in text:
+            return "".join(map(self.push, tokens))
+        self._restart(self._tokenizer.ordinary)
+        return text
+
     def flush(self) -> str:
         if not self._held:
             return ""

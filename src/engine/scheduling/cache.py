@@ -34,6 +34,7 @@ class Cache:
         self._span_tokens = span_tokens
         self._states = states if layout.state_blocks else 0
         self._reuses = reuses
+        self._has_windows = any(group.window for group in layout.groups)
         self._snapshots: dict[Sequence, Snapshots] = {}
 
     # Admission
@@ -171,6 +172,10 @@ class Cache:
             if pages > table.end:
                 self._extend(table, pages)
             tables += table.tables_for(start, end)
+        if not holding.copies:
+            moves = [table.group.moves_at(start) for table in holding.tables if table.group.window]
+            holding.ready_tables = list(tables)
+            holding.ready = range(end, min([pages * BLOCK_TOKENS, *moves]))
         if self._states:
             if not holding.states.spare:
                 holding.states.spare.append(self.pool.allocate(self.layout.state_blocks))
@@ -179,9 +184,22 @@ class Cache:
             work.copies += [pair for source, own in holding.copies for pair in zip(source.blocks, own.blocks)]
         return tables
 
+    def go_on(self, sequence: Sequence, position: int) -> "list[array[int]] | None":
+        """What `grow` would give for one token, if that takes no block. Most steps of a reply take none."""
+        holding = self.holdings[sequence]
+        if position not in holding.ready:
+            return None
+        if not self._states:
+            return holding.ready_tables
+        return holding.ready_tables + holding.states.advance() if holding.states.spare else None
+
     def _extend(self, table: PageTable, pages: int) -> None:
         for _ in range(table.end, pages):
             table.append(self.pool.allocate(table.group.tables))
+
+    def only_counts(self, end: int) -> bool:
+        """Whether committing one more token of a reply, up to `end`, changes nothing here."""
+        return end % BLOCK_TOKENS != 0 and not (self._has_windows or self._states)
 
     def commit(self, sequence: Sequence, span: Span, confirmed: int) -> None:
         """The span has succeeded, and its tokens up to `confirmed` were the right ones."""
@@ -193,9 +211,10 @@ class Cache:
         ends_prompt = span.start < sequence.prompt_length <= sequence.computed
         if ends_prompt or sequence.computed // BLOCK_TOKENS > holding.published:
             self._publish_pages(sequence, partial=ends_prompt)
-        for table in holding.tables:
-            if table.group.window:
-                self.pool.release(table.trim(sequence.computed))
+        if self._has_windows:
+            for table in holding.tables:
+                if behind := table.trim(sequence.computed):
+                    self.pool.release(behind)
         if self._states:
             self._commit_state(sequence)
 

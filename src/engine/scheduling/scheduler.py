@@ -28,6 +28,8 @@ _LEAST_HEADROOM = 16
 _MOST_HEADROOM = 512  # tokens of growth to leave room for, in each running sequence
 _FOLLOWERS_PASSED = 64
 _LONG_PROMPT_STEPS = 3
+_NO_DRAFTS: list[int] = []
+_RUNNING, _ENDED = Status.RUNNING, Status.ENDED  # looking a member up takes as long as a call
 
 Propose = Callable[[Sequence, int], list[int]]  # up to so many guesses at a sequence's next tokens
 
@@ -43,6 +45,7 @@ class Scheduler:
         self.waiting = self.preempted = self.swapped = 0  # each counts those after it
         self.steps = self.preemptions = self.swap_outs = self.computed_tokens = self.recomputed_tokens = 0
         self._queue: list[tuple[tuple[int, int], Sequence]] = []  # a heap that may still list ended sequences
+        self._sampled = [[-1 - row] for row in range(max_rows)]  # a span's tokens, for what each row will draw
         self._serial = itertools.count()
         self._uncollected = 0
         self._eviction_due = False  # it must wait until no step is uncollected
@@ -81,10 +84,12 @@ class Scheduler:
             self._admit_first(step, head)
         if head := self._head():
             self.cache.expect(head, self.running)
+        propose = None if self._uncollected else propose
         # Evictions shorten the list from its end, so a victim is never one that has been scheduled.
         for index, sequence in enumerate(self.running):
-            if sequence.status is Status.RUNNING and (only is None or only is sequence):
-                self._give_tokens(step, sequence, None if self._uncollected else propose, len(self.running) - index)
+            is_due = sequence.status is _RUNNING and (only is None or only is sequence)
+            if is_due and (propose or not self._go_on(step, sequence)):
+                self._give_tokens(step, sequence, propose, len(self.running) - index)
         if not only:
             self._admit_others(step)
         if step:
@@ -95,6 +100,10 @@ class Scheduler:
     def commit(self, share: Share, new_tokens: list[int]) -> None:
         sequence, span = share.sequence, share.span
         sequence.tokens += new_tokens
+        if share.decodes and new_tokens and self.cache.only_counts(end := span.start + 1):
+            sequence.computed = sequence.furthest = sequence.first_logit = end
+            self.computed_tokens += 1
+            return
         confirmed = len(sequence.tokens) - 1 if new_tokens else span.end
         self.cache.commit(sequence, span, confirmed)
         end = sequence.computed
@@ -123,9 +132,10 @@ class Scheduler:
             elif sequence.status is Status.SWAPPING_IN:
                 self.running.remove(sequence)
                 self._requeue(sequence)
-        for sequence in itertools.chain(step.swapping, (share.sequence for share in step.shares)):
+        for sequence in step.swapping + [share.sequence for share in step.shares]:
             sequence.flights -= 1
-            self._release_if_done(sequence)
+            if sequence.status is _ENDED:
+                self._release_if_done(sequence)
 
     def abandon(self, steps: list[Schedule]) -> None:
         """Takes back every uncollected step, trusting nothing that they wrote."""
@@ -133,6 +143,30 @@ class Scheduler:
             for share in step.shares:
                 self.cache.rewind(share.sequence)
             self.settle(step, swapped=False)
+
+    def _go_on(self, step: Schedule, sequence: Sequence) -> bool:
+        """The usual case of `_give_tokens`, quickly: the next token of a reply, in blocks that it already has."""
+        start, row = sequence.scheduled, step.rows
+        known = len(sequence.tokens)
+        if start + 1 < known or start < sequence.prompt_length or start + 1 >= sequence.limit:
+            return False
+        if (
+            row >= self.max_rows
+            or step.tokens >= self.max_tokens
+            or (tables := self.cache.go_on(sequence, start)) is None
+        ):
+            return False
+        span = Span(
+            start, [sequence.tokens[start]] if start < known else self._sampled[sequence.sampled_row], tables, 1
+        )
+        step.work.spans.append(span)
+        step.shares.append(Share(sequence, span, row, _NO_DRAFTS, True))
+        step.tokens += 1
+        step.rows = row + 1
+        sequence.scheduled = start + 1
+        sequence.sampled_row = row
+        sequence.flights += 1
+        return True
 
     def _give_tokens(self, step: Schedule, sequence: Sequence, propose: Propose | None, unserved: int) -> None:
         """`unserved` counts this sequence and those behind it, for which drafts must leave room."""

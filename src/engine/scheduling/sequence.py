@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
 
 import msgspec
 
@@ -56,13 +55,14 @@ class Work(msgspec.Struct):
     swap_ins: list[tuple[int, int]] = []
 
 
-class Share(NamedTuple):
+class Share(msgspec.Struct, gc=False):
     """One sequence's part in a step. Its span ends with its drafts, and its logits start at `row`."""
 
     sequence: Sequence
     span: Span
     row: int
     drafts: list[int]
+    decodes: bool = False  # its one token is the last known when it is collected, and more may follow
 
 
 @dataclass

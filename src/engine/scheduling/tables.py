@@ -65,13 +65,16 @@ class StatePlaces:
         return [(latest or self.pending[-1]).blocks, self.pending[-1].blocks]
 
 
-@dataclass
+@dataclass(slots=True)
 class Holding:
     tables: list[PageTable]
     states: StatePlaces = field(default_factory=StatePlaces)
     # Others' pages and its own last ones. They are copied with its first span, and again if that fails.
     copies: list[tuple[Extent, Extent]] = field(default_factory=list)
     published: int = 0  # whole pages offered for reuse
+    # The page tables of its last span, and the positions at which they would serve for one more token.
+    ready_tables: "list[array[int]]" = field(default_factory=list)
+    ready: range = range(0)
 
     def __iter__(self) -> Iterator[Extent]:
         """In the order in which they are best evicted: each is of no use without those after it."""

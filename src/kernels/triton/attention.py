@@ -126,7 +126,7 @@ def attention(
     elements, front = tl.arange(0, TILE_D)[None, :], tl.arange(0, TILE_FRONT)[None, :]
     heads = kv_head * GROUP + queries % GROUP
     slope = None if slopes is None else tl.load(slopes + heads)
-    for index in range(tl.program_id(1), tl.load(counts), tl.num_programs(1)):
+    for index in tl.range(tl.program_id(1), tl.load(counts), tl.num_programs(1), disable_licm=True):
         item = items + _ITEM.WORDS * index
         first_position, tokens = tl.load(item + _ITEM.first_position), tl.load(item + _ITEM.tokens)
         table = tables + tl.load(table_starts + tl.load(item + _ITEM.span))
@@ -149,14 +149,14 @@ def attention(
             own_result = tl.zeros((TILE_M, TILE_D), tl.float32)
             if TALL:
                 clear_stop = tl.where(begin < clear_begin, begin, tl.minimum(stop, clear_end))
-                for first in range(begin, clear_stop, TILE_N):
+                for first in tl.range(begin, clear_stop, TILE_N, disable_licm=True):
                     own_peak, own_total, own_result = _sum_keys(
                         own_peak, own_total, own_result, first, end, query, query_front, positions, slope, table,
                         kv_head // PARTS, cached_keys, cached_values, key_scales, value_scales, scale, cap,
                         KEY_SIZE, VALUE_SIZE, FRONT, WINDOW, CAPPED, TILE_N, False,
                     )  # fmt: skip
                 begin = tl.maximum(begin, clear_stop)
-            for first in tl.range(begin, stop, TILE_N, num_stages=1 if TALL and WINDOW == 0 else None):
+            for first in tl.range(begin, stop, TILE_N, num_stages=3 if TALL else None, disable_licm=TALL):
                 own_peak, own_total, own_result = _sum_keys(
                     own_peak, own_total, own_result, first, end, query, query_front, positions, slope, table,
                     kv_head // PARTS, cached_keys, cached_values, key_scales, value_scales, scale, cap,
@@ -165,7 +165,9 @@ def attention(
             peak, total, result = _merge(peak, total, result, own_peak, own_total, own_result)
             begin = stop
 
-        slot = tl.load(item + _ITEM.slot)
+        # Read again, so that they take no registers meanwhile.
+        slot, first_row = tl.load(item + _ITEM.slot), tl.load(item + _ITEM.first_row, volatile=True)
+        rows, live = first_row + queries // GROUP, queries // GROUP < tl.load(item + _ITEM.tokens, volatile=True)
         if slot < 0:
             to = out + ((rows.to(tl.int64) * GROUP * KV_HEADS + heads) * VALUE_SIZE)[:, None] + elements
             averaged = _averaged(peak, total, result, sinks, heads).to(out.dtype.element_ty)

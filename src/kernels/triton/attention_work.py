@@ -77,10 +77,11 @@ class WorkList:
         short: list[int] = []
         tall: list[tuple[int, ...]] = []
         splitting = len(spans) * self.heads.kv_heads < _ENOUGH_PROGRAMS
+        short_tokens = self.short_tokens
         row = slots = 0
         for index, span in enumerate(spans):
             start, count = span.start, len(span.tokens)
-            if count > self.short_tokens:
+            if count > short_tokens:
                 for first in range(0, count, self.tall_tokens):
                     tokens = min(self.tall_tokens, count - first)
                     tall.append((row + first, tokens, start + first, index, 0, start + first + tokens, -1))

@@ -65,7 +65,7 @@ def _plain_nibbles(
     offset = (zero.to(tl.int16) | BASE).to(tl.int16).to(DTYPE, bitcast=True)
     if ASSEMBLY:  # the same, two at a time
         weights = tl.inline_asm_elementwise(
-            _assembly(4 * J, BASE), "=r,r,r,r", [words, offset, scale.to(DTYPE)], dtype=DTYPE, is_pure=True, pack=2
+            _assembly(4 * J, BASE), "=r,r,r,r", [words, offset, scale.to(DTYPE)], offset.dtype, is_pure=True, pack=2
         )
     else:
         weights = ((words >> 4 * J & 15 | BASE).to(tl.int16).to(DTYPE, bitcast=True) - offset) * scale.to(DTYPE)

@@ -81,7 +81,7 @@ def matmul(
         elif HEADS > 1:
             rows = rows * HEADS + index
         rows = rows.to(tl.int64)
-        x += rows // SHARING * COLUMNS
+        own_x = x + rows // SHARING * COLUMNS
         if order is not None:
             order += index * DEPTH
         place = index * STRIDE if places is None else tl.load(places + index)
@@ -93,7 +93,7 @@ def matmul(
         total, value = tl.zeros((TILE_N, TILE_M), tl.float32), tl.zeros((TILE_N, TILE_M), tl.float32)
         if BITS == 0:
             for first in range(0, DEPTH, TILE_K):
-                inputs = _inputs(x, order, live, first, COLUMNS, DEPTH, TILE_K)
+                inputs = _inputs(own_x, order, live, first, COLUMNS, DEPTH, TILE_K)
                 total = dot(_floats(moved(values, place), outputs, first, DEPTH, TILE_K), inputs, total)
                 if GATED:
                     value = dot(_floats(moved(values, place), outputs + OUTPUTS, first, DEPTH, TILE_K), inputs, value)
@@ -108,7 +108,7 @@ def matmul(
                     if GATED:
                         value_words, value_highs = read_slab(values, high, place, outputs + OUTPUTS, slab, ROWS, BITS)
                     for j in tl.static_range(4):
-                        inputs = _inputs(x, order, live, slab * SLAB + j * QUARTER, COLUMNS, DEPTH, QUARTER)
+                        inputs = _inputs(own_x, order, live, slab * SLAB + j * QUARTER, COLUMNS, DEPTH, QUARTER)
                         weights = read_quarter(
                             values, scales, shifts, factors, offset_factors, levels, place, outputs, slab, words, highs,
                             j, DTYPE, ROWS, BITS, GROUP, CODEBOOK, SCALES, ZERO, ASSEMBLY,
