@@ -34,6 +34,7 @@ class EngineConfig(Options):
     _error: ClassVar[type[HeadraceError]] = InvalidConfig
     _other_engines_names: ClassVar[dict[str, str]] = {
         "gpu_memory_utilization": "memory_limit",
+        "cpu_offload_gb": "host_memory_limit",
         "max_model_len": "max_context",
         "max_num_seqs": "max_running",
         "max_num_batched_tokens": "max_step_tokens",
@@ -49,6 +50,8 @@ class EngineConfig(Options):
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
     memory_limit: Size | None = None
     kv_cache_tokens: int | None = Field(default=None, ge=16)
+    offload: Literal["auto", "off"] = "auto"
+    host_memory_limit: Size | None = None
     swap_space: Size | None = None
     swap_dir: Path | None = None
     preemption: Literal["auto", "swap", "recompute"] = "auto"
@@ -66,6 +69,7 @@ class EngineConfig(Options):
     threads: int | None = Field(default=None, ge=1, le=1024)
     cpu_variant: Literal["portable", "avx2", "avx512", "avx512_vnni"] | None = None
     revision: str | None = None
+    gguf_file: TextOrPath | None = None
     tokenizer: TextOrPath | None = None
     chat_template: TextOrPath | None = None
     reply_format: ReplyFormatName | None = None

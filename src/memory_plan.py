@@ -30,6 +30,7 @@ class MemoryPlan(Result, kw_only=True):
     max_step_tokens: int
     notes: list[str]
     state_bytes: int = 0  # of the cache, for each running request, whatever its length
+    offloaded_bytes: int = 0  # of weights in host memory, beside `weights_bytes`
 
     @property
     def total_bytes(self) -> int:

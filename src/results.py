@@ -146,6 +146,7 @@ class Stats(Result, kw_only=True):
     swapped: int = 0
     kv_tokens_total: int = 0
     kv_tokens_used: int = 0
+    kv_bytes_held: int = 0
     preemptions: int = 0
     swap_outs: int = 0
     prompt_tokens: int = 0

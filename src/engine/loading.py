@@ -26,6 +26,7 @@ from .jobs.drafts import Drafter
 from .loop import Message, StepLoop
 from .prompts.encoding import PromptEncoder
 from .prompts.preparer import Preparer
+from .rest import Rest
 from .scheduling.blocks import BlockPool
 from .scheduling.cache import Cache
 from .scheduling.scheduler import Scheduler
@@ -41,6 +42,7 @@ class Loaded:
     source: ModelSource
     preparer: Preparer
     loop: StepLoop
+    rest: Rest
 
     @property
     def revision(self) -> str | None:
@@ -80,7 +82,9 @@ def explain(model: str, error: Exception) -> HeadraceError:
 
 def make_plan(model: str, config: EngineConfig) -> MemoryPlan:
     try:
-        return make_blueprint(ModelSource(model, config.revision), config, starting=False).plan
+        return make_blueprint(
+            ModelSource(model, config.revision, gguf_file=config.gguf_file), config, starting=False
+        ).plan
     except HeadraceError:
         raise
     except Exception as error:
@@ -99,7 +103,7 @@ def load(
     """`checkpoint` raises if the caller has given up. What must be closed goes on `resources`."""
     resources.callback(return_freed_memory)
     progress = on_terminal() if config.progress is None else config.progress
-    source = ModelSource(model, config.revision, progress)
+    source = ModelSource(model, config.revision, progress, config.gguf_file)
     blueprint = make_blueprint(source, config, starting=True)  # refuses before any weights are fetched
     _check_swap_dir(config)
     files = ModelFiles(config.tokenizer, progress=progress) if config.tokenizer else source.files
@@ -116,10 +120,11 @@ def load(
     for warning in blueprint.warnings:
         logger.warning("%s", warning)
 
+    blueprint.backend.grows_on_demand = True
     runner = _runner(source, config, blueprint, inbox)
     resources.callback(runner.close)
     with ExitStack() as showing:
-        bar = ProgressBar("Loading", plan.weights_bytes, percent=True) if progress else None
+        bar = ProgressBar("Loading", plan.weights_bytes + plan.offloaded_bytes, percent=True) if progress else None
         if bar:
             showing.callback(bar.close)
 
@@ -136,18 +141,21 @@ def load(
 
     limits = blueprint.limits
     scheduler = Scheduler(_cache(config, blueprint), plan.max_running, limits.tokens, limits.logit_rows)
+    scheduler.cache.pool.size = runner.blocks_held
     speculates = config.speculation != "off" and blueprint.backend.has_paged_cache
     drafter = Drafter(cautious=config.speculation == "auto") if speculates else None
     loop = StepLoop(
         runner, scheduler, register, finish, inbox, SwapPolicy(by_cost=config.preemption == "auto"), drafter
     )
-    return Loaded(plan, source, preparer, loop)
+    return Loaded(plan, source, preparer, loop, Rest(loop, source))
 
 
 def _cache(config: EngineConfig, blueprint: Blueprint) -> Cache:
     capacity = blueprint.capacity
     sized_by_user = config.kv_cache_tokens or config.memory_limit
-    idle_limit = capacity.modest_idle() if blueprint.plan.device == "cpu" and not sized_by_user else None
+    idle_limit = None if sized_by_user else capacity.modest_idle()
+    if idle_limit and blueprint.plan.device != "cpu":  # a GPU gets through far more prompts
+        idle_limit = max(idle_limit, min(8 * idle_limit, blueprint.limits.blocks // 8))
     reuses = config.prefix_cache and blueprint.backend.has_paged_cache
     pool = BlockPool(blueprint.limits.blocks - 1, idle_limit)  # the last block is the runner's spare
     return Cache(capacity.layout, pool, blueprint.swap_slots, capacity.span_tokens, capacity.states, reuses)

@@ -19,6 +19,7 @@ from ..kernels.storage import BLOCK_TOKENS
 from ..results import Completion, Stats
 from ..sizes import round_up
 from .devices.runner import Handle, Runner, is_out_of_memory
+from .elastic import ElasticCache
 from .jobs.drafts import Drafter
 from .jobs.protocol import Job
 from .scheduling.scheduler import Scheduler
@@ -28,8 +29,16 @@ from .tickets import Register, Signal, Ticket, ring
 
 logger = logging.getLogger("headrace")
 
-# A job to run; a ticket that has a timeout or was abandoned; an error that ends the engine; or None to stop.
-Message: TypeAlias = Job | Ticket | Exception | None
+
+@dataclass
+class Command:
+    """Work on the engine itself, which the loop does when no step is uncollected. It must not raise."""
+
+    run: Callable[[], None]
+
+
+# A job to run; a ticket that has a timeout or was abandoned; a command; an error that ends the engine; or None to stop.
+Message: TypeAlias = Job | Ticket | Command | Exception | None
 _STEPS_BEFORE_REGROWTH = 256
 _MESSAGES_A_STEP = 4096
 
@@ -59,6 +68,9 @@ class StepLoop:
         self.latencies = Latencies()
         self._swap_policy = swap_policy
         self._drafter = drafter
+        self.asleep = False
+        self._elastic = ElasticCache(runner, scheduler)
+        self._was_short = False  # of blocks, in the last step
         self.jobs: dict[Sequence, Job] = {}
         self._by_ticket: dict[Ticket, Job] = {}
         self._deadlines: list[tuple[float, int, weakref.ref[Ticket]]] = []
@@ -78,21 +90,35 @@ class StepLoop:
         try:
             while self._read_inbox():
                 self._expire()
-                if self.jobs or self._flights:
-                    try:
-                        self.step()
-                    except Exception as error:
-                        self._recover(error)
+                if self._has_work:
+                    self._attempt(self.step)
                 self._tell_callers()
         finally:
             self._tell_callers()  # some tickets are closed already, and nobody else would wake their callers
 
+    @property
+    def _has_work(self) -> bool:
+        return bool(self.jobs or self._flights) and not self.asleep
+
+    def _attempt(self, action: Callable[[], None]) -> None:
+        try:
+            action()
+        except Exception as error:
+            self._recover(error)
+
+    def _collect_all(self) -> None:
+        for flight in list(self._flights):
+            self._collect(flight)
+
     def step(self) -> None:
         scheduler = self.scheduler
+        if hopeless := self._elastic.grow(self._was_short):
+            return self._end(self.jobs[hopeless[0]], hopeless[1])
         drafting = self._drafter is not None and self._drafter.active(len(scheduler.running))
         alone = self._suspects[-1] if self._suspects else None
         scheduler.prefer_swap = self._swap_policy.prefers_swap(scheduler.steps)
         schedule = scheduler.schedule(self._propose if drafting else None, alone)
+        self._was_short = schedule.short_of_blocks
         previous = list(self._flights)
         if schedule:
             self._flights.append(flight := _Flight(schedule))
@@ -220,12 +246,17 @@ class StepLoop:
         timeout = min(max(0.0, self._deadlines[0][0] - time.monotonic()), 3600) if self._deadlines else None
         with contextlib.suppress(queue.Empty):
             for count in range(_MESSAGES_A_STEP):
-                message = self.inbox.get(not (count or self.jobs or self._flights), timeout)
+                message = self.inbox.get(not (count or self._has_work), timeout)
                 if message is None:
                     return False
                 if isinstance(message, Exception):
                     raise message
-                self._receive(message)
+                if isinstance(message, Command):
+                    self._attempt(self._collect_all)
+                    self._tell_callers()
+                    message.run()
+                else:
+                    self._receive(message)
         return True
 
     def _receive(self, message: Job | Ticket) -> None:
@@ -279,6 +310,10 @@ class StepLoop:
         self.scheduler.max_tokens = min(tokens, self._full_budget)
         self._regrow_at = self.scheduler.steps + _STEPS_BEFORE_REGROWTH
 
+    def _blocks_held(self) -> int:
+        pool = self.scheduler.cache.pool
+        return pool.touched if self.runner.takes_blocks_on_touch else pool.size
+
     def stats(self, kv_tokens_total: int) -> Stats:
         """Safe from any thread: it only reads counters."""
         scheduler = self.scheduler
@@ -290,7 +325,8 @@ class StepLoop:
             waiting=max(0, len(register.queued) + preempted - scheduler.swapped),
             swapped=scheduler.swapped,
             kv_tokens_total=kv_tokens_total,
-            kv_tokens_used=min(round_up(kv_tokens_total, BLOCK_TOKENS) * pool.used // pool.size, kv_tokens_total),
+            kv_tokens_used=min(round_up(kv_tokens_total, BLOCK_TOKENS) * pool.used // pool.planned, kv_tokens_total),
+            kv_bytes_held=0 if self.asleep else self._blocks_held() * scheduler.cache.layout.block_bytes,
             preemptions=scheduler.preemptions,
             swap_outs=scheduler.swap_outs,
             prompt_tokens=self._prompt_tokens,

@@ -122,6 +122,11 @@ class Service:
         lane = self._slow_lane if slow or size > _QUICK_SIZE else self._quick_lane
         lane.run(task)
 
+    def run_between_steps(self, task: Callable[[], None]) -> None:
+        from .loop import Command
+
+        self._inbox.put(Command(task))
+
     def _dispatch(self, ticket: Ticket) -> None:
         params = ticket.params
         shaped = params.schema is not None or params.regex is not None or bool(params.choices or params.tools)
@@ -168,7 +173,7 @@ class Service:
                     self._fail(error)
                 self.stop()
                 self.register.fail_all()
-                gone = {"running": 0, "waiting": 0, "swapped": 0, "kv_tokens_used": 0}
+                gone = {"running": 0, "waiting": 0, "swapped": 0, "kv_tokens_used": 0, "kv_bytes_held": 0}
                 self._last_stats = Stats(**self.stats().to_dict() | gone)
                 self.loaded = None
         finally:

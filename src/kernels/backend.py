@@ -4,17 +4,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor
 
 from .memory import zeros
 from .ops import Buffer, Recording
+from .placement import Placement
 from .slabs import Slabs
 from .step import Draws, Limits, Sampled, Span
 from .storage import CacheLayout, Pages, Place, Storage, lay_out
 from .weights import Matrix, Vector
+
+Kept: TypeAlias = dict[object, Any]  # weights in host memory, each in the form that its back end holds it in
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Backend(ABC):
     has_paged_cache: ClassVar[bool] = True  # if not, blocks can't be shared or swapped, nor drafts taken back
     warning: str | None = None
     grows_on_demand = False  # whether its user calls `grow_cache`. Otherwise all the blocks are there from the start.
+    excess_bytes = 0  # of weights, which `load` must keep off the device
     slabs: Slabs
     cache: Tensor  # [blocks, block_bytes], or the first of several slabs
     places: dict[Storage, Place]
@@ -51,6 +55,7 @@ class Backend(ABC):
         self.recording = recording
         self.numerics = numerics
         self.device = numerics.device
+        self.kept: Kept = {}  # what `load` takes from here, and not from the files
 
     @cached_property
     def storage(self) -> list[Storage]:
@@ -75,6 +80,13 @@ class Backend(ABC):
         matrices = sum(count * self.matrix_bytes(each) for each, count in self.recording.copies(Matrix).items())
         return matrices + sum(4 * count * each.size for each, count in self.recording.copies(Vector).items())
 
+    def placement(self, excess: int) -> Placement:
+        """What it would offload in order to free so many bytes. Most back ends can't offload anything."""
+        return Placement()
+
+    def weights_on_host(self) -> Kept:
+        return {vector: tensor.cpu() for vector, tensor in self.vectors.items()}
+
     def scratch_bytes(self, limits: Limits) -> int:
         buffers = self.recording.parts(Buffer)
         return sum(_rows(each, limits) * each.width * self.buffer_dtype(each).itemsize for each in buffers)
@@ -98,7 +110,10 @@ class Backend(ABC):
             for buffer in self.recording.parts(Buffer)
         }
         self.vectors = {
-            vector: vector.read().to(self.device, torch.float32).contiguous() for vector in self.recording.parts(Vector)
+            vector: (self.kept[vector] if vector in self.kept else vector.read())
+            .to(self.device, torch.float32)
+            .contiguous()
+            for vector in self.recording.parts(Vector)
         }
 
     def close(self) -> None:

@@ -297,10 +297,10 @@ class Recording:
         return list(self.copies(kind))
 
     def stacks(self) -> list[list[Matrix]]:
-        """The matrices that an operation takes as one list, and then each of the others by itself."""
-        lists = [value for op in self.ops for value in vars(op).values() if isinstance(value, list)]
-        listed = {matrix for each in lists for matrix in each}
-        return lists + [[matrix] for matrix in self.parts(Matrix) if matrix not in listed]
+        """The matrices as the operations take them, in a list or by themselves, in the order of their first use."""
+        values = (value for op in self.ops for value in vars(op).values() if isinstance(value, list | Matrix))
+        lists = (value if isinstance(value, list) else [value] for value in values)
+        return list({matrices[0]: matrices for matrices in lists}.values())
 
     def copies(self, kind: type[_Part]) -> dict[_Part, int]:
         """In a recording that only plans, one matrix stands for all the experts or heads of its layer."""

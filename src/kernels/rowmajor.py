@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .backend import Backend
+from .backend import Backend, Kept
 from .memory import zeros
 from .stacks import Stack, stack_layout
 from .step import Limits
@@ -54,15 +54,29 @@ class RowMajorBackend(Backend):
         scales = take(torch.float32, 2, pages.kv_heads, BLOCK_TOKENS) if self.numerics.int8_cache else None
         return PageViews(keys, values, scales)
 
+    def allocate(self, stack: Stack) -> list[Tensor]:
+        """The bytes of each of its matrices."""
+        stack.memory = zeros((len(stack.matrices), stack.layout.bytes), torch.uint8, self.device)
+        return list(stack.memory)
+
+    def memories(self, stack: Stack) -> list[Tensor]:
+        return list(stack.memory)
+
+    def weights_on_host(self) -> Kept:
+        pairs = (pair for stack in self.stacks.values() for pair in zip(stack.matrices, self.memories(stack)))
+        return super().weights_on_host() | {matrix: memory.cpu() for matrix, memory in pairs}
+
     def load(self, limits: Limits, loaded: Callable[[int], None]) -> None:
         super().load(limits, loaded)
         self.views = {each: self._view_pages(each) for each in self.storage if isinstance(each, Pages)}
         self.stacks = {}
         for matrices in self.recording.stacks():
             self.stacks[matrices[0]] = stack = Stack(matrices, self.numerics.dtype, self.device)
-            stack.memory = zeros((len(matrices), stack.layout.bytes), torch.uint8, self.device)
-            for matrix, memory in zip(matrices, stack.memory):
-                stack.write(matrix, memory)
+            for matrix, memory in zip(matrices, self.allocate(stack)):
+                if matrix in self.kept:
+                    memory.copy_(self.kept[matrix])
+                else:
+                    stack.write(matrix, memory)
             if biases := [matrix.bias for matrix in matrices if matrix.bias]:
                 stack.bias = torch.stack([self.vectors[bias] for bias in biases])
                 self.vectors |= zip(biases, stack.bias)

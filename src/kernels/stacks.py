@@ -73,8 +73,7 @@ def _packed(rows: int, depth: int, encoding: Encoding) -> dict[str, tuple[tuple[
 class Stack:
     """Matrices of one shape and encoding: a layer's experts or heads, or a single weight."""
 
-    memory: Tensor  # [count, bytes]
-    places: Tensor | None = None  # of each matrix, from the first row of `memory`, if they don't just lie there
+    memory: Tensor  # [count, bytes]. If some are offloaded, it is only what their places are measured from.
 
     def __init__(self, matrices: list[Matrix], dtype: torch.dtype, device: torch.device) -> None:
         self.matrices = matrices

@@ -16,8 +16,9 @@ class Unimplemented(ModelError):
 class ModelConfig:
     """Fields by name, with errors that name the field."""
 
-    def __init__(self, model: str, fields: Mapping[str, Any]) -> None:
+    def __init__(self, model: str, fields: Mapping[str, Any], file: str = "config.json") -> None:
         self.model = model
+        self.file = file
         self.fields = dict(fields)
 
     def get(self, name: str, default: Any = None) -> Any:
@@ -41,7 +42,7 @@ class ModelConfig:
     def section(self, name: str) -> "ModelConfig":
         if not isinstance(self.get(name, {}), dict):
             raise self.error(name, "it must be an object")
-        return ModelConfig(self.model, self.get(name, {}))
+        return ModelConfig(self.model, self.get(name, {}), self.file)
 
     def expect(self, name: str, *implemented: Any) -> None:
         """Refuses a value that would change the arithmetic."""
@@ -68,4 +69,4 @@ class ModelConfig:
 
     def error(self, name: str, problem: str) -> ModelError:
         found = f"has {name}={str(self.fields[name])[:200]}" if name in self.fields else f"lacks {name}"
-        return ModelError(f"config.json of {self.model} {found}, and {problem}.")
+        return ModelError(f"{self.file} of {self.model} {found}, and {problem}.")

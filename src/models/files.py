@@ -18,22 +18,27 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 class ModelFiles:
     """Fetches files one by one, so that nothing is downloaded that won't be read."""
 
+    gguf_file: str | None = None
+
     def __init__(self, model: str, revision: str | None = None, progress: bool = False) -> None:
-        self.name = model
+        self.name = self._repository = model
         self.revision = revision
         self.progress = progress
         self.folder: Path | None = None
         self._found: dict[str, Path | None] = {}
         self._refusal: Exception | None = None
         path = Path(model).expanduser()
-        if model.lower().endswith(".gguf"):
-            raise _gguf_error(model)
         if os.path.isdir(path):
             self.folder = path.absolute()
         elif os.path.exists(path):
             raise ModelError(f"{model} is a file. Give the folder that holds config.json and the weights.")
         elif not _HUB_NAME.fullmatch(model):
             raise ModelError(f"There is no folder {model!r}, and it is not a hub name such as 'owner/model'.")
+
+    @property
+    def address(self) -> tuple[str, str | None, bool, str | None]:
+        """The arguments by which another process opens these same files."""
+        return str(self.folder or self._repository), self.revision, False, self.gguf_file
 
     def find(self, name: str, download: bool = True) -> Path | None:
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or re.search(r"[\\:\0]", name):
@@ -93,8 +98,8 @@ class ModelFiles:
     def require(self, name: str) -> Path:
         if path := self.find(name):
             return path
-        if name == "config.json" and (self.name.lower().endswith("gguf") or self._holds_gguf()):
-            raise _gguf_error(self.name)
+        if name == "config.json" and self.name.lower().endswith("gguf"):
+            raise ModelError(f"{self.name} has no config.json. If it holds GGUF files, choose one with gguf_file=.")
         if self.folder:
             raise ModelError(f"{self.folder / name} is missing. Download it, or check that this is the model's folder.")
         raise ModelError(
@@ -103,20 +108,10 @@ class ModelFiles:
             "downloaded while HF_HUB_OFFLINE is set."
         ) from self._refusal
 
-    def _holds_gguf(self) -> bool:
-        return bool(self.folder and any(self.folder.glob("*.gguf")))
-
     def json(self, name: str) -> dict[str, Any]:
         """A JSON object, or an empty one if there is no such file."""
         path = self.find(name)
         return read_json(path) if path else {}
-
-
-def _gguf_error(name: str) -> ModelError:
-    return ModelError(
-        f"{name} is in GGUF, llama.cpp's format. Use the model's original safetensors checkpoint, with "
-        'quantization="int4" or "int8" to make it as small.'
-    )
 
 
 def check_content(path: Path) -> None:
@@ -129,7 +124,7 @@ def check_content(path: Path) -> None:
     if start.startswith(b"version https://git-lfs"):
         raise ModelError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
     if start.startswith(b"GGUF"):
-        raise _gguf_error(str(path))
+        raise ModelError(f"{path} is a GGUF file. Give its own path as the model.")
 
 
 def read_text(path: Path) -> str:

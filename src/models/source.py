@@ -17,7 +17,9 @@ from .checkpoints.formats import Formats
 from .checkpoints.matrices import Matrices
 from .checkpoints.tensors import DTYPES, StoredTensor, open_checkpoint
 from .config import ModelConfig, Unimplemented
-from .files import ModelFiles, read_json
+from .files import read_json
+from .gguf.files import GgufFiles, open_files
+from .gguf.names import usual_tensors
 from .wrappers import text_fields, text_tensors
 
 FLOAT_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -48,11 +50,13 @@ _PREDICTION_HEAD = "mtp."  # drafts tokens for other engines' speculation
 
 
 class ModelSource:
-    def __init__(self, model: str, revision: str | None = None, progress: bool = False) -> None:
-        self.files = ModelFiles(model, revision, progress)
+    def __init__(
+        self, model: str, revision: str | None = None, progress: bool = False, gguf_file: str | None = None
+    ) -> None:
+        self.files = open_files(model, revision, progress, gguf_file)
         self.warnings: list[str] = []
         self._check_for_adapter()
-        fields = read_json(self.files.require("config.json"))
+        fields = self.files.json("config.json") or read_json(self.files.require("config.json"))
         if "quantization_config" not in fields and self.files.find("quantize_config.json", download=False):
             fields["quantization_config"] = {"quant_method": "gptq", **self.files.json("quantize_config.json")}
         if "quantization_config" not in fields and (settings := self.files.json("hf_quant_config.json")):
@@ -77,7 +81,7 @@ class ModelSource:
         if not family:
             return
         config = ModelConfig(self.config.model, family.complete(fields))
-        if model_type not in STRICT_FAMILIES and (lack := _unimplemented(family, config)):
+        if model_type not in STRICT_FAMILIES and not self.files.gguf_file and (lack := _unimplemented(family, config)):
             self.warnings.append(f"{lack} So it runs through transformers.")
             return
         self.family, self.config, self.model_type = family, config, model_type
@@ -96,7 +100,14 @@ class ModelSource:
         self.warnings.append(f"{files.name} has adapter_config.json but no adapter's weights, so none is applied.")
 
     def open_weights(self, download: bool) -> None:
-        if not self.tensors:
+        if not self.tensors and isinstance(self.files, GgufFiles):
+            self.stored = self.tensors = usual_tensors(self.files.header, self.config)
+            if widened := self.files.widened_types():
+                self.warnings.append(
+                    f"Its {', '.join(widened)} tensors are widened to floats, and so take more memory than in the "
+                    'file. A K-quant such as Q4_K_M stays packed, and quantization="int8" would halve these.'
+                )
+        elif not self.tensors:
             self.stored = open_checkpoint(self.files, download)
             self.tensors = text_tensors(self.stored) if self._wrapped else self.stored
             # Most wrappers tie their head unless they say otherwise, and then store none.
@@ -106,11 +117,16 @@ class ModelSource:
 
     def for_estimates(self) -> "ModelSource":
         """Opening thousands of experts' tensors for a dozen plans would take long, so those go by the config."""
-        if len(self.tensors) < _MANY_TENSORS:
+        if len(self.tensors) < _MANY_TENSORS or self.files.gguf_file:
             return self
         outline = copy.copy(self)
         outline.tensors = {}
         return outline
+
+    @property
+    def stored_format(self) -> str | None:
+        method: str | None = self.config.section("quantization_config").get("quant_method")
+        return "gguf" if self.files.gguf_file else method
 
     @property
     def stored_dtype(self) -> torch.dtype:

@@ -82,6 +82,12 @@ class Engine:
     def drain(self, timeout: float | None = None) -> None:
         run_blocking(self._engine.drain(timeout))
 
+    def sleep(self) -> None:
+        run_blocking(self._engine.sleep())
+
+    def wake(self) -> None:
+        run_blocking(self._engine.wake())
+
     def close(self) -> None:
         run_blocking(self._engine.aclose())
 

@@ -75,6 +75,14 @@ class AsyncEngine:
         """Takes no more requests, and waits for those pending. After `timeout` seconds it returns, and they go on."""
         await self.session.drain(timeout)
 
+    async def sleep(self) -> None:
+        """Gives the device's memory back. Running requests are preempted, and they and new ones wait for `wake`."""
+        await self.session.sleep()
+
+    async def wake(self) -> None:
+        """Takes the memory again. If that fails, the engine is still asleep."""
+        await self.session.wake()
+
     async def aclose(self) -> None:
         """Fails what is pending with `EngineClosed`, and gives back all memory and threads."""
         await self.session.close()

@@ -1,8 +1,10 @@
 """The one door to a running engine. Engines, streams, bulk calls, batches and integrations all go through it."""
 
+import contextlib
 import time
 import weakref
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 import anyio
@@ -11,6 +13,7 @@ import anyio.lowlevel
 from ..config import EngineConfig
 from ..engine.service import EngineState, Service, as_request_error
 from ..engine.tickets import Signal, Ticket, ring
+from ..errors import EngineClosed
 from ..histogram import Latencies
 from ..memory_plan import MemoryPlan
 from ..results import Stats
@@ -29,6 +32,7 @@ class Session:
         self.model = model
         self.blocking = blocking
         self._waits_for_room = config.when_full == "wait"
+        self._may_be_asleep = False
         self._service = Service(model, config)
         self._bulk_calls: dict[Signal, Callable[[], Awaitable[None]]] = {}
         weakref.finalize(self, self._service.request_stop).atexit = False
@@ -78,9 +82,15 @@ class Session:
         if self.state in ("running", "draining"):
             service.check_process()
             service.drain()
+            await self._wake_for_drain()
             for wind_up in list(self._bulk_calls.values()):
                 await wind_up()
             await wait_until(service.register.emptied, lambda: not service.register.open, self.blocking, timeout)
+
+    async def _wake_for_drain(self) -> None:
+        if self._may_be_asleep:
+            with contextlib.suppress(EngineClosed):
+                await self.wake()
 
     async def close(self, patience: float | None = None) -> None:
         service = self._service
@@ -158,6 +168,19 @@ class Session:
 
     async def aside(self, function: Callable[[], _Result], size: int) -> _Result:
         """Runs a function on one of the engine's threads. `size` is that of its input, in characters or tokens."""
+        return await self._call(function, partial(self._service.run_aside, size=size))
+
+    async def sleep(self) -> None:
+        rest = (await self.loaded()).rest
+        if self.state == "draining":
+            raise self.refusal()
+        self._may_be_asleep = True
+        await self._call(rest.sleep, self._service.run_between_steps)
+
+    async def wake(self) -> None:
+        await self._call((await self.loaded()).rest.wake, self._service.run_between_steps)
+
+    async def _call(self, function: Callable[[], _Result], start: Callable[[Callable[[], None]], None]) -> _Result:
         signal = Signal()
         results: list[_Result] = []
         errors: list[Exception] = []
@@ -171,7 +194,7 @@ class Session:
 
         self._watch(signal)
         try:
-            self._service.run_aside(task, size)
+            start(task)
             await self.wait(signal, lambda: results or errors or self.finished)
         finally:
             self._unwatch(signal)

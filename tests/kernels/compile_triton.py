@@ -20,11 +20,12 @@ from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource
 
 from headrace.kernels.backend import Numerics
-from headrace.kernels.rowmajor import RowMajorBackend
+from headrace.kernels.reference.backend import ReferenceBackend
 from headrace.kernels.step import Limits
-from headrace.kernels.triton.backend import TritonBackend, buckets
+from headrace.kernels.triton.backend import buckets
 from headrace.kernels.triton.launch import Launch
 from headrace.kernels.triton.launches import Launcher
+from headrace.kernels.triton.offload import Offload
 from headrace.kernels.triton.tiles import Target
 from headrace.kernels.weights import Matrix, Vector
 from headrace.models.builder import Shard
@@ -80,12 +81,16 @@ def launches(name, arch, quick=False):
         recording = ModelSource(folder).record(setup["dtype"], setup["quantization"], 4096, Shard(0, setup["ranks"]))
     for vector in recording.parts(Vector):
         vector.read = lambda size=vector.size: torch.empty(size)
-    backend = TritonBackend(
+    backend = ReferenceBackend(
         recording, Numerics(torch.device("meta"), setup["dtype"], setup["int8_cache"], setup["deterministic"])
     )
     with mock.patch.object(Matrix, "chunks", return_value=[]):
-        RowMajorBackend.load(backend, LIMITS, lambda size: None)
-    launcher = Launcher(backend, Target("", 1024 * SHARED_KIB[arch], int(arch) if arch.isdigit() else 0))
+        backend.load(LIMITS, lambda size: None)
+    launcher = Launcher(
+        backend,
+        Target("", 1024 * SHARED_KIB[arch], int(arch) if arch.isdigit() else 0),
+        Offload(0, torch.device("cpu")),
+    )
     calls = [
         call
         for tokens in ([1, LIMITS.tokens] if quick else buckets(LIMITS.tokens))
@@ -151,7 +156,9 @@ def check(name, arch, quick=False):
 if __name__ == "__main__":
     names = [word for word in sys.argv[1:] if word in SETUPS] or SETUPS
     jobs = [
-        (name, arch) for name in names for arch in [word for word in sys.argv[1:] if word in SHARED_KIB] or SHARED_KIB
+        (name, arch, "quick" in sys.argv)
+        for name in names
+        for arch in [word for word in sys.argv[1:] if word in SHARED_KIB] or SHARED_KIB
     ]
     with ProcessPoolExecutor(min(8, os.cpu_count())) as pool:
         results = list(pool.map(check, *zip(*jobs)))

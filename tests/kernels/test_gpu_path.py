@@ -62,7 +62,7 @@ def test_a_capture_always_ends_and_its_graph_is_given_back(monkeypatch):
         if name == "StreamEndCapture":
             arguments[1]._obj.value = 7
 
-    monkeypatch.setattr(graphs, "driver", lambda: driver)
+    monkeypatch.setattr(graphs.driver, "call", driver)
     monkeypatch.setattr(graphs, "current_stream", lambda: None)
     with pytest.raises(ZeroDivisionError):
         graphs.Graph(lambda: 1 / 0)

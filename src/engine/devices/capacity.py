@@ -40,5 +40,5 @@ class Capacity:
         return running * each + _IDLE_SNAPSHOTS * layout.state_blocks
 
     def modest_idle(self) -> int:
-        """How much of a default cache on the host may hold prefixes that nobody is using."""
+        """How much of a default cache may hold prefixes that nobody is using."""
         return self.layout.page_tables * pages_for(_IDLE_TOKENS) + _IDLE_SNAPSHOTS * self.layout.state_blocks

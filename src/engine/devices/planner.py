@@ -3,11 +3,12 @@
 import contextlib
 import shutil
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...config import EngineConfig
 from ...errors import HeadraceError, InsufficientMemory
 from ...kernels.backend import Backend
+from ...kernels.placement import Placement
 from ...kernels.step import Limits
 from ...kernels.storage import BLOCK_TOKENS
 from ...memory_plan import MemoryPlan
@@ -22,6 +23,7 @@ from .runner import runs_ahead
 
 _SMALLEST_CACHE = 256  # tokens
 _COMFORTABLE_CACHE = 2048  # steps shrink to leave room for this many
+_OFFLOADING_CACHE = 8192  # and weights leave the device to make room for this many
 
 
 @dataclass
@@ -35,11 +37,25 @@ class Blueprint:
     warnings: list[str]  # those of the plan's notes that the user did not ask for
 
 
+class _Budget(NamedTuple):
+    """What one size of step comes to."""
+
+    limits: Limits
+    running: int
+    capacity: Capacity
+    scratch: int
+    graphs: int
+    fixed: int  # all but the cache
+
+
 class _Shortfall(Exception):
     def __init__(self, message: str, needed: int, tokens: int) -> None:
         super().__init__(message)
         self.needed = needed
         self.tokens = tokens
+
+    def add(self, sentence: str) -> None:
+        self.args = (f"{self} {sentence}",)
 
 
 def make_blueprint(source: ModelSource, config: EngineConfig, starting: bool) -> Blueprint:
@@ -47,7 +63,7 @@ def make_blueprint(source: ModelSource, config: EngineConfig, starting: bool) ->
     choice = choose(source, config)
     room = _room(choice, config, starting)
     try:
-        return _Planner(source, config, choice, room).blueprint()
+        return _Planner(source, config, choice, room, _host_room(config, starting)).blueprint()
     except _Shortfall as shortfall:
         options = _options_that_fit(source.for_estimates(), config, room, shortfall)
         raise InsufficientMemory(f"{shortfall} These would fit:\n" + "\n".join(f"  {o}" for o in options)) from None
@@ -65,8 +81,16 @@ def _room(choice: Choice, config: EngineConfig, starting: bool) -> int:
     return int(0.92 * free) if config.memory_limit is None else min(config.memory_limit, free)
 
 
+def _host_room(config: EngineConfig, starting: bool) -> int:
+    """For offloaded weights and swap, of all the ranks together."""
+    if config.host_memory_limit is not None and not starting:
+        return config.host_memory_limit
+    free = hardware.free_host_memory()
+    return int(0.85 * free) if config.host_memory_limit is None else min(config.host_memory_limit, free)
+
+
 class _Planner:
-    def __init__(self, source: ModelSource, config: EngineConfig, choice: Choice, room: int) -> None:
+    def __init__(self, source: ModelSource, config: EngineConfig, choice: Choice, room: int, host_room: int) -> None:
         self.source = source
         self.config = config
         self.choice = choice
@@ -74,6 +98,8 @@ class _Planner:
         self.on_host = choice.numerics.device.type == "cpu"
         self.backend = choice.make(source, Shard(0, config.tensor_parallel))
         self.weights = self.backend.weights_bytes()
+        self.host_room = host_room
+        self.placement = Placement()
         self.block = self.backend.layout.block_bytes
         self.states = state_places(runs_ahead(choice.numerics.device, config.tensor_parallel))
         self.may_swap = config.preemption != "recompute" and config.swap_space != 0 and self.backend.has_paged_cache
@@ -97,26 +123,16 @@ class _Planner:
         config, context = self.config, self.choice.context
         required = config.kv_cache_tokens or config.max_context or min(context, _SMALLEST_CACHE)
         comfortable = config.kv_cache_tokens or max(required, min(context, _COMFORTABLE_CACHE))
-        reserved = self._reserved_swap()
-        for shrink in (1, 2, 4, 8, 16):
-            limits, running = self._limits(shrink)
-            capacity = Capacity(self.backend.layout, context, limits.tokens, self.states)
-            scratch, graphs = self._scratch(limits), self.backend.graph_bytes(limits)
-            fixed = self.weights + scratch + graphs + reserved + self.block  # one block is kept spare
-            fits = (self.room - fixed) // self.block
-            if fits >= capacity.blocks(comfortable):
-                break
-        # An explicit cache overrides the estimate of free memory, though not an explicit limit.
-        overridden = config.kv_cache_tokens and config.memory_limit is None and fits >= 0
-        if fits < capacity.blocks(required) and not overridden:
-            raise self._shortfall(capacity, fixed, required, fits)
-
+        limits, running, capacity, scratch, graphs, fixed = self._choose_budget(required, comfortable)
+        fits = (self.room - fixed) // self.block
         blocks = self._cache_blocks(capacity, fits, running, comfortable)
         tokens = config.kv_cache_tokens or capacity.tokens(blocks)
         limits = replace(limits, context=min(context, tokens), blocks=blocks + 1)
-        left = self.room - fixed + reserved - blocks * self.block
+        left = self.room - fixed + self._reserved_swap() - blocks * self.block
         swap = self._swap_bytes(left, running * capacity.blocks(limits.context) * self.block)
         warnings = [*filter(None, [self.backend.warning]), *self.choice.warnings]
+        if self.placement.away:
+            warnings.append(self.placement.describe())
         notes: list[str] = []
         if tokens < context:
             (notes if config.kv_cache_tokens else warnings).append(
@@ -131,15 +147,16 @@ class _Planner:
             backend=self.choice.backend,
             cpu_variant=numerics.cpu_variant,
             dtype=dtype,
-            quantization=config.quantization or self.source.config.section("quantization_config").get("quant_method"),
+            quantization=config.quantization or self.source.stored_format,
             kv_dtype=config.kv_dtype or dtype,
             tensor_parallel=config.tensor_parallel,
             threads=numerics.threads,
             memory_limit=self.room,
-            weights_bytes=self.weights,
+            weights_bytes=self.weights - self.placement.host_bytes,
+            offloaded_bytes=self.placement.host_bytes,
             kv_cache_bytes=blocks * self.block,
             state_bytes=self.states * self.backend.layout.state_blocks * self.block,
-            scratch_bytes=scratch + self.block,
+            scratch_bytes=scratch + self.placement.staging_bytes + self.block,
             graph_bytes=graphs,
             swap_bytes=swap,
             kv_cache_tokens=tokens,
@@ -149,6 +166,50 @@ class _Planner:
             notes=warnings + notes,
         )
         return Blueprint(plan, self.choice, self.backend, limits, capacity, swap // self.block, warnings)
+
+    def _budget(self, shrink: int) -> _Budget:
+        limits, running = self._limits(shrink)
+        capacity = Capacity(self.backend.layout, self.choice.context, limits.tokens, self.states)
+        scratch, graphs = self._scratch(limits), self.backend.graph_bytes(limits)
+        fixed = self.weights + scratch + graphs + self._reserved_swap() + self.block  # one block is kept spare
+        return _Budget(limits, running, capacity, scratch, graphs, fixed)
+
+    def _excess(self, budget: _Budget, tokens: int) -> int:
+        return budget.fixed + budget.capacity.blocks(tokens) * self.block - self.room
+
+    def _choose_budget(self, required: int, comfortable: int) -> _Budget:
+        for shrink in (1, 2, 4, 8, 16):
+            budget = self._budget(shrink)
+            if self._excess(budget, comfortable) <= 0:
+                return budget
+        # An explicit cache overrides the estimate of free memory, though not an explicit limit.
+        overridden = self.config.kv_cache_tokens and self.config.memory_limit is None and budget.fixed <= self.room
+        return budget if overridden or self._excess(budget, required) <= 0 else self._offload(budget, required)
+
+    def _offload(self, least: _Budget, required: int) -> _Budget:
+        """Large steps come first, since each brings the same weights across, however few its tokens."""
+        config, shortfall = self.config, self._shortfall(least, required)
+        if config.offload == "off":
+            raise shortfall
+        useful = config.kv_cache_tokens or max(required, min(self.choice.context, _OFFLOADING_CACHE))
+        for budget, tokens in ((self._budget(1), useful), (self._budget(4), required), (least, required)):
+            excess = self._excess(budget, tokens)
+            placement = self.backend.placement(excess)
+            on_host = config.tensor_parallel * placement.host_bytes + self._given_swap()
+            if placement.freed_bytes >= excess and on_host <= self.host_room:
+                self.placement, self.backend.excess_bytes = placement, excess
+                return budget._replace(fixed=budget.fixed - placement.freed_bytes)
+        if placement.freed_bytes >= excess:
+            limit = "host_memory_limit is" if self.host_room == config.host_memory_limit else "it has room for"
+            shortfall.add(
+                f"Offloading would take {format_size(on_host)} of the host's memory, and {limit} "
+                f"{format_size(self.host_room)}."
+            )
+        raise shortfall
+
+    def _given_swap(self) -> int:
+        config = self.config
+        return config.tensor_parallel * (config.swap_space or 0) if self.may_swap and not config.swap_dir else 0
 
     def _reserved_swap(self) -> int:
         """Swap that the user sized comes out of a limit that they set, where the two share the host's memory."""
@@ -177,11 +238,13 @@ class _Planner:
         elif self.on_host:
             free = left // 2 if config.memory_limit is None else left
         else:
-            free = hardware.free_host_memory() // 4 // config.tensor_parallel
+            free = self.host_room // config.tensor_parallel - self.placement.host_bytes
+            if config.host_memory_limit is None:
+                free //= 3  # the application needs room too
         return max(0, min(free, most_useful)) // self.block * self.block
 
-    def _shortfall(self, capacity: Capacity, fixed: int, tokens: int, fits: int) -> _Shortfall:
-        config = self.config
+    def _shortfall(self, budget: _Budget, tokens: int) -> _Shortfall:
+        config, capacity, fixed = self.config, budget.capacity, budget.fixed
         cache = capacity.blocks(tokens) * self.block
         where = (
             f"each of {config.tensor_parallel} devices" if config.tensor_parallel > 1 else self.choice.numerics.device
@@ -192,7 +255,7 @@ class _Planner:
             f"weights, {format_size(fixed - self.weights)} of scratch and swap, and {format_size(cache)} to cache "
             f"{tokens:,} tokens), and {limit} {format_size(self.room)}.",
             fixed + cache,
-            capacity.tokens(fits),
+            capacity.tokens((self.room - fixed) // self.block),
         )
 
 
@@ -200,9 +263,9 @@ def _options_that_fit(source: ModelSource, config: EngineConfig, room: int, shor
     """Each is checked by the same plan. Of those with several devices, only the fewest for each width is given."""
 
     def fits(changes: dict[str, Any]) -> str | None:
-        trial = config.model_copy(update={"memory_limit": room, **changes})
+        trial = config.model_copy(update={"memory_limit": room, "offload": "off", **changes})
         with contextlib.suppress(_Shortfall, HeadraceError):
-            plan = _Planner(source, trial, choose(source, trial), room).blueprint().plan
+            plan = _Planner(source, trial, choose(source, trial), room, 0).blueprint().plan
             spelled = ", ".join(f"{name}={value!r}".replace("'", '"') for name, value in changes.items() if value)
             return f"{spelled or 'no ' + ' or '.join(changes)} (a context of {plan.max_context:,} tokens)"
         return None

@@ -1,6 +1,7 @@
 """Runs steps on a back end. It alone holds tensors."""
 
 import contextlib
+import copy
 import time
 from array import array
 from collections.abc import Callable
@@ -8,8 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
-from ...kernels.backend import Backend
+from ...kernels.backend import Backend, Kept
 from ...kernels.step import UNUSED_DRAW, Draws, Limits, Sampled, Span
 from ..scheduling.sequence import Work
 from .swap import Swap
@@ -48,7 +50,10 @@ class Runner:
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
+        self._unloaded = copy.copy(backend)
+        self._kept: Kept = {}
         self.runs_ahead = runs_ahead(backend.device, ranks=1)
+        self.takes_blocks_on_touch = backend.device.type == "cpu" and not backend.slab_blocks()
 
     def load(self, limits: Limits, swap_dir: Path | None, loaded: Callable[[int], None]) -> None:
         """Call this on the thread that will run the steps: a device and a stream are chosen for each thread."""
@@ -57,8 +62,44 @@ class Runner:
             streams = torch.get_device_module(device)
             streams.set_device(device)
             streams.set_stream(streams.Stream(device))
-        self.backend.load(limits, loaded)
-        self._swap = Swap(self.backend.slabs, swap_dir)
+        self._limits = limits
+        self._swap_dir = swap_dir
+        self._fill(loaded)
+
+    def _fill(self, loaded: Callable[[int], None]) -> None:
+        self.backend.load(self._limits, loaded)
+        self.backend.kept = {}
+        self._swap = Swap(self.backend.slabs, self._swap_dir)
+
+    @property
+    def blocks_held(self) -> int:
+        return self.backend.slabs.held
+
+    def grow(self, blocks: int) -> None:
+        self.backend.grow_cache(blocks)
+
+    def sleep(self, keeps_weights: bool) -> None:
+        """Gives back all that it holds on the device. Weights that it does not keep are read again on waking."""
+        if self._swap:
+            self.backend.reset()
+            self._kept = self.backend.weights_on_host() if keeps_weights else {}
+            self._empty()
+
+    def wake(self) -> None:
+        """If it fails, the runner is still asleep."""
+        if self._swap:
+            return
+        self.backend = copy.copy(self._unloaded)
+        self.backend.kept = self._kept
+        try:
+            self._fill(lambda size: None)
+        except BaseException:
+            self._empty()
+            raise
+        self._kept = {}
+
+    def share_sums(self, sum_shards: Callable[[Tensor], None]) -> None:
+        self.backend.sum_shards = self._unloaded.sum_shards = sum_shards
 
     def launch(self, work: Work) -> Handle:
         handle = Handle()
@@ -106,9 +147,14 @@ class Runner:
         raise error
 
     def close(self) -> None:
+        self._kept = {}
+        self._empty()
+
+    def _empty(self) -> None:
         if self._swap:
             self._swap.close()
-        device = self.backend.device
+        self._swap = None
+        device = self._unloaded.device
         self.backend.close()
         if device.type != "cpu":
             with contextlib.suppress(RuntimeError):  # a device that has failed stays failed

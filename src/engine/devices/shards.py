@@ -28,7 +28,7 @@ from ...models.files import ModelFiles
 from ...models.source import ModelSource
 from ..scheduling.sequence import Work
 from .backends import Choice
-from .runner import Handle, Runner, runs_ahead
+from .runner import Handle, Runner, is_out_of_memory, runs_ahead
 
 _COLLECTIVE_TIMEOUT = timedelta(minutes=5)
 _WORKER = f"import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); from {__name__} import serve; serve()"
@@ -36,14 +36,30 @@ _WORKER = f"import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); fro
 
 @dataclass
 class _Assignment:
-    model: str
-    revision: str | None
+    address: tuple[str, str | None, bool, str | None]
     choice: Choice
     shard: Shard
     limits: Limits
     layout: CacheLayout
+    excess_bytes: int
     swap_dir: Path | None
     meeting_place: str
+
+
+@dataclass
+class _Order:
+    """A call that every rank's runner makes between steps."""
+
+    method: str
+    arguments: tuple[Any, ...]
+
+    def carry_out(self, runner: Runner) -> tuple[bool, str] | str:
+        """Whether memory ran out, and the error, if there is one."""
+        try:
+            getattr(runner, self.method)(*self.arguments)
+        except Exception as error:
+            return is_out_of_memory(error), describe(error)
+        return ""
 
 
 class _Group:
@@ -90,7 +106,7 @@ def _relay(pipe: IO[bytes], messages: "queue.SimpleQueue[Any]") -> None:
 
 
 class ShardedRunner(Runner):
-    """A worker answers once when it has loaded, and once for each step that swaps."""
+    """A worker answers once when it has loaded, and once for each order, and each step that swaps."""
 
     _group: _Group | None = None
 
@@ -110,7 +126,6 @@ class ShardedRunner(Runner):
         self._meeting_place = tempfile.mkdtemp(prefix="headrace-")
 
     def load(self, limits: Limits, swap_dir: Path | None, loaded: Callable[[int], None]) -> None:
-        model = str(self._files.folder or self._files.name)
         for rank in range(1, self._ranks):
             # In a session of its own, so that Ctrl-C reaches only the application.
             process = subprocess.Popen(
@@ -127,12 +142,12 @@ class ShardedRunner(Runner):
             _send(
                 process.stdin,
                 _Assignment(
-                    model,
-                    self._files.revision,
+                    self._files.address,
                     self._choice,
                     shard,
                     limits,
                     self.backend.layout,
+                    self.backend.excess_bytes,
                     swap_dir,
                     self._meeting_place,
                 ),
@@ -141,8 +156,9 @@ class ShardedRunner(Runner):
         while self._answers.qsize() < len(self._workers) and not self._dead.wait(0.02):
             loaded(0)
         self._hear_all()
+        self._held_by_all = super().blocks_held
         self._group = _Group(self._meeting_place, Shard(0, self._ranks), self.backend.device)
-        self.backend.sum_shards = self._group.sum
+        self.share_sums(self._group.sum)
 
     def _watch(self, process: "subprocess.Popen[bytes]", rank: int) -> None:
         assert process.stdout
@@ -164,13 +180,37 @@ class ShardedRunner(Runner):
         if self._group and self._choice.numerics.device.type != "cpu":
             self._group.abort()
 
-    def _hear_all(self) -> list[str]:
-        answers: list[str] = []
+    def _hear_all(self) -> list[Any]:
+        answers: list[Any] = []
         while len(answers) < len(self._workers) and not self._death:
             answers.append(self._answers.get())
         if self._death:
             raise self._death
         return answers
+
+    def _order(self, method: str, *arguments: Any) -> None:
+        for process, _ in self._workers:
+            _send(process.stdin, _Order(method, arguments))
+        for ran_out, message in filter(None, self._hear_all()):
+            raise (MemoryError if ran_out else RuntimeError)(message)
+
+    @property
+    def blocks_held(self) -> int:
+        return self._held_by_all
+
+    def grow(self, blocks: int) -> None:
+        self._order("grow", blocks)
+        super().grow(blocks)
+        self._held_by_all = super().blocks_held
+
+    def sleep(self, keeps_weights: bool) -> None:
+        super().sleep(keeps_weights)
+        self._order("sleep", keeps_weights)
+
+    def wake(self) -> None:
+        self._order("wake")
+        super().wake()
+        self._held_by_all = super().blocks_held
 
     def launch(self, work: Work) -> Handle:
         for process, _ in self._workers:
@@ -208,7 +248,7 @@ def serve() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what libraries print must not reach the pipe
     task: _Assignment = pickle.load(sys.stdin.buffer)
-    orders: queue.SimpleQueue[Work] = queue.SimpleQueue()
+    orders: queue.SimpleQueue[Work | _Order] = queue.SimpleQueue()
 
     def listen() -> None:
         _relay(sys.stdin.buffer, orders)
@@ -218,13 +258,17 @@ def serve() -> None:
     threading.Thread(target=listen, daemon=True).start()
     try:
         torch.set_num_threads(task.choice.numerics.threads)
-        runner = Runner(task.choice.make(ModelSource(task.model, task.revision), task.shard))
-        runner.backend.layout = task.layout
+        backend = task.choice.make(ModelSource(*task.address), task.shard)
+        backend.layout, backend.excess_bytes, backend.grows_on_demand = task.layout, task.excess_bytes, True
+        runner = Runner(backend)
         runner.load(task.limits, task.swap_dir, lambda size: None)
         _send(answers, "")
-        runner.backend.sum_shards = _Group(task.meeting_place, task.shard, runner.backend.device).sum
+        runner.share_sums(_Group(task.meeting_place, task.shard, runner.backend.device).sum)
         while True:
             work = orders.get()
+            if isinstance(work, _Order):
+                _send(answers, work.carry_out(runner))
+                continue
             handle = runner.launch(work)
             runner.backend.flush()
             runner.collect(handle)

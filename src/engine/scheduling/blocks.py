@@ -46,10 +46,15 @@ class BlockPool:
     """
 
     def __init__(self, size: int, idle_limit: int | None = None) -> None:
-        self.size = size
-        self.used = 0
+        self.planned = size
+        self.size = size  # lower while the memory behind it has yet to grow
         self._idle_limit = size if idle_limit is None else idle_limit
-        self._touched = 0
+        self.clear()
+
+    def clear(self) -> None:
+        """Nothing may be held."""
+        self.used = 0
+        self.touched = 0
         self._empty = array("i")
         self._idle: OrderedDict[Extent, None] = OrderedDict()  # least recently used first
         self._by_key: dict[tuple[int, bytes], Extent] = {}
@@ -59,13 +64,18 @@ class BlockPool:
     def free(self) -> int:
         return self.size - self.used
 
+    @property
+    def worth_keeping(self) -> int:
+        """Idle blocks that it would rather not reuse."""
+        return min(self.touched - self.used - len(self._empty), self._idle_limit)
+
     def allocate(self, count: int) -> Extent:
         while (missing := count - len(self._empty)) > 0:
-            idle = self._touched - self.used - len(self._empty)
-            if self._touched < self.size and idle <= self._idle_limit:
-                fresh = range(self._touched, min(self._touched + missing, self.size))
+            idle = self.touched - self.used - len(self._empty)
+            if self.touched < self.size and idle <= self._idle_limit:
+                fresh = range(self.touched, min(self.touched + missing, self.size))
                 self._empty.extend(fresh)
-                self._touched = fresh.stop
+                self.touched = fresh.stop
             else:
                 self.discard(next(iter(self._idle)))
         extent = Extent(self._empty[-count:])

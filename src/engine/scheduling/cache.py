@@ -83,6 +83,10 @@ class Cache:
             if other.scheduled < other.prompt_length:
                 self._snapshots[other].ask(_fork(sequence, other))
 
+    def blocks_alone(self, sequence: Sequence) -> int:
+        """What it takes to get to its next two tokens, if it has the pool to itself."""
+        return self.layout.most_blocks(min(len(sequence.tokens) + 2, sequence.limit), self._span_tokens, self._states)
+
     def blocks_to_admit(self, sequence: Sequence, match: Match) -> int:
         pages = sum(
             group.tables * (self._first_reach(sequence, match, group.window) - group.first_page(match.tokens))

@@ -19,6 +19,7 @@ from functools import partial
 from operator import attrgetter
 
 from ...kernels.step import Span
+from ...kernels.storage import pages_for
 from .cache import Cache
 from .prefixes import Match
 from .sequence import Schedule, Sequence, Share, Status
@@ -143,6 +144,27 @@ class Scheduler:
             for share in step.shares:
                 self.cache.rewind(share.sequence)
             self.settle(step, swapped=False)
+
+    def preempt_all(self) -> None:
+        """With no step uncollected. Afterwards the cache holds nothing, in the pool or in swap."""
+        while self.running:
+            victim = self.running.pop()
+            victim.preemptions += 1
+            self.preemptions += 1
+            self._requeue(victim)
+        for sequence in list(self.cache.swapped):
+            self.cache.drop_swapped(sequence)
+        self.swapped = 0
+        self.cache.pool.clear()
+
+    def first_in_rank(self) -> Sequence | None:
+        return min(filter(None, [self._head(), *self.running[:1]]), key=attrgetter("rank"), default=None)
+
+    def blocks_soon_needed(self) -> int:
+        """Enough that the next step would preempt nobody, and could admit the head of the queue."""
+        layout, head = self.cache.layout, self._head()
+        growing = layout.page_tables * (2 * len(self.running) + pages_for(self.max_tokens)) + 2 * layout.state_blocks
+        return growing + (self.cache.blocks_alone(head) if head and len(self.running) < self.max_running else 0)
 
     def _go_on(self, step: Schedule, sequence: Sequence) -> bool:
         """The usual case of `_give_tokens`, quickly: the next token of a reply, in blocks that it already has."""

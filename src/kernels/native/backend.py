@@ -11,7 +11,7 @@ from torch import Tensor
 from ...params import MAX_TOP_LOGPROBS
 from ...sizes import round_up
 from .. import ops
-from ..backend import Backend
+from ..backend import Backend, Kept
 from ..memory import view_of, zeros
 from ..step import Draws, Limits, Sampled, Span, StepLayout
 from ..storage import BLOCK_TOKENS, Pages, State
@@ -102,19 +102,23 @@ class NativeBackend(Backend):
 
     def _pack_weights(self, loaded: Callable[[int], None]) -> None:
         shapes = [Panels(matrix, self.numerics.dtype) for matrix in self.recording.parts(Matrix)]
-        sizes = [shape.bytes for shape in shapes]
-        memory = zeros((sum(sizes),), torch.uint8, self.device).split_with_sizes(sizes)
+        sizes = [0 if shape.matrix in self.kept else shape.bytes for shape in shapes]
+        fresh = zeros((sum(sizes),), torch.uint8, self.device).split_with_sizes(sizes)
+        self._memories = {shape.matrix: self.kept.get(shape.matrix, part) for shape, part in zip(shapes, fresh)}
         self._matrices: dict[Matrix, Record] = {}
         self._records: list[Record] = []
-        for shape, part in zip(shapes, memory):
-            bias = shape.matrix.bias
-            self._matrices[shape.matrix] = described = shape.describe(
-                self._library, part, self.vectors[bias] if bias else None
-            )
-            shape.pack(self._library, described)
+        for shape in shapes:
+            matrix = shape.matrix
+            bias = self.vectors[matrix.bias] if matrix.bias else None
+            self._matrices[matrix] = shape.describe(self._library, self._memories[matrix], bias)
+            if matrix not in self.kept:
+                shape.pack(self._library, self._matrices[matrix])
             loaded(shape.bytes)
         weights = [op.weight for op in self.recording.ops if isinstance(op, ops.Linear)]
         self._following = dict(itertools.pairwise(weights + weights[:1]))
+
+    def weights_on_host(self) -> Kept:
+        return super().weights_on_host() | {matrix: memory for matrix, memory in self._memories.items()}
 
     def close(self) -> None:
         if self._team:

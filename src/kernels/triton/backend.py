@@ -14,8 +14,10 @@ from torch import Tensor
 from ...errors import describe
 from ...params import MAX_TOP_LOGPROBS
 from ...sizes import KiB, MiB, ceil_div
-from ..ops import Attention
+from ..ops import Attention, Embed, Experts
+from ..placement import Placement, place
 from ..rowmajor import RowMajorBackend
+from ..stacks import Stack
 from ..step import Draws, Limits, Sampled, Span
 from ..storage import BLOCK_TOKENS, pages_for
 from .attention_work import Heads
@@ -23,6 +25,7 @@ from .common import INTERPRETED, UNIT_BYTES
 from .graphs import Graph
 from .launch import Call, run_all
 from .launches import Launcher
+from .offload import Offload
 from .sampling import Header
 from .staging import Staging
 from .tiles import AttentionTiles, Target
@@ -52,14 +55,35 @@ class TritonBackend(RowMajorBackend):
             return 0
         return len(buckets(limits.tokens)) * len(self.recording.ops) * _GRAPH_BYTES_AN_OP
 
+    def placement(self, excess: int) -> Placement:
+        return place(self.recording, self.matrix_bytes, excess)
+
+    def allocate(self, stack: Stack) -> list[Tensor]:
+        away = self._placement.away.get(stack.like)
+        if not away:
+            return super().allocate(stack)
+        is_table = any(isinstance(op, Embed) and op.table is stack.like for op in self.recording.ops)
+        return self.offload.add(stack, away, is_table).memories()
+
+    def memories(self, stack: Stack) -> list[Tensor]:
+        split = self.offload.splits.get(stack)
+        return split.memories() if split else super().memories(stack)
+
     def slab_blocks(self) -> int:
         return ceil_div(SLAB_BYTES, self.layout.block_bytes)
 
     def load(self, limits: Limits, loaded: Callable[[int], None]) -> None:
+        self._placement = self.placement(self.excess_bytes)
+        self.offload = Offload(self._placement.staging_bytes, self.device)
         super().load(limits, loaded)
+        for op in self.recording.ops:
+            if isinstance(op, Experts) and op.up[0] in self._placement.away:
+                self.offload.add_mixture(self.stacks[op.up[0]], self.stacks[op.down[0]])
+        if not self.offload.is_pinned:
+            logger.warning("The offloaded weights could not be pinned, so every step copies them, which is slower.")
         target = Target.of(self.device)
         tuner = Tuner(target) if target.name and not target.is_measured else None
-        self.launcher = launcher = Launcher(self, target, tuner)
+        self.launcher = launcher = Launcher(self, target, self.offload, tuner)
         self._buckets = buckets(limits.tokens)
         self._segments = self.recording.segments()
         self._replays: dict[int, list[Call]] = {}
@@ -126,7 +150,8 @@ class TritonBackend(RowMajorBackend):
         try:
             self._replays = {
                 tokens: [
-                    Graph(run) if kernels else run for run, (kernels, _) in zip(self._replay(tokens), self._segments)
+                    Graph(run) if kernels and not self.offload.copies(tokens) else run
+                    for run, (kernels, _) in zip(self._replay(tokens), self._segments)
                 ]
                 for tokens in self._buckets
             }
@@ -151,6 +176,7 @@ class TritonBackend(RowMajorBackend):
             staging.upload(self.launcher.own[name], fill(staging.view(), spans))
 
     def forward(self, spans: list[Span]) -> None:
+        self.offload.before_step()
         self._upload_step(spans)
         tokens = sum(len(span.tokens) for span in spans)
         bucket = self._buckets[bisect.bisect_left(self._buckets, tokens)]
@@ -175,6 +201,8 @@ class TritonBackend(RowMajorBackend):
     def reset(self) -> None:
         if self.device.type != "cpu":
             torch.get_device_module(self.device).current_stream().synchronize()
+        if offload := vars(self).get("offload"):
+            offload.finish()
 
     def close(self) -> None:
         with contextlib.suppress(RuntimeError):  # a device that has failed stays failed

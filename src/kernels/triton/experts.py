@@ -68,7 +68,7 @@ def route(
 
 @triton.jit
 def list_members(
-    members: tl.tensor, member_counts: tl.tensor, chosen: tl.tensor, counts: tl.tensor,
+    members: tl.tensor, member_counts: tl.tensor, uses: tl.tensor, chosen: tl.tensor, counts: tl.tensor,
     TOP_K: tl.constexpr, MEMBERS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each expert lists its assignments."""
@@ -81,6 +81,8 @@ def list_members(
         tl.store(members + expert * MEMBERS + found + tl.cumsum(own, 0) - 1, places, mask=own > 0)
         found += tl.sum(own, 0)
     tl.store(member_counts + expert, found)
+    if uses is not None:
+        tl.atomic_add(uses + expert, tl.minimum(found, 1))
 
 
 @triton.jit

@@ -18,6 +18,7 @@ from . import attention, experts, recurrent, rowwise, sampling
 from .attention_work import Heads
 from .common import INTERPRETED
 from .launch import Call, Launch, launch_on
+from .offload import Offload
 from .products import Product, Products
 from .tiles import AttentionTiles, Target, attention_tiles, power_of_two, rows_at_once, sampling_runs, scan_tiles
 from .tuning import Tuner
@@ -25,7 +26,8 @@ from .workspace import Workspace
 
 
 class Launcher:
-    def __init__(self, backend: RowMajorBackend, target: Target, tuner: Tuner | None = None) -> None:
+    def __init__(self, backend: RowMajorBackend, target: Target, offload: Offload, tuner: Tuner | None = None) -> None:
+        self._offload = offload
         self.backend = backend
         self.target = target
         self.workspace = Workspace(backend, backend.limits)
@@ -34,7 +36,8 @@ class Launcher:
         self._products = Products(target, self.own["part sums"], tuner)
         self.attention_tiles: dict[Heads, AttentionTiles] = {}
         for heads in self.workspace.work_lists:
-            self.use_tiles(heads, attention_tiles(target, heads.size, heads.group, backend.numerics.dtype.itemsize))
+            item, int8_cache = backend.numerics.dtype.itemsize, backend.numerics.int8_cache
+            self.use_tiles(heads, attention_tiles(target, heads.size, heads.group, item, int8_cache))
 
     def use_tiles(self, heads: Heads, tiles: AttentionTiles) -> None:
         self.attention_tiles[heads] = tiles
@@ -71,6 +74,8 @@ class Launcher:
         rows, count = self._extent(op, tokens)
         programs = ceil_div(rows, at_once)
         match op:
+            case ops.Embed() if self.backend.stacks[op.table] in self._offload.splits and not self._offload.is_pinned:
+                yield partial(self._embed_on_host, op)
             case ops.Embed():
                 ids = self._step("positions" if op.by_position else "tokens")
                 weights, constants = self._products.weights(self.backend.stacks[op.table])
@@ -92,7 +97,7 @@ class Launcher:
                     float(op.scale), PAIRS=op.frequencies.size, ROWS=at_once, TILE=power_of_two(op.frequencies.size),
                 )  # fmt: skip
             case ops.Linear():
-                yield from self._linear(op, rows, count)
+                yield from self._linear(op, tokens)
             case ops.HeadLinear():
                 out, x = (self.backend.buffers[buffer] for buffer in (op.out, op.x))
                 yield from self._products.launches(Product(out, x, self.backend.stacks[op.weights[0]], count, rows))
@@ -182,17 +187,26 @@ class Launcher:
             **sizes, VALUE_SIZE=value_size, **blocks, **tiles,
         )  # fmt: skip
 
-    def _linear(self, op: ops.Linear, rows: int, count: Tensor) -> Iterator[Call]:
+    def _embed_on_host(self, op: ops.Embed) -> None:
+        """For a table that the device can't see."""
+        ids = self._step("positions" if op.by_position else "tokens")[: int(self._count("tokens")[0])]
+        ids = torch.where(ids < 0, self.own["sampled"][0][(-1 - ids).clamp_min(0)], ids).clamp_min(0)
+        out = self.backend.buffers[op.out][: len(ids)]
+        rows = self.backend.stacks[op.table].rows(0, ids.cpu())[:, : op.out.width].to(out.device).float() * op.scale
+        out.copy_(out + rows if op.by_position else rows)
+
+    def _multiply(self, product: Product, tokens: int) -> list[Call]:
+        before, product.places = self._offload.prepare(product.stack, tokens, product.counts)
+        return [*before, *self._products.launches(product)]
+
+    def _linear(self, op: ops.Linear, tokens: int) -> Iterator[Call]:
+        rows, count = self._extent(op, tokens)
         out, x = self.backend.buffers[op.out], self.backend.buffers[op.x]
         stack = self.backend.stacks[op.weight]
         product = Product(out, x, stack, count, rows, op.activation, op.cap)
-        if (
-            self.backend.numerics.deterministic
-            or op.weight.encoding
-            or op.out.per_logit_row
-            or stack.places is not None
-        ):
-            yield from self._products.launches(product)
+        needs_ours = op.weight.encoding or op.out.per_logit_row or stack in self._offload.splits
+        if self.backend.numerics.deterministic or needs_ours:
+            yield from self._multiply(product, tokens)
         else:
             sums = self.own["product"][: rows * op.weight.rows].view(rows, -1)
             yield partial(torch.mm, x[:rows], stack.rows(0, slice(None)).T, out=sums)
@@ -234,7 +248,8 @@ class Launcher:
         at_once = rows_at_once()
         programs = ceil_div(tokens, at_once)
         yield self._launch(
-            experts.list_members, (total,), members, sizes, self._tensor(op.chosen), count,
+            experts.list_members, (total,), members, sizes, self._offload.uses.get(stacks[op.up[0]]),
+            self._tensor(op.chosen), count,
             TOP_K=op.top_k, MEMBERS=members.shape[1], TILE=1024,
         )  # fmt: skip
         product = partial(
@@ -242,8 +257,8 @@ class Launcher:
         )
         x = self.backend.buffers[op.x]
         up = product(own["hidden"], x, stacks[op.up[0]], activation=op.activation, cap=op.cap, sharing=op.top_k)
-        yield from self._products.launches(up)
-        yield from self._products.launches(product(own["results"], own["hidden"], stacks[op.down[0]]))
+        yield from self._multiply(up, tokens)
+        yield from self._multiply(product(own["results"], own["hidden"], stacks[op.down[0]]), tokens)
         yield self._launch(
             experts.combine, (programs, ceil_div(op.out.width, 1024)),
             self._tensor(op.out), own["results"], self._tensor(op.shares), count,
@@ -274,7 +289,7 @@ class Launcher:
             self._launch(sampling.survey, (tiles, rows), own["runs"], own["tiles"], *inputs, **runs),
             self._launch(
                 sampling.choose, (rows,), tokens, logprobs, tokens[top:], logprobs[top:], own["runs"], own["tiles"],
-                own["best runs"], *inputs, **runs, TILE=min(power_of_two(logits.width), 4096 * rows_at_once()),
+                own["best runs"], *inputs, **runs, TILE=min(power_of_two(logits.width), 2048 * rows_at_once()),
                 num_warps=16, num_stages=1, **self.target.registers(128),
             ),
         ]  # fmt: skip

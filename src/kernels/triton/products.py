@@ -32,6 +32,7 @@ class Product:
     members: Tensor | None = None
     sharing: int = 1
     usual_rows: int = 0  # of one expert
+    places: Tensor | None = None  # of the matrices, if they are not all in the stack's memory
 
 
 class Products:
@@ -52,12 +53,12 @@ class Products:
             constants |= {"CODEBOOK": encoding.codebook, "SCALES": encoding.scales}
             if encoding.codebook in ("nf4", "fp4"):
                 table = self._levels.setdefault(encoding.codebook, levels(encoding.codebook).to(self._parts.device))
-        return [*map(views.get, PART_NAMES), table, stack.places], constants
+        return [*map(views.get, PART_NAMES), table], constants
 
     def launches(self, product: Product) -> list[Launch]:
         stack, like = product.stack, product.stack.like
         tiles = matmul_tiles(self._target, stack, product.usual_rows or product.rows, product.x.itemsize)
-        if not self._tuner or len(tiles) == 1 or len(stack.matrices) > 1:
+        if not self._tuner or len(tiles) == 1 or len(stack.matrices) > 1 or product.places is not None:
             return self._with_tile(product, tiles[0])
 
         def trial(tile: Tile) -> tuple[Call, Tensor]:
@@ -75,8 +76,8 @@ class Products:
         last_axis = parts if apart else len(stack.matrices)
         grid = (ceil_div(product.rows, tile["TILE_M"]), ceil_div(like.outputs, tile["TILE_N"]), last_axis)
         multiply = launch_on(
-            self._target, matmul.matmul, grid, self._parts if apart else product.out, product.x, *weights, stack.order,
-            stack.bias, product.counts, members, float(product.cap),
+            self._target, matmul.matmul, grid, self._parts if apart else product.out, product.x, *weights,
+            product.places, stack.order, stack.bias, product.counts, members, float(product.cap),
             OUTPUTS=like.outputs, COLUMNS=like.columns, **constants, STRIDE=stack.layout.bytes // UNIT_BYTES,
             GATED=like.gated, ACTIVATION=product.activation, MEMBERS=0 if members is None else members.shape[1],
             SHARING=product.sharing, HEADS=len(stack.matrices) if members is None else 1, PARTS=parts, APART=apart,

@@ -10,7 +10,7 @@ from .common import BLOCK, activate, follow, moved, own_rows
 @triton.jit
 def embed(
     out: tl.tensor, values: tl.tensor, high: tl.tensor, scales: tl.tensor, shifts: tl.tensor, factors: tl.tensor,
-    offset_factors: tl.tensor, levels: tl.tensor, places: tl.tensor, ids: tl.tensor, last_sampled: tl.tensor,
+    offset_factors: tl.tensor, levels: tl.tensor, ids: tl.tensor, last_sampled: tl.tensor,
     counts: tl.tensor, scale: float,
     WIDTH: tl.constexpr, ENTRIES: tl.constexpr, DEPTH: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
     CODEBOOK: tl.constexpr, SCALES: tl.constexpr, ZERO: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr,
@@ -19,7 +19,7 @@ def embed(
     rows, live = own_rows(counts, ROWS)
     wanted = tl.load(ids + rows, mask=live, other=0)
     wanted = tl.maximum(tl.where(wanted < 0, tl.load(last_sampled - 1 - wanted, mask=wanted < 0, other=0), wanted), 0)
-    wanted, slab, place = wanted.to(tl.int64), tl.program_id(1).to(tl.int64), 0 if places is None else tl.load(places)
+    wanted, slab, place = wanted.to(tl.int64), tl.program_id(1).to(tl.int64), 0
     if BITS > 0:
         words, highs = read_slab(values, high, place, wanted, slab, ENTRIES, BITS)
     for j in tl.static_range(4):
@@ -31,7 +31,7 @@ def embed(
                 j, tl.float32, ENTRIES, BITS, GROUP, CODEBOOK, SCALES, ZERO, False,
             )  # fmt: skip
         else:
-            tile = tl.load(moved(values, place) + wanted[:, None] * DEPTH + columns, mask=inside, other=0)
+            tile = tl.load(values + wanted[:, None] * DEPTH + columns, mask=inside, other=0)
         tile = tile.to(tl.float32) * scale
         if ADD:
             tile += tl.load(at, mask=inside, other=0)

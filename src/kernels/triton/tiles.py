@@ -100,11 +100,17 @@ def matmul_tiles(target: Target, stack: Stack, rows: int, item: int) -> list[Til
     sums = halves * (1 if apart else min(2, depth_parts(stack)))
     copies = depth_parts(stack) if apart else len(stack.matrices)
     weight_bits = like.encoding.bits if like.encoding else 16
+    # Without warp groups the operands take registers too.
+    sums_a_thread = 64 if like.encoding and target.capability != 90 else 128
+    sums_a_thread //= 2 if like.encoding and like.encoding.group < 32 and target.capability != 90 else 1
     tiles = []
     for tile_m, tile_n, tile_k, warps, stages in _PACKED_TILES if like.encoding else _FLOAT_TILES:
         stage_bytes = (halves * tile_n * weight_bits // 8 + tile_m * item) * tile_k
         fitting = (target.shared_bytes - 8192) // stage_bytes
-        in_registers = sums * tile_m * tile_n <= 128 * 32 * warps
+        if fitting < 2 and not like.encoding:
+            tile_k, fitting = tile_k // 2, (target.shared_bytes - 8192) // (stage_bytes // 2)
+        in_registers = sums * tile_m * tile_n <= sums_a_thread * 32 * warps
+        in_registers &= tile_m < 256 or target.capability == 90
         wide = tile_n > 64
         if in_registers and tile_m <= power_of_two(rows) and (not wide or (rows > 64 and fitting > 1)):
             stages = max(1, min(stages, fitting, 4 if like.gated else 8))
@@ -131,7 +137,7 @@ class AttentionTiles(NamedTuple):
     tall: Tile
 
 
-def attention_tiles(target: Target, head_size: int, group: int, item: int) -> AttentionTiles:
+def attention_tiles(target: Target, head_size: int, group: int, item: int, int8_cache: bool) -> AttentionTiles:
     tile_d = power_of_two(head_size)
     short = {"TILE_M": power_of_two(group), "TILE_D": tile_d}
     if INTERPRETED:
@@ -142,11 +148,13 @@ def attention_tiles(target: Target, head_size: int, group: int, item: int) -> At
     if tile_d > 128:
         short |= {"TILE_N": 32 if tile_d == 256 else 16, "num_warps": 8, "num_stages": 3 if tile_d == 256 else 1}
         return AttentionTiles(short, short)
-    roomy = target.shared_bytes > 200 * 1024
+    if int8_cache:  # one tile for every step, until a GPU has shown that this path keeps its bits
+        short |= {"TILE_N": 32, "num_warps": 4, "num_stages": 2}
+        return AttentionTiles(short, short)
     short |= {"TILE_N": 64, "num_warps": 4, "num_stages": 3 if target.capability else 1}
-    if not roomy:
+    if target.capability != 90:  # elsewhere the taller tile spills, or has no room
         return AttentionTiles(short, short | {"TILE_M": power_of_two(group, 32), "num_stages": 2})
-    return AttentionTiles(short, short | {"TILE_M": power_of_two(group, 64), "num_stages": 5})
+    return AttentionTiles(short, short | {"TILE_M": power_of_two(group, 64), "num_stages": 5 if group < 16 else 3})
 
 
 def scan_tiles(key_size: int, value_size: int) -> Tile:

@@ -5,10 +5,19 @@ from ...kernels.ops import Buffer
 from ..builder import Builder
 from ..checkpoints.stored import Projection
 from ..layers.attention import Scores
-from ..layers.experts import experts, route, stacked_experts
+from ..layers.experts import ExpertWeights, experts, route, stacked_experts
+from ..layers.mlp import mlp_weights
 from ..layers.positions import full_rotary
 from . import llama
 from .family import Family, defaults, windows
+
+
+def _expert_weights(model: Builder, at: str) -> ExpertWeights:
+    if model.has(f"{at}.0.gate_proj.weight"):  # as GGUF has them
+        return lambda expert: mlp_weights(model, f"{at}.{expert}", model.mlp_size, bias=True)
+    up = Projection(f"{at}.gate_up_proj", 2 * model.mlp_size, model.width, bias=True, transposed=True)
+    down = Projection(f"{at}.down_proj", model.width, model.mlp_size, bias=True, transposed=True)
+    return stacked_experts(model, up, down, zipped=True)
 
 
 def record(model: Builder) -> None:
@@ -20,10 +29,8 @@ def record(model: Builder) -> None:
         return Scores(angles, window[layer], sinks=sinks)
 
     def mix(x: Buffer, layer: int, at: str) -> None:
-        up = Projection(f"{at}.mlp.experts.gate_up_proj", 2 * model.mlp_size, model.width, bias=True, transposed=True)
-        down = Projection(f"{at}.mlp.experts.down_proj", model.width, model.mlp_size, bias=True, transposed=True)
         choice = route(model, x, f"{at}.mlp.router", router_bias=True, normalize=True)
-        weights = stacked_experts(model, up, down, zipped=True)
+        weights = _expert_weights(model, f"{at}.mlp.experts")
         model.end_block(experts(model, x, choice, weights, "clamped_swiglu", model.config.number("swiglu_limit")))
 
     model.embed("model.embed_tokens")

@@ -1,5 +1,6 @@
 """The tensors of a GGUF file. Those of the common types keep their codes, and `gguf` widens the rest."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -79,19 +80,22 @@ class GgmlTensor(StoredTensor):
 
     kind: Any = None  # a gguf.GGMLQuantizationType
     row_bytes: int = 0
+    matrix_bytes: int = 0  # of each in a stack
     row_order: Tensor | None = field(default=None, repr=False)
     column_order: Tensor | None = field(default=None, repr=False)
 
     def entry(self, index: int) -> "GgmlTensor":
-        size = self.row_bytes * self.shape[1] if len(self.shape) > 2 else self.row_bytes
+        size = self.matrix_bytes if len(self.shape) > 2 else self.row_bytes
         return replace(self, shape=self.shape[1:], offset=self.offset + index * size)
 
     def _bytes(self, rows: slice) -> Tensor:
-        raw = StoredTensor(self.path, torch.uint8, (*self.shape[:-1], self.row_bytes), self.offset)
-        if self.row_order is None:
-            return raw.read(rows)
-        wanted = self.row_order[rows]
-        return raw.read(slice(int(wanted.min()), int(wanted.max()) + 1))[wanted - wanted.min()]
+        wanted = torch.arange(*rows.indices(math.prod(self.shape[:-1])))
+        if self.row_order is not None:
+            wanted = self.row_order[wanted]
+        first, end = int(wanted.min()), int(wanted.max()) + 1
+        return StoredTensor(self.path, torch.uint8, (end, self.row_bytes), self.offset).read(slice(first, end))[
+            wanted - first
+        ]
 
     def _columns(self, values: Tensor, columns: slice) -> Tensor:
         return values[:, columns if self.column_order is None else self.column_order[columns]]

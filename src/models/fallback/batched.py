@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from ...kernels.backend import Numerics
+from ...kernels.backend import Kept, Numerics
 from ...kernels.ops import Buffer, Recording
 from ...kernels.reference.backend import ReferenceBackend
 from ...kernels.step import Limits, Span
@@ -99,14 +99,19 @@ class BatchedBackend(PagedModel):
     def weights_bytes(self) -> int:
         return self._outline.parameters * self.numerics.dtype.itemsize
 
+    def weights_on_host(self) -> Kept:
+        return {self._outline: self._model.to("cpu")}
+
     def scratch_bytes(self, limits: Limits) -> int:
         return super().scratch_bytes(limits) + 128 * limits.tokens * int(self._text.hidden_size)
 
     def load(self, limits: Limits, loaded: Callable[[int], None]) -> None:
         """Checks that the real weights too, fed token by token through our cache, give their own logits."""
         super().load(limits, loaded)
-        model = self._outline.load(self.numerics.dtype, self.device, attn_implementation="eager")
+        model = self._outline.load(self.numerics.dtype, self.device, self.kept, attn_implementation="eager")
         loaded(self.weights_bytes())
+        if self.kept:
+            return self.adopt(model)
         tokens = [(7 * i + 3) % self.recording.logits.width for i in range(min(6, limits.context))]
         with torch.inference_mode():
             expected = model(torch.tensor([tokens], device=self.device), use_cache=False).logits[0, -1].float()

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...kernels.backend import Numerics
+from ...kernels.backend import Kept, Numerics
 from ...kernels.ops import Buffer, Recording
 from ...kernels.reference.backend import ReferenceBackend
 from ...kernels.step import Limits, Span
@@ -65,7 +65,7 @@ class LastResortBackend(ReferenceBackend):
         self.limits = limits
         self._room = limits.blocks * self.layout.block_bytes
         self._requests: OrderedDict[int, _Request] = OrderedDict()  # least recently run first
-        self._model = self._outline.load(self.numerics.dtype, self.device)
+        self._model = self._outline.load(self.numerics.dtype, self.device, self.kept)
         self._keywords = inspect.signature(self._model.forward).parameters
         loaded(self.weights_bytes())
         self._piece = 0
@@ -74,6 +74,9 @@ class LastResortBackend(ReferenceBackend):
         for self._piece in (limits.tokens, 1, 0):
             if not self._piece or self._continues_in(min(self._piece, 5)):
                 break
+
+    def weights_on_host(self) -> Kept:
+        return {self._outline: self._model.to("cpu")}
 
     def _check_causal(self) -> None:
         """transformers will also put a language model's head on an encoder."""

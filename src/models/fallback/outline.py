@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from ...errors import ModelError, describe
+from ...kernels.backend import Kept
 from ..source import ModelSource
 
 
@@ -48,7 +49,9 @@ class Outline:
     def refusal(self, reason: str) -> ModelError:
         return ModelError(f"{self.source.files.name} (model_type {self.source.model_type}) can't run: {reason}.")
 
-    def load(self, dtype: torch.dtype, device: torch.device, **options: Any) -> Any:
+    def load(self, dtype: torch.dtype, device: torch.device, kept: Kept, **options: Any) -> Any:
+        if self in kept:
+            return kept[self].to(device)
         files = self.source.files
         model, report = self._maker.from_pretrained(
             files.folder or files.name,

@@ -12,6 +12,8 @@ import tokenizers
 from ...errors import InvalidConfig, ModelError, describe
 from ..architectures import baichuan
 from ..files import ModelFiles, read_text
+from ..gguf.files import GgufFiles
+from ..gguf.vocabulary import tokenizer_of
 from .spm import read_sentencepiece
 
 _NAMED = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
@@ -160,6 +162,8 @@ def _content(token: Any) -> str:
 
 
 def _read_tokenizer(files: ModelFiles, model_type: str, trust_remote_code: bool) -> tokenizers.Tokenizer:
+    if isinstance(files, GgufFiles):
+        return tokenizer_of(files.header.metadata)
     if path := files.find("tokenizer.json"):
         return tokenizers.Tokenizer.from_str(read_text(path))
     if model_type == "baichuan":

@@ -1,0 +1,59 @@
+"""Puts an engine to sleep, and wakes it. Both run on the step thread, between steps."""
+
+import contextlib
+import gc
+from pathlib import Path
+
+from ..errors import InsufficientMemory, ModelError, describe
+from ..models.source import ModelSource
+from .devices.hardware import return_freed_memory
+from .devices.runner import is_out_of_memory
+from .loop import StepLoop
+
+
+def _stamps(source: ModelSource) -> dict[Path, tuple[int, int]]:
+    stamps = {}
+    for path in {tensor.path for tensor in source.stored.values()}:
+        with contextlib.suppress(OSError):
+            stamps[path] = path.stat().st_size, path.stat().st_mtime_ns
+    return stamps
+
+
+class Rest:
+    """Weights that still equal their files are dropped. Others wait in host memory."""
+
+    def __init__(self, loop: StepLoop, source: ModelSource) -> None:
+        self._loop = loop
+        self._source = source
+        self._stamps = _stamps(source)
+        self._keeps_weights = False
+
+    def sleep(self) -> None:
+        loop = self._loop
+        if loop.asleep:
+            return
+        self._keeps_weights = _stamps(self._source) != self._stamps
+        loop.runner.sleep(self._keeps_weights)
+        loop.asleep = True
+        loop.scheduler.preempt_all()
+        gc.collect()  # transformers' models refer to themselves
+        return_freed_memory()
+
+    def wake(self) -> None:
+        loop, name = self._loop, self._source.files.name
+        if not loop.asleep:
+            return
+        if not self._keeps_weights and _stamps(self._source) != self._stamps:
+            raise ModelError(f"The weight files of {name} changed while it slept. Restore them, or start a new engine.")
+        try:
+            loop.runner.wake()
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise InsufficientMemory(
+                    f"Memory ran out while {name} woke ({describe(error)}). It is still asleep: free some, and wake it."
+                ) from error
+            raise ModelError(f"{name} could not wake ({describe(error)}). It is still asleep.") from error
+        finally:
+            return_freed_memory()
+        loop.scheduler.cache.pool.size = loop.runner.blocks_held
+        loop.asleep = False

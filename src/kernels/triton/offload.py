@@ -1,0 +1,159 @@
+"""Runs with some weights in host memory, and the same bits.
+
+In a small step the kernels read them where they are, at the bus's speed. A large step would read them many times, so
+each layer is copied to one of two staging buffers while the layer before it runs. Memory that could not be pinned is
+always copied.
+"""
+
+import contextlib
+import ctypes
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..memory import zeros
+from ..stacks import Stack
+from . import driver
+from .common import UNIT_BYTES
+
+MOST_ROWS_DIRECT = 128
+REBALANCING_STEPS = 256
+_EXCHANGES = 2  # in a layer, each time
+_PORTABLE_AND_MAPPED = 3
+_HOST = torch.device("cpu")
+
+
+def pin(memory: Tensor, device: torch.device) -> int | None:
+    """The address at which the device sees it, unless the system refuses. torch would pin the next power of two."""
+    if device.type != "cuda":
+        return memory.data_ptr() if device.type == "cpu" else None
+    start, seen = ctypes.c_void_p(memory.data_ptr()), ctypes.c_void_p()
+    with contextlib.suppress(driver.DriverError, OSError):
+        driver.call("HostRegister", start, ctypes.c_size_t(memory.nbytes), _PORTABLE_AND_MAPPED)
+        weakref.finalize(memory, driver.call, "HostUnregister", start).atexit = False
+        driver.call("HostGetDevicePointer", ctypes.byref(seen), start, 0)
+    return seen.value
+
+
+class SplitStack:
+    """`order` lists a stack's matrices as they lie: first those on the device, and then those on the host."""
+
+    def __init__(self, stack: Stack, away: int, staging: Tensor | None, device: torch.device) -> None:
+        size, count = stack.layout.bytes, len(stack.matrices)
+        self.stack = stack
+        self.order = list(range(count))
+        self.near = zeros((count - away, size), torch.uint8, device)
+        self.far = zeros((away, size), torch.uint8, _HOST)
+        self.far_address = pin(self.far, device)
+        # A table is read a row at a time, so it is never staged.
+        self.staging = self.far if staging is None else staging[: away * size].view(away, size)
+        stack.memory = self.staging
+        self.direct_places, self.staged_places = zeros((2, count), torch.int64, device)
+        self._write_places()
+
+    def memories(self) -> list[Tensor]:
+        """Of each matrix."""
+        lying = [*self.near, *self.far]
+        return [memory for _, memory in sorted(zip(self.order, lying), key=lambda pair: pair[0])]
+
+    def _write_places(self) -> None:
+        size, origin = self.stack.layout.bytes, self.staging.data_ptr()
+        near = self.near.data_ptr() + size * torch.arange(len(self.near))
+        for places, far in ((self.direct_places, self.far_address or origin), (self.staged_places, origin)):
+            addresses = torch.cat([near, far + size * torch.arange(len(self.far))])
+            places.copy_(((addresses - origin) // UNIT_BYTES)[torch.tensor(self.order).argsort()])
+
+    def exchange(self, near: int, far: int) -> None:
+        """Two matrices, by their numbers."""
+        near_at, far_at = self.order.index(near), self.order.index(far)
+        near_memory, far_memory, spare = self.near[near_at], self.far[far_at - len(self.near)], self.staging[0]
+        for to, source in ((spare, near_memory), (near_memory, far_memory), (far_memory, spare)):
+            to.copy_(source, non_blocking=self.far_address is not None)
+        self.order[near_at], self.order[far_at] = far, near
+        self._write_places()
+
+
+class Offload:
+    def __init__(self, staging_bytes: int, device: torch.device) -> None:
+        self.splits: dict[Stack, SplitStack] = {}
+        self.uses: dict[Stack, Tensor] = {}  # by a layer's first stack, how many steps have used each expert
+        self._device = device
+        self._staging = zeros((2, staging_bytes // 2), torch.uint8, device)
+        self._staged: list[SplitStack] = []  # in the order of a step
+        self._mixtures: list[tuple[SplitStack, SplitStack]] = []
+        self._streams: Any = None if device.type == "cpu" else torch.get_device_module(device)
+        self._side = self._streams and self._streams.Stream(device)
+        self._arrived: dict[SplitStack, Any] = {}
+        self._steps = 0
+
+    def add(self, stack: Stack, away: int, is_table: bool) -> SplitStack:
+        """In the order in which a step uses them."""
+        staging = None if is_table else self._staging[len(self._staged) % 2]
+        split = self.splits[stack] = SplitStack(stack, away, staging, self._device)
+        self._staged += [] if is_table else [split]
+        return split
+
+    def add_mixture(self, up: Stack, down: Stack) -> None:
+        self._mixtures.append((self.splits[up], self.splits[down]))
+        self.uses[up] = zeros((len(up.matrices),), torch.int32, self._device)
+
+    @property
+    def is_pinned(self) -> bool:
+        return all(split.far_address for split in self.splits.values())
+
+    def copies(self, tokens: int) -> bool:
+        """Whether a step of this size has copies among its launches."""
+        return bool(self.splits) and (tokens > MOST_ROWS_DIRECT or not self.is_pinned)
+
+    def prepare(self, stack: Stack, tokens: int, counts: Tensor) -> tuple[list[Callable[[], None]], Tensor | None]:
+        """What must run before a product, and the places of its matrices then."""
+        split = self.splits.get(stack)
+        if not split:
+            return [], None
+        if not self.copies(tokens):
+            return [], split.direct_places
+        if tokens > MOST_ROWS_DIRECT:
+            return [partial(self._await_and_start_next, self._staged.index(split))], split.staged_places
+        return [partial(self._copy_used, split, counts)], split.staged_places
+
+    def _start(self, split: SplitStack) -> None:
+        if not self._side:
+            split.staging.copy_(split.far)
+            return
+        self._side.wait_stream(self._streams.current_stream())  # until the buffer's last layer is done with it
+        with self._streams.stream(self._side):
+            split.staging.copy_(split.far, non_blocking=True)
+            self._arrived[split] = self._side.record_event()
+
+    def _await_and_start_next(self, index: int) -> None:
+        for split in self._staged[index + 1 if index else 0 : index + 2]:
+            self._start(split)
+        if self._side:
+            self._streams.current_stream().wait_event(self._arrived.pop(self._staged[index]))
+
+    def _copy_used(self, split: SplitStack, counts: Tensor) -> None:
+        used = counts[: len(split.order)].tolist()
+        for at, matrix in enumerate(split.order[len(split.near) :]):
+            if used[matrix]:
+                split.staging[at].copy_(split.far[at])
+
+    def before_step(self) -> None:
+        """Now and then, brings the most used experts onto the device."""
+        self._steps += 1
+        for up, down in self._mixtures if self._steps % REBALANCING_STEPS == 0 else ():
+            uses = self.uses[up.stack].tolist()
+            near = sorted(up.order[: len(up.near)], key=uses.__getitem__)
+            far = sorted(up.order[len(up.near) :], key=uses.__getitem__, reverse=True)
+            for idle, busy in zip(near[:_EXCHANGES], far):
+                if uses[busy] > 1.5 * uses[idle] + 2:  # by a margin, since an exchange costs two crossings
+                    up.exchange(idle, busy)
+                    down.exchange(idle, busy)
+            self.uses[up.stack].floor_divide_(2)
+
+    def finish(self) -> None:
+        if self._side:
+            self._side.synchronize()
