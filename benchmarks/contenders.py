@@ -30,7 +30,8 @@ def warm_up(vocabulary: int) -> list[Conversation]:
 
 
 @contextmanager
-def headrace(model: Path, **options: Any) -> Iterator[Timer]:
+def started(model: Path, **options: Any) -> Iterator[tuple[Any, Timer]]:
+    """With the engine's back end."""
     engine = AsyncEngine(model, speculation="off", progress=False, **options)
     asyncio.run(engine.start())
     backend = asyncio.run(engine.session.loaded()).loop.runner.backend
@@ -43,9 +44,15 @@ def headrace(model: Path, **options: Any) -> Iterator[Timer]:
         return Timing(report["seconds"], report["between_tokens_ms"].get("p99"), bound / report["seconds"])
 
     try:
-        yield timer
+        yield backend, timer
     finally:
         asyncio.run(engine.aclose())
+
+
+@contextmanager
+def headrace(model: Path, **options: Any) -> Iterator[Timer]:
+    with started(model, **options) as (_, timer):
+        yield timer
 
 
 @contextmanager

@@ -110,10 +110,12 @@ def transformers(model: str, dtype: str, device: str) -> Iterator[Peer]:
 
 
 @contextmanager
-def vllm(model: str) -> Iterator[Peer]:
+def vllm(model: str, context: int, cache_bytes: int) -> Iterator[Peer]:
     from vllm import LLM, SamplingParams
 
-    engine = LLM(model, max_model_len=4096, max_num_seqs=256, skip_tokenizer_init=True).llm_engine
+    # With a cache size given, the share only has to be free when it starts.
+    memory = {"kv_cache_memory_bytes": cache_bytes, "gpu_memory_utilization": 0.1}
+    engine = LLM(model, max_model_len=context, max_num_seqs=256, skip_tokenizer_init=True, **memory).llm_engine
     serial = iter(range(2**31))
 
     def submit(key: int, prompt: list[int], count: int, stream: bool) -> None:

@@ -1,84 +1,138 @@
-"""Times the Triton path on random checkpoints with real dimensions. It needs no network."""
+"""Tests the Triton path, then times it on random checkpoints with real dimensions. It needs no network."""
 
 import argparse
+import asyncio
 import importlib.util
+import multiprocessing
+import subprocess
 import sys
 import time
-from array import array
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from benchmarks import contenders, random_model
+from benchmarks import contenders, gpu_kernels, random_model
 from benchmarks.peers import WORK
-from headrace import Engine, InsufficientMemory, plan
-from headrace.kernels import ops
-from headrace.kernels.step import Span
-from headrace.kernels.storage import BLOCK_TOKENS
-from headrace.kernels.triton.backend import buckets
-from headrace.sdk.bench.roofline import measure_machine
-from headrace.sdk.bench.workloads import mix
+from headrace import AsyncEngine, InsufficientMemory, MemoryPlan, plan
+from headrace.sdk.bench.workloads import Conversation, Turn, mix
 from tests.checkpoints import TRITON
 from tests.real_configs import CONFIGS
-from tests.support import step_loop
+
+DENSE, AWQ, SMALL = "llama-3.1-8b", "llama-3.1-8b-awq", "qwen3-0.6b"
+BESIDE_VLLM = (DENSE, AWQ, SMALL)
+MODELS = (*BESIDE_VLLM, "gpt-oss-20b-4-layers", "qwen3.5-0.8b")
+AIMS = {"GPU mix": 1.1, "prefill of 2,048": 0.9, "prefill of 32,000": 0.75}  # times vLLM's speed
+OPTIONS: dict[str, Any] = {**TRITON, "max_context": 32_768, "kv_cache_tokens": 100_000, "offload": "off"}
+TESTS = ["tests/kernels", "tests/engine/test_invariance.py", "tests/engine/test_elastic.py"]
+TESTS += ["tests/engine/test_sleep.py", "tests/models/test_quantization.py", "tests/models/test_hybrids.py"]
+Rates = dict[str, float]
 
 
-def decode_attention(model: Path, context: int = 2048, repeats: int = 20) -> float:
-    """The share of the measured memory bandwidth at which attention reads the cache."""
-    with Engine(model, **TRITON) as engine:
-        backend, blocks = step_loop(engine).runner.backend, context // BLOCK_TOKENS
-        count = min(64, engine.plan.max_running, engine.plan.kv_cache_tokens // context)
-        tables = [array("i", range(index * blocks, (index + 1) * blocks)) for index in range(count)]
-        backend.forward([Span(context - 1, [0], [table], 1) for table in tables])
-        attention = [op for op in backend.recording.ops if isinstance(op, ops.Attention)]
-        calls = backend.launcher.calls(attention, min(size for size in buckets(backend.limits.tokens) if size >= count))
-        backend.reset()  # waits for the device
-        started = time.perf_counter()
-        for call in calls * repeats:
-            call()
-        backend.reset()
-        rate = repeats * count * blocks * backend.layout.block_bytes / (time.perf_counter() - started)
-        del calls, call
-        return rate / measure_machine(backend).bytes_per_second
+def folder(name: str) -> Path:
+    return WORK / f"{name}-gpu"
 
 
-def compare(name: str, model: Path) -> None:
+def workloads(name: str) -> dict[str, list[Conversation]]:
     vocabulary = CONFIGS[name]["vocab_size"]
-    engines = {
-        "headrace": contenders.headrace(model, **TRITON),
-        "deterministic=False": contenders.headrace(model, **TRITON, deterministic=False),
-        "transformers": contenders.driven(sys.executable, "transformers", model=model, dtype="auto", device="cuda"),
+    long_prompt = [token for (turn,) in mix("prefill", vocabulary, 16, seed=3) for token in turn.tokens][:32_000]
+    return {
+        "one stream": mix("stream", vocabulary, seed=1),
+        "GPU mix": mix("gpu", vocabulary),
+        "prefill of 2,048": mix("prefill", vocabulary, 8, seed=2),
+        "prefill of 32,000": [[Turn(long_prompt, 1)]],
     }
-    if importlib.util.find_spec("vllm"):
-        engines["vLLM"] = contenders.driven(sys.executable, "vllm", model=model)
-    work, seconds = mix("gpu", vocabulary), {}
-    for engine, opened in engines.items():
-        with opened as timer:
-            timer("chat", contenders.warm_up(vocabulary))
-            if engine == "headrace":
-                alone = timer("stream", mix("stream", vocabulary, seed=1))
-                print(f"  One stream: {256 / alone.seconds:,.0f} tokens/s, {alone.share:.0%} of the bound")
-            seconds[engine] = timer("gpu", work).seconds
-        rate, lead = sum(turns[0].output for turns in work) / seconds[engine], seconds[engine] / seconds["headrace"]
-        print(f"  GPU mix, {engine}: {rate:,.0f} tokens/s. headrace is {lead:.2f} times as fast.", flush=True)
+
+
+def rate(work: list[Conversation], seconds: float) -> float:
+    return sum(turn.output if turn.output > 1 else len(turn.tokens) for (turn,) in work) / seconds
+
+
+def prepare(name: str) -> MemoryPlan | None:
+    """Writes the checkpoint, and starts an engine once so that Triton has its kernels compiled."""
+    random_model.make(name, folder(name))
+    try:
+        made = plan(folder(name), **OPTIONS)
+        engine = AsyncEngine(folder(name), progress=False, **OPTIONS)
+        asyncio.run(engine.start())
+        asyncio.run(engine.aclose())
+    except InsufficientMemory as error:
+        print(f"{name} is skipped: {error}")
+        return None
+    return made
+
+
+def start_vllm(plans: dict[str, MemoryPlan], running: ExitStack) -> dict[str, contenders.Timer]:
+    """All at once, since each takes minutes to start, and as many as the card holds. Their caches equal ours."""
+    timers, room = {}, torch.cuda.mem_get_info()[0]
+    for name in (name for name in BESIDE_VLLM if name in plans and importlib.util.find_spec("vllm")):
+        room -= plans[name].weights_bytes + plans[name].kv_cache_bytes + 4 * 2**30
+        if room > 0:
+            sizes = {"context": OPTIONS["max_context"], "cache_bytes": plans[name].kv_cache_bytes}
+            timers[name] = running.enter_context(contenders.driven(sys.executable, "vllm", model=folder(name), **sizes))
+    return timers
+
+
+def time_vllm(timers: dict[str, contenders.Timer]) -> dict[str, Rates]:
+    for name, timer in timers.items():
+        timer("chat", contenders.warm_up(CONFIGS[name]["vocab_size"]))
+    return {
+        name: {label: rate(work, timer(label, work).seconds) for label, work in workloads(name).items()}
+        for name, timer in timers.items()
+    }
+
+
+def time_headrace(name: str, vllm: Rates, earlier: dict[str, Rates]) -> Rates:
+    rates = {}
+    with contenders.started(folder(name), **OPTIONS) as (backend, timer):
+        timer("chat", contenders.warm_up(CONFIGS[name]["vocab_size"]))
+        for label, work in workloads(name).items():
+            timing = timer(label, work)
+            rates[label] = rate(work, timing.seconds)
+            line = f"  {label}: {rates[label]:,.0f} tokens/s"
+            if vllm:
+                line += f", {rates[label] / vllm[label]:.2f} times vLLM's {vllm[label]:,.0f}"
+            if label in AIMS and name in BESIDE_VLLM:
+                line += f" (aim: {AIMS[label]} times vLLM)"
+            elif label == "one stream" and name == DENSE:
+                line += f", {timing.share:.0%} of memory bandwidth (aim: 85%)"
+            elif label == "one stream" and name == AWQ and DENSE in earlier:
+                line += f", {rates[label] / earlier[DENSE][label]:.2f} times 16 bits (aim: 2)"
+            print(line, flush=True)
+        if name in (DENSE, SMALL):
+            print(f"  decoding attention: {gpu_kernels.attention_share(backend):.0%} of memory bandwidth")
+            print(f"  sampling one row: {gpu_kernels.sampling_microseconds(backend):.0f} µs (aim: under 60)")
+    return rates
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=list(CONFIGS), default=["qwen3-0.6b", "llama-3.1-8b"])
+    parser.add_argument("--models", nargs="+", choices=list(CONFIGS), default=MODELS)
+    parser.add_argument("--minutes", type=float, default=7.5, help="after which no further model is begun")
+    parser.add_argument("--no-tests", action="store_true")
     arguments = parser.parse_args()
+    deadline = time.monotonic() + 60 * arguments.minutes
     if not torch.cuda.is_available():
         sys.exit("torch sees no GPU.")
-    for name in arguments.models:
+    command = [sys.executable, "-m", "pytest", "-q", "-n", "8", "-k", "triton", "-m", "not hub", *TESTS]
+    with ExitStack() as running:
+        # Nothing is timed until the tests have passed, but the rest gets ready meanwhile.
+        tests = None if arguments.no_tests else running.enter_context(subprocess.Popen(command))
+        at_once = len(MODELS) if torch.cuda.mem_get_info()[0] > 60e9 else 1
+        with multiprocessing.get_context("spawn").Pool(at_once) as pool:
+            plans = {name: made for name, made in zip(arguments.models, pool.map(prepare, arguments.models)) if made}
+        timers = start_vllm(plans, running)
+        if tests and tests.wait():
+            sys.exit("The tests failed, so nothing was timed.")
+        vllm = time_vllm(timers)
+    rates: dict[str, Rates] = {}
+    for name in plans:
         print(f"{name} on {torch.cuda.get_device_name()}")
-        model = random_model.make(name, WORK / f"{name}-gpu")
-        try:
-            plan(model, **TRITON)
-        except InsufficientMemory as error:
-            print(f"  Skipped: {error}")
-            continue
-        print(f"  Decode attention: {decode_attention(model):.0%} of the memory bandwidth")
-        compare(name, model)
+        if time.monotonic() > deadline:
+            print("  No time is left. Name it in --models, or raise --minutes.")
+        else:
+            rates[name] = time_headrace(name, vllm.get(name, {}), rates)
 
 
 if __name__ == "__main__":

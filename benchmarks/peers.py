@@ -10,6 +10,7 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL = {"smollm2-135m": SMALL, "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct"}
 HYBRID = "qwen3.5-0.8b"
 LLAMAS = ("smollm2-135m", "llama-3.2-1b")
 MODELS = (*LLAMAS, HYBRID, "gemma-4-e2b-10-layers", "gpt-oss-20b-4-layers")
@@ -35,14 +36,14 @@ class Peers:
 
     def model(self, name: str) -> Path:
         folder = self.work / name
-        if name != MODELS[0]:
+        if name not in REAL:
             from benchmarks import random_model  # it imports torch, whose loading one benchmark watches
 
             return random_model.make(name, folder, tokenizer_from=self.model(MODELS[0]))
         folder.mkdir(exist_ok=True)
         for file in ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"):
             if not (folder / file).exists():
-                shutil.copy(hf_hub_download(SMALL, file), folder / file)
+                shutil.copy(hf_hub_download(REAL[name], file), folder / file)
         return folder
 
     def llama_source(self) -> Path:

@@ -1,15 +1,17 @@
 """Perplexity at each width, beside llama.cpp's, on the prose of Python's language reference."""
 
+import argparse
 import math
 import re
 import subprocess
+from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
 from benchmarks.peers import MODELS, Peers
-from headrace import Engine
+from headrace import Engine, plan
 
-CHUNK, CHUNKS = 512, 24
+CHUNK = 512
 SETTINGS: list[dict[str, Any]] = [
     {"dtype": "float32"},
     {},
@@ -24,24 +26,42 @@ def prose() -> str:
     return "\n\n".join(each for each in paragraphs if len(each) > 200 and not re.search(r"::=|>>>|--|\|", each))
 
 
-def main() -> None:
-    peers, text, figures = Peers(), prose(), {}
-    for options in SETTINGS:
-        with Engine(peers.model(MODELS[0]), **options) as engine:
-            ids = engine.tokenize(text)
-            chunks = [ids[start : start + CHUNK] for start in range(0, CHUNK * CHUNKS, CHUNK)]
-            results = engine.generate_many(chunks, max_tokens=0, prompt_logprobs=True)
-        # Like llama-perplexity, score the second half of each chunk.
-        scored = [value for result in results for value in result.prompt_logprobs[CHUNK // 2 + 1 :]]
-        figures[f"headrace {options}"] = math.exp(-sum(scored) / len(scored))
-    (file := peers.work / "prose.txt").write_text(text)
-    for kind in ("f16", "q8_0", "q4_0"):
-        command = [peers.llama("llama-perplexity"), "-m", peers.gguf(MODELS[0], kind), "-f", file, "--no-escape"]
-        result = subprocess.run([*command, "-c", str(CHUNK), "--chunks", str(CHUNKS)], capture_output=True, text=True)
-        figures[f"llama.cpp {kind}"] = float(re.findall(r"PPL = ([\d.]+)", result.stdout + result.stderr)[0])
+def ours(model: Path, chunks: int, **options: Any) -> float:
+    with Engine(model, progress=False, **options) as engine:
+        ids = engine.tokenize(prose())
+        prompts = [ids[start : start + CHUNK] for start in range(0, CHUNK * chunks, CHUNK)]
+        results = engine.generate_many(prompts, max_tokens=0, prompt_logprobs=True)
+    # Like llama-perplexity, score the second half of each chunk.
+    scored = [value for result in results for value in result.prompt_logprobs[CHUNK // 2 + 1 :]]
+    return math.exp(-sum(scored) / len(scored))
+
+
+def theirs(peers: Peers, model: Path, chunks: int) -> float:
+    (file := peers.work / "prose.txt").write_text(prose())
+    command = [peers.llama("llama-perplexity"), "-m", model, "-f", file, "--no-escape", "-c", str(CHUNK)]
+    result = subprocess.run([*command, "--chunks", str(chunks)], capture_output=True, text=True)
+    return float(re.findall(r"PPL = ([\d.]+)", result.stdout + result.stderr)[0])
+
+
+def compare_widths(peers: Peers) -> None:
+    figures = {f"headrace {options}": ours(peers.model(MODELS[0]), 24, **options) for options in SETTINGS}
+    figures |= {f"llama.cpp {kind}": theirs(peers, peers.gguf(MODELS[0], kind), 24) for kind in ("f16", "q8_0", "q4_0")}
     exact = next(iter(figures.values()))
     for name, value in figures.items():
         print(f"{name}: {value:.3f} ({value / exact - 1:+.2%})")
+
+
+def compare_files(peers: Peers) -> None:
+    for kind in ("q8_0", "q5_k_m", "q4_k_m", "q4_0"):
+        file = peers.gguf("smollm2-360m", kind)
+        found, expected, size = ours(file, 8), theirs(peers, file, 8), plan(file).weights_bytes / file.stat().st_size
+        print(f"{kind}: {found:.3f}, llama.cpp {expected:.3f} ({found / expected - 1:+.2%}), {size:.2f} of the file")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gguf", action="store_true", help="give both engines the same GGUF files")
+    (compare_files if parser.parse_args().gguf else compare_widths)(Peers())
 
 
 if __name__ == "__main__":

@@ -23,6 +23,14 @@ def _save_byte_tokenizer(folder: Path, size: int) -> None:
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
 
 
+def _awq(layer: str, outputs: int, inputs: int, generator: torch.Generator) -> dict[str, torch.Tensor]:
+    def codes(rows: int) -> torch.Tensor:
+        return torch.randint(-(2**31), 2**31, (rows, outputs // 8), generator=generator, device=generator.device).int()
+
+    scales = torch.full((inputs // 128, outputs), 0.003, dtype=torch.float16)
+    return {f"{layer}.qweight": codes(inputs), f"{layer}.qzeros": codes(inputs // 128), f"{layer}.scales": scales}
+
+
 def make(name: str, folder: Path, tokenizer_from: Path | None = None) -> Path:
     index = folder / "model.safetensors.index.json"
     if index.exists():
@@ -41,12 +49,17 @@ def make(name: str, folder: Path, tokenizer_from: Path | None = None) -> Path:
         save_tokenizer(folder)
     parameters, places, shards = list(outline.named_parameters()), {}, 16
     parameters += [(key, buffer) for key, buffer in outline.named_buffers() if key.endswith("layer_scalar")]
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator("cuda" if torch.cuda.is_available() else "cpu").manual_seed(0)
+    is_awq = "quantization_config" in CONFIGS[name]
     for shard in range(shards):
         file, tensors = f"model-{shard + 1:05}-of-{shards:05}.safetensors", {}
         for key, parameter in parameters[shard::shards]:
-            values = torch.randn(parameter.shape, generator=generator).mul_(0.02).add_(1 if parameter.ndim == 1 else 0)
-            tensors[key], places[key] = values.bfloat16(), file
-        save_file(tensors, folder / file, metadata={"format": "pt"})
+            if is_awq and key.endswith("_proj.weight"):
+                tensors |= _awq(key.removesuffix(".weight"), *parameter.shape, generator)
+                continue
+            values = torch.randn(parameter.shape, generator=generator, device=generator.device).mul_(0.02)
+            tensors[key] = values.add_(1 if parameter.ndim == 1 else 0).to(torch.float16 if is_awq else torch.bfloat16)
+        places |= dict.fromkeys(tensors, file)
+        save_file({key: tensor.cpu() for key, tensor in tensors.items()}, folder / file, metadata={"format": "pt"})
     index.write_text(json.dumps({"metadata": {}, "weight_map": places}))
     return folder

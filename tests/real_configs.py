@@ -71,6 +71,7 @@ CONFIGS = {
     "baichuan2-7b": _config("baichuan", 125696, 4096, 11008, 32, 32, context=4096),
     "baichuan2-13b": _config("baichuan", 125696, 5120, 13696, 40, 40, context=None, model_max_length=4096),
 }
+CONFIGS["llama-3.1-8b-awq"] = CONFIGS["llama-3.1-8b"] | {"quantization_config": _AWQ, "dtype": "float16"}
 # With fewer layers, for a small machine. gpt-oss also has fewer tokens, so that its head keeps about its share.
 CONFIGS["gemma-4-e2b-10-layers"] = CONFIGS["gemma-4-e2b"] | {
     "num_hidden_layers": 10,

@@ -136,7 +136,9 @@ class ModelSource:
         if not sizes and not declared and not self.files.folder:
             sizes = self._sizes_on_hub()
         floats = [(size, dtype) for size, dtype in sizes if dtype in FLOAT_DTYPES.values()]
-        return max(floats, key=lambda entry: entry[0])[1] if floats else declared or torch.float32
+        if floats:
+            return max(floats, key=lambda entry: entry[0])[1]
+        return declared or (torch.bfloat16 if self.stored_format else torch.float32)
 
     def _sizes_on_hub(self) -> list[tuple[int, torch.dtype]]:
         from huggingface_hub import get_safetensors_metadata

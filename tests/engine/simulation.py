@@ -212,7 +212,7 @@ class Simulation:
 
     def collect(self, schedule, sampled, swapped):
         for share in schedule.shares:
-            request, span, row, drafts = share
+            request, span, row, drafts = share.sequence, share.span, share.row, share.drafts
             if request.status is Status.ENDED:
                 continue
             if self.rng.random() < self.faults / 4:

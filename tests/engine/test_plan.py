@@ -1,5 +1,6 @@
 import json
 import logging
+import re
 
 import pytest
 import torch
@@ -35,7 +36,7 @@ def test_a_context_longer_than_the_cache_is_lowered_unless_it_was_asked_for(plan
     assert 0.99 * 16e9 < made.total_bytes <= 16e9
     assert "lowered from 131,072" in str(made)
     with pytest.raises(InsufficientMemory, match=r'max_context=\d+ \(a context[\s\S]*kv_dtype="int8"'):
-        plan("llama-3.2-3b", memory_limit="16GB", max_context=131_072)
+        plan("llama-3.2-3b", memory_limit="16GB", max_context=131_072, offload="off")
     with pytest.raises(InvalidConfig, match="Lower it to 131,072"):
         plan("llama-3.2-3b", memory_limit="80GB", max_context=200_000)
 
@@ -57,12 +58,53 @@ def test_swap_is_sized_from_free_memory_and_works_unpinned(plan, monkeypatch):
 
 def test_a_model_that_cannot_fit_is_told_what_would(plan):
     with pytest.raises(InsufficientMemory, match=r"87\.0 GiB of weights.*37\.3 GiB") as refusal:
-        plan("mixtral-8x7b", memory_limit="40GB")
+        plan("mixtral-8x7b", memory_limit="40GB", offload="off")
     offers = [line.split(" (")[0] for line in str(refusal.value).splitlines() if "=" in line]
     assert len(offers) == 3
     for offer in offers:
         assert plan("mixtral-8x7b", memory_limit="40GB", **eval(f"dict({offer})")).max_context >= 256
     assert plan("mixtral-8x7b", memory_limit="24GB", tensor_parallel=4, quantization="int8").max_context == 32768
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("mixtral-8x7b", {"memory_limit": "40GB", "host_memory_limit": "128GB"}),
+        ("qwen3.5-35b-a3b", {"memory_limit": "12GB", "host_memory_limit": "32GB", "quantization": "int4"}),
+    ],
+)
+def test_weights_that_leave_no_room_stay_on_the_host(plan, name, options):
+    made, roomy = plan(name, **options), plan(name, **options | {"memory_limit": "200GB"})
+    assert made.weights_bytes + made.offloaded_bytes == roomy.weights_bytes
+    assert roomy.offloaded_bytes == 0
+    assert made.total_bytes <= made.memory_limit
+    assert made.offloaded_bytes + made.swap_bytes <= 1e9 * int(options["host_memory_limit"][:-2])
+    assert made.max_context >= 8192
+    assert re.search(r"of embeddings and .* of experts stay in host memory.* tokens a second", str(made), re.S)
+
+
+def test_a_packed_model_that_declares_no_dtype_plans_its_published_size(tmp_path):
+    packed = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}
+    config = CONFIGS["gpt-oss-20b"] | {"quantization_config": packed, "dtype": None, "torch_dtype": None}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    made = headrace.plan(tmp_path, device="cuda", memory_limit="24GB")
+    assert made.weights_bytes == pytest.approx(12.8 * GiB, rel=0.1)
+
+
+def test_tables_leave_the_device_first_and_dense_layers_last(plan):
+    def moved(name, limit):
+        note = " ".join(plan(name, memory_limit=limit, host_memory_limit="128GB").notes)
+        return re.findall(r"of (embeddings|experts|dense layers)", note)
+
+    assert moved("llama-3.1-8b", "16.4GB") == ["embeddings"]
+    assert moved("llama-3.1-8b", "8GB") == ["embeddings", "dense layers"]
+    assert moved("qwen3.5-35b-a3b", "12GB") == ["embeddings", "experts"]
+    assert moved("qwen3.5-35b-a3b", "6GB") == ["embeddings", "experts", "dense layers"]
+
+
+def test_when_the_host_is_too_small_as_well_the_error_gives_both_figures(plan):
+    with pytest.raises(InsufficientMemory, match=r"memory_limit is 37\.3 GiB.*take 5\d\.\d GiB.*limit is 29\.8 GiB"):
+        plan("mixtral-8x7b", memory_limit="40GB", host_memory_limit="32GB")
 
 
 async def test_the_refusal_comes_before_any_weights_are_needed(tmp_path):
@@ -100,7 +142,9 @@ async def test_only_a_failed_allocation_is_insufficient_memory(tiny, plan, monke
 def test_scratch_follows_the_step_and_not_the_context(plan):
     options = {"memory_limit": "24GiB", "tensor_parallel": 2}
     short, long = (plan("codellama-13b", **options, max_context=context) for context in (2048, 16384))
-    assert long.scratch_bytes - short.scratch_bytes < 2**20 < long.graph_bytes
+    # Only the block tables grow: a number and an address for each block of each request.
+    assert long.scratch_bytes - short.scratch_bytes == 12 * long.max_running * (16384 - 2048) // 16
+    assert long.graph_bytes > 2**20
     assert long.kv_cache_tokens > 1464 * 16
     assert plan("codellama-13b", **options, kv_cache_tokens=5000).kv_cache_tokens == 5000
 

@@ -175,7 +175,7 @@ def record(case, context):
     return ops.Recording(logits, steps)
 
 
-def open_backend(kernels, case=Case(), dtype=torch.float32, threads=2, limits=LIMITS):
+def open_backend(kernels, case=Case(), dtype=torch.float32, threads=2, limits=LIMITS, excess=0):
     device = torch.device(TRITON["device"] if kernels == "triton" else "cpu")
     numerics = Numerics(device, dtype, case.int8_cache, case.deterministic, kernels, threads)
     if device.type == "cuda":
@@ -185,6 +185,7 @@ def open_backend(kernels, case=Case(), dtype=torch.float32, threads=2, limits=LI
     else:
         kind = ReferenceBackend if kernels == "reference" else NativeBackend
     backend = kind(record(case, limits.context), numerics)
+    backend.excess_bytes = excess
     backend.load(limits, lambda size: None)
     assert backend.device.type != "cuda" or backend.has_graphs
     for slab in backend.slabs.parts:

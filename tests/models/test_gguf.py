@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 import headrace
-from headrace import AsyncEngine, ModelError
+from headrace import AsyncEngine, InvalidConfig, ModelError
 from headrace.models.checkpoints.ggml import KEPT
 from headrace.models.config import ModelConfig
 from headrace.models.gguf.vocabulary import tokenizer_of
@@ -157,3 +157,14 @@ def test_a_file_that_cannot_run_is_refused_with_the_cause(tmp_path, damage, mess
 def test_a_folder_of_several_files_asks_which():
     with pytest.raises(ModelError, match=r"gguf_file=.*gemma2\.gguf"):
         headrace.plan(CONVERTED)
+
+
+async def test_a_batch_job_resumes_only_on_its_own_file(tmp_path):
+    (tmp_path / "in.txt").write_text("The\nA dog\n")
+    job = (tmp_path / "in.txt", tmp_path / "out.jsonl")
+    for resumed in (0, 2):
+        async with AsyncEngine(CONVERTED, gguf_file="qwen3_5.gguf", device="cpu") as engine:
+            assert (await engine.run_batch(*job, max_tokens=2)).resumed == resumed
+    async with AsyncEngine(CONVERTED, gguf_file="llama3.gguf", device="cpu") as engine:
+        with pytest.raises(InvalidConfig, match="weights"):
+            await engine.run_batch(*job, max_tokens=2)

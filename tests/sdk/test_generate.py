@@ -43,7 +43,8 @@ DEEP.append({"role": "user", "content": DEEP})
         ([{"content": "x"}], {}, "role"),
         ([{"role": "usr", "content": "x"}], {}, "usr"),
         ([{"role": "user"}], {}, "no content"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "must be text"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "has an image"),
+        ([{"role": "user", "content": 7}], {}, "must be text"),
         (DEEP, {}, "nested"),
     ],
 )

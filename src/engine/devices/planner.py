@@ -240,7 +240,7 @@ class _Planner:
         else:
             free = self.host_room // config.tensor_parallel - self.placement.host_bytes
             if config.host_memory_limit is None:
-                free //= 3  # the application needs room too
+                free //= 4  # the application needs room too
         return max(0, min(free, most_useful)) // self.block * self.block
 
     def _shortfall(self, budget: _Budget, tokens: int) -> _Shortfall:

@@ -185,10 +185,13 @@ class TritonBackend(RowMajorBackend):
             if summed:
                 self.sum_shards(self.buffers[summed][:tokens])
 
-    def sample(self, draws: Draws) -> Callable[[], Sampled]:
+    def sampling_calls(self, draws: Draws) -> list[Call]:
         adjustments_at = len(Header._fields) + len(draws.rows) // 4
         header = array("i", Header(adjustments_at, masks=adjustments_at + len(draws.adjustments) // 4))
-        run_all(self.launcher.sample(self._upload(header, draws.rows, draws.adjustments, draws.masks), len(draws)))
+        return self.launcher.sample(self._upload(header, draws.rows, draws.adjustments, draws.masks), len(draws))
+
+    def sample(self, draws: Draws) -> Callable[[], Sampled]:
+        run_all(self.sampling_calls(draws))
         self._results.download(self.launcher.own["sampled"])
         return partial(self._fetch, len(draws), draws.wants_top)
 

@@ -98,7 +98,11 @@ def _apart(name: str, tensor: GgmlTensor, architecture: str, config: ModelConfig
     if name == "ffn_gate_up_exps.weight":
         gates, values = torch.arange(tensor.shape[1]).chunk(2)
         return {"ffn_gate_exps.weight": _rows(tensor, gates), "ffn_up_exps.weight": _rows(tensor, values)}
-    if name == "ssm_ba.weight":
+    if name == "attn_qkv_gate.weight":
+        width = config.count("linear_num_value_heads") * config.count("linear_value_head_dim")
+        qkv, gate = torch.arange(tensor.shape[0]).split([tensor.shape[0] - width, width])
+        return {"attn_qkv.weight": _rows(tensor, qkv), "attn_gate.weight": _rows(tensor, gate)}
+    if name in ("ssm_ba.weight", "ssm_beta_alpha.weight"):
         groups = config.count("linear_num_key_heads") if architecture == "qwen3next" else 1
         b, a = torch.arange(tensor.shape[0]).view(groups, 2, -1).transpose(0, 1).flatten(1)
         return {"ssm_beta.weight": _rows(tensor, b), "ssm_alpha.weight": _rows(tensor, a)}

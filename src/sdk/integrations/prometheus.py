@@ -18,6 +18,7 @@ _GAUGES = {
     "swapped": "Requests whose cache is swapped out",
     "kv_tokens_total": "Tokens that the cache can hold",
     "kv_tokens_used": "Cache tokens held by live requests",
+    "kv_bytes_held": "Memory that the cache has taken",
 }
 _COUNTERS = {
     "preemptions": "Times that a request gave up its cache",
