@@ -43,7 +43,7 @@ def attention_share(backend: TritonBackend, context: int = 2048, repeats: int = 
 
 def sampling_microseconds(backend: TritonBackend, repeats: int = 50) -> float:
     """For one row, with top-k and top-p."""
-    logits = backend.buffers[backend.recording.logits]
+    logits = backend.logits
     logits[0] = 3 * torch.randn(logits.shape[1], generator=torch.Generator().manual_seed(0))
     draws = Draws()
     draws.rows += DRAW.pack(*Draw(temperature=0.7, top_k=20, top_p=0.8, uniform=0.5))

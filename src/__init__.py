@@ -14,12 +14,12 @@ from .errors import (
     RequestTimeout,
 )
 from .memory_plan import MemoryPlan
-from .params import Request, SamplingParams
-from .results import BatchSummary, Completion, Score, Stats, Timings, Token, ToolCall, ToolCallDelta, Usage
+from .params import Prompt, Request, SamplingParams
+from .results import BatchSummary, Completion, Ranked, Score, Stats, Timings, Token, ToolCall, ToolCallDelta, Usage
 from .sdk.blocking import Engine
 from .sdk.bulk import CompletionStream
 from .sdk.engine import AsyncEngine, plan
-from .sdk.integrations import openai_client, prometheus_collector
+from .sdk.integrations import asgi_app, openai_client, prometheus_collector
 from .sdk.integrations.ray_data import RayGenerator
 from .sdk.stream import TokenStream
 from .version import __version__ as __version__
@@ -40,6 +40,8 @@ __all__ = [
     "InvalidRequest",
     "MemoryPlan",
     "ModelError",
+    "Prompt",
+    "Ranked",
     "RayGenerator",
     "Request",
     "RequestFailed",
@@ -53,6 +55,7 @@ __all__ = [
     "ToolCall",
     "ToolCallDelta",
     "Usage",
+    "asgi_app",
     "openai_client",
     "plan",
     "prometheus_collector",

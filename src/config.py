@@ -3,13 +3,15 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
+from typing_extensions import Unpack
 
 from .errors import HeadraceError, InvalidConfig
+from .keywords import EngineOptions, ReplyFormatName
 from .sizes import parse_size
-from .validation import Options
+from .validation import Options, option
 
 
 def _bytes(size: Any) -> Any:
@@ -22,14 +24,10 @@ def _text(path: Any) -> Any:
 
 Size = Annotated[int, BeforeValidator(_bytes), Field(ge=0)]
 TextOrPath = Annotated[str, BeforeValidator(_text), Field(min_length=1)]
-ReplyFormatName = Literal[
-    "hermes", "qwen_xml", "glm", "gemma4", "gpt_oss", "mistral", "mistral_call_id", "mistral_array", "llama3",
-    "deepseek", "deepseek_r1", "kimi", "phi4_mini", "lfm",
-]  # fmt: skip
 
 
 class EngineConfig(Options):
-    """How an engine is set up. No option is needed; docs/reference.md describes each."""
+    """How an engine is set up. No option is needed."""
 
     _error: ClassVar[type[HeadraceError]] = InvalidConfig
     _other_engines_names: ClassVar[dict[str, str]] = {
@@ -45,36 +43,77 @@ class EngineConfig(Options):
         "tensor_parallel_size": "tensor_parallel",
     }
 
-    device: str | None = None
-    backend: Literal["triton", "native", "reference"] | None = None
-    dtype: Literal["float32", "bfloat16", "float16"] | None = None
-    memory_limit: Size | None = None
-    kv_cache_tokens: int | None = Field(default=None, ge=16)
-    offload: Literal["auto", "off"] = "auto"
-    host_memory_limit: Size | None = None
-    swap_space: Size | None = None
-    swap_dir: Path | None = None
-    preemption: Literal["auto", "swap", "recompute"] = "auto"
-    max_context: int | None = Field(default=None, ge=2)
-    max_running: int | None = Field(default=None, ge=1, le=4096)
-    max_step_tokens: int | None = Field(default=None, ge=1, le=65536)
-    max_queued: int = Field(default=131_072, ge=1)
-    when_full: Literal["wait", "reject"] = "wait"
-    prefix_cache: bool = True
-    quantization: Literal["int8", "int4"] | None = None
-    kv_dtype: Literal["int8"] | None = None
-    deterministic: bool = True
-    tensor_parallel: int = Field(default=1, ge=1, le=64)
-    speculation: Literal["auto", "ngram", "off"] = "auto"
-    threads: int | None = Field(default=None, ge=1, le=1024)
-    cpu_variant: Literal["portable", "avx2", "avx512", "avx512_vnni"] | None = None
-    revision: str | None = None
-    gguf_file: TextOrPath | None = None
-    tokenizer: TextOrPath | None = None
-    chat_template: TextOrPath | None = None
-    reply_format: ReplyFormatName | None = None
-    trust_remote_code: bool = False
-    progress: bool | None = None
+    device: str | None = option(None, '`"cpu"`, `"cuda"`, `"cuda:1"`, `"xpu"` or `"mps"`', "The best present")
+    backend: Literal["triton", "native", "reference"] | None = option(
+        None, '`"native"` (CPU), `"triton"` or `"reference"` (plain torch)', "The fastest for the device"
+    )
+    dtype: Literal["float32", "bfloat16", "float16"] | None = option(
+        None,
+        '`"float32"`, `"bfloat16"` or `"float16"`. The native back end has [one 16-bit '
+        "format](design.md#the-cpu-kernels) for both.",
+        "As stored, or 16 bits for an encoder",
+    )
+    memory_limit: Size | None = option(
+        None, "All that the engine may hold on a device", "[From what is free](memory.md)"
+    )
+    kv_cache_tokens: int | None = option(None, "The cache's size", "From the plan", ge=16)
+    offload: Literal["auto", "off"] = option(
+        "auto",
+        '`"auto"` [keeps in host memory](memory.md#weights-in-host-memory) the weights that don\'t fit on'
+        ' a GPU. `"off"` refuses.',
+        '`"auto"`',
+    )
+    host_memory_limit: Size | None = option(
+        None, "All that an engine on a GPU may hold on the host: offloaded weights and swap", "85% of what is free"
+    )
+    swap_space: Size | None = option(None, "Room for swapped-out cache", "From free host memory")
+    swap_dir: Path | None = option(None, "A folder for swapped-out cache, in place of memory")
+    preemption: Literal["auto", "swap", "recompute"] = option("auto", '`"auto"`, `"swap"` or `"recompute"`', '`"auto"`')
+    max_context: int | None = option(
+        None, "The longest prompt plus output", "The model's, or the cache's if that is less", ge=2
+    )
+    max_running: int | None = option(
+        None, "Requests in one step", "64 on a CPU and 256 on a GPU, or less to fit", ge=1, le=4096
+    )
+    max_step_tokens: int | None = option(
+        None,
+        "Tokens in one step. Fewer shorten the gaps in streams while a long prompt is read.",
+        "256 on a CPU and 2,048 on a GPU, or less to fit",
+        ge=1,
+        le=65536,
+    )
+    max_queued: int = option(131_072, "Requests in the queue", "131,072", ge=1)
+    when_full: Literal["wait", "reject"] = option("wait", 'Past `max_queued`, `"wait"` or `"reject"`', '`"wait"`')
+    prefix_cache: bool = option(True, "Reuse shared prefixes", "On")
+    quantization: Literal["int8", "int4"] | None = option(None, '`"int8"` or `"int4"` weights, made while loading')
+    kv_dtype: Literal["int8"] | None = option(None, '`"int8"` for the cache', "`dtype`")
+    deterministic: bool = option(True, "Off allows a GPU vendor's matmul", "On")
+    tensor_parallel: int = option(1, "Devices to split the model over", "1", ge=1, le=64)
+    speculation: Literal["auto", "ngram", "off"] = option(
+        "auto",
+        '`"ngram"` drafts tokens from the prompt and output, `"auto"` does so while it pays, or `"off"`.'
+        " The output is the same.",
+        '`"auto"`',
+    )
+    threads: int | None = option(None, "Threads for the native kernels", "The physical cores allowed", ge=1, le=1024)
+    cpu_variant: Literal["portable", "avx2", "avx512", "avx512_vnni"] | None = option(
+        None, '`"portable"`, `"avx2"`, `"avx512"` or `"avx512_vnni"`', "The fastest that runs"
+    )
+    revision: str | None = option(None, "A branch, tag or commit on the hub", "The main branch")
+    gguf_file: TextOrPath | None = option(
+        None, "Which [GGUF file](models.md#gguf) of a repository or folder", "A folder's only one"
+    )
+    tokenizer: TextOrPath | None = option(None, "Another hub name or folder to take it from", "The model's")
+    chat_template: TextOrPath | None = option(None, "Jinja text, or a file", "The model's")
+    reply_format: ReplyFormatName | None = option(
+        None, "[How reasoning and calls are spelled](agents.md#reply-formats)", "From the template"
+    )
+    trust_remote_code: bool = option(False, "Allow the checkpoint's own Python", "Off")
+    progress: bool | None = option(None, "A bar while loading", "On a terminal")
+
+    if TYPE_CHECKING:
+
+        def __init__(self, **options: Unpack[EngineOptions]) -> None: ...
 
     @field_validator("device", mode="before")
     @classmethod

@@ -2,14 +2,16 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any, Literal, TypeAlias
+from typing import Any, Generic, Literal, TypeAlias
 
 import msgspec
 from pydantic import BaseModel
 from pydantic_core import core_schema
 
 from .errors import describe
+from .keywords import Parsed
 from .params import SamplingParams
+from .tool_functions import Functions, bind, call_async, call_blocking, content_of
 from .validation import given_options
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "error"]
@@ -63,6 +65,19 @@ class ToolCall(Result, kw_only=True):
     name: str
     arguments: dict[str, Any]
 
+    async def invoke(self, tools: Functions) -> dict[str, Any]:
+        """Calls the function of its name, and returns the message to append. A plain one runs in a thread.
+
+        An unknown name or invalid arguments raise InvalidRequest. What the function raises passes through.
+        """
+        return self._answer(await call_async(bind(tools, self.name, self.arguments)))
+
+    def invoke_blocking(self, tools: Functions) -> dict[str, Any]:
+        return self._answer(call_blocking(bind(tools, self.name, self.arguments)))
+
+    def _answer(self, result: object) -> dict[str, Any]:
+        return {"role": "tool", "tool_call_id": self.id, "content": content_of(result)}
+
 
 class ToolCallDelta(Result, kw_only=True):
     """A piece of the call numbered `index`. The first has its id and name, and the `arguments` join to JSON."""
@@ -86,7 +101,7 @@ class Token(Result, kw_only=True):
     finish_reason: FinishReason | None = None
 
 
-class Completion(Result, kw_only=True):
+class Completion(Result, Generic[Parsed], kw_only=True):
     """The outcome of one request."""
 
     text: str = ""
@@ -102,7 +117,7 @@ class Completion(Result, kw_only=True):
     params: SamplingParams | None = None
     timings: Timings = msgspec.field(default_factory=Timings)
     preemptions: int = 0
-    parsed: Any = None
+    parsed: Parsed | None = None
     parse_error: str | None = None
     reasoning: str | None = None
     tool_calls: list[ToolCall] = msgspec.field(default_factory=list)
@@ -136,6 +151,13 @@ class Score(Result, kw_only=True):
     logprob: float
     tokens: int
     is_greedy: bool
+
+
+class Ranked(Result, kw_only=True):
+    """A document's place in the list that was given, and how well it answers the query."""
+
+    index: int
+    score: float
 
 
 class Stats(Result, kw_only=True):

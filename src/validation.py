@@ -4,9 +4,20 @@ import difflib
 import reprlib
 from typing import Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from .errors import HeadraceError
+
+
+def option(default: Any, meaning: str, usual: str = "None", **limits: Any) -> Any:
+    """The reference and the command line's help both show `meaning`, and `usual` as the default. They are Markdown."""
+    return Field(default=default, description=meaning, json_schema_extra={"usual": usual}, **limits)
+
+
+def described(options: type[BaseModel]) -> dict[str, tuple[str, str]]:
+    """Each option's meaning and default."""
+    fields: dict[str, Any] = options.model_fields
+    return {name: (field.description, field.json_schema_extra["usual"]) for name, field in fields.items()}
 
 
 class Options(BaseModel):

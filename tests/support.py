@@ -88,7 +88,7 @@ def saying(engine, tokens):
         backend.flush()
         (job,) = step_loop(engine).jobs.values()
         if left and job.sequence.scheduled >= len(job.sequence.tokens):
-            backend.buffers[backend.recording.logits][0, left[0]] += 1000
+            backend.logits[0, left[0]] += 1000
             if (wait := sample(draws))().tokens[0] == left[0]:
                 del left[0]
             return wait

@@ -13,6 +13,7 @@ import torch
 
 from ..config import EngineConfig
 from ..errors import HeadraceError, InsufficientMemory, InvalidConfig, ModelError, describe
+from ..kernels.ops import Recording
 from ..memory_plan import MemoryPlan
 from ..models.files import ModelFiles
 from ..models.source import ModelSource
@@ -43,6 +44,12 @@ class Loaded:
     preparer: Preparer
     loop: StepLoop
     rest: Rest
+    recording: Recording
+
+    @property
+    def pooled_width(self) -> int:
+        pooled = self.recording.pooled
+        return pooled.width if pooled else 0
 
     @property
     def revision(self) -> str | None:
@@ -113,7 +120,7 @@ def load(
         source.open_weights(download=True)
         blueprint = make_blueprint(source, config, starting=True)
     plan = blueprint.plan
-    vocabulary = blueprint.backend.recording.logits.width
+    vocabulary = blueprint.backend.recording.logit_count or source.config.count("vocab_size")
     preparer = Preparer(source, PromptEncoder(tokenizer, vocabulary, plan.max_context, config.reply_format))
     return_freed_memory()
     logger.info("%s", plan)
@@ -142,12 +149,12 @@ def load(
     limits = blueprint.limits
     scheduler = Scheduler(_cache(config, blueprint), plan.max_running, limits.tokens, limits.logit_rows)
     scheduler.cache.pool.size = runner.blocks_held
-    speculates = config.speculation != "off" and blueprint.backend.has_paged_cache
+    speculates = config.speculation != "off" and blueprint.backend.reuses_pages
     drafter = Drafter(cautious=config.speculation == "auto") if speculates else None
     loop = StepLoop(
         runner, scheduler, register, finish, inbox, SwapPolicy(by_cost=config.preemption == "auto"), drafter
     )
-    return Loaded(plan, source, preparer, loop, Rest(loop, source))
+    return Loaded(plan, source, preparer, loop, Rest(loop, source), blueprint.backend.recording)
 
 
 def _cache(config: EngineConfig, blueprint: Blueprint) -> Cache:
@@ -156,7 +163,7 @@ def _cache(config: EngineConfig, blueprint: Blueprint) -> Cache:
     idle_limit = None if sized_by_user else capacity.modest_idle()
     if idle_limit and blueprint.plan.device != "cpu":  # a GPU gets through far more prompts
         idle_limit = max(idle_limit, min(8 * idle_limit, blueprint.limits.blocks // 8))
-    reuses = config.prefix_cache and blueprint.backend.has_paged_cache
+    reuses = config.prefix_cache and blueprint.backend.reuses_pages
     pool = BlockPool(blueprint.limits.blocks - 1, idle_limit)  # the last block is the runner's spare
     return Cache(capacity.layout, pool, blueprint.swap_slots, capacity.span_tokens, capacity.states, reuses)
 

@@ -297,7 +297,8 @@ class StepLoop:
         self.runner.check(error)
         sequences = dict.fromkeys(share.sequence for each in schedules for share in each.shares)
         tokens = max(each.tokens for each in schedules)
-        if is_out_of_memory(error) and tokens > 1:
+        may_shrink = len(sequences) > 1 or not any(sequence.indivisible for sequence in sequences)
+        if is_out_of_memory(error) and tokens > 1 and may_shrink:
             logger.warning("A step of %d tokens ran out of memory. Retrying with %d.", tokens, tokens // 2)
             self._set_budget(tokens // 2)
         elif not self._suspects:

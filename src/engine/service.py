@@ -15,6 +15,7 @@ from ..config import EngineConfig
 from ..errors import EngineClosed, HeadraceError, InvalidRequest, caused_by, describe
 from ..histogram import Latencies
 from ..memory_plan import MemoryPlan
+from ..params import shapes_in
 from ..results import Completion, Stats
 from .tickets import Register, Signal, Ticket, ring
 from .workers import Workers
@@ -129,8 +130,8 @@ class Service:
 
     def _dispatch(self, ticket: Ticket) -> None:
         params = ticket.params
-        shaped = params.schema is not None or params.regex is not None or bool(params.choices or params.tools)
-        self.run_aside(partial(self._prepare, ticket), ticket.size, shaped)
+        slow = bool(shapes_in(params) or params.tools or params.bad_words or params.allowed_token_ids)
+        self.run_aside(partial(self._prepare, ticket), ticket.size, slow)
 
     def _prepare(self, ticket: Ticket) -> None:
         if ticket.completion or not (loaded := self.loaded):

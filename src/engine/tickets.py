@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from datetime import datetime
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ..errors import EngineClosed, EngineOverloaded, caused_by
 from ..params import Request, SamplingParams
@@ -55,6 +55,13 @@ def _wake(waiters: list[Waiter]) -> None:
         waiter.wake()
 
 
+class ToPool(NamedTuple):
+    """What goes before a text that is embedded, or before a document that is scored."""
+
+    prompt: str = ""
+    query: str | None = None
+
+
 class Ticket:
     """One request, from the call to its completion. The engine writes it, and the caller reads it."""
 
@@ -83,6 +90,8 @@ class Ticket:
         self.outlasts_drain = False  # it belongs to a call that was accepted before
         self.continuation: str | list[Any] | None = None  # to score after the prompt
         self.greedy = True  # whether every scored token was the likeliest
+        self.to_pool: ToPool | None = None
+        self.vector: Any = None  # what was pooled
         self.completion: Completion | None = None
 
     def outcome(self, **fields: Any) -> Completion:

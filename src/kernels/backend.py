@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, TypeAlias
 
+import numpy
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from .memory import zeros
@@ -39,7 +41,7 @@ class Backend(ABC):
     """
 
     name: ClassVar[str]
-    has_paged_cache: ClassVar[bool] = True  # if not, blocks can't be shared or swapped, nor drafts taken back
+    has_paged_cache: ClassVar[bool] = True
     warning: str | None = None
     grows_on_demand = False  # whether its user calls `grow_cache`. Otherwise all the blocks are there from the start.
     excess_bytes = 0  # of weights, which `load` must keep off the device
@@ -56,6 +58,11 @@ class Backend(ABC):
         self.numerics = numerics
         self.device = numerics.device
         self.kept: Kept = {}  # what `load` takes from here, and not from the files
+
+    @property
+    def reuses_pages(self) -> bool:
+        """Whether a later step may go on from them. Only then is there a use for prefixes, swap or drafts."""
+        return self.has_paged_cache and not self.recording.sees_ahead
 
     @cached_property
     def storage(self) -> list[Storage]:
@@ -137,6 +144,18 @@ class Backend(ABC):
     @abstractmethod
     def sample(self, draws: Draws) -> Callable[[], Sampled]:
         """Draws from the last forward pass's logits. Returns the wait for the result."""
+
+    def pooled(self, rows: int) -> Callable[[], NDArray[numpy.float32]]:
+        """Returns the wait for a copy of the last forward pass's pooled vectors."""
+        assert self.recording.pooled
+        self.flush()
+        vectors = self.buffers[self.recording.pooled][:rows].cpu().numpy().copy()
+        return lambda: vectors
+
+    @property
+    def logits(self) -> Tensor:
+        assert self.recording.logits
+        return self.buffers[self.recording.logits]
 
     def reset(self) -> None:  # noqa: B027
         """After a failed step: drops or waits out whatever is left of it."""

@@ -10,13 +10,14 @@ on its token and position, never on the batch, the chunk or the number of thread
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, TypeAlias, TypeVar, get_args
+from typing import Literal, TypeAlias, TypeVar
 
 from .storage import Pages, State, Storage
 from .weights import Matrix, Vector
 
-Activation: TypeAlias = Literal["none", "silu", "gelu_tanh", "sigmoid", "soft_cap", "relu2", "clamped_swiglu"]
-ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)
+Activation: TypeAlias = Literal["none", "silu", "gelu_tanh", "sigmoid", "soft_cap", "relu2", "clamped_swiglu", "gelu"]
+Lookup: TypeAlias = Literal["token", "position", "part"]
+Pooling: TypeAlias = Literal["first", "mean", "max", "last"]
 SWIGLU_SLOPE = 1.702
 MAX_HEAD = 576  # elements in a query, key or value
 MAX_SCAN_KEY = 256
@@ -38,20 +39,23 @@ class Buffer:
 
 @dataclass(eq=False)
 class Embed:
-    """out = table[token] * scale, or with `by_position`, out += table[position]."""
+    """out = table[token] * scale. By anything else, out += its entry, or the table's last if there is no such one.
+
+    A token's part is 1 from its span's `second_part` on, and 0 before.
+    """
 
     out: Buffer
     table: Matrix
     scale: float = 1.0
-    by_position: bool = False
+    by: Lookup = "token"
 
 
 @dataclass(eq=False)
 class Norm:
     """x = (x + delta * delta_scale) * rescale, if there is a delta; then out = normalize(x) * weight + bias.
 
-    Root-mean-square, or a layer norm when `centered`. With no weight, out = x. An `out` with logit rows takes only
-    those tokens, and leaves x as it was.
+    Root-mean-square, or a layer norm when `centered`. With no weight, out = x. One that `gathers` takes only the
+    tokens that need logits, and leaves x as it was.
     """
 
     out: Buffer
@@ -63,6 +67,19 @@ class Norm:
     centered: bool = False
     delta_scale: float = 1.0
     rescale: Vector | None = None  # one number
+
+    @property
+    def gathers(self) -> bool:
+        return self.out.per_logit_row and not self.x.per_logit_row
+
+
+@dataclass(eq=False)
+class Pool:
+    """Each logit row of out sums up the rows of its span in x. A mean adds them first to last."""
+
+    out: Buffer
+    x: Buffer
+    mode: Pooling
 
 
 @dataclass(eq=False)
@@ -156,10 +173,13 @@ class WriteCache:
 
 @dataclass(eq=False)
 class Attention:
-    """Causal attention of each token over its request's pages, its own step's tokens included.
+    """Attention of each token over its request's pages, its own step's tokens included.
 
     A row of qkv begins with the queries. A score is cap * tanh(q . k * scale / cap), less slope * distance.
     Softmax runs online over fixed ranges of absolute positions. A head's sink is one more score, with no value.
+
+    It is causal unless it `sees_ahead`, to the end of its span. Then a `reach` is how far it sees each way, and
+    `biases` is [heads, 2 n]: a score gains the entry n + key - query. n is whole pages, and at least the context.
     """
 
     out: Buffer
@@ -170,6 +190,13 @@ class Attention:
     cap: float = 0.0
     slopes: Vector | None = None
     sinks: Vector | None = None
+    sees_ahead: bool = False
+    reach: int = 0
+    biases: Vector | None = None
+
+    @property
+    def biases_a_head(self) -> int:
+        return self.biases.size // self.heads if self.biases else 0
 
 
 @dataclass(eq=False)
@@ -274,7 +301,7 @@ class SumShards:
 
 
 Kernel: TypeAlias = (
-    Embed | Norm | Linear | HeadLinear | Copy | Angles | Gate
+    Embed | Norm | Pool | Linear | HeadLinear | Copy | Angles | Gate
     | WriteCache | Attention | Convolve | Scan | Route | Experts
 )  # fmt: skip
 _Part = TypeVar("_Part", Buffer, Matrix, Vector)
@@ -282,10 +309,21 @@ _Part = TypeVar("_Part", Buffer, Matrix, Vector)
 
 @dataclass
 class Recording:
-    """A model's forward pass. Ranks other than the first compute no logits."""
+    """A model's forward pass, which ends in logits, in `pooled` vectors, or in both. Only the first rank has them."""
 
-    logits: Buffer
+    logits: Buffer | None = None
     ops: list[Kernel | SumShards] = field(default_factory=list)
+    pooled: Buffer | None = None
+
+    @property
+    def logit_count(self) -> int:
+        """In a row."""
+        return self.logits.width if self.logits else 0
+
+    @property
+    def sees_ahead(self) -> bool:
+        """If so, a text must be one span, and has no prefix to share."""
+        return any(isinstance(op, Attention) and op.sees_ahead for op in self.ops)
 
     def storage(self) -> list[Storage]:
         """All that the operations keep between steps, once each."""
@@ -308,7 +346,7 @@ class Recording:
 
     @cached_property
     def _everything(self) -> dict[object, int]:
-        found: dict[object, int] = {self.logits: 1}
+        found: dict[object, int] = {self.logits: 1, self.pooled: 1}
         for op in self.ops:
             for value in vars(op).values():
                 for part, count in Counter(value).items() if isinstance(value, list) else [(value, 1)]:

@@ -59,7 +59,7 @@ def _in_order(
     recording: ops.Recording, size_of: Callable[[Matrix], int]
 ) -> Iterator[tuple[str, list[tuple[Matrix, int]], float]]:
     """What to move together, and the share of it that a token reads. A table that is also the head stays."""
-    tables = {op.table: None for op in recording.ops if isinstance(op, ops.Embed)}
+    tables = {op.table: None for op in recording.ops if isinstance(op, ops.Embed) and op.by == "token"}
     dense = {op.weight: 1 for op in recording.ops if isinstance(op, ops.Linear)}
     for table in tables:
         if table not in dense:

@@ -4,12 +4,18 @@ import struct
 from array import array
 from dataclasses import dataclass
 from itertools import accumulate
+from operator import attrgetter
 from typing import NamedTuple
 
 import msgspec
+import numpy
+from numpy.typing import NDArray
 
-from ..sizes import round_up
+from ..sizes import ceil_div, round_up
 from .storage import CacheLayout
+
+NO_SECOND_PART = 2**31 - 1
+ADAPTER_TILE = 16
 
 
 class Span(msgspec.Struct, gc=False):
@@ -17,6 +23,7 @@ class Span(msgspec.Struct, gc=False):
 
     A token id of -1 - r stands for whatever row r of the step before samples. `tables` are those that
     `CacheLayout` lists, and a window's begin at its `first_page`. The last `drafts` tokens are guesses.
+    `second_part` is the position at which a pair's second text begins. An `adapter` of 0 is none.
     """
 
     start: int
@@ -24,6 +31,8 @@ class Span(msgspec.Struct, gc=False):
     tables: "list[array[int]]"
     logit_rows: int
     drafts: int = 0
+    adapter: int = 0
+    second_part: int = NO_SECOND_PART
 
     @property
     def end(self) -> int:
@@ -50,6 +59,7 @@ class Counts(NamedTuple):
     spans: int
     logit_rows: int
     table_entries: int
+    adapter_tiles: int
 
 
 class SpanHeader(NamedTuple):
@@ -57,6 +67,7 @@ class SpanHeader(NamedTuple):
     rows: int
     first_position: int
     state_rows: int  # the state is written after this many
+    second_part: int
 
 
 _FIRST_ROW, _FIRST_POSITION = map(SpanHeader._fields.index, ("first_row", "first_position"))
@@ -70,19 +81,41 @@ def _by_token(spans: list[Span]) -> tuple[list[int], list[int], list[int], list[
     headers: list[int] = []
     for index, span in enumerate(spans):
         row, count = len(positions), len(span.tokens)
-        headers += (row, count, span.start, count - span.drafts)  # a SpanHeader
+        headers += (row, count, span.start, count - span.drafts, span.second_part)  # a SpanHeader
         positions += range(span.start, span.start + count)
         token_spans += [index] * count
         logit_rows += range(row + count - span.logit_rows, row + count)
     return positions, token_spans, logit_rows, headers
 
 
+def uses_adapters(spans: list[Span]) -> bool:
+    return any(map(attrgetter("adapter"), spans))
+
+
+def _adapter_tiles(spans: list[Span]) -> list[int]:
+    rows: dict[int, list[int]] = {}
+    for span, end in zip(spans, accumulate(len(span.tokens) for span in spans)):
+        if span.adapter:
+            rows.setdefault(span.adapter, []).extend(range(end - len(span.tokens), end))
+    tiles: list[int] = []
+    for adapter, own in rows.items():
+        own += [-1] * (-len(own) % ADAPTER_TILE)
+        for first in range(0, len(own), ADAPTER_TILE):
+            tiles += (adapter, *own[first : first + ADAPTER_TILE])
+    return tiles
+
+
+def most_adapter_tiles(tokens: int, spans: int) -> int:
+    return min(tokens, ceil_div(tokens, ADAPTER_TILE) + spans)
+
+
 class StepLayout:
     """Where each part of a step lies in one flat int32 buffer.
 
     counts: a `Counts`. tokens, positions, token_spans: each token's id, position and span. logit_rows: the token
-    row behind each row of logits. spans: `SpanHeader`s. table_starts: [table, span], where in `tables` the
-    block of position 0 is, or would be if a window had kept it.
+    row behind each row of logits. spans: `SpanHeader`s. adapter_tiles: for each, an adapter and ADAPTER_TILE of the
+    rows that use it, padded with -1. table_starts: [table, span], where in `tables` the block of position 0 is, or
+    would be if a window had kept it.
     """
 
     def __init__(self, limits: Limits, cache: CacheLayout) -> None:
@@ -95,7 +128,9 @@ class StepLayout:
         self.token_spans = self.positions + limits.tokens
         self.logit_rows = self.token_spans + limits.tokens
         self.spans = self.logit_rows + limits.logit_rows
-        self.table_starts = self.spans + len(SpanHeader._fields) * limits.logit_rows
+        self.adapter_tiles = self.spans + len(SpanHeader._fields) * limits.logit_rows
+        tile_words = (1 + ADAPTER_TILE) * most_adapter_tiles(limits.tokens, limits.logit_rows)
+        self.table_starts = round_up(self.adapter_tiles + tile_words, 4)
         self.tables = self.table_starts + cache.tables * self.table_stride
         self.size = self.tables + limits.logit_rows * cache.most_blocks(limits.context, limits.tokens, states=2)
 
@@ -106,14 +141,16 @@ class StepLayout:
             # One token each, which is most steps. Columns are far quicker to write than spans.
             positions = [span.start for span in spans]
             token_spans = logit_rows = list(range(len(spans)))
-            headers = [1] * (len(SpanHeader._fields) * len(spans))
+            headers = [*SpanHeader(0, 1, 0, 1, NO_SECOND_PART)] * len(spans)
             headers[_FIRST_ROW :: len(SpanHeader._fields)] = token_spans
             headers[_FIRST_POSITION :: len(SpanHeader._fields)] = positions
         else:
             positions, token_spans, logit_rows, headers = _by_token(spans)
         entries = self._fill_tables(buffer, spans)
+        tiles = _adapter_tiles(spans) if uses_adapters(spans) else []
         for offset, values in (
-            (self.counts, Counts(len(tokens), len(spans), len(logit_rows), entries)),
+            (self.counts, Counts(len(tokens), len(spans), len(logit_rows), entries, len(tiles) // (1 + ADAPTER_TILE))),
+            (self.adapter_tiles, tiles),
             (self.tokens, tokens),
             (self.positions, positions),
             (self.token_spans, token_spans),
@@ -186,6 +223,7 @@ class Draws:
         self.adjustments = bytearray()
         self.masks = bytearray()
         self.wants_top = False
+        self.wants_pooled = False
 
     def __len__(self) -> int:
         return len(self.rows) // DRAW.size
@@ -198,3 +236,4 @@ class Sampled(NamedTuple):
     logprobs: list[float]
     top_tokens: list[int]
     top_logprobs: list[float]
+    pooled: NDArray[numpy.float32] | None = None

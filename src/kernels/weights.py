@@ -11,6 +11,8 @@ from .encoding import Encoding, Rows
 
 # Weights are read, converted and packed this many elements at a time, which bounds memory while loading.
 CHUNK_ELEMENTS = 2**20
+MAX_ADAPTERS = 1024
+MAX_RANKS = 1024  # of all the layers that one matrix joins
 
 
 def concatenate(parts: list[Rows]) -> Rows:

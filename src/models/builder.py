@@ -12,12 +12,14 @@ from ..sizes import ceil_div
 from .checkpoints.matrices import Matrices, Piece, whole
 from .checkpoints.stored import Projection
 from .config import ModelConfig
+from .pooling import Pooling
 
 _Item = TypeVar("_Item")
 _Made = TypeVar("_Made")
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
+    "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
@@ -53,8 +55,17 @@ class Shard:
 class Builder:
     """A block, such as attention or an MLP, ends with its output. The next norm adds that to the stream."""
 
-    def __init__(self, config: ModelConfig, matrices: Matrices, shard: Shard, context: int) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        matrices: Matrices,
+        shard: Shard,
+        context: int,
+        pooling: Pooling | None = None,
+        generates: bool = True,
+    ) -> None:
         self.config = config
+        self.pooling = pooling
         self.matrices = matrices
         self.tensors = matrices.formats.tensors
         self.shard = shard
@@ -69,9 +80,9 @@ class Builder:
             raise config.error("num_key_value_heads", f"it must divide the {self.heads} attention heads")
         self.eps = config.number("rms_norm_eps")
         self.norm_offset = 0.0  # added to every norm's stored weight
-        self.layer_norms = False
+        self.layer_norms = self.norm_biases = False
         self.delta_scale = 1.0  # of every block's output
-        self.recording = ops.Recording(Buffer(self.vocabulary, wide=True, per_logit_row=True))
+        self.recording = ops.Recording(Buffer(self.vocabulary, wide=True, per_logit_row=True) if generates else None)
         self.record = self.recording.ops.append
         self._buffers: dict[tuple[str, int], Buffer] = {}
         self._stream = Buffer(self.width, wide=True)
@@ -152,9 +163,13 @@ class Builder:
         self._table = self.table(name, self.width)
         self.record(ops.Embed(self._stream, self._table, scale))
 
-    def embed_positions(self, name: str, count: int) -> None:
+    def embed_positions(self, name: str, count: int, first: int = 0) -> None:
+        table = self.matrices.join([Piece(Projection(name, count, self.width), range(first, count))], role="small")
+        self.record(ops.Embed(self._stream, table, by="position"))
+
+    def embed_parts(self, name: str, count: int) -> None:
         table = self.matrices.join([whole(Projection(name, count, self.width))], role="small")
-        self.record(ops.Embed(self._stream, table, by_position=True))
+        self.record(ops.Embed(self._stream, table, by="part"))
 
     def normalize_embedding(self) -> None:
         embedded, self._stream = self._stream, Buffer(self.width, wide=True)
@@ -164,19 +179,25 @@ class Builder:
         return self.matrices.vector(f"{name}.weight", size or self.width, self.norm_offset, scale)
 
     def _read_stream(self, out: Buffer, weight: Vector | None, bias: Vector | None = None) -> Buffer:
-        delta, self._delta = self._delta, None
-        rescale, self._rescale = self._rescale, None
-        self.record(
-            ops.Norm(out, self._stream, delta, weight, self.eps, bias, self.layer_norms, self.delta_scale, rescale)
-        )
+        joining = (self.layer_norms and weight is not None, self.delta_scale, self._rescale)
+        self.record(norm := ops.Norm(out, self._stream, self._delta, weight, self.eps, bias, *joining))
+        if not norm.gathers:
+            self._delta = self._rescale = None
         return out
 
-    def _norm_bias(self, name: str) -> Vector | None:
-        return self.matrices.vector(f"{name}.bias", self.width) if self.layer_norms else None
+    def norm_bias(self, name: str) -> Vector | None:
+        return self.matrices.vector(f"{name}.bias", self.width) if self.norm_biases else None
 
     def norm(self, name: str) -> Buffer:
         """The next block's input."""
-        return self._read_stream(self.buffer("normed", self.width), self.norm_weight(name), self._norm_bias(name))
+        return self._read_stream(self.buffer("normed", self.width), self.norm_weight(name), self.norm_bias(name))
+
+    def norm_stream(self, name: str, wide: bool = False) -> Buffer:
+        """The same, where the stream itself goes on normalized. Two buffers take turns to be it."""
+        one, other = (self.buffer(f"{role}, wide: {wide}", self.width, wide) for role in ("stream", "next stream"))
+        out = other if self._stream is one else one
+        self._stream = self._read_stream(out, self.norm_weight(name), self.norm_bias(name))
+        return out
 
     def stream(self, norm: Vector | None = None) -> Buffer:
         """The next block's input, where no stored norm makes it."""
@@ -195,11 +216,16 @@ class Builder:
 
     def head(self, norm: str, cap: float = 0.0, unit_rows: bool = False, scale: float = 1.0) -> None:
         """`scale` multiplies the logits, before the cap."""
-        if self.shard.rank == 0:
-            last = Buffer(self.width, per_logit_row=True)
-            self._read_stream(last, self.norm_weight(norm, scale=scale), self._norm_bias(norm))
+        self._last_norm = norm
+        if self.shard.rank == 0 and self.recording.logits:
+            last = self.last_tokens(scale)
             weight = self._table if self._tied() and not unit_rows else self.table("lm_head", self.width, unit_rows)
             self.record(ops.Linear(self.recording.logits, last, weight, "soft_cap" if cap else "none", cap))
+
+    def last_tokens(self, scale: float = 1.0) -> Buffer:
+        """What the head reads."""
+        weight, bias = self.norm_weight(self._last_norm, scale=scale), self.norm_bias(self._last_norm)
+        return self._read_stream(Buffer(self.width, per_logit_row=True), weight, bias)
 
     def _tied(self) -> bool:
         tied, tensors = bool(self.config.get("tie_word_embeddings")), self.tensors.all

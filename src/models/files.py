@@ -139,11 +139,22 @@ def read_text(path: Path) -> str:
         raise ModelError(f"{path} is not text ({error}). Save it as UTF-8, or download it again.") from error
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def _parse(path: Path) -> Any:
     try:
-        content = json.loads(read_text(path))
+        return json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{path} is not valid JSON ({error}). Correct it, or download it again.") from error
+
+
+def read_json_list(path: Path) -> list[dict[str, Any]]:
+    content = _parse(path)
+    if not isinstance(content, list) or not all(isinstance(each, dict) for each in content):
+        raise ModelError(f"{path} should hold a list of JSON objects. Correct it, or download it again.")
+    return content
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    content = _parse(path)
     if not isinstance(content, dict):
         raise ModelError(f"{path} should hold a JSON object. Correct it, or download it again.")
     return content

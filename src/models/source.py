@@ -10,17 +10,19 @@ import torch
 
 from ..errors import ModelError
 from ..kernels.ops import Recording
-from .architectures import FAMILIES, STRICT_FAMILIES
+from .architectures import ENCODERS, FAMILIES, STRICT_FAMILIES
 from .architectures.family import Family
 from .builder import Builder, Shard
 from .checkpoints.formats import Formats
 from .checkpoints.matrices import Matrices
-from .checkpoints.tensors import DTYPES, StoredTensor, open_checkpoint
+from .checkpoints.tensors import DTYPES, StoredTensor, open_checkpoint, open_module
 from .config import ModelConfig, Unimplemented
 from .files import read_json
 from .gguf.files import GgufFiles, open_files
 from .gguf.names import usual_tensors
-from .wrappers import text_fields, text_tensors
+from .layers.pooling import end_decoder
+from .pooling import Pooling, read_pooling
+from .wrappers import decoder_tensors, encoder_tensors, is_bare, text_fields, text_tensors
 
 FLOAT_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _MANY_TENSORS = 5000
@@ -70,22 +72,53 @@ class ModelSource:
         self.stored: dict[str, StoredTensor] = {}  # every tensor, by its name in the files
         self.tensors: dict[str, StoredTensor] = {}  # those of the text model
         self._wrapped = False
+        self.pooling: Pooling | None = None
+        self.why_no_pooling = f"{self.files.name} has no modules.json to say how a text becomes a vector."
         self._find_family()
+        self._find_pooling()
         self.open_weights(download=False)
 
     def _find_family(self) -> None:
         inner = text_fields(self.config)
         fields = inner or self.config.fields
         model_type = str(fields.get("model_type"))
-        family = FAMILIES.get(model_type)
+        family = FAMILIES.get(model_type) or (None if fields.get("is_decoder") else ENCODERS.get(model_type))
         if not family:
             return
         config = ModelConfig(self.config.model, family.complete(fields))
-        if model_type not in STRICT_FAMILIES and not self.files.gguf_file and (lack := _unimplemented(family, config)):
+        may_fall_back = not (model_type in STRICT_FAMILIES or family.is_encoder or self.files.gguf_file)
+        if may_fall_back and (lack := _unimplemented(family, config)):
             self.warnings.append(f"{lack} So it runs through transformers.")
             return
         self.family, self.config, self.model_type = family, config, model_type
         self._wrapped = inner is not None
+
+    @property
+    def is_encoder(self) -> bool:
+        return bool(self.family and self.family.is_encoder)
+
+    def _find_pooling(self) -> None:
+        """A decoder whose pooling we lack can still generate."""
+        if not self.family:
+            self.why_no_pooling = f"{self.model_type} models run through transformers, which only generates here."
+            return
+        try:
+            pooling = read_pooling(self.files, self.config, self.is_encoder)
+            if pooling and pooling.task == "embed" and pooling.mode != "last" and not self.is_encoder:
+                raise Unimplemented(f"{self.files.name} is a decoder that does not pool by its last token.")
+            self.pooling = pooling
+        except ModelError as error:
+            if self.is_encoder:
+                raise
+            self.why_no_pooling = str(error)
+
+    @property
+    def generates(self) -> bool:
+        """Many embedding models are saved without their head."""
+        if not self.pooling or self.is_encoder:
+            return not self.pooling
+        tied = self.config.get("tie_word_embeddings") and not is_bare(self.stored)
+        return bool(tied or not self.tensors or "lm_head.weight" in self.tensors)
 
     def _check_for_adapter(self) -> None:
         files = self.files
@@ -109,11 +142,21 @@ class ModelSource:
                 )
         elif not self.tensors:
             self.stored = open_checkpoint(self.files, download)
-            self.tensors = text_tensors(self.stored) if self._wrapped else self.stored
+            self.tensors = self.usual_names(self.stored)
+            for layer in self.pooling.dense if self.pooling and self.stored else ():
+                self.tensors |= open_module(self.files, layer.folder)
             # Most wrappers tie their head unless they say otherwise, and then store none.
             headless = self.tensors and not any(name.startswith("lm_head.") for name in self.tensors)
             if self._wrapped and headless and "tie_word_embeddings" not in self.files.json("config.json"):
                 self.config.fields["tie_word_embeddings"] = True
+
+    def usual_names(self, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+        """As the architectures ask for them."""
+        if self._wrapped:
+            return text_tensors(stored)
+        if self.is_encoder:
+            return encoder_tensors(stored)
+        return decoder_tensors(stored) if self.pooling else dict(stored)
 
     def for_estimates(self) -> "ModelSource":
         """Opening thousands of experts' tensors for a dozen plans would take long, so those go by the config."""
@@ -151,10 +194,11 @@ class ModelSource:
     def record(self, dtype: torch.dtype, quantization: str | None, context: int, shard: Shard) -> Recording:
         assert self.family
         formats = Formats(self.config, self.tensors)
-        builder = Builder(self.config, Matrices(formats, dtype, _BITS[quantization]), shard, context)
+        matrices = Matrices(formats, dtype, _BITS[quantization])
+        builder = Builder(self.config, matrices, shard, context, self.pooling, self.generates)
         _build(self.family, builder)
         for name in sorted(self.tensors.keys() - formats.tensors.used):
-            layer = re.search(r"\b(?:layers|h)\.(\d+)\.", name)
+            layer = re.search(r"\b(?:layers?|h)\.(\d+)\.", name)
             if (
                 layer
                 and not name.startswith(_PREDICTION_HEAD)
@@ -176,6 +220,8 @@ def _build(family: Family, builder: Builder) -> None:
     for name in _UNIMPLEMENTED.keys() - family.defaults.keys():
         builder.config.expect(name, *_UNIMPLEMENTED[name])
     family.record(builder)
+    if not family.is_encoder:
+        end_decoder(builder)
 
 
 def _unimplemented(family: Family, config: ModelConfig) -> Unimplemented | None:

@@ -1,4 +1,4 @@
-"""Finds the text model inside a multimodal one."""
+"""Finds the text model inside a multimodal one, or inside whichever of transformers' classes saved it."""
 
 import re
 from typing import Any
@@ -59,3 +59,23 @@ def text_tensors(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
         if name.startswith(root)
     }
     return inside | {name[name.index("lm_head.") :]: tensor for name, tensor in tensors.items() if "lm_head." in name}
+
+
+def is_bare(tensors: dict[str, StoredTensor]) -> bool:
+    """Whether a decoder was saved from the class that has no head."""
+    return any(table in tensors for table in _TABLES)
+
+
+def decoder_tensors(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    root = "model." if is_bare(tensors) else ""
+    return {root + name: tensor for name, tensor in tensors.items()}
+
+
+def encoder_tensors(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """The first BERTs call a norm's weight gamma, and its bias beta."""
+
+    def usual(name: str) -> str:
+        name = re.sub(r"^(bert|roberta|mpnet|model)\.", "", name)
+        return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+
+    return {usual(name): tensor for name, tensor in tensors.items()}

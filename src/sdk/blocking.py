@@ -2,28 +2,35 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from typing_extensions import Unpack
 
 from ..config import EngineConfig
 from ..engine.service import EngineState
+from ..keywords import BatchOptions, BulkOptions, EngineOptions, Parsed, SamplingOptions
 from ..memory_plan import MemoryPlan
 from ..params import Prompt, SamplingParams
-from ..results import BatchSummary, Completion, Score, Stats, Token
+from ..results import BatchSummary, Completion, Ranked, Score, Stats, Token
 from .engine import AsyncEngine
 from .stream import Item, Stream, TokenStream
 from .waiting import run_blocking
 
+if TYPE_CHECKING:
+    import numpy
+    from numpy.typing import NDArray
+
 _Self = TypeVar("_Self", bound="Engine")
 
 
-class BlockingStream(Generic[Item]):
+class BlockingStream(Generic[Item, Parsed]):
     """An iterator and a context manager. However it is left, its requests are freed."""
 
     def __init__(self, stream: Stream[Item]) -> None:
         self._stream = stream
 
     @property
-    def completion(self) -> Completion | None:
+    def completion(self) -> Completion[Parsed] | None:
         """A stream of tokens has its whole result here, once it has ended."""
         return self._stream.completion if isinstance(self._stream, TokenStream) else None
 
@@ -42,7 +49,7 @@ class BlockingStream(Generic[Item]):
     def close(self) -> None:
         run_blocking(self._stream.aclose())
 
-    def __enter__(self) -> "BlockingStream[Item]":
+    def __enter__(self) -> "BlockingStream[Item, Parsed]":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -56,7 +63,9 @@ class _NeverYields(AsyncEngine):
 class Engine:
     """`AsyncEngine` for scripts, threads and notebooks. Its methods and options are the same."""
 
-    def __init__(self, model: str | os.PathLike[str], config: EngineConfig | None = None, **options: Any) -> None:
+    def __init__(
+        self, model: str | os.PathLike[str], config: EngineConfig | None = None, **options: Unpack[EngineOptions]
+    ) -> None:
         self._engine = _NeverYields(model, config, **options)
         self.session = self._engine.session  # internal: not part of the API
         self.model = self._engine.model
@@ -98,26 +107,34 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def generate(self, prompt: Prompt, params: SamplingParams | None = None, **options: Any) -> Completion:
+    def generate(
+        self, prompt: Prompt, params: SamplingParams | None = None, **options: Unpack[SamplingOptions[Parsed]]
+    ) -> Completion[Parsed]:
         return run_blocking(self._engine.generate(prompt, params, **options))
 
-    def stream(self, prompt: Prompt, params: SamplingParams | None = None, **options: Any) -> BlockingStream[Token]:
+    def stream(
+        self, prompt: Prompt, params: SamplingParams | None = None, **options: Unpack[SamplingOptions[Parsed]]
+    ) -> BlockingStream[Token, Parsed]:
         return BlockingStream(self._engine.stream(prompt, params, **options))
 
-    def submit(self, prompt: Prompt, params: SamplingParams | None = None, **options: Any) -> BlockingStream[Token]:
+    def submit(
+        self, prompt: Prompt, params: SamplingParams | None = None, **options: Unpack[SamplingOptions[Parsed]]
+    ) -> BlockingStream[Token, Parsed]:
         return BlockingStream(run_blocking(self._engine.submit(prompt, params, **options)))
 
     def map(
-        self, prompts: Iterable[Prompt], params: SamplingParams | None = None, **options: Any
-    ) -> BlockingStream[Completion]:
+        self, prompts: Iterable[Prompt], params: SamplingParams | None = None, **options: Unpack[BulkOptions[Parsed]]
+    ) -> BlockingStream[Completion[Parsed]]:
         return BlockingStream(self._engine.map(prompts, params, **options))
 
     def generate_many(
-        self, prompts: Iterable[Prompt], params: SamplingParams | None = None, **options: Any
-    ) -> list[Completion]:
+        self, prompts: Iterable[Prompt], params: SamplingParams | None = None, **options: Unpack[BulkOptions[Parsed]]
+    ) -> list[Completion[Parsed]]:
         return run_blocking(self._engine.generate_many(prompts, params, **options))
 
-    def sample(self, prompt: Prompt, n: int, params: SamplingParams | None = None, **options: Any) -> list[Completion]:
+    def sample(
+        self, prompt: Prompt, n: int, params: SamplingParams | None = None, **options: Unpack[SamplingOptions[Parsed]]
+    ) -> list[Completion[Parsed]]:
         return run_blocking(self._engine.sample(prompt, n, params, **options))
 
     def score(
@@ -125,11 +142,39 @@ class Engine:
         prompt: Prompt,
         continuations: Iterable[str | Sequence[int]],
         params: SamplingParams | None = None,
-        **options: Any,
+        **options: Unpack[SamplingOptions[Any]],
     ) -> list[Score]:
         return run_blocking(self._engine.score(prompt, continuations, params, **options))
 
-    def tokenize(self, prompt: Prompt, params: SamplingParams | None = None, **options: Any) -> list[int]:
+    def classify(
+        self,
+        prompt: Prompt,
+        labels: Iterable[str],
+        params: SamplingParams | None = None,
+        **options: Unpack[SamplingOptions[Any]],
+    ) -> dict[str, float]:
+        return run_blocking(self._engine.classify(prompt, labels, params, **options))
+
+    def embed(
+        self,
+        texts: str | Iterable[str],
+        *,
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+        truncate: bool = False,
+    ) -> "NDArray[numpy.float32]":
+        return run_blocking(
+            self._engine.embed(texts, dimensions=dimensions, prompt_name=prompt_name, truncate=truncate)
+        )
+
+    def rerank(
+        self, query: str, documents: Iterable[str], *, top_n: int | None = None, truncate: bool = False
+    ) -> list[Ranked]:
+        return run_blocking(self._engine.rerank(query, documents, top_n=top_n, truncate=truncate))
+
+    def tokenize(
+        self, prompt: Prompt, params: SamplingParams | None = None, **options: Unpack[SamplingOptions[Any]]
+    ) -> list[int]:
         return run_blocking(self._engine.tokenize(prompt, params, **options))
 
     def detokenize(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
@@ -140,6 +185,6 @@ class Engine:
         input: str | os.PathLike[str],
         output: str | os.PathLike[str],
         params: SamplingParams | None = None,
-        **options: Any,
+        **options: Unpack[BatchOptions],
     ) -> BatchSummary:
         return run_blocking(self._engine.run_batch(input, output, params, **options))

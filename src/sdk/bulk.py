@@ -1,13 +1,14 @@
 """`map`: the stream of a bulk call's results."""
 
 import logging
-from collections.abc import AsyncIterable, Iterable, Iterator, Sized
+from collections.abc import AsyncIterable, Iterable, Iterator, Mapping, Sized
 from dataclasses import replace
 from typing import Any
 
 from ..engine.prompts.intake import as_request, is_one_prompt, is_table, snapshot, snapshot_options
 from ..engine.tickets import Ticket, ring
 from ..errors import EngineClosed, InvalidRequest
+from ..keywords import Parsed
 from ..params import Prompt, Request, SamplingParams, derive_seed, merge
 from ..progress import ProgressBar
 from ..results import Completion
@@ -21,7 +22,7 @@ MAX_SAMPLES = 65536
 class Samples:
     """`n` requests for one prompt, each with its own seed."""
 
-    def __init__(self, prompt: Prompt, n: int, *options: SamplingParams | dict[str, Any] | None) -> None:
+    def __init__(self, prompt: Prompt, n: int, *options: SamplingParams | Mapping[str, Any] | None) -> None:
         if type(n) is not int or not 1 <= n <= MAX_SAMPLES:
             raise InvalidRequest(f"n must be a whole number from 1 to {MAX_SAMPLES:,}, not {n!r}.")
         request = as_request(prompt)
@@ -38,7 +39,7 @@ class Samples:
             yield replace(self._request, params=self._params.model_copy(update={"seed": seed}))
 
 
-class CompletionStream(Stream[Completion]):
+class CompletionStream(Stream[Completion[Parsed]]):
     """A completion for each prompt, with its `index`."""
 
     _bar: ProgressBar | None = None
@@ -89,7 +90,7 @@ class CompletionStream(Stream[Completion]):
         oldest = feed.outstanding.get(self._taken)
         return oldest if oldest and oldest.completion else None
 
-    async def _next(self) -> Completion:
+    async def _next(self) -> Completion[Parsed]:
         feed = self._feed
         session = feed.session
         if not self._started:

@@ -2,36 +2,45 @@
 
 import os
 from collections import deque
-from collections.abc import AsyncIterable, Iterable, Sequence
-from typing import Any, Literal, TypeVar
+from collections.abc import AsyncIterable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+from typing_extensions import Unpack
 
 from ..config import EngineConfig
-from ..engine.prompts.intake import as_request, snapshot, snapshot_options
+from ..engine.prompts.intake import make_ticket
 from ..engine.service import EngineState
-from ..engine.tickets import Signal, Ticket
-from ..errors import InvalidConfig, InvalidRequest
+from ..errors import InvalidConfig
+from ..keywords import BulkOptions, EngineOptions, Parsed, SamplingOptions
 from ..memory_plan import MemoryPlan
-from ..params import Prompt, Request, SamplingParams, merge
-from ..results import BatchSummary, Completion, Score, Stats
+from ..params import Prompt, SamplingParams, merge
+from ..results import BatchSummary, Completion, Ranked, Score, Stats
 from ..validation import given_options
+from . import scores, vectors
 from .bulk import CompletionStream, Samples
 from .feed import Feed
 from .session import Session
 from .stream import TokenStream
 
+if TYPE_CHECKING:
+    import numpy
+    from numpy.typing import NDArray
+
 _Self = TypeVar("_Self", bound="AsyncEngine")
 
 
-def _settings(model: Any, config: EngineConfig | None, options: dict[str, Any]) -> tuple[str, EngineConfig]:
+def _settings(model: Any, config: EngineConfig | None, options: Mapping[str, Any]) -> tuple[str, EngineConfig]:
     name = os.fspath(model) if isinstance(model, os.PathLike) else model
     if not isinstance(name, str) or not name.strip():
         raise InvalidConfig(f"model must be a hub name or a folder, not {model!r}.")
     if config is not None and not isinstance(config, EngineConfig):
         raise InvalidConfig(f"config must be an EngineConfig, not {type(config).__name__}. Give options by name.")
-    return name, EngineConfig(**(given_options(config) if config else {}) | options)
+    return name, EngineConfig(**{**(given_options(config) if config else {}), **options})
 
 
-def plan(model: str | os.PathLike[str], config: EngineConfig | None = None, **options: Any) -> MemoryPlan:
+def plan(
+    model: str | os.PathLike[str], config: EngineConfig | None = None, **options: Unpack[EngineOptions]
+) -> MemoryPlan:
     """Where an engine's memory would go. It reads no weights, and downloads none."""
     name, config = _settings(model, config, options)
     from ..engine.loading import make_plan
@@ -48,7 +57,9 @@ class AsyncEngine:
 
     _blocking = False
 
-    def __init__(self, model: str | os.PathLike[str], config: EngineConfig | None = None, **options: Any) -> None:
+    def __init__(
+        self, model: str | os.PathLike[str], config: EngineConfig | None = None, **options: Unpack[EngineOptions]
+    ) -> None:
         self.model, self.config = _settings(model, config, options)
         self.session = Session(self.model, self.config, self._blocking)  # internal: not part of the API
 
@@ -94,31 +105,25 @@ class AsyncEngine:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    async def generate(self, prompt: Prompt, params: SamplingParams | None = None, **options: Any) -> Completion:
+    async def generate(
+        self, prompt: Prompt, params: SamplingParams | None = None, **options: Unpack[SamplingOptions[Parsed]]
+    ) -> Completion[Parsed]:
         """The whole reply. Cancelling this frees the request."""
-        ticket = _ticket(prompt, params, options)
-        try:
-            await self.session.submit(ticket)
-            await self.session.wait(ticket.signal, lambda: ticket.completion)
-        finally:
-            self.session.cancel(ticket)
-        assert ticket.completion
-        if ticket.completion.error:
-            raise ticket.completion.error
-        return ticket.completion
+        return (await self.session.complete(make_ticket(prompt, params, options)))[0]
 
-    def stream(self, prompt: Prompt, params: SamplingParams | None = None, **options: Any) -> TokenStream:
+    def stream(
+        self, prompt: Prompt, params: SamplingParams | None = None, **options: Unpack[SamplingOptions[Parsed]]
+    ) -> TokenStream[Parsed]:
         """The reply, token by token. The request is queued when the first is asked for."""
-        ticket = _ticket(prompt, params, options)
+        ticket = make_ticket(prompt, params, options)
         ticket.tokens = deque()
         return TokenStream(self.session, ticket, submitted=False)
 
-    async def submit(self, prompt: Prompt, params: SamplingParams | None = None, **options: Any) -> TokenStream:
+    async def submit(
+        self, prompt: Prompt, params: SamplingParams | None = None, **options: Unpack[SamplingOptions[Parsed]]
+    ) -> TokenStream[Parsed]:
         """Like `stream`, but validates and queues now, so that a refusal comes before any response is sent."""
-        ticket = _ticket(prompt, params, options)
-        ticket.tokens = deque()
-        await self.session.submit_and_validate(ticket)
-        return TokenStream(self.session, ticket, submitted=True)
+        return await TokenStream.submitted(self.session, make_ticket(prompt, params, options))
 
     def map(
         self,
@@ -129,23 +134,26 @@ class AsyncEngine:
         window: int | None = None,
         on_error: Literal["return", "raise"] = "return",
         progress: bool = False,
-        **options: Any,
-    ) -> CompletionStream:
+        **options: Unpack[SamplingOptions[Parsed]],
+    ) -> CompletionStream[Parsed]:
         """A completion for each prompt. At most `window` prompts are read ahead of the results taken."""
         return CompletionStream(
             Feed(self.session, merge(params, options), window), prompts, ordered, on_error, progress
         )
 
     async def generate_many(
-        self, prompts: Iterable[Prompt] | AsyncIterable[Prompt], params: SamplingParams | None = None, **options: Any
-    ) -> list[Completion]:
+        self,
+        prompts: Iterable[Prompt] | AsyncIterable[Prompt],
+        params: SamplingParams | None = None,
+        **options: Unpack[BulkOptions[Parsed]],
+    ) -> list[Completion[Parsed]]:
         """`map`, as a list in input order."""
         results = [completion async for completion in self.map(prompts, params, **options)]
         return sorted(results, key=lambda completion: completion.index or 0)
 
     async def sample(
-        self, prompt: Prompt, n: int, params: SamplingParams | None = None, **options: Any
-    ) -> list[Completion]:
+        self, prompt: Prompt, n: int, params: SamplingParams | None = None, **options: Unpack[SamplingOptions[Parsed]]
+    ) -> list[Completion[Parsed]]:
         """`n` completions of one prompt, each with its own seed. The prompt is computed once."""
         return await self.generate_many(Samples(prompt, n, params, options), on_error="raise")
 
@@ -154,34 +162,52 @@ class AsyncEngine:
         prompt: Prompt,
         continuations: Iterable[str | Sequence[int]],
         params: SamplingParams | None = None,
-        **options: Any,
+        **options: Unpack[SamplingOptions[Any]],
     ) -> list[Score]:
         """How likely each continuation is after the prompt. The prompt is computed once."""
-        if isinstance(continuations, str) or not isinstance(continuations, Iterable):
-            raise InvalidRequest("score() takes a list of continuations. Put a single one in a list.")
-        request = as_request(prompt)
-        endings = list(continuations)
-        tickets: list[Ticket] = []
-        fixed = {"max_tokens": 0, "min_tokens": 0, "prompt_logprobs": False}
+        return await scores.score(self.session, prompt, continuations, params, options)
 
-        def amend(ticket: Ticket) -> None:
-            if not (ending := endings[len(tickets)]):
-                raise InvalidRequest(f"Continuation {len(tickets)} is empty.")
-            ticket.continuation = snapshot(ending)[0]
-            tickets.append(ticket)
+    async def classify(
+        self,
+        prompt: Prompt,
+        labels: Iterable[str],
+        params: SamplingParams | None = None,
+        **options: Unpack[SamplingOptions[Any]],
+    ) -> dict[str, float]:
+        """Each label's probability among the labels, likeliest first. The prompt is computed once."""
+        return await scores.classify(self.session, prompt, labels, params, options)
 
-        feed = Feed(self.session, merge({"priority": 0}, request.params, params, options, fixed), None, amend)
-        scores: list[Score] = []
-        async for result in CompletionStream(
-            feed, [Request(request.prompt)] * len(endings), ordered=True, on_error="raise"
-        ):
-            logprobs = [value for value in result.prompt_logprobs or () if value is not None]
-            scores.append(Score(logprob=sum(logprobs), tokens=len(logprobs), is_greedy=tickets[len(scores)].greedy))
-        return scores
+    async def embed(
+        self,
+        texts: str | Iterable[str] | AsyncIterable[str],
+        *,
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+        truncate: bool = False,
+    ) -> "NDArray[numpy.float32]":
+        """A row for each text, or one vector for a string. `truncate` keeps the start of a text that is too long."""
+        is_one = isinstance(texts, str)
+        params = SamplingParams(truncate=truncate, priority=0 if is_one else None)
+        rows, _ = await vectors.embed(self.session, [texts] if is_one else texts, dimensions, prompt_name, params)
+        return rows.reshape(-1) if is_one else rows
 
-    async def tokenize(self, prompt: Prompt, params: SamplingParams | None = None, **options: Any) -> list[int]:
+    async def rerank(
+        self,
+        query: str,
+        documents: Iterable[str] | AsyncIterable[str],
+        *,
+        top_n: int | None = None,
+        truncate: bool = False,
+    ) -> list[Ranked]:
+        """The documents' places and scores, best first."""
+        params = SamplingParams(truncate=truncate, priority=0)
+        return (await vectors.rerank(self.session, query, documents, top_n, params))[0]
+
+    async def tokenize(
+        self, prompt: Prompt, params: SamplingParams | None = None, **options: Unpack[SamplingOptions[Any]]
+    ) -> list[int]:
         """Exactly the ids that this prompt would run as, even if they are too many to run."""
-        ticket = _ticket(prompt, params, options)
+        ticket = make_ticket(prompt, params, options)
         preparer = (await self.session.loaded()).preparer
         return await self.session.aside(lambda: preparer.tokenize(ticket.prompt, ticket.params), ticket.size)
 
@@ -205,7 +231,7 @@ class AsyncEngine:
         encoding: str | None = None,
         retry_errors: bool = False,
         progress: bool = False,
-        **options: Any,
+        **options: Unpack[SamplingOptions[Any]],
     ) -> BatchSummary:
         """Answers a file of prompts. If it is interrupted, the same call finishes the job."""
         from .batch.rows import Source
@@ -213,10 +239,3 @@ class AsyncEngine:
 
         source = Source.of(input, format, column, chat, keep_columns, encoding)
         return await BatchRun(source, output, merge(params, options), retry_errors, progress).run(self.session)
-
-
-def _ticket(prompt: Prompt, params: SamplingParams | None, options: dict[str, Any]) -> Ticket:
-    request = as_request(prompt)
-    ticket = Ticket(request, snapshot_options(merge(request.params, params, options)), Signal())
-    ticket.prompt, ticket.size = snapshot(request.prompt)
-    return ticket

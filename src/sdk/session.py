@@ -1,6 +1,7 @@
 """The one door to a running engine. Engines, streams, bulk calls, batches and integrations all go through it."""
 
 import contextlib
+import copy
 import time
 import weakref
 from collections.abc import Awaitable, Callable
@@ -16,7 +17,7 @@ from ..engine.tickets import Signal, Ticket, ring
 from ..errors import EngineClosed
 from ..histogram import Latencies
 from ..memory_plan import MemoryPlan
-from ..results import Stats
+from ..results import Completion, Stats
 from .waiting import wait_until
 
 if TYPE_CHECKING:
@@ -35,7 +36,14 @@ class Session:
         self._may_be_asleep = False
         self._service = Service(model, config)
         self._bulk_calls: dict[Signal, Callable[[], Awaitable[None]]] = {}
+        self._patience: float | None = None
         weakref.finalize(self, self._service.request_stop).atexit = False
+
+    def view(self, blocking: bool, patience: float | None = None) -> "Session":
+        """The same engine, for a caller that waits another way. A wait longer than `patience` is a TimeoutError."""
+        view = copy.copy(self)
+        vars(view).update(blocking=blocking, _patience=patience, _original=self)  # which keeps the engine running
+        return view
 
     @property
     def state(self) -> EngineState:
@@ -128,6 +136,25 @@ class Session:
         if ticket.completion and ticket.completion.error and not ticket.accepted:
             raise ticket.completion.error
 
+    async def complete(self, *tickets: Ticket) -> list[Completion]:
+        """Runs them all. If one fails, or this is cancelled, the others are freed."""
+        submitted: list[Ticket] = []
+        completions = []
+        try:
+            for ticket in tickets:
+                await self.submit(ticket)
+                submitted.append(ticket)
+            for ticket in tickets:
+                await self.wait(ticket.signal, partial(getattr, ticket, "completion"))
+                assert ticket.completion
+                if ticket.completion.error:
+                    raise ticket.completion.error
+                completions.append(ticket.completion)
+        finally:
+            for ticket in submitted:
+                self.cancel(ticket)
+        return completions
+
     def submit_in_bulk(self, ticket: Ticket) -> None:
         """A bulk call's window bounds it, so a full queue is no refusal."""
         self._service.submit(ticket, wait_for_room=True)
@@ -159,16 +186,17 @@ class Session:
     async def wait(self, signal: Signal, ready: Callable[[], object]) -> None:
         if not ready():
             self._service.check_process()
-            await wait_until(signal, ready, self.blocking)
+            if not await wait_until(signal, ready, self.blocking, self._patience):
+                raise TimeoutError("The engine did not answer in time.")
 
     async def checkpoint(self) -> None:
         """Gives the caller's other tasks a turn."""
         if not self.blocking:
             await anyio.lowlevel.checkpoint()
 
-    async def aside(self, function: Callable[[], _Result], size: int) -> _Result:
+    async def aside(self, function: Callable[[], _Result], size: int, slow: bool = False) -> _Result:
         """Runs a function on one of the engine's threads. `size` is that of its input, in characters or tokens."""
-        return await self._call(function, partial(self._service.run_aside, size=size))
+        return await self._call(function, partial(self._service.run_aside, size=size, slow=slow))
 
     async def sleep(self) -> None:
         rest = (await self.loaded()).rest

@@ -1,9 +1,11 @@
 """Streams of results. However one is left, its requests are freed."""
 
 from abc import ABC, abstractmethod
-from typing import Generic, TypeVar
+from collections import deque
+from typing import Any, Generic, TypeVar
 
 from ..engine.tickets import Ticket
+from ..keywords import Parsed
 from ..results import Completion, Token
 from .session import Session
 
@@ -78,7 +80,7 @@ class _Loop(Generic[Item]):
         self._stream.abandon()
 
 
-class TokenStream(Stream[Token]):
+class TokenStream(Stream[Token], Generic[Parsed]):
     """One request's tokens. If nobody reads them, it runs on into a buffer."""
 
     def __init__(self, session: Session, ticket: Ticket, submitted: bool) -> None:
@@ -89,10 +91,20 @@ class TokenStream(Stream[Token]):
         assert ticket.tokens is not None
         self._tokens = ticket.tokens
 
+    @classmethod
+    async def submitted(cls, session: Session, ticket: Ticket) -> "TokenStream[Any]":
+        ticket.tokens = deque()
+        await session.submit_and_validate(ticket)
+        return cls(session, ticket, submitted=True)
+
     @property
-    def completion(self) -> Completion | None:
+    def completion(self) -> Completion[Parsed] | None:
         """The whole result, once the request has ended."""
         return self._ticket.completion
+
+    def has_token(self) -> bool:
+        """Whether the next read would give one, without a wait."""
+        return self._has_news() and bool(self._tokens)
 
     def _has_news(self) -> bool:
         ticket, tokens = self._ticket, self._tokens

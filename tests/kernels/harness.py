@@ -144,7 +144,7 @@ def record(case, context):
     sinks = vector(case.heads, 2) if case.sinks else None
     steps = [
         ops.Embed(stream, table, 3.0),
-        ops.Embed(stream, matrix(context, width, encoding=None), by_position=True),
+        ops.Embed(stream, matrix(context, width, encoding=None), by="position"),
         ops.Angles(angles, Vector(pairs, lambda: 0.7 ** torch.arange(pairs)), 1.1),
         norm(normed, None),
         *attention(Pages(case.kv_heads, size, case.value_size or size, case.window, case.latent)),
@@ -226,7 +226,7 @@ def step(backend, spans):
     draws = Draws()
     draws.rows += UNUSED_DRAW * sum(span.logit_rows for span in spans)
     backend.sample(draws)()
-    return backend.buffers[backend.recording.logits][: len(draws)].cpu().clone()
+    return backend.logits[: len(draws)].cpu().clone()
 
 
 def run(backend, token_lists, schedule, rows=1):

@@ -60,6 +60,8 @@ def choose(source: ModelSource, config: EngineConfig) -> Choice:
     threads = max(1, (config.threads or hardware.usable_cores()) // config.tensor_parallel)
     dtype = _dtype(source, config, device, backend)
     numerics = Numerics(device, dtype, config.kv_dtype == "int8", config.deterministic, variant, threads)
+    if source.is_encoder and source.pooling and source.pooling.longest:
+        context = min(context, source.pooling.longest)
     context = config.max_context or context
     warnings = [*source.warnings, *filter(None, [warning, long_factors_warning(source.config, context)])]
     return Choice(backend, numerics, config.quantization, context, warnings, config.trust_remote_code)
@@ -68,7 +70,7 @@ def choose(source: ModelSource, config: EngineConfig) -> Choice:
 def _longest_context(source: ModelSource, config: EngineConfig) -> int:
     if source.family:
         stated = source.config.count("max_position_embeddings", source.config.get("model_max_length"))
-        return max(stated, stretched_context(source.config))
+        return max(stated - source.family.first_position(source.config), stretched_context(source.config))
     from ...models.fallback.outline import read_config
 
     text = read_config(source, config.trust_remote_code).get_text_config()
@@ -112,6 +114,8 @@ def _dtype(source: ModelSource, config: EngineConfig, device: torch.device, back
     dtype = source.stored_dtype
     if backend == "triton" and device.type == "cpu":
         return torch.float32  # the interpreter's bfloat16 is not sound
+    if dtype == torch.float32 and source.is_encoder and backend != "reference":
+        dtype = torch.float16  # nearly all are published in float32, and gain nothing from it
     if dtype == torch.float32 and config.quantization:
         dtype = torch.bfloat16
     # The native kernels' activations are scaled, so they never overflow.

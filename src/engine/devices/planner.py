@@ -22,6 +22,7 @@ from .capacity import Capacity
 from .runner import runs_ahead
 
 _SMALLEST_CACHE = 256  # tokens
+_ENCODER_STEPS = 2  # times the usual size, since no stream waits for them
 _COMFORTABLE_CACHE = 2048  # steps shrink to leave room for this many
 _OFFLOADING_CACHE = 8192  # and weights leave the device to make room for this many
 
@@ -102,22 +103,27 @@ class _Planner:
         self.placement = Placement()
         self.block = self.backend.layout.block_bytes
         self.states = state_places(runs_ahead(choice.numerics.device, config.tensor_parallel))
-        self.may_swap = config.preemption != "recompute" and config.swap_space != 0 and self.backend.has_paged_cache
+        self.may_swap = config.preemption != "recompute" and config.swap_space != 0 and self.backend.reuses_pages
         self.swap_shares_room = self.on_host and self.may_swap and not config.swap_dir
 
     def _limits(self, shrink: int) -> tuple[Limits, int]:
         tokens, running = (256, 64) if self.on_host else (2048, 256)
+        context = min(self.choice.context, self.config.kv_cache_tokens or 2**31)
+        if self.source.is_encoder:
+            tokens *= _ENCODER_STEPS
         running = self.config.max_running or max(1, running // shrink)
         tokens = self.config.max_step_tokens or max(tokens // shrink, running)
-        rows = min(tokens, max(running, 32 // shrink))
-        return Limits(tokens, rows, min(self.choice.context, self.config.kv_cache_tokens or 2**31), 0), running
+        if self.source.is_encoder:  # it reads a text in one step
+            tokens = max(tokens, context)
+        return Limits(tokens, min(tokens, max(running, 32 // shrink)), context, 0), running
 
     def _scratch(self, limits: Limits) -> int:
         """It follows the size of a step, never of the context."""
         if not self.on_host:
             return self.backend.scratch_bytes(limits) + 256 * MiB  # loaded kernels, and the allocator's rounding
+        vocabulary = self.backend.recording.logit_count or self.source.config.count("vocab_size")
         # The tokenizer, the grammars' copy of it, the code that loading pages in, and the rows being converted.
-        return self.backend.scratch_bytes(limits) + 56 * MiB + 900 * self.backend.recording.logits.width
+        return self.backend.scratch_bytes(limits) + 56 * MiB + 900 * vocabulary
 
     def blueprint(self) -> Blueprint:
         config, context = self.config, self.choice.context
@@ -139,6 +145,8 @@ class _Planner:
                 f"max_context is lowered from {context:,} to the {tokens:,} tokens that the cache holds. "
                 'More memory, quantization or kv_dtype="int8" would raise it.'
             )
+        if limits.tokens > (config.max_step_tokens or limits.tokens):
+            notes.append(f"max_step_tokens is raised to {limits.tokens:,}, since an encoder reads a text in one step.")
         numerics = self.choice.numerics
         dtype = str(numerics.dtype).removeprefix("torch.")
         plan = MemoryPlan(

@@ -8,7 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ...kernels.backend import Backend, Kept
@@ -23,6 +25,7 @@ class Handle:
 
     started: float = field(default_factory=time.perf_counter)
     sampled: Callable[[], Sampled] = lambda: Sampled([], [], [], [])
+    pooled: Callable[[], NDArray[numpy.float32] | None] = lambda: None
     swapped: Callable[[], None] = lambda: None
     swap_error: Exception | None = None
     swap_seconds: float = 0.0
@@ -118,11 +121,14 @@ class Runner:
         return handle
 
     def sample(self, handle: Handle, draws: Draws) -> None:
-        if draws.rows:
+        if draws.rows and self.backend.recording.logits:
             handle.sampled = self.backend.sample(draws)
+        if draws.wants_pooled or (draws.rows and not self.backend.recording.logits):
+            handle.pooled = self.backend.pooled(len(draws))
 
     def collect(self, handle: Handle) -> Sampled:
-        sampled, waiting_since = handle.sampled(), time.perf_counter()
+        sampled = handle.sampled()._replace(pooled=handle.pooled())
+        waiting_since = time.perf_counter()
         handle.swapped()
         handle.swap_seconds += time.perf_counter() - waiting_since
         return sampled

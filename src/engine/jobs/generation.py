@@ -16,6 +16,7 @@ from .sampler import Sampler
 from .scoring import PromptScores, check_finite, likeliest, predicted_positions
 from .steering import Steering
 from .text import Detokenizer, Markers
+from .token_filter import TokenFilter
 from .transcript import Reading, Transcript
 
 
@@ -29,6 +30,7 @@ class Prepared:
     truncated: int = 0
     continues_text: bool = True
     steering: Steering | None = None
+    token_filter: TokenFilter | None = None
     parse: Callable[[str], Any] | None = None  # it may run the user's validators
     reply: ReplyParser | None = None
     marker_tokens: dict[int, str] = field(default_factory=dict)  # special tokens that `reply` must see
@@ -41,14 +43,14 @@ class Generation:
         score_from = 1 if params.prompt_logprobs else None
         self.ticket = ticket
         self.sequence = Sequence(prepared.prompt, prepared.limit, params.cache_salt, score_from)
-        self.sampler = Sampler(params, prepared.prompt, prepared.end_tokens)
+        self.sampler = Sampler(params, prepared.prompt, prepared.end_tokens, prepared.token_filter)
         self.finished = False
         self.finish_reason: FinishReason | None = None
         self._prepared = prepared
         self._stop_reason: str | int | None = None
         self._stops = Markers(params.stop) if params.stop else None
         self._wants_logprobs = params.logprobs or params.top_logprobs > 0
-        detokenizer = Detokenizer(tokenizer, prepared.continues_text)
+        detokenizer = Detokenizer(tokenizer, prepared.continues_text, params.skip_special_tokens)
         reading = Reading(detokenizer, prepared.end_tokens, prepared.reply, prepared.marker_tokens, prepared.begun_call)
         self._transcript = Transcript(reading, ticket.tokens)
         # Whether its text may end it, or change what it may write.
@@ -100,7 +102,7 @@ class Generation:
                 self._reach_limit()
                 break
             if token == NOTHING_ALLOWED:
-                raise RequestFailed("No token is allowed: the grammar, logit_bias and min_tokens together forbid all.")
+                raise RequestFailed("No token is allowed: the options that each forbid some together forbid all.")
             new.append(token)
             self._emit(token, sampled, row, position + 1 == limit)
             if self.finish_reason or len(new) > len(share.drafts) or token != share.drafts[len(new) - 1]:

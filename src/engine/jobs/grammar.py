@@ -81,7 +81,7 @@ class Grammar:
                 trial.consume_token((allowed & -allowed).bit_length() - 1)
         problems = [trial.get_error()] if trial.is_error() else matcher.get_grammar_warnings()
         if problems:
-            raise InvalidRequest(f"The schema, regex or tools can't be enforced: {problems[0][:400]}")
+            raise InvalidRequest(f"The schema, regex, grammar or tools can't be enforced: {problems[0][:400]}")
 
     def after(self, text: str) -> "Matcher | None":
         """The place after some text, or None if the grammar does not allow it."""

@@ -3,6 +3,8 @@
 Its own limits stop most runaway work. These stop what it would spend seconds on, or overflow its stack with.
 """
 
+import contextlib
+import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -16,17 +18,30 @@ MAX_PROPERTIES = 1024  # the cost of one object grows with their square
 MAX_PROPERTY_PAIRS = 4 * MAX_PROPERTIES**2
 MAX_REPETITIONS = 2048  # in all of a regex, or all of a schema's patterns
 MAX_MULTIPLE = 10_000  # a number's remainder is a state of the lexer
+MAX_RULES = 1024  # and groups, in a grammar that is given as text: at worst each is within the last
 _REPETITION = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?|([?*+{]|\|(?=[|)])|(?<=\()\|)", re.DOTALL)
 
 
 def _refusal(what: str, limit: int) -> InvalidRequest:
-    return InvalidRequest(f"The schema, regex or tools have {what}, and the limit is {limit:,}.")
+    return InvalidRequest(f"The schema, regex, grammar or tools have {what}, and the limit is {limit:,}.")
 
 
 def check_regexes(*patterns: str) -> None:
     count = sum(1 for pattern in patterns for match in _REPETITION.finditer(pattern) if match[1])
     if count > MAX_REPETITIONS:
         raise _refusal(f"{count:,} repeated or optional parts", MAX_REPETITIONS)
+
+
+def check_grammar(text: str) -> None:
+    """Strings and comments count too, so that no way of quoting can hide anything."""
+    count = len(re.findall(r"::=|[:(\[]", text))
+    if count > MAX_RULES:
+        raise _refusal(f"{count:,} rules and brackets", MAX_RULES)
+    for match in re.finditer(r"%json\s*", text):
+        with contextlib.suppress(json.JSONDecodeError, RecursionError):  # llguidance says what is wrong with it
+            if isinstance(schema := json.JSONDecoder().raw_decode(text, match.end())[0], dict):
+                check_schema(schema)
+    check_regexes(*re.findall(r"/((?:\\.|[^/\\\n])+)/", text))
 
 
 def check_schema(schema: dict[str, Any]) -> None:

@@ -7,6 +7,7 @@ import numpy
 
 from ...kernels.step import ADJUSTMENT, DRAW, Draw, Draws
 from ...params import SamplingParams
+from .token_filter import TokenFilter
 
 _UNIFORM = Draw._fields.index("uniform")
 _DRAWS_AT_ONCE = 64
@@ -25,7 +26,10 @@ def _scramble(bits: Any) -> Any:
 class Sampler:
     """A draw's random number depends only on the seed and the position. Stored batch jobs rely on the formula."""
 
-    def __init__(self, params: SamplingParams, prompt: list[int], end_tokens: frozenset[int]) -> None:
+    def __init__(
+        self, params: SamplingParams, prompt: list[int], end_tokens: frozenset[int], token_filter: TokenFilter | None
+    ) -> None:
+        self._filter = token_filter
         self._params = params
         self._key = _scramble((params.seed or 0) & _MASK)
         greedy = (params.temperature or 0) < _NEARLY_GREEDY or params.top_k == 1
@@ -50,7 +54,7 @@ class Sampler:
     @property
     def depends_on_output(self) -> bool:
         """If not, draws for later positions can be made before the earlier ones are known."""
-        return self._penalized or bool(self._banned)
+        return self._penalized or bool(self._banned or (self._filter and self._filter.depends_on_output))
 
     def _adjust(self, token: int) -> None:
         params, count = self._params, self._counts.get(token, 0)
@@ -79,6 +83,8 @@ class Sampler:
         packed = self._plain_draw(position)
         if self._top_count > 0:
             draws.wants_top = True
+        if self._filter:
+            allowed = self._filter.narrow(allowed)
         if allowed or self._places:
             mask = len(draws.masks) // len(allowed) if allowed else -1
             first = len(draws.adjustments) // ADJUSTMENT.size
@@ -92,6 +98,8 @@ class Sampler:
 
     def observe(self, token: int) -> None:
         self._generated += 1
+        if self._filter:
+            self._filter.observe(token)
         if self._penalized:
             self._counts[token] = self._counts.get(token, 0) + 1
             self._adjust(token)

@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Iterable
+from functools import partial
 
 from tokenizers.decoders import DecodeStream
 
@@ -13,19 +14,21 @@ _LONGEST_WAIT = 64  # tokens without a whole character. Past it they are invalid
 class Detokenizer:
     """`continues` is for output that goes on from raw text, and so keeps its leading space."""
 
-    def __init__(self, tokenizer: Tokenizer, continues: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, continues: bool, skips_special: bool = True) -> None:
+        self._skips_special = skips_special
+        self._decode = partial(tokenizer.decode, skip_special_tokens=skips_special)
         self._tokenizer = tokenizer
         self._restart(tokenizer.ordinary if continues else [])
 
     def _restart(self, context: list[int]) -> None:
-        self._stream = DecodeStream(skip_special_tokens=True)
+        self._stream = DecodeStream(skip_special_tokens=self._skips_special)
         self._context = context
         self._held: list[int] = []
         for token in context:
             self._stream.step(self._tokenizer.fast, token)
 
     def push(self, token: int) -> str:
-        if token in self._tokenizer.special:
+        if token in self._tokenizer.special and self._skips_special:
             return ""
         self._held.append(token)
         try:
@@ -40,7 +43,7 @@ class Detokenizer:
 
     def push_all(self, tokens: list[int]) -> str:
         """The same as pushing each, and many times as quick unless some are not whole characters."""
-        decode = self._tokenizer.decode
+        decode = self._decode
         text = decode(self._context + tokens)[len(decode(self._context)) :]
         if self._held or not text or "\ufffd" in text:
             return "".join(map(self.push, tokens))
@@ -50,7 +53,7 @@ class Detokenizer:
     def flush(self) -> str:
         if not self._held:
             return ""
-        decode = self._tokenizer.decode
+        decode = self._decode
         text = decode(self._context + self._held)[len(decode(self._context)) :]
         self._restart(self._tokenizer.ordinary)
         return text

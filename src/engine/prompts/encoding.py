@@ -91,16 +91,23 @@ class PromptEncoder:
         return length
 
     def _tokens(self, text: str, give_up: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InvalidRequest(f"The prompt has a lone surrogate at character {error.start:,}.") from None
-        size = 8 * (self.max_context + _SEAM_TOKENS)
-        while give_up and 2 * size < len(text):
-            if len(self.tokenizer.encode_shielded(text[:size])) > self.max_context + _SEAM_TOKENS:
-                raise self._too_long(f"{len(text):,} characters, far more than {self.max_context:,}")
-            size *= 4
+        _check_characters(text)
+        if give_up and self._start_past(text, self.max_context):
+            raise self._too_long(f"{len(text):,} characters, far more than {self.max_context:,}")
         return self.tokenizer.encode_shielded(text)
+
+    def beginning(self, text: str, count: int) -> list[int]:
+        """All of a text's tokens, or of a huge one's, well over the first `count`."""
+        _check_characters(text)
+        return self._start_past(text, count) or self.tokenizer.encode_shielded(text)
+
+    def _start_past(self, text: str, count: int) -> list[int] | None:
+        size = 8 * (count + _SEAM_TOKENS)
+        while 2 * size < len(text):
+            if len(tokens := self.tokenizer.encode_shielded(text[:size])) > count + _SEAM_TOKENS:
+                return tokens
+            size *= 4
+        return None
 
     def _frame(self, ids: list[int]) -> list[int]:
         opening = self.tokenizer.opening
@@ -163,3 +170,10 @@ class PromptEncoder:
         if length > len(kept.ids):
             raise self._too_long(f"{length:,}")
         return kept._replace(truncated=whole_length - length)
+
+
+def _check_characters(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequest(f"The prompt has a lone surrogate at character {error.start:,}.") from None

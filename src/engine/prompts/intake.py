@@ -8,7 +8,8 @@ import msgspec
 from pydantic import BaseModel
 
 from ...errors import ContextTooLong, InvalidRequest
-from ...params import Request, SamplingParams
+from ...params import Request, SamplingParams, merge
+from ..tickets import Signal, Ticket
 
 MAX_CHARACTERS = 2**24
 MAX_TOKEN_IDS = 2**22
@@ -19,6 +20,13 @@ _KINDS = "a string, a list of messages or a list of token ids"
 
 def as_request(prompt: Any) -> Request:
     return prompt if isinstance(prompt, Request) else Request(prompt)
+
+
+def make_ticket(prompt: Any, *options: SamplingParams | Mapping[str, Any] | None) -> Ticket:
+    request = as_request(prompt)
+    ticket = Ticket(request, snapshot_options(merge(request.params, *options)), Signal())
+    ticket.prompt, ticket.size = snapshot(request.prompt)
+    return ticket
 
 
 def is_one_prompt(prompts: Any) -> bool:

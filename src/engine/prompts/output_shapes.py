@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any
 
 import llguidance
+from llguidance.gbnf_to_lark import any_to_lark
 
 from ...errors import InvalidRequest, describe
 from ...params import SamplingParams
 from ..jobs.grammar import Grammar
-from ..jobs.grammar_limits import check_regexes
+from ..jobs.grammar_limits import check_grammar, check_regexes
 from ..jobs.lark import Lark, either
 from ..jobs.replies.calls import Schema
 from ..jobs.replies.formats import ReplyFormat
@@ -20,17 +21,25 @@ from .typed_schemas import Typed, from_type
 _GAP = r"/\s{1,4}/?"
 
 
-def has_shape(params: SamplingParams) -> bool:
-    return params.schema is not None or params.regex is not None or bool(params.choices)
-
-
 def answer_grammar(lark: Lark, params: SamplingParams) -> str:
     if params.regex is not None:
         check_regexes(params.regex)
         return lark.terminal(f"/{llguidance.regex_to_lark(params.regex, '')}/")
+    if params.grammar is not None:
+        return lark.rule(f"%lark {{\n{_as_lark(params.grammar)}\n}}")
     if params.choices:
         return lark.plain(params.choices)
     return lark.json(json_schema(params.schema).enforced)
+
+
+def _as_lark(grammar: str) -> str:
+    check_grammar(grammar)
+    try:
+        return any_to_lark(grammar)
+    except Exception as error:
+        raise InvalidRequest(
+            f"grammar is neither Lark, which has a rule `start:`, nor GBNF with a `root ::=` ({str(error)[:300]})."
+        ) from error
 
 
 def calls_grammar(lark: Lark, format: ReplyFormat, tools: Mapping[str, Schema], several: bool) -> str:
@@ -62,7 +71,7 @@ def _matching(grammar: Grammar, before: str, text: str) -> str:
     """A stop string may have cut it short."""
     matcher = grammar.after(before + text)
     if not (matcher and matcher.may_end):
-        raise ValueError(f"{text[:80]!r} is only the start of a choice, or of what the regex matches")
+        raise ValueError(f"{text[:80]!r} is only the start of a choice, or of what the regex or grammar allows")
     return text
 
 

@@ -13,9 +13,11 @@ from ...validation import given_options
 from ..jobs.generation import Generation, Prepared
 from ..jobs.protocol import Job
 from ..jobs.scoring import Scoring
+from ..jobs.token_filter import TokenFilter
 from ..tickets import Ticket
 from .encoding import Encoded, PromptEncoder
 from .reply_rules import ReplyRules
+from .texts import TextPreparer
 from .tools import read_tools, tool_choice
 
 BULK_MAX_TOKENS = 4096
@@ -39,7 +41,31 @@ class Preparer:
         # Some chat models end a turn with a token that their generation config leaves out.
         turn_ends = map(tokenizer.fast.token_to_id, ("<end_of_turn>", *encoder.chats.format.ends))
         self._chat_ends = self._text_ends | self._in_vocabulary(tokenizer.eos, *turn_ends)
-        self._replies = ReplyRules(tokenizer, encoder.chats, encoder.vocabulary, self._text_ends)
+        self._source = source
+        self._texts = TextPreparer(encoder, source.pooling, source.is_encoder) if source.pooling else None
+        self._generates = source.generates
+        if source.generates:
+            self._replies = ReplyRules(tokenizer, encoder.chats, encoder.vocabulary, self._text_ends)
+
+    def texts(self, task: str) -> TextPreparer:
+        """For "embed" or "rerank", if the model does that."""
+        if self._texts and self._texts.pooling.task == task:
+            return self._texts
+        raise self._wrong_call(task)
+
+    def check_generates(self) -> None:
+        if not self._generates:
+            raise self._wrong_call("generate")
+
+    def _wrong_call(self, call: str) -> InvalidRequest:
+        source = self._source
+        if source.pooling:
+            return InvalidRequest(f"{source.files.name} can't {call}. Use {source.pooling.task}() with it.")
+        example = "sentence-transformers/all-MiniLM-L6-v2" if call == "embed" else "cross-encoder/ms-marco-MiniLM-L6-v2"
+        return InvalidRequest(
+            f"{source.why_no_pooling} Use generate(), score() or classify() with it, and for {call}() a model that "
+            f"was made for that, such as {example}."
+        )
 
     def _in_vocabulary(self, *tokens: int | None) -> frozenset[int]:
         return frozenset(token for token in tokens if token is not None and 0 <= token < self.encoder.vocabulary)
@@ -49,6 +75,9 @@ class Preparer:
         return self.encoder.encode(prompt, params, shown, datetime.now(), must_fit=False).ids
 
     def prepare(self, ticket: Ticket) -> Job:
+        if ticket.to_pool is not None and self._texts:
+            return self._texts.prepare(ticket, ticket.to_pool)
+        self.check_generates()
         encoder = self.encoder.limited(ticket.max_context)
         given = ticket.params
         tools = read_tools(given)
@@ -71,6 +100,7 @@ class Preparer:
         if params.max_tokens is not None:
             limit = min(limit, len(encoded.ids) + params.max_tokens)
         prepared = Prepared(encoded.ids, limit, self._end_tokens(params, bool(encoded.chat)), encoded.truncated)
+        prepared.token_filter = _token_filter(params, encoder)
         if encoded.chat:
             prepared.continues_text = params.continue_final_message
             seeded = given.model_copy(update={"seed": params.seed})
@@ -91,6 +121,16 @@ class Preparer:
         return params.model_copy(
             update={name: value for name, value in defaults.items() if getattr(params, name) is None}
         )
+
+
+def _token_filter(params: SamplingParams, encoder: PromptEncoder) -> TokenFilter | None:
+    if params.allowed_token_ids is None and not params.bad_words:
+        return None
+    allowed = params.allowed_token_ids and encoder.check_ids(list(params.allowed_token_ids), "allowed_token_ids")
+    spellings = {space + word.lstrip() for word in params.bad_words for space in ("", " ") if word.strip()}
+    spellings.update(params.bad_words)
+    words = [encoder.check_ids(encoder.beginning(text, len(text)), "bad_words") for text in spellings]
+    return TokenFilter(encoder.vocabulary, allowed, list(filter(None, words)))
 
 
 def _scoring(

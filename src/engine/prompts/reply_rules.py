@@ -8,7 +8,7 @@ from typing import Any
 
 from ...errors import InvalidRequest
 from ...models.tokenizers.tokenizer import Tokenizer
-from ...params import SamplingParams
+from ...params import SamplingParams, shapes_in
 from ..jobs.generation import Prepared
 from ..jobs.grammar import Grammar, Grammars
 from ..jobs.lark import Lark
@@ -17,7 +17,7 @@ from ..jobs.replies.formats import EVERY_MARKER
 from ..jobs.replies.parser import Expected, ReplyParser
 from ..jobs.steering import Rules, Steering
 from .chats import ChatWriter, Written
-from .output_shapes import answer_grammar, calls_grammar, has_shape, parser_of, reply_grammar
+from .output_shapes import answer_grammar, calls_grammar, parser_of, reply_grammar
 from .tools import Tool
 
 
@@ -39,7 +39,7 @@ class ReplyRules:
         self._closings = {each: tokenizer.encode(each.closing) for each in format.reasonings}
 
     def for_text(self, prepared: Prepared, params: SamplingParams) -> None:
-        if has_shape(params):
+        if shapes_in(params):
             lark = Lark({})
             shape = self._compile_shape(prepared, lark.finish(answer_grammar(lark, params)))
             rules = Rules(self._grammars.mask_size, prepared.end_tokens, shape)
@@ -51,7 +51,7 @@ class ReplyRules:
     ) -> None:
         """`params` are as they were given, but for the seed."""
         format = self._format
-        shaped = must_call or has_shape(params)
+        shaped = must_call or bool(shapes_in(params))
         parameters = {tool.name: tool.parameters for tool in tools}
         several = not must_call if params.parallel_tool_calls is None else params.parallel_tool_calls
         several &= not any(stop in format.calls[0].markers for stop in params.stop)  # a stop at the end of a call
@@ -59,7 +59,8 @@ class ReplyRules:
         identity = hashlib.sha256(b"%d" % (params.seed or 0) + array("i", prepared.prompt).tobytes()).digest()
         expected = Expected(parameters, not several, written.reasoning, may_reason, shaped, identity)
         reply = prepared.reply = ReplyParser(format, expected)
-        prepared.marker_tokens = self._marker_tokens[bool(tools)]
+        if params.skip_special_tokens:
+            prepared.marker_tokens = self._marker_tokens[bool(tools)]
         prepared.begun_call = reply.resume(written.begun)
 
         rules = Rules(self._grammars.mask_size, prepared.end_tokens, closings=self._closings)

@@ -1,6 +1,5 @@
 """Tools, from OpenAI's schemas or from typed Python functions."""
 
-import functools
 import inspect
 import reprlib
 from collections.abc import Mapping
@@ -10,6 +9,7 @@ from pydantic import TypeAdapter
 
 from ...errors import InvalidRequest, describe
 from ...params import SamplingParams
+from ...tool_functions import innermost, name_of, stand_in
 from .intake import map_strings
 from .typed_schemas import from_adapter
 
@@ -53,13 +53,9 @@ def closed(schema: dict[str, Any]) -> dict[str, Any]:
 
 def _from_function(tool: Any) -> Tool:
     """What a partial has bound is not the model's to see, or to set."""
-    function, bound = tool, set[str]()
-    while isinstance(function, functools.partial):
-        bound |= function.keywords.keys()
-        function = function.func
-    name = getattr(tool, "__name__", None) or getattr(function, "__name__", type(function).__name__)
+    function, name = innermost(tool)[0], name_of(tool)
     try:
-        typed = from_adapter(TypeAdapter(tool if function is tool else _unbound(tool, function, bound)))
+        typed = from_adapter(TypeAdapter(tool if function is tool else stand_in(tool)))
     except Exception as error:
         raise InvalidRequest(f"The tool {name!r} has parameters that JSON can't carry ({describe(error)}).") from error
     if typed.shown.get("type") != "object":
@@ -68,19 +64,6 @@ def _from_function(tool: Any) -> Tool:
         field.pop("title", None)
     described = {"name": name, "description": inspect.getdoc(function) or "", "parameters": typed.shown}
     return Tool({"type": "function", "function": described}, typed.enforced)
-
-
-def _unbound(tool: Any, function: Any, bound: set[str]) -> Any:
-    """A function with only the parameters that are left."""
-
-    def stand_in() -> None: ...
-
-    signature = inspect.signature(tool)
-    left = [parameter for name, parameter in signature.parameters.items() if name not in bound]
-    vars(stand_in)["__signature__"] = signature.replace(parameters=left)
-    stand_in.__module__ = function.__module__  # where annotations that are strings are looked up
-    stand_in.__annotations__ = {each.name: each.annotation for each in left if each.annotation is not each.empty}
-    return stand_in
 
 
 def tool_choice(params: SamplingParams, tools: list[Tool]) -> tuple[list[Tool], bool]:

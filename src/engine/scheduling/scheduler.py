@@ -9,6 +9,7 @@
 3. Others evict only sequences behind them, and are admitted only with headroom for what already runs.
 4. Blocks are published and released only when no uncollected step could change them.
 5. A prompt with many steps to go leaves up to half of each to those behind it.
+6. An indivisible sequence waits for a step that has room for it. A step that is still empty always has.
 """
 
 import bisect
@@ -178,9 +179,8 @@ class Scheduler:
             or (tables := self.cache.go_on(sequence, start)) is None
         ):
             return False
-        span = Span(
-            start, [sequence.tokens[start]] if start < known else self._sampled[sequence.sampled_row], tables, 1
-        )
+        tokens = [sequence.tokens[start]] if start < known else self._sampled[sequence.sampled_row]
+        span = Span(start, tokens, tables, 1, 0, sequence.adapter)
         step.work.spans.append(span)
         step.shares.append(Share(sequence, span, row, _NO_DRAFTS, True))
         step.tokens += 1
@@ -198,7 +198,13 @@ class Scheduler:
         tokens_left, rows_left = self.max_tokens - step.tokens, self.max_rows - step.rows
         if tokens_left <= 0 or rows_left <= 0:
             return
-        if start < known:
+        if start < known and sequence.indivisible:
+            if known > tokens_left and step.tokens:
+                return
+            end = known
+            tokens = sequence.tokens
+            rows = 1
+        elif start < known:
             if known - start > _LONG_PROMPT_STEPS * self.max_tokens:
                 tokens_left -= min(tokens_left // 2, self._wanted_behind(sequence))
                 rows_left -= min(rows_left // 2, self._wanted_behind(sequence))
@@ -223,8 +229,9 @@ class Scheduler:
             most = min(room, tokens_left - len(tokens) - (unserved - 1), rows_left - unserved)
             drafts = propose(sequence, most) if most > 0 else []
             end += len(drafts)
+        tables = cache.grow(sequence, start, end, step.work)
         span = Span(
-            start, tokens + drafts, cache.grow(sequence, start, end, step.work), rows + len(drafts), len(drafts)
+            start, tokens + drafts, tables, rows + len(drafts), len(drafts), sequence.adapter, sequence.second_part
         )
         step.work.spans.append(span)
         step.shares.append(Share(sequence, span, step.rows, drafts))

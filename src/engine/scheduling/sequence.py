@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 import msgspec
 
-from ...kernels.step import Span
+from ...kernels.step import NO_SECOND_PART, Span
 from ...kernels.storage import BLOCK_TOKENS
 from .blocks import next_key, root_key
 
@@ -27,6 +27,9 @@ class Sequence:
         self.limit = limit  # the most tokens that it may reach
         # The first position whose logits are still needed. Nothing after it can come from the cache.
         self.first_logit = (len(prompt) if score_from is None else score_from) - 1
+        self.indivisible = False  # it must be one span
+        self.second_part = NO_SECOND_PART
+        self.adapter = 0
         self.status = Status.WAITING
         self.rank = (0, 0)
         self.computed = self.scheduled = self.furthest = 0

@@ -1,17 +1,24 @@
 """The fields of each operation's struct. The struct and its kernel are named as the operation is."""
 
+from typing import get_args
+
 from .. import ops
 from ..weights import Matrix
+
+_ENUMS = {"activation": ops.Activation, "by": ops.Lookup, "mode": ops.Pooling}
 
 
 def fields_of(op: ops.Kernel, following: dict[Matrix, Matrix], expert_scratch: dict[str, object]) -> dict[str, object]:
     """`following` has, for each weight, the one that the step reads next."""
     own = dict(vars(op))
+    own |= {name: get_args(kind).index(own[name]) for name, kind in _ENUMS.items() if name in own}
     match op:
         case ops.Embed():
             return own
         case ops.Norm():
-            return own | {"width": op.out.width, "per_logit_row": op.out.per_logit_row}
+            return own | {"width": op.out.width, "per_logit_row": op.out.per_logit_row, "gathers": op.gathers}
+        case ops.Pool():
+            return own | {"width": op.out.width}
         case ops.Linear():
             own["matrix"] = own.pop("weight")
             return own | {"following": following[op.weight], "per_logit_row": op.out.per_logit_row, "heads": 1}
@@ -28,7 +35,7 @@ def fields_of(op: ops.Kernel, following: dict[Matrix, Matrix], expert_scratch: d
             pairs = op.angles.width // 2 if op.angles else 0
             return own | {"rotated_pairs": pairs, "qkv_width": op.qkv.width, "written_heads": op.written_heads}
         case ops.Attention():
-            return own | {"qkv_width": op.qkv.width}
+            return own | {"qkv_width": op.qkv.width, "biases_a_head": op.biases_a_head}
         case ops.Convolve():
             return own | {"channels": op.x.width, "taps": op.taps}
         case ops.Scan():

@@ -15,13 +15,23 @@ from ..backend import Backend, Kept
 from ..memory import view_of, zeros
 from ..step import Draws, Limits, Sampled, Span, StepLayout
 from ..storage import BLOCK_TOKENS, Pages, State
-from ..weights import Matrix, Vector
+from ..weights import MAX_ADAPTERS, MAX_RANKS, Matrix, Vector
 from . import library
 from .arguments import fields_of
 from .panels import Panels
 from .records import Record, Value
 
-_STEP_PARTS = ("counts", "tokens", "positions", "token_spans", "logit_rows", "spans", "table_starts", "tables")
+_STEP_PARTS = (
+    "counts",
+    "tokens",
+    "positions",
+    "token_spans",
+    "logit_rows",
+    "spans",
+    "adapter_tiles",
+    "table_starts",
+    "tables",
+)
 
 
 class NativeBackend(Backend):
@@ -61,7 +71,7 @@ class NativeBackend(Backend):
 
     def _kernel_scratch(self, limits: Limits) -> int:
         inputs = max((Panels(m, self.numerics.dtype).input_bytes() for m in self.recording.parts(Matrix)), default=8)
-        sampling = 8 * self.numerics.threads * round_up(self.recording.logits.width, 32)
+        sampling = 8 * self.numerics.threads * round_up(self.recording.logit_count, 32)
         return max(inputs * (limits.tokens + 1), sampling)
 
     def load(self, limits: Limits, loaded: Callable[[int], None]) -> None:
@@ -82,6 +92,7 @@ class NativeBackend(Backend):
         self._step_layout = layout = StepLayout(limits, self.layout)
         step = zeros((layout.size,), torch.int32, self.device)
         self._step_view = view_of(step)
+        self._adapter_table = array("Q", [0] * (1 + MAX_ADAPTERS))
         self._team = self._library.headrace_open_team(self.numerics.threads)
         self._step = Record(
             self._library,
@@ -95,6 +106,8 @@ class NativeBackend(Backend):
             cache_bits=self._cache_bits(),
             scratch=zeros((self._kernel_scratch(limits),), torch.uint8, self.device),
             team=self._team,
+            adapters=self._adapter_table,
+            narrowed=zeros((limits.tokens, MAX_RANKS), torch.float32, self.device),
         )
         # Calls not yet made, as (kernel, arguments) addresses, and the arguments that only they keep alive.
         self._pending = array("Q")
@@ -107,10 +120,10 @@ class NativeBackend(Backend):
         self._memories = {shape.matrix: self.kept.get(shape.matrix, part) for shape, part in zip(shapes, fresh)}
         self._matrices: dict[Matrix, Record] = {}
         self._records: list[Record] = []
-        for shape in shapes:
+        for number, shape in enumerate(shapes):
             matrix = shape.matrix
             bias = self.vectors[matrix.bias] if matrix.bias else None
-            self._matrices[matrix] = shape.describe(self._library, self._memories[matrix], bias)
+            self._matrices[matrix] = shape.describe(self._library, self._memories[matrix], bias, number)
             if matrix not in self.kept:
                 shape.pack(self._library, self._matrices[matrix])
             loaded(shape.bytes)
@@ -152,8 +165,6 @@ class NativeBackend(Backend):
                 return Record(self._library, "Pages", **self.places[field]._asdict(), **vars(field))
             case State():
                 return Record(self._library, "State", **self.places[field]._asdict())
-            case str():
-                return ops.ACTIVATIONS.index(field)
         assert field is None or isinstance(field, int | float | Tensor)
         return field
 
@@ -183,11 +194,11 @@ class NativeBackend(Backend):
                 self.sum_shards(self.buffers[summed][: sum(len(span.tokens) for span in spans)])
 
     def sample(self, draws: Draws) -> Callable[[], Sampled]:
-        logits, rows = self.recording.logits, len(draws)
+        rows = len(draws)
         self._defer(
             "Sample",
-            logits=self.buffers[logits],
-            vocabulary=logits.width,
+            logits=self.logits,
+            vocabulary=self.recording.logit_count,
             draws=array("i", draws.rows),
             adjustments=array("i", draws.adjustments),
             masks=array("i", draws.masks),

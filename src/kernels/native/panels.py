@@ -44,13 +44,14 @@ class Panels:
         """At most what one row of inputs takes once it is prepared for the tile."""
         return ceil_div(self.depth, CHUNK) * (CHUNK * (4 if self.float_inputs else 2) + 64)
 
-    def describe(self, library: ctypes.CDLL, memory: Tensor, bias: Tensor | None) -> Record:
+    def describe(self, library: ctypes.CDLL, memory: Tensor, bias: Tensor | None, number: int) -> Record:
         matrix, encoding = self.matrix, self.matrix.encoding
         return Record(
             library, "Matrix", data=memory, panel_bytes=self.panel_bytes, bits=self.bits, outputs=matrix.outputs,
             columns=matrix.columns, depth=self.depth, group=self.group, gated=matrix.gated,
             float_inputs=self.float_inputs, order=None if matrix.order is None else matrix.order.int().contiguous(),
             bias=bias, encoding=_describe(library, encoding) if encoding and not encoding.is_plain else None,
+            number=number,
         )  # fmt: skip
 
     def pack(self, library: ctypes.CDLL, described: Record) -> None:

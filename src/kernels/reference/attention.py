@@ -1,6 +1,7 @@
 """Paged attention in plain torch."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +11,18 @@ from ..step import Span
 from ..storage import BLOCK_TOKENS, PageGroup, Pages
 
 KEYS_AT_ONCE = 1024  # bounds attention's memory, however long the context
+
+
+class Scoring(NamedTuple):
+    """See `ops.Attention`. A query sees a `window` of positions up to its own, and `ahead` more."""
+
+    scale: float
+    window: int = 0
+    ahead: int = 0
+    cap: float = 0.0
+    slopes: Tensor | None = None
+    sinks: Tensor | None = None
+    biases: Tensor | None = None
 
 
 @dataclass
@@ -49,10 +62,9 @@ class PagedLayer:
             sides = [each * self.views.scales[:, side][blocks, :, slots, None] for side, each in enumerate(sides)]
         return [each.transpose(0, 1).contiguous() for each in sides]
 
-    def attend(
-        self, queries: Tensor, scale: float, window: int, cap: float, slopes: Tensor | None, sinks: Tensor | None
-    ) -> Tensor:
+    def attend(self, queries: Tensor, scoring: Scoring) -> Tensor:
         """[tokens, heads, size] in and out."""
+        scale, window, ahead, cap, slopes, sinks, biases = scoring
         results = []
         for span, rows in zip(self.spans, queries.split_with_sizes([len(each.tokens) for each in self.spans])):
             grouped = rows.float().unflatten(1, (self.pages.kv_heads, -1))
@@ -69,7 +81,10 @@ class PagedLayer:
                     scores = cap * (scores / cap).tanh()
                 if slopes is not None:
                     scores = scores - slopes.view(len(keys), -1, 1) * distance
-                scores = scores.masked_fill((distance < 0) | (distance >= (window or span.end)), -torch.inf)
+                if biases is not None:
+                    table = biases.view(*grouped.shape[1:3], -1)
+                    scores = scores + table[:, :, table.shape[2] // 2 - distance[:, 0, 0]].permute(2, 0, 1, 3)
+                scores = scores.masked_fill((distance < -ahead) | (distance >= (window or span.end)), -torch.inf)
                 new_peak = torch.maximum(peak, scores.amax(-1, keepdim=True))
                 weights, decay = (scores - new_peak).exp(), (peak - new_peak).exp()
                 peak = new_peak

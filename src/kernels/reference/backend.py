@@ -15,10 +15,17 @@ from ..stacks import Stack
 from ..step import Draws, Limits, Sampled, Span
 from ..storage import Pages, State
 from ..weights import Matrix, Vector, pad_columns
-from .attention import KEYS_AT_ONCE, PagedLayer
+from .attention import KEYS_AT_ONCE, PagedLayer, Scoring
 from .recurrent import convolve, delta_rule, mamba2
 from .routing import route
 from .sampling import sample
+
+_POOLS: dict[ops.Pooling, Callable[[Tensor], Tensor]] = {
+    "first": lambda text: text[0],
+    "mean": lambda text: text.mean(0),
+    "max": lambda text: text.amax(0),
+    "last": lambda text: text[-1],
+}
 
 
 class ReferenceBackend(RowMajorBackend):
@@ -45,7 +52,7 @@ class ReferenceBackend(RowMajorBackend):
             self._run(op)
 
     def sample(self, draws: Draws) -> Callable[[], Sampled]:
-        result = sample(self.buffers[self.recording.logits], draws)
+        result = sample(self.logits, draws)
         self._last_sampled = result.tokens
         return lambda: result
 
@@ -74,11 +81,14 @@ class ReferenceBackend(RowMajorBackend):
 
     def _run(self, op: ops.Kernel | ops.SumShards) -> None:
         match op:
-            case ops.Embed(by_position=True):
-                self._rows(op.out).add_(self.stacks[op.table].rows(0, self.positions)[:, : op.out.width])
             case ops.Embed():
-                rows = self.stacks[op.table].rows(0, self.tokens)[:, : op.out.width]
-                self._rows(op.out).copy_(rows.float() * op.scale)
+                entries = self._entries(op.by).clamp_max(op.table.rows - 1)
+                rows = self.stacks[op.table].rows(0, entries)[:, : op.out.width].float() * op.scale
+                self._rows(op.out).copy_(rows if op.by == "token" else self._rows(op.out) + rows)
+            case ops.Pool():
+                texts = self._rows(op.x).float().split_with_sizes([len(span.tokens) for span in self.spans])
+                pooled = [_POOLS[op.mode](text).expand(span.logit_rows, -1) for text, span in zip(texts, self.spans)]
+                self._rows(op.out).copy_(torch.cat(pooled))
             case ops.Norm():
                 self._norm(op)
             case ops.Linear():
@@ -101,8 +111,10 @@ class ReferenceBackend(RowMajorBackend):
                 self._write_cache(op)
             case ops.Attention():
                 queries = self._rows(op.qkv)[:, : op.heads * op.pages.key_size].unflatten(1, (op.heads, -1))
-                by_head = self._vector(op.slopes), self._vector(op.sinks)
-                attended = self.paged(op.pages).attend(queries, op.scale, op.pages.window, op.cap, *by_head)
+                by_head = map(self._vector, (op.slopes, op.sinks, op.biases))
+                behind = op.reach + 1 if op.reach else op.pages.window
+                ahead = (op.reach or self.limits.context) if op.sees_ahead else 0
+                attended = self.paged(op.pages).attend(queries, Scoring(op.scale, behind, ahead, op.cap, *by_head))
                 self._rows(op.out).copy_(attended.flatten(1))
             case ops.Convolve():
                 weight = self.vectors[op.weight].view(op.taps, -1)
@@ -123,13 +135,19 @@ class ReferenceBackend(RowMajorBackend):
             case ops.SumShards():
                 self.sum_shards(self._rows(op.x))
 
+    def _entries(self, by: ops.Lookup) -> Tensor:
+        if by == "part":
+            starts = [span.second_part for span in self.spans for _ in span.tokens]
+            return (self.positions >= torch.tensor(starts, device=self.device)).long()
+        return self.tokens if by == "token" else self.positions
+
     def _norm(self, op: ops.Norm) -> None:
         x = self._rows(op.x).float()
         if op.delta:
             x = x + self._rows(op.delta) * op.delta_scale
         if op.rescale:
             x = x * self.vectors[op.rescale]
-        if op.out.per_logit_row:
+        if op.gathers:
             x = x[self.logit_rows]
         elif op.delta:
             self._rows(op.x).copy_(x)
@@ -227,6 +245,8 @@ def _activate(y: Tensor, gated: bool, activation: ops.Activation, cap: float) ->
             return functional.silu(y)
         case "gelu_tanh":
             return functional.gelu(y, approximate="tanh")
+        case "gelu":
+            return functional.gelu(y)
         case "sigmoid":
             return y.sigmoid()
         case "soft_cap":

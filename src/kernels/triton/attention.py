@@ -67,10 +67,11 @@ def _read_cache(
 @triton.jit
 def _sum_keys(
     peak: tl.tensor, total: tl.tensor, result: tl.tensor, first: tl.tensor, end: tl.tensor, query: tl.tensor,
-    query_front: tl.tensor, positions: tl.tensor, slope: tl.tensor, table: tl.tensor, stored_head: tl.tensor,
-    cached_keys: tl.tensor, cached_values: tl.tensor, key_scales: tl.tensor, value_scales: tl.tensor, scale: float,
-    cap: float, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, FRONT: tl.constexpr, WINDOW: tl.constexpr,
-    CAPPED: tl.constexpr, TILE_N: tl.constexpr, EDGE: tl.constexpr,
+    query_front: tl.tensor, positions: tl.tensor, slope: tl.tensor, bias: tl.tensor, table: tl.tensor,
+    stored_head: tl.tensor, cached_keys: tl.tensor, cached_values: tl.tensor, key_scales: tl.tensor,
+    value_scales: tl.tensor, scale: float, cap: float, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
+    FRONT: tl.constexpr, WINDOW: tl.constexpr, AHEAD: tl.constexpr, CAPPED: tl.constexpr, TILE_N: tl.constexpr,
+    EDGE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """One tile of them. Unless it is at an EDGE, every query sees every key."""
     TILE_D: tl.constexpr = query.shape[1]
@@ -92,8 +93,14 @@ def _sum_keys(
         scores, scale = soft_cap(scores * scale, cap), 1.0
     if slope is not None:
         scores, scale = scores * scale - slope[:, None] * distance, 1.0
+    if bias is not None:
+        known = present[None, :] & (positions < end)[:, None]
+        scores, scale = scores * scale + tl.load(bias[:, None] - distance, mask=known, other=0), 1.0
     if EDGE:
-        scores = tl.where((distance >= 0) & (distance < WINDOW) if WINDOW > 0 else distance >= 0, scores, float("-inf"))
+        visible = present[None, :] if AHEAD else distance >= 0
+        if WINDOW > 0:
+            visible &= (tl.abs(distance) if AHEAD else distance) < WINDOW
+        scores = tl.where(visible, scores, float("-inf"))
     unit = scale * _LOG2_E
     highest = tl.maximum(peak, tl.max(scores, 1) * unit)
     weights, decay = tl.exp2(tl.fma(scores, unit, -highest[:, None])), tl.exp2(peak - highest)
@@ -108,8 +115,9 @@ def _sum_keys(
 @triton.jit
 def attention(
     out: tl.tensor, qkv: tl.tensor, cached_keys: tl.tensor, cached_values: tl.tensor, key_scales: tl.tensor,
-    value_scales: tl.tensor, slopes: tl.tensor, sinks: tl.tensor, table_starts: tl.tensor, tables: tl.tensor,
-    counts: tl.tensor, items: tl.tensor, partials: tl.tensor, sums: tl.tensor, scale: float, cap: float,
+    value_scales: tl.tensor, slopes: tl.tensor, sinks: tl.tensor, biases: tl.tensor, table_starts: tl.tensor,
+    tables: tl.tensor, counts: tl.tensor, items: tl.tensor, partials: tl.tensor, sums: tl.tensor, scale: float,
+    cap: float, AHEAD: tl.constexpr, BIASES: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
     LATENT: tl.constexpr, PARTS: tl.constexpr, QKV_WIDTH: tl.constexpr, WINDOW: tl.constexpr, CAPPED: tl.constexpr,
     SLOT_ROWS: tl.constexpr, TALL: tl.constexpr, TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_D: tl.constexpr,
@@ -126,6 +134,7 @@ def attention(
     elements, front = tl.arange(0, TILE_D)[None, :], tl.arange(0, TILE_FRONT)[None, :]
     heads = kv_head * GROUP + queries % GROUP
     slope = None if slopes is None else tl.load(slopes + heads)
+    bias = None if biases is None else biases + heads * BIASES + BIASES // 2
     for index in tl.range(tl.program_id(1), tl.load(counts), tl.num_programs(1), disable_licm=True):
         item = items + _ITEM.WORDS * index
         first_position, tokens = tl.load(item + _ITEM.first_position), tl.load(item + _ITEM.tokens)
@@ -137,6 +146,8 @@ def attention(
         query = tl.load(at + FRONT + elements, mask=live[:, None] & (elements < KEY_SIZE - FRONT), other=0)
         query_front = tl.load(at + front, mask=live[:, None] & (front < FRONT), other=0) if LATENT else None
         clear_begin, clear_end = begin, first_position // TILE_N * TILE_N  # the tiles that need no mask
+        if AHEAD and WINDOW == 0:
+            clear_end = end // TILE_N * TILE_N
         if WINDOW > 0:
             begin = tl.maximum(begin, tl.maximum(first_position - WINDOW + 1, 0) // TILE_N * TILE_N)
             clear_begin = tl.cdiv(tl.maximum(first_position + tokens - WINDOW, 0), TILE_N) * TILE_N
@@ -151,16 +162,16 @@ def attention(
                 clear_stop = tl.where(begin < clear_begin, begin, tl.minimum(stop, clear_end))
                 for first in tl.range(begin, clear_stop, TILE_N, disable_licm=True):
                     own_peak, own_total, own_result = _sum_keys(
-                        own_peak, own_total, own_result, first, end, query, query_front, positions, slope, table,
+                        own_peak, own_total, own_result, first, end, query, query_front, positions, slope, bias, table,
                         kv_head // PARTS, cached_keys, cached_values, key_scales, value_scales, scale, cap,
-                        KEY_SIZE, VALUE_SIZE, FRONT, WINDOW, CAPPED, TILE_N, False,
+                        KEY_SIZE, VALUE_SIZE, FRONT, WINDOW, AHEAD, CAPPED, TILE_N, False,
                     )  # fmt: skip
                 begin = tl.maximum(begin, clear_stop)
             for first in tl.range(begin, stop, TILE_N, num_stages=3 if TALL else None, disable_licm=TALL):
                 own_peak, own_total, own_result = _sum_keys(
-                    own_peak, own_total, own_result, first, end, query, query_front, positions, slope, table,
+                    own_peak, own_total, own_result, first, end, query, query_front, positions, slope, bias, table,
                     kv_head // PARTS, cached_keys, cached_values, key_scales, value_scales, scale, cap,
-                    KEY_SIZE, VALUE_SIZE, FRONT, WINDOW, CAPPED, TILE_N, True,
+                    KEY_SIZE, VALUE_SIZE, FRONT, WINDOW, AHEAD, CAPPED, TILE_N, True,
                 )  # fmt: skip
             peak, total, result = _merge(peak, total, result, own_peak, own_total, own_result)
             begin = stop

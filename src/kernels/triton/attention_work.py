@@ -39,6 +39,7 @@ class Heads(NamedTuple):
     group: int
     size: int
     window: int
+    sees_ahead: bool = False  # as far as it sees behind
 
     @classmethod
     def of(cls, op: ops.Attention) -> "Heads":
@@ -47,7 +48,7 @@ class Heads(NamedTuple):
         size = pages.value_size if pages.latent else max(pages.key_size, pages.value_size)
         sharing = op.heads // pages.kv_heads
         group = max(count for count in range(1, largest_group(size) + 1) if sharing % count == 0)
-        return cls(op.heads // group, group, size, pages.window)
+        return cls(op.heads // group, group, size, op.reach + 1 if op.reach else pages.window, op.sees_ahead)
 
 
 def split_end(position: int) -> int:
@@ -84,7 +85,8 @@ class WorkList:
             if count > short_tokens:
                 for first in range(0, count, self.tall_tokens):
                     tokens = min(self.tall_tokens, count - first)
-                    tall.append((row + first, tokens, start + first, index, 0, start + first + tokens, -1))
+                    end = self._end(span, start + first + tokens)
+                    tall.append((row + first, tokens, start + first, index, 0, end, -1))
             elif splitting and 1 < len(splits := self._splits(span)) <= MAX_SLOTS - slots:
                 merges += Merge(row, count, slots, len(splits))
                 for begin, end in splits:
@@ -101,6 +103,12 @@ class WorkList:
         for at, words in ((self.merges, merges), (self.short, short), (self.tall, tall_words)):
             buffer[at : at + len(words)] = array("i", words)
         return self.tall + len(tall_words) if tall else self.short + len(short)
+
+    def _end(self, span: Span, end_of_queries: int) -> int:
+        """Of the keys that they see."""
+        if not self.heads.sees_ahead:
+            return end_of_queries
+        return min(span.end, end_of_queries + self.heads.window - 1) if self.heads.window else span.end
 
     def _splits(self, span: Span) -> list[tuple[int, int]]:
         window, end = self.heads.window, span.end

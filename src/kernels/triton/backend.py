@@ -8,7 +8,9 @@ from array import array
 from collections.abc import Callable, Iterator
 from functools import partial
 
+import numpy
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ...errors import describe
@@ -93,6 +95,7 @@ class TritonBackend(RowMajorBackend):
         self._inputs = {name: self._stagings(launcher.own[name].numel()) for name in self._fills}
         self._others = self._stagings(_UPLOAD_WORDS)
         self._results = Staging(self.device, launcher.own["sampled"].numel())
+        self._pooled = Staging(self.device, self.buffers[self.recording.pooled].numel() if self.recording.pooled else 1)
         self._uploaded = torch.empty(0, dtype=torch.int32, device=self.device)
         self.grow_cache(limits.blocks if not self.grows_on_demand else 1)
         if not INTERPRETED:
@@ -200,6 +203,12 @@ class TritonBackend(RowMajorBackend):
         tokens, logprobs = words[: len(words) // 2], words[len(words) // 2 :].cast("B").cast("f")
         top = slice(start, start + rows * MAX_TOP_LOGPROBS if wants_top else start)
         return Sampled(tokens[:rows].tolist(), list(logprobs[:rows]), tokens[top].tolist(), list(logprobs[top]))
+
+    def pooled(self, rows: int) -> Callable[[], NDArray[numpy.float32]]:
+        assert self.recording.pooled
+        vectors = self.buffers[self.recording.pooled][:rows]
+        self._pooled.download(vectors.view(torch.int32))
+        return lambda: numpy.frombuffer(self._pooled.view(), numpy.float32, vectors.numel()).reshape(rows, -1).copy()
 
     def reset(self) -> None:
         if self.device.type != "cpu":

@@ -51,6 +51,8 @@ def activate(y: tl.tensor, cap: float, ACTIVATION: tl.constexpr) -> tl.tensor:
         y = y / (1 + tl.exp(tl.minimum(-y, 80.0)))
     elif ACTIVATION == "gelu_tanh":
         y = y / (1 + tl.exp(tl.minimum(-y * (1.59576912 + 0.0713548163 * y * y), 80.0)))
+    elif ACTIVATION == "gelu":
+        y = 0.5 * y * (1 + tl.erf(y * 0.70710678))
     elif ACTIVATION == "sigmoid":
         y = 1 / (1 + tl.exp(tl.minimum(-y, 80.0, propagate_nan=tl.PropagateNan.ALL)))
     elif ACTIVATION == "soft_cap":

@@ -62,7 +62,7 @@ class Launcher:
 
     def _extent(self, op: ops.Kernel, tokens: int) -> tuple[int, Tensor]:
         """The most rows that an operation has in this bucket, and where the step's real count is."""
-        if isinstance(op, ops.Norm | ops.Linear) and op.out.per_logit_row:
+        if isinstance(op, ops.Norm | ops.Pool | ops.Linear) and op.out.per_logit_row:
             return min(tokens, self.backend.limits.logit_rows), self._count("logit_rows")
         return tokens, self._count("tokens")
 
@@ -77,15 +77,22 @@ class Launcher:
             case ops.Embed() if self.backend.stacks[op.table] in self._offload.splits and not self._offload.is_pinned:
                 yield partial(self._embed_on_host, op)
             case ops.Embed():
-                ids = self._step("positions" if op.by_position else "tokens")
+                ids = self._step("tokens" if op.by == "token" else "positions")
+                parts = (self._step("token_spans"), self._step("spans")) if op.by == "part" else (None, None)
                 weights, constants = self._products.weights(self.backend.stacks[op.table])
                 yield self._launch(
                     rowwise.embed, (programs, ceil_div(op.out.width, SLAB)), tensor(op.out), *weights, ids,
-                    self.own["sampled"], count, float(op.scale), WIDTH=op.out.width, ENTRIES=op.table.rows, **constants,
-                    ADD=op.by_position, ROWS=at_once, num_warps=1,
+                    self.own["sampled"], *parts, count, float(op.scale), WIDTH=op.out.width, ENTRIES=op.table.rows,
+                    **constants, ADD=op.by != "token", ROWS=at_once, num_warps=1,
+                )  # fmt: skip
+            case ops.Pool():
+                yield self._launch(
+                    rowwise.pool, (rows, ceil_div(op.out.width, 128)), *self._tensors(op.out, op.x),
+                    *map(self._step, ("logit_rows", "token_spans", "spans")), count,
+                    WIDTH=op.out.width, MODE=op.mode, TOKENS=16, TILE=128,
                 )  # fmt: skip
             case ops.Norm():
-                tile, sources = power_of_two(op.out.width), self._step("logit_rows") if op.out.per_logit_row else None
+                tile, sources = power_of_two(op.out.width), self._step("logit_rows") if op.gathers else None
                 yield self._launch(
                     rowwise.norm, (programs,), *self._tensors(op.out, op.x, op.delta, op.weight, op.bias, op.rescale),
                     sources, count, float(op.eps), float(op.delta_scale),
@@ -189,11 +196,11 @@ class Launcher:
 
     def _embed_on_host(self, op: ops.Embed) -> None:
         """For a table that the device can't see."""
-        ids = self._step("positions" if op.by_position else "tokens")[: int(self._count("tokens")[0])]
+        ids = self._step("tokens")[: int(self._count("tokens")[0])]
         ids = torch.where(ids < 0, self.own["sampled"][0][(-1 - ids).clamp_min(0)], ids).clamp_min(0)
         out = self.backend.buffers[op.out][: len(ids)]
         rows = self.backend.stacks[op.table].rows(0, ids.cpu())[:, : op.out.width].to(out.device).float() * op.scale
-        out.copy_(out + rows if op.by_position else rows)
+        out.copy_(rows)
 
     def _multiply(self, product: Product, tokens: int) -> list[Call]:
         before, product.places = self._offload.prepare(product.stack, tokens, product.counts)
@@ -223,10 +230,11 @@ class Launcher:
             """Programs stride over the list, and leave at once if it has nothing for them."""
             return self._launch(
                 attention.attention, (heads.kv_heads, 1 if INTERPRETED else programs),
-                *self._tensors(op.out, op.qkv), *pages, *self._tensors(op.slopes, op.sinks), *self._tables(op.pages),
-                work[count:], work[items:], *partial_results, float(op.scale), float(op.cap),
+                *self._tensors(op.out, op.qkv), *pages, *self._tensors(op.slopes, op.sinks, op.biases),
+                *self._tables(op.pages), work[count:], work[items:], *partial_results, float(op.scale), float(op.cap),
+                AHEAD=op.sees_ahead, BIASES=op.biases_a_head,
                 KV_HEADS=heads.kv_heads, PARTS=heads.kv_heads // op.pages.kv_heads, **sizes, GROUP=heads.group,
-                QKV_WIDTH=op.qkv.width, WINDOW=op.pages.window, CAPPED=bool(op.cap), SLOT_ROWS=layout.slot_rows,
+                QKV_WIDTH=op.qkv.width, WINDOW=heads.window, CAPPED=bool(op.cap), SLOT_ROWS=layout.slot_rows,
                 TALL=tall and tiles.tall != tiles.short, **(tiles.tall if tall else tiles.short),
                 TILE_FRONT=power_of_two(op.pages.key_size - heads.size), **self.target.registers(255),
             )  # fmt: skip
@@ -281,15 +289,15 @@ class Launcher:
 
     def sample(self, packed: Tensor, rows: int) -> list[Call]:
         """Row 0 of "sampled" gets the tokens and then the top tokens, and row 1 their log-probabilities."""
-        own, logits, top = self.own, self.backend.recording.logits, self.workspace.top_start
+        own, count, top = self.own, self.backend.recording.logit_count, self.workspace.top_start
         tokens, logprobs = own["sampled"][0], own["sampled"][1].view(torch.float32)
-        runs, inputs = sampling_runs(logits.width), (self._tensor(logits), own["weights"], packed)
-        tiles = ceil_div(logits.width, runs["RUN"] * runs["TILE_RUNS"])
+        runs, inputs = sampling_runs(count), (self.backend.logits, own["weights"], packed)
+        tiles = ceil_div(count, runs["RUN"] * runs["TILE_RUNS"])
         return [
             self._launch(sampling.survey, (tiles, rows), own["runs"], own["tiles"], *inputs, **runs),
             self._launch(
                 sampling.choose, (rows,), tokens, logprobs, tokens[top:], logprobs[top:], own["runs"], own["tiles"],
-                own["best runs"], *inputs, **runs, TILE=min(power_of_two(logits.width), 2048 * rows_at_once()),
+                own["best runs"], *inputs, **runs, TILE=min(power_of_two(count), 2048 * rows_at_once()),
                 num_warps=16, num_stages=1, **self.target.registers(128),
             ),
         ]  # fmt: skip

@@ -3,21 +3,28 @@
 import triton
 import triton.language as tl
 
+from ..step import SpanHeader
 from .codes import QUARTER, SLAB, read_quarter, read_slab
 from .common import BLOCK, activate, follow, moved, own_rows
+from .fields import offsets_of
+
+_SPAN = offsets_of(SpanHeader)
 
 
 @triton.jit
 def embed(
     out: tl.tensor, values: tl.tensor, high: tl.tensor, scales: tl.tensor, shifts: tl.tensor, factors: tl.tensor,
     offset_factors: tl.tensor, levels: tl.tensor, ids: tl.tensor, last_sampled: tl.tensor,
-    counts: tl.tensor, scale: float,
+    token_spans: tl.tensor, spans: tl.tensor, counts: tl.tensor, scale: float,
     WIDTH: tl.constexpr, ENTRIES: tl.constexpr, DEPTH: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
     CODEBOOK: tl.constexpr, SCALES: tl.constexpr, ZERO: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The grid is (tokens, slabs)."""
+    """The grid is (tokens, slabs). With `spans`, the ids are positions, and choose the entry of their part."""
     rows, live = own_rows(counts, ROWS)
     wanted = tl.load(ids + rows, mask=live, other=0)
+    if spans is not None:
+        header = spans + _SPAN.WORDS * tl.load(token_spans + rows, mask=live, other=0)
+        wanted = tl.where(wanted < tl.load(header + _SPAN.second_part), 0, min(1, ENTRIES - 1))
     wanted = tl.maximum(tl.where(wanted < 0, tl.load(last_sampled - 1 - wanted, mask=wanted < 0, other=0), wanted), 0)
     wanted, slab, place = wanted.to(tl.int64), tl.program_id(1).to(tl.int64), 0
     if BITS > 0:
@@ -69,6 +76,32 @@ def norm(
     if bias is not None:
         tile += tl.load(bias + columns, mask=columns < WIDTH, other=0)
     tl.store(out + rows[:, None] * WIDTH + columns, tile.to(out.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def pool(
+    out: tl.tensor, x: tl.tensor, sources: tl.tensor, token_spans: tl.tensor, spans: tl.tensor, counts: tl.tensor,
+    WIDTH: tl.constexpr, MODE: tl.constexpr, TOKENS: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """The grid is (logit rows, columns). Each of TOKENS lanes sums its rows in order, and then the lanes are summed."""
+    row = tl.program_id(0)
+    if row < tl.load(counts):
+        header = spans + _SPAN.WORDS * tl.load(token_spans + tl.load(sources + row))
+        first, count = tl.load(header + _SPAN.first_row).to(tl.int64), tl.load(header + _SPAN.rows)
+        columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+        if MODE == "first" or MODE == "last":
+            at = x + (first if MODE == "first" else first + count - 1) * WIDTH + columns
+            result = tl.load(at, mask=columns < WIDTH).to(tl.float32)
+        else:
+            NOTHING: tl.constexpr = 0.0 if MODE == "mean" else float("-inf")
+            lanes = tl.full((TOKENS, TILE), NOTHING, tl.float32)
+            for start in range(0, count, TOKENS):
+                tokens = start + tl.arange(0, TOKENS)[:, None]
+                inside = (tokens < count) & (columns < WIDTH)[None, :]
+                tile = tl.load(x + (first + tokens) * WIDTH + columns[None, :], mask=inside, other=NOTHING)
+                lanes = lanes + tile if MODE == "mean" else tl.maximum(lanes, tile.to(tl.float32))
+            result = tl.sum(lanes, 0) / count if MODE == "mean" else tl.max(lanes, 0)
+        tl.store(out + row * WIDTH + columns, result.to(out.dtype.element_ty), mask=columns < WIDTH)
 
 
 @triton.jit(do_not_specialize=["source"])

@@ -23,7 +23,7 @@ class Workspace:
         lists = self.work_lists.values()
         slots = max((MAX_SLOTS * each.heads.kv_heads * each.slot_rows for each in lists), default=1)
         part_sums = max((most_part_sums(op.weight) for op in linears), default=0)
-        runs = sampling_runs(recording.logits.width)
+        runs = sampling_runs(recording.logit_count or 1)
         self.buffers: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
             "step": ((self.step.size,), torch.int32),
             "block places": ((limits.blocks,), torch.int64),
@@ -32,7 +32,7 @@ class Workspace:
             "sums": ((slots, 2), torch.float32),
             "part sums": ((min(limits.tokens, MOST_ROWS_APART) * part_sums + 1,), torch.float32),
             "sampled": ((2, self.top_start * (1 + MAX_TOP_LOGPROBS)), torch.int32),
-            "weights": ((limits.logit_rows, recording.logits.width), torch.float32),
+            "weights": ((limits.logit_rows, recording.logit_count or 1), torch.float32),
             "runs": ((limits.logit_rows, 2, runs["RUNS"]), torch.float32),
             "tiles": ((limits.logit_rows, 2, runs["RUNS"] // runs["TILE_RUNS"]), torch.float32),
             "best runs": ((limits.logit_rows, BEST_RUNS), torch.int32),

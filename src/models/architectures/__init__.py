@@ -2,6 +2,7 @@
 
 from . import (
     baichuan,
+    bert,
     deepseek,
     gemma,
     gemma4,
@@ -13,6 +14,7 @@ from . import (
     llama,
     ministral3,
     mixtral,
+    modernbert,
     muse_glimmer,
     nemotron_h,
     olmo,
@@ -64,4 +66,12 @@ FAMILIES = STRICT_FAMILIES | {
     "qwen3_vl_text": qwen.QWEN3_VL,
     "qwen3_vl_moe_text": qwen.QWEN3_VL_MOE,
     "smollm3": smollm3.SMOLLM3,
+}
+ENCODERS = {
+    "bert": bert.BERT,
+    "camembert": bert.ROBERTA,
+    "modernbert": modernbert.MODERNBERT,
+    "mpnet": bert.MPNET,
+    "roberta": bert.ROBERTA,
+    "xlm-roberta": bert.ROBERTA,
 }

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..builder import Builder
+from ..config import ModelConfig
 
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 
@@ -17,6 +18,8 @@ class Family:
     defaults: dict[str, Any]
     aliases: dict[str, str] = field(default_factory=dict)
     overflows_float16: bool = False
+    is_encoder: bool = False
+    first_position: Callable[[ModelConfig], int] = lambda config: 0  # the entries before it are not for text
 
     def complete(self, fields: dict[str, Any]) -> dict[str, Any]:
         completed = self.defaults | {usual: fields[own] for own, usual in self.aliases.items() if own in fields}

@@ -10,7 +10,7 @@ from .family import Family
 
 def record(model: Builder) -> None:
     config, width = model.config, model.width
-    model.layer_norms = True
+    model.layer_norms = model.norm_biases = True
     root = "" if model.has("wte.weight") else "transformer."
     hidden = config.count("n_inner", 4 * width)
     scale = model.head_size**-0.5 if config.get("scale_attn_weights", True) else 1.0

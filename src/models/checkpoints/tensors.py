@@ -130,8 +130,11 @@ def _open_pickle(path: Path) -> dict[str, StoredTensor]:
     return tensors
 
 
+_SINGLE_FILES = ("model.safetensors", "pytorch_model.bin")
+
+
 def _weight_files(files: ModelFiles, download: bool) -> list[Path] | None:
-    for single in ("model.safetensors", "pytorch_model.bin"):
+    for single in _SINGLE_FILES:
         if path := files.find(single, download):
             return [path]
         if index := files.find(f"{single}.index.json", download):
@@ -150,12 +153,23 @@ def _weight_files(files: ModelFiles, download: bool) -> list[Path] | None:
     return None
 
 
+def open_file(path: Path) -> dict[str, StoredTensor]:
+    check_content(path)
+    return _open_safetensors(path) if path.suffix == ".safetensors" else _open_pickle(path)
+
+
+def open_module(files: ModelFiles, folder: str) -> dict[str, StoredTensor]:
+    """The tensors of a small layer that has a folder of its own, with that before their names."""
+    names = [f"{folder}/{name}" for name in _SINGLE_FILES]
+    path = next(filter(None, map(files.find, names)), None) or files.require(names[0])
+    return {f"{folder}.{name}": tensor for name, tensor in open_file(path).items()}
+
+
 def open_checkpoint(files: ModelFiles, download: bool) -> dict[str, StoredTensor]:
     """Every tensor by name. Without `download`, there are none unless all the files are already here."""
     tensors: dict[str, StoredTensor] = {}
     for path in _weight_files(files, download) or []:
-        check_content(path)
-        tensors |= _open_safetensors(path) if path.suffix == ".safetensors" else _open_pickle(path)
+        tensors |= open_file(path)
     if download and not tensors:
         raise ModelError(f"The weight files of {files.name} hold no tensors. Download them again.")
     return tensors

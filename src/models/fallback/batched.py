@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...kernels.backend import Kept, Numerics
 from ...kernels.ops import Buffer, Recording
+from ...kernels.reference.attention import Scoring
 from ...kernels.reference.backend import ReferenceBackend
 from ...kernels.step import Limits, Span
 from ...kernels.storage import Pages
@@ -67,9 +68,7 @@ class PagedModel(ReferenceBackend):
         if self._layer != len(self._pages):
             raise Unfit("not all of its layers use transformers' attention interface")
         logits = output.logits[0]
-        self.buffers[self.recording.logits][: len(self.logit_rows)] = (
-            logits if len(logits) == len(self.logit_rows) else logits[self.logit_rows]
-        )
+        self.logits[: len(self.logit_rows)] = logits if len(logits) == len(self.logit_rows) else logits[self.logit_rows]
 
     def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any]) -> Tensor:
         for name in _UNIMPLEMENTED:
@@ -84,7 +83,7 @@ class PagedModel(ReferenceBackend):
         paged = self.paged(self._pages[layer])
         paged.store(keys, values)
         scale = options.get("scaling") or queries.shape[-1] ** -0.5
-        return paged.attend(queries, scale, window or 0, options.get("softcap") or 0, None, None).to(queries.dtype)
+        return paged.attend(queries, Scoring(scale, window or 0, cap=options.get("softcap") or 0)).to(queries.dtype)
 
 
 class BatchedBackend(PagedModel):
@@ -112,12 +111,12 @@ class BatchedBackend(PagedModel):
         loaded(self.weights_bytes())
         if self.kept:
             return self.adopt(model)
-        tokens = [(7 * i + 3) % self.recording.logits.width for i in range(min(6, limits.context))]
+        tokens = [(7 * i + 3) % self.recording.logit_count for i in range(min(6, limits.context))]
         with torch.inference_mode():
             expected = model(torch.tensor([tokens], device=self.device), use_cache=False).logits[0, -1].float()
         self.adopt(model)
         for start, token in enumerate(tokens):
             self.forward([Span(start, [token], [array("i", [limits.blocks - 1])], 1)])
         exact = self.numerics.dtype == torch.float32 and not self.numerics.int8_cache
-        if differ(self.buffers[self.recording.logits][0], expected, 0.001 if exact else 0.1):
+        if differ(self.logits[0], expected, 0.001 if exact else 0.1):
             raise self._outline.refusal("it gives other logits on a paged cache than by itself")

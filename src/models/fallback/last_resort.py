@@ -85,7 +85,7 @@ class LastResortBackend(ReferenceBackend):
             raise self._outline.refusal("it is no decoder, since a token's logits depend on those after it")
 
     def _continues_in(self, size: int) -> bool:
-        tokens = [(7 * i + 3) % self.recording.logits.width for i in range(min(6 + 2 * size, self.limits.context))]
+        tokens = [(7 * i + 3) % self.recording.logit_count for i in range(min(6 + 2 * size, self.limits.context))]
         request = _Request()
         try:
             expected = self._call(_Request(), tokens, len(tokens))[-1]
@@ -121,7 +121,7 @@ class LastResortBackend(ReferenceBackend):
             request.tokens[span.start :] = [next(tokens) for _ in span.tokens]
             logits.append(self._advance(request, span))
             self._make_room(request)
-        self.buffers[self.recording.logits][: len(self.logit_rows)] = torch.cat(logits)
+        self.logits[: len(self.logit_rows)] = torch.cat(logits)
 
     def _advance(self, request: _Request, span: Span) -> Tensor:
         if request.cached != span.start or not self._piece:

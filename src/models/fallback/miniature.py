@@ -119,7 +119,7 @@ def _batched_logits(model: Any, prompts: list[list[int]], vocabulary: int, slide
     for step in [((0, 7), (0, 30)), ((7, 8), (30, 47)), ((8, _TOKENS), (47, _TOKENS))]:
         spans = [Span(a, prompts[i][a:b], tables[i], b - a) for i, (a, b) in enumerate(step)]
         paged.forward(spans)
-        rows = paged.buffers[paged.recording.logits][: len(paged.logit_rows)]
+        rows = paged.logits[: len(paged.logit_rows)]
         for request, (span, own) in enumerate(zip(spans, rows.split_with_sizes([each.logit_rows for each in spans]))):
             logits[request, span.start : span.end] = own
     return logits

@@ -36,6 +36,9 @@ class Scores(NamedTuple):
     sinks: Vector | None = None
     growth: float = 0.0
     period: int = 1
+    sees_ahead: bool = False
+    reach: int = 0
+    biases: Vector | None = None
 
 
 def attention_weights(
@@ -66,6 +69,8 @@ def attention(
     own, own_kv = slice(heads.start, heads.stop), slice(kv_heads.start, kv_heads.stop)
     size = model.config.at_most("head_dim", len(weights.keys[0].rows), ops.MAX_HEAD)
     pages = shared or Pages(len(kv_heads), size, size, scores.window)
+    if scores.sees_ahead:  # no later step reads them, so every layer writes over the last one's
+        pages = next((op.pages for op in model.recording.ops if isinstance(op, ops.Attention)), pages)
     if shared:
         qkv = model.linear("qkv", x, join(weights.queries[own]))
     elif weights.row_norms:
@@ -75,15 +80,24 @@ def attention(
     norms = (weights.query_norm, weights.key_norm, model.eps, weights.normalizes_values)
     model.record(ops.WriteCache(qkv, pages, len(heads), scores.angles, *norms, scores.growth, scores.period))
 
-    slopes, sinks = (vector and vector.part(heads) for vector in (scores.slopes, scores.sinks))
+    slopes, sinks, biases = (
+        vector and _of_heads(vector, heads, len(weights.queries))
+        for vector in (scores.slopes, scores.sinks, scores.biases)
+    )
     attended = model.buffer("attended", len(heads) * size)
-    model.record(ops.Attention(attended, qkv, pages, len(heads), scores.scale or size**-0.5, scores.cap, slopes, sinks))
+    weighing = (scores.scale or size**-0.5, scores.cap, slopes, sinks, scores.sees_ahead, scores.reach, biases)
+    model.record(ops.Attention(attended, qkv, pages, len(heads), *weighing))
     if weights.gates:
         gated = model.buffer("gated", attended.width)
         model.record(ops.Gate(gated, attended, model.linear("gate", x, join(weights.gates[own])), "sigmoid"))
         attended = gated
     model.end_block(project_heads(model, attended, weights.output, heads))
     return pages
+
+
+def _of_heads(vector: Vector, own: range, heads: int) -> Vector:
+    each = vector.size // heads
+    return vector if len(own) == heads else vector.part(range(own.start * each, own.stop * each))
 
 
 def project_heads(model: Builder, x: Buffer, output: Projection, heads: range) -> Buffer:

@@ -26,10 +26,10 @@ def mlp_weights(
     return MlpWeights(up, whole(Projection(f"{at}.{names[-1]}", width, size, bias)))
 
 
-def fused_mlp_weights(model: Builder, up: str, down: str, size: int) -> MlpWeights:
+def fused_mlp_weights(model: Builder, up: str, down: str, size: int, bias: bool = False) -> MlpWeights:
     """The gate's rows and the value's are one layer."""
-    halves = whole(Projection(up, 2 * size, model.width)).runs(size)
-    return MlpWeights(halves, whole(Projection(down, model.width, size)))
+    halves = whole(Projection(up, 2 * size, model.width, bias)).runs(size)
+    return MlpWeights(halves, whole(Projection(down, model.width, size, bias)))
 
 
 def mlp_matrices(model: Builder, weights: MlpWeights, role: Role = "layer") -> tuple[Matrix, Matrix]:

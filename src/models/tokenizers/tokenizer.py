@@ -168,7 +168,7 @@ def _read_tokenizer(files: ModelFiles, model_type: str, trust_remote_code: bool)
         return tokenizers.Tokenizer.from_str(read_text(path))
     if model_type == "baichuan":
         return read_sentencepiece(files.require("tokenizer.model"))
-    if not files.find("tokenizer.model") and not files.find("vocab.json"):
+    if not any(map(files.find, ("tokenizer.model", "vocab.json", "vocab.txt", "sentencepiece.bpe.model"))):
         raise ModelError(f"{files.name} has no tokenizer.json. Pass tokenizer= a folder or hub name that has one.")
     from transformers import AutoTokenizer
 

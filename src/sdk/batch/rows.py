@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ...engine.prompts.intake import map_strings
 from ...errors import InvalidRequest
 from ...params import Request, SamplingParams
-from ..openai_format import Call
+from ..http.completions import Call
 from .text_file import Record, TextFile
 
 _FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv", ".txt": "lines"}

@@ -22,7 +22,7 @@ from ...progress import ProgressBar
 from ...results import BatchSummary, Completion
 from ..bulk import CompletionStream
 from ..feed import Feed
-from ..openai_format import error_body
+from ..http.errors import error_body
 from ..session import Session
 from .identity import check_same, describe_job, encoding_of
 from .rows import Input, Row, Source

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import typing
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,11 +13,12 @@ from pydantic import BaseModel
 
 from ...config import EngineConfig
 from ...params import SamplingParams
+from ...validation import described
 from ...version import __version__
 from ..bench.workloads import MIXES
 
 _JSON_OPTIONS = ("logit_bias", "schema", "tools", "template_kwargs")
-_LIST_OPTIONS = ("stop", "stop_token_ids", "choices")
+_LIST_OPTIONS = ("stop", "stop_token_ids", "choices", "allowed_token_ids", "bad_words")
 
 
 def _json_or_file(text: str) -> Any:
@@ -30,6 +32,21 @@ def _count(text: str) -> int:
     if not text.isdecimal() or not 1 <= int(text) <= 10**6:
         raise argparse.ArgumentTypeError("give a whole number from 1 to 1,000,000")
     return int(text)
+
+
+def _text_or_file(text: str) -> str:
+    return Path(text).read_text(encoding="utf-8-sig") if os.path.isfile(text) else text
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError("give a whole number up to 65535, or 0 for any free port")
+    return int(text)
+
+
+def _help(meaning: str, usual: str, repeats: bool) -> str:
+    markdown = f"{meaning.rstrip('.')}.{' May be repeated.' if repeats else ''} Default: {usual[0].lower()}{usual[1:]}."
+    return re.sub(r"\]\(.*?\)|[\[`]", "", markdown).replace("%", "%%")
 
 
 def _add_options(
@@ -47,7 +64,10 @@ def _add_options(
         elif name in _JSON_OPTIONS:
             settings = {"type": _json_or_file, "metavar": "JSON|FILE"}
         elif name in _LIST_OPTIONS:
-            settings |= {"action": "append", "help": "may be repeated"}
+            settings |= {"action": "append"}
+        elif name == "grammar":
+            settings = {"type": _text_or_file, "metavar": "TEXT|FILE"}
+        settings["help"] = _help(*described(options)[name], repeats=name in _LIST_OPTIONS)
         if name not in leave_out:
             group.add_argument("--" + name.replace("_", "-"), default=argparse.SUPPRESS, **settings)
 
@@ -67,6 +87,13 @@ def make_parser() -> argparse.ArgumentParser:
 
     generate = command("generate", "MODEL PROMPT", "Stream the answer to one prompt.")
     generate.add_argument("prompt", metavar="PROMPT", help="the text, or - to read it from standard input")
+    chat = command("chat", "MODEL", "Talk with a model at the terminal.")
+    chat.add_argument("--system", help="a system message to begin with")
+    _add_options(chat, SamplingParams, "sampling options", leave_out=("tools", "tool_choice", "parallel_tool_calls"))
+    serve = command("serve", "MODEL", "Serve OpenAI's HTTP API.")
+    serve.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
+    serve.add_argument("--port", type=_port, default=8000, help="the port to listen on (default: 8000)")
+    serve.add_argument("--api-key", metavar="KEY", help="what clients must send (default: $HEADRACE_API_KEY, or none)")
     planning = command("plan", "MODEL", "Show where the memory would go, without fetching weights.")
     batch = command("batch", "MODEL INPUT -o OUTPUT", "Answer a file of prompts. Run it again to resume.")
     batch.add_argument("input", metavar="INPUT", help="JSON Lines, an OpenAI Batch file, CSV or plain lines")
@@ -90,7 +117,7 @@ def make_parser() -> argparse.ArgumentParser:
     _add_options(bench, SamplingParams, "sampling options", leave_out=("max_tokens", "ignore_eos"))
     for each in (generate, planning, bench):
         each.add_argument("--json", action="store_true", help="print the result as JSON")
-    for each in (generate, planning, batch, bench):
+    for each in (generate, chat, serve, planning, batch, bench):
         _add_options(each, EngineConfig, "engine options")
     return parser
 

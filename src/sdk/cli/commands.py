@@ -4,7 +4,6 @@ import argparse
 import asyncio
 import json
 import os
-import re
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -16,20 +15,16 @@ from ...params import SamplingParams
 from ...progress import on_terminal
 from ..engine import AsyncEngine, plan
 from .arguments import given, make_parser
-
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def _harmless(text: str) -> str:
-    """Shows control characters instead of letting a terminal obey them."""
-    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+from .chat import chat
+from .serve import serve
+from .terminal import harmless
 
 
 async def _generate(arguments: argparse.Namespace) -> None:
     params = SamplingParams(**given(arguments, SamplingParams))
     text = sys.stdin.read(MAX_CHARACTERS + 1) if arguments.prompt == "-" else arguments.prompt
     check_length(len(text))
-    show = _harmless if sys.stdout.isatty() else str
+    show = harmless if sys.stdout.isatty() else str
     async with AsyncEngine(arguments.model, **given(arguments, EngineConfig)) as engine:
         stream = engine.stream([{"role": "user", "content": text}] if arguments.chat else text, params)
         async for token in stream:
@@ -41,7 +36,7 @@ async def _generate(arguments: argparse.Namespace) -> None:
 
 async def _plan(arguments: argparse.Namespace) -> None:
     result = plan(arguments.model, **given(arguments, EngineConfig))
-    print(json.dumps(result.to_dict(), indent=2) if arguments.json else _harmless(str(result)))
+    print(json.dumps(result.to_dict(), indent=2) if arguments.json else harmless(str(result)))
 
 
 async def _batch(arguments: argparse.Namespace) -> None:
@@ -82,18 +77,20 @@ async def _bench(arguments: argparse.Namespace) -> None:
     print(json.dumps(report, indent=2) if arguments.json else describe_report(report))
 
 
-_COMMANDS = {"generate": _generate, "plan": _plan, "batch": _batch, "bench": _bench}
+_COMMANDS = {"generate": _generate, "plan": _plan, "batch": _batch, "bench": _bench, "serve": serve}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = make_parser().parse_args(argv)
     try:
+        if arguments.command == "chat":  # it waits for the keyboard, and takes Ctrl-C itself
+            return chat(arguments)
         asyncio.run(_COMMANDS[arguments.command](arguments))
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the last flush would complain
         sys.exit(141)
-    except (HeadraceError, OSError) as error:
-        print(_harmless(f"headrace: {error}"), file=sys.stderr)
+    except (HeadraceError, OSError, ImportError) as error:
+        print(harmless(f"headrace: {error}"), file=sys.stderr)
         sys.exit(2 if isinstance(error, InvalidConfig | InvalidRequest) else 1)

@@ -9,8 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from ...histogram import BOUNDS
-from ..blocking import Engine
-from ..engine import AsyncEngine
+from ..session import Session
 
 _GAUGES = {
     "running": "Requests that hold cache and take part in steps",
@@ -38,9 +37,9 @@ class EngineCollector(Collector):
 
     _owners: ClassVar["weakref.WeakValueDictionary[tuple[str, int], EngineCollector]"] = weakref.WeakValueDictionary()
 
-    def __init__(self, engine: AsyncEngine | Engine) -> None:
-        self.session = engine.session
-        keys = ((engine.model, number) for number in count(1))
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        keys = ((session.model, number) for number in count(1))
         self._key = next(key for key in keys if not (owner := self._owners.get(key)) or owner.yields_to(self))
         self._owners[self._key] = self
 

@@ -14,6 +14,9 @@ struct Attention {
     int64_t qkv_width, heads;
     double scale, cap;
     const float *slopes, *sinks;
+    int64_t sees_ahead, reach;
+    const float* biases;
+    int64_t biases_a_head;
 };
 
 constexpr int QUERIES = 8 * TILE_ROWS;
@@ -25,8 +28,8 @@ class AttentionTask {
 
     const Attention& op;
     const PagesAs<F> pages;
-    const int64_t key_size = pages.key_size, value_size = pages.value_size, window = pages.layer.window;
-    const bool reshaped = op.cap || op.slopes;  // if not, a query's scale waits until it is in the exponent
+    const int64_t key_size = pages.key_size, value_size = pages.value_size;
+    const bool reshaped = op.cap || op.slopes || op.biases;  // if not, a query's scale waits until it is in the exponent
     int64_t count;    // of queries
     int64_t start;    // of the stretch being summed
     int64_t visible;  // how many of its positions the last query sees
@@ -35,7 +38,8 @@ class AttentionTask {
     struct Query {
         Floats total;
         float peak, scale, slope, sink, decay, weight_scale;
-        int32_t position;
+        int32_t position, oldest, newest;  // it sees these two positions, and those between
+        const float* biases;               // by the key's position
         float* out;
     } query[QUERIES];
     alignas(64) Input inputs[QUERIES * MAX_HEAD];
@@ -84,9 +88,10 @@ class AttentionTask {
         for (int32_t i = 0; reshaped && i < length; i += LANES) {
             Floats scaled = load(score + i) * q.scale;
             if (op.cap) scaled = soft_cap(scaled, op.cap);
+            if (op.biases) scaled += load(q.biases + start + i);
             store(score + i, scaled - q.slope * to_floats(q.position - int32_t(start) - i - lane_numbers()));
         }
-        int32_t newest = q.position - start, oldest = window ? newest - window + 1 : 0;
+        int32_t newest = q.newest - start, oldest = q.oldest - start;
         for (int32_t i = 0; (oldest > 0 || newest < length - 1) && i < length; i += LANES) {
             Ints slot = lane_numbers() + i;
             store(score + i, (slot <= newest) & (slot >= oldest) ? load(score + i) : splat(-INFINITY));
@@ -205,6 +210,9 @@ public:
         const Step& step = pages.step;
         const Pages& layer = pages.layer;
         int64_t group = op.heads / layer.kv_heads;
+        int64_t last = step.spans[span].first_position + step.spans[span].rows - 1;
+        int64_t behind = op.reach ? op.reach : layer.window ? layer.window - 1 : last;
+        int64_t ahead = !op.sees_ahead ? 0 : op.reach ? op.reach : last;
         count = std::min<int64_t>(QUERIES, step.spans[span].rows * group - first);
         for (int64_t row = 0; row < count; row++) {
             int64_t token = step.spans[span].first_row + (first + row) / group;
@@ -217,13 +225,15 @@ public:
             q.slope = op.slopes ? op.slopes[head] : 0;
             q.sink = op.sinks ? op.sinks[head] : 0;
             q.position = step.positions[token];
+            q.oldest = std::max<int64_t>(0, q.position - behind);
+            q.newest = std::min(last, q.position + ahead);
+            if (op.biases) q.biases = op.biases + head * op.biases_a_head + op.biases_a_head / 2 - q.position;
             q.out = op.out + (token * op.heads + head) * layer.value_size;
         }
         std::fill_n(results, count * value_size, 0.0f);
 
-        int64_t end = query[count - 1].position + 1, last_page = (end - 1) / BLOCK_TOKENS;
-        int64_t oldest = window ? std::max<int64_t>(0, query[0].position - window + 1) : 0;
-        int64_t begin = oldest / STRETCH * STRETCH;
+        int64_t end = query[count - 1].newest + 1, last_page = (end - 1) / BLOCK_TOKENS;
+        int64_t begin = query[0].oldest / STRETCH * STRETCH;
         for (start = begin; start < end; start += STRETCH) {
             visible = std::min<int64_t>(STRETCH, end - start);
             for (int i = 0; i < 2 * BLOCKS; i++) {

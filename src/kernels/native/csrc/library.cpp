@@ -10,6 +10,7 @@
 
 KERNEL(embed, Embed)
 KERNEL(norm, Norm)
+KERNEL(pool, Pool)
 KERNEL(linear, Linear)
 KERNEL(head_linear, HeadLinear)
 KERNEL(copy, Copy)

@@ -5,9 +5,9 @@
 #pragma once
 
 #include "coded.h"
-#include "step.h"
+#include "low_rank.h"
 
-enum Activation : int64_t { NONE, SILU, GELU_TANH, SIGMOID, SOFT_CAP, RELU2, CLAMPED_SWIGLU, ACTIVATIONS };
+enum Activation : int64_t { NONE, SILU, GELU_TANH, SIGMOID, SOFT_CAP, RELU2, CLAMPED_SWIGLU, GELU, ACTIVATIONS };
 
 struct Linear {
     float* out;
@@ -24,11 +24,21 @@ struct Linear {
 INLINE Floats at_most(Floats y, float limit) { return y > limit ? splat(limit) : y; }
 INLINE Floats at_least(Floats y, float limit) { return y < limit ? splat(limit) : y; }
 
+// y times the normal distribution's function. A minimax fit to the log of its tail keeps that within 1e-7.
+INLINE Floats gelu(Floats y) {
+    Floats size = at_most(magnitude(y), 6), log = splat(2.90409034e-5f);
+    UNROLL for (float term : {-7.32309656e-4f, 7.95374212e-3f, -0.0532050441f, -0.458934871f, -1.15114493f, -0.999999098f}) {
+        log = multiply_add(log, size, splat(term));
+    }
+    return multiply_add(-size, power_of_two(log), at_least(y, 0));
+}
+
 INLINE Floats activate(Floats y, Activation activation, float cap) {
     switch (activation) {
         case SILU: return y / (1 + exponential(-y));
         case GELU_TANH:
             return y / (1 + exponential(y * multiply_add(y * y, splat(-0.0713548163f), splat(-1.59576912f))));
+        case GELU: return gelu(y);
         case SIGMOID: return 1 / (1 + exponential(-y));
         case SOFT_CAP: return soft_cap(y, cap);
         case RELU2: return at_least(y, 0) * at_least(y, 0);
@@ -188,11 +198,12 @@ constexpr int BAND_ROWS = 40;  // at least: with fewer, a thread would wait for 
 
 // Weights are stored as F and multiplied as Arithmetic: the same, or another after decoding a chunk.
 template <class F, class Arithmetic>
-void multiply_panel(const Linear& op, const Inputs<Arithmetic>* inputs, int64_t all_rows, int64_t panel,
-                    int64_t first_row, int64_t rows, Lookahead ahead) {
+void multiply_panel(const Step& step, const Linear& op, const Inputs<Arithmetic>* inputs, int64_t all_rows,
+                    int64_t panel, int64_t first_row, int64_t rows, Lookahead ahead) {
     const Matrix& matrix = *op.matrix;
     alignas(64) float sums[ROWS_AT_ONCE * PANEL];
     std::fill_n(sums, rows * PANEL, 0.0f);
+    if (step.counts->adapter_tiles) widen(step, matrix, panel, sums, first_row, rows);
     int64_t tiles = ceil_div(rows, TILE_ROWS), steps = tiles * matrix.depth / Arithmetic::PER_LANE;
     ahead.at = uintptr_t(matrix.data + panel * matrix.panel_bytes);
     if constexpr (std::is_same_v<F, CodedChunk>) {
@@ -252,13 +263,14 @@ void multiply_as(const Step& step, const Linear& op, int64_t rows, const int32_t
                            uintptr_t(next.data + next.panels() * place / sharers * next.panel_bytes), 0};
         int64_t slice = band * slices + begin % slices, last = rows * (slice + end - begin) / (bands * slices);
         for (int64_t row = rows * slice / (bands * slices); row < last; row += ROWS_AT_ONCE) {
-            multiply_panel<F>(op, inputs, rows, panel, row, std::min<int64_t>(ROWS_AT_ONCE, last - row), ahead);
+            multiply_panel<F>(step, op, inputs, rows, panel, row, std::min<int64_t>(ROWS_AT_ONCE, last - row), ahead);
         }
     });
 }
 
 // Multiplies the first `rows` rows of x, or those that `picked` lists.
 inline void multiply(const Step& step, const Linear& op, int64_t rows, const int32_t* picked = nullptr) {
+    if (step.counts->adapter_tiles) narrow(step, *op.matrix, op.x, op.heads * op.matrix->columns);
     if (const Encoding* encoding = op.matrix->encoding) {
         if (op.matrix->float_inputs) return multiply_as<CodedChunk, Float32>(step, op, rows, picked);
         if (encoding->is_integral()) return multiply_as<CodedChunk, Levels>(step, op, rows, picked);

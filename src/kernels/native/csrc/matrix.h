@@ -24,6 +24,7 @@ struct Encoding;
 
 struct Matrix {
     uint8_t* data;
+    int64_t number;  // among the recording's
     int64_t panel_bytes, bits, outputs, columns, depth, group, gated;
     int64_t float_inputs;  // dequantize the weights instead of quantizing the inputs
     const int32_t* order;

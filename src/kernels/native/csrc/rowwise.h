@@ -1,14 +1,16 @@
-// Kernels that treat each token by itself: embedding, norms, copies and rotary angles.
+// Kernels that treat each token by itself: embedding, norms, copies and rotary angles. Pooling is here too.
 #pragma once
 
 #include "coded.h"
 #include "step.h"
 
+enum Lookup : int64_t { BY_TOKEN, BY_POSITION, BY_PART };
+
 struct Embed {
     float* out;
     const Matrix* table;
     double scale;
-    int64_t by_position;
+    Lookup by;
 };
 
 // Calls body(k, weight) along one row.
@@ -25,8 +27,14 @@ void read_row(const Matrix& table, int64_t row, Body body) {
         using F = decltype(format);
         for (int64_t first = 0; first < table.columns; first += table.group) {
             const uint8_t* group = table.group_at<F>(row / PANEL, first);
-            for (int64_t k = first; k < std::min(first + table.group, table.columns); k++) {
-                body(k, dequantize<F>(group, k - first, column)[lane]);
+            const int64_t depth = std::min(table.group, table.columns - first);
+            if constexpr (F::BITS >= 16) {  // a lane at a time is many times as quick
+                const auto* stored = reinterpret_cast<const typename F::Stored*>(group + HEADER_BYTES<F>);
+                const float scale = group_scales<F>(group, column)[lane];
+                constexpr uint64_t P = F::PER_LANE;
+                for (int64_t k = 0; k < depth; k++) body(first + k, stored[(k / P * PANEL + row % PANEL) * P + k % P] * scale);
+            } else {
+                for (int64_t k = 0; k < depth; k++) body(first + k, dequantize<F>(group, k, column)[lane]);
             }
         }
     });
@@ -34,12 +42,14 @@ void read_row(const Matrix& table, int64_t row, Body body) {
 
 inline void embed(const Step& step, const Embed& op) {
     step.team->for_rows(step.rows(), 8 * op.table->columns, [&](int64_t row) {
-        int32_t id = op.by_position ? step.positions[row] : step.tokens[row];
-        if (id < 0) id = std::max(step.last_sampled[-1 - id], 0);
         float* out = op.out + row * op.table->columns;
-        read_row(*op.table, id, [&](int64_t k, float value) {
-            out[k] = op.by_position ? out[k] + value : value * float(op.scale);
-        });
+        if (op.by == BY_TOKEN) {
+            int32_t id = step.tokens[row] < 0 ? std::max(step.last_sampled[-1 - step.tokens[row]], 0) : step.tokens[row];
+            return read_row(*op.table, id, [out, scale = float(op.scale)](int64_t k, float value) { out[k] = value * scale; });
+        }
+        int32_t entry = step.positions[row];
+        if (op.by == BY_PART) entry = entry < step.span_of(row).second_part ? 0 : 1;
+        read_row(*op.table, std::min<int64_t>(entry, op.table->outputs - 1), [out](int64_t k, float value) { out[k] += value; });
     });
 }
 
@@ -61,18 +71,43 @@ INLINE void normalize(float* x, int64_t width, const float* weight, float eps, c
 struct Norm {
     float *out, *x;
     const float *delta, *weight, *bias, *rescale;
-    int64_t width, centered, per_logit_row;
+    int64_t width, centered, per_logit_row, gathers;
     double eps, delta_scale;
 };
 
 inline void norm(const Step& step, const Norm& op) {
     step.team->for_rows(step.rows(op.per_logit_row), op.width, [&](int64_t row) {
-        int64_t width = op.width, source = (op.per_logit_row ? step.logit_rows[row] : row) * width;
+        int64_t width = op.width, source = (op.gathers ? step.logit_rows[row] : row) * width;
         float *out = op.out + row * width, *x = op.x + source;
         float scale = op.delta_scale, rescale = op.rescale ? *op.rescale : 1;
         for (int64_t i = 0; i < width; i++) out[i] = op.delta ? (x[i] + op.delta[source + i] * scale) * rescale : x[i];
         if (op.delta && !op.per_logit_row) std::copy_n(out, width, x);
         if (op.weight) normalize(out, width, op.weight, op.eps, op.bias, op.centered);
+    });
+}
+
+enum Pooling : int64_t { FIRST, MEAN, MAXIMUM, LAST };
+
+struct Pool {
+    float* out;
+    const float* x;
+    int64_t width;
+    Pooling mode;
+};
+
+inline void pool(const Step& step, const Pool& op) {
+    step.team->for_rows(step.rows(true), 16 * op.width, [&](int64_t row) {
+        const SpanHeader& span = step.span_of(step.logit_rows[row]);
+        const int64_t width = op.width, count = op.mode == MEAN || op.mode == MAXIMUM ? span.rows : 1;
+        const float* x = op.x + (span.first_row + (op.mode == LAST ? span.rows - 1 : 0)) * width;
+        for (int64_t i = 0; i < width; i += LANES) {
+            Floats result = load_some(x + i, width - i);
+            for (int64_t token = 1; token < count; token++) {
+                Floats next = load_some(x + token * width + i, width - i);
+                result = op.mode == MEAN ? result + next : maximum(result, next);
+            }
+            store_some(op.out + row * width + i, op.mode == MEAN ? result / float(count) : result, width - i);
+        }
     });
 }
 

@@ -232,6 +232,16 @@ INLINE Floats load_float16(const void* from) {
 #endif
 }
 
+INLINE Floats load_bfloat16(const void* from) {
+#if defined(__AVX512F__)
+    return Floats(Bits(_mm512_cvtepu16_epi32(load<__m256i>(from))) << 16);
+#elif defined(__AVX2__)
+    return Floats(Bits(_mm256_cvtepu16_epi32(load<__m128i>(from))) << 16);
+#else
+    return Floats(Bits(__builtin_convertvector(load<Shorts>(from), Ints)) << 16);
+#endif
+}
+
 INLINE bool any(Ints mask) {
 #if defined(__AVX512F__)
     return _mm512_test_epi32_mask(Register(mask), Register(mask));

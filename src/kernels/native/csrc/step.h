@@ -6,20 +6,33 @@
 constexpr int BLOCK_TOKENS = 16;
 
 struct Counts {
-    int32_t tokens, spans, logit_rows, table_entries;
+    int32_t tokens, spans, logit_rows, table_entries, adapter_tiles;
 };
 
 struct SpanHeader {
-    int32_t first_row, rows, first_position, state_rows;
+    int32_t first_row, rows, first_position, state_rows, second_part;
 };
+
+constexpr int ADAPTER_TILE = 16;
+
+// Rows that use one adapter. Those that are left over are -1.
+struct AdapterTile {
+    int32_t adapter, rows[ADAPTER_TILE];
+};
+
+struct Update;
 
 struct Step {
     // These point into one buffer, which StepLayout describes.
     const Counts* counts;
     const int32_t *tokens, *positions, *token_spans, *logit_rows;
     const SpanHeader* spans;
+    const AdapterTile* adapter_tiles;
     const int32_t *table_starts, *tables;
     int64_t table_stride;
+
+    const Update* const* const* adapters;  // each one's update to each matrix, or null
+    float* narrowed;                       // [tokens, MAX_RANKS]
 
     const int32_t* last_sampled;
     uint8_t* cache;
@@ -28,6 +41,8 @@ struct Step {
     Team* team;
 
     int64_t rows(bool per_logit_row = false) const { return per_logit_row ? counts->logit_rows : counts->tokens; }
+
+    const SpanHeader& span_of(int64_t row) const { return spans[token_spans[row]]; }
 
     uint8_t* block(int64_t table, int64_t span, int64_t index) const {
         return cache + tables[table_starts[table * table_stride + span] + index] * block_bytes;

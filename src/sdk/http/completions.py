@@ -1,44 +1,24 @@
-"""OpenAI's request and response bodies, for the in-process client and for batch files."""
+"""The bodies of chat and text completions, which batch files hold too."""
 
 import codecs
 import functools
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..errors import ContextTooLong, EngineClosed, EngineOverloaded, InvalidRequest, RequestTimeout
-from ..params import SamplingParams
-from ..results import Completion, Token, ToolCallDelta
+from ...errors import InvalidRequest
+from ...params import SamplingParams
+from ...results import Completion, Token, ToolCallDelta
 
 if TYPE_CHECKING:
-    from ..models.tokenizers.tokenizer import Tokenizer
+    from ...models.tokenizers.tokenizer import Tokenizer
 
 MAX_CHOICES = 4096
 _LEAST_LOGPROB = -9999.0  # as OpenAI's API has it, since JSON has no infinity
 _RENAMED = {"max_completion_tokens": "max_tokens", "chat_template_kwargs": "template_kwargs"}
 # They say how OpenAI's service should treat a request, not what the answer is.
-_IGNORED = (
-    *(
-        "model",
-        "user",
-        "metadata",
-        "store",
-        "service_tier",
-        "safety_identifier",
-    ),
-    *("prompt_cache_key", "prompt_cache_retention", "verbosity", "prediction"),
-)
-_ERRORS = (
-    (ContextTooLong, 400, "invalid_request_error", "context_length_exceeded"),
-    (InvalidRequest, 400, "invalid_request_error", "invalid_request"),
-    (RequestTimeout, 408, "timeout_error", "timeout"),
-    (EngineOverloaded, 429, "rate_limit_error", "rate_limit_exceeded"),
-    (EngineClosed, 503, "server_error", "engine_closed"),
-    (Exception, 500, "server_error", "request_failed"),
-)
-
-
-def error_body(error: Exception) -> tuple[int, dict[str, Any]]:
-    status, kind, code = next(entry[1:] for entry in _ERRORS if isinstance(error, entry[0]))
-    return status, {"error": {"message": str(error), "type": kind, "param": None, "code": code}}
+IGNORED = (
+    "model", "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key",
+    "prompt_cache_retention", "verbosity", "prediction",
+)  # fmt: skip
 
 
 def _schema(response_format: Any) -> Any:
@@ -101,9 +81,7 @@ class Call:
                 f"Expected a JSON body for /v1/chat/completions or /v1/completions, not for {path[:80]}."
             )
         options: dict[Any, Any] = {
-            _RENAMED.get(name, name): value
-            for name, value in body.items()
-            if value is not None and name not in _IGNORED
+            _RENAMED.get(name, name): value for name, value in body.items() if value is not None and name not in IGNORED
         }
         self.chat = path.endswith("/chat/completions")
         self.n = options.pop("n", 1)

@@ -1,0 +1,44 @@
+"""A job that makes one vector of its tokens."""
+
+import numpy
+
+from ...errors import RequestFailed
+from ...kernels.step import UNUSED_DRAW, Draws, Sampled
+from ...results import Completion, Usage
+from ..scheduling.sequence import Sequence, Share
+from ..tickets import Ticket
+
+
+class PoolingJob:
+    may_draft = False
+
+    def __init__(self, ticket: Ticket, sequence: Sequence, truncated: int) -> None:
+        self.ticket = ticket
+        self.sequence = sequence
+        self.finished = False
+        self._truncated = truncated
+
+    def add_draws(self, draws: Draws, share: Share) -> None:
+        draws.rows += UNUSED_DRAW * share.span.logit_rows
+        draws.wants_pooled = True
+
+    def take(self, share: Share, sampled: Sampled) -> list[int]:
+        assert sampled.pooled is not None
+        vector = sampled.pooled[share.row + share.span.logit_rows - 1]
+        if not numpy.isfinite(vector).all():
+            raise RequestFailed(
+                'The model\'s output is NaN or infinite. If it runs in float16, try dtype="bfloat16" or "float32"; '
+                "otherwise check its weights."
+            )
+        if share.span.end == self.sequence.limit:
+            self.ticket.vector = vector
+            self.finished = True
+        return []
+
+    def complete(self, error: Exception | None = None) -> Completion:
+        sequence = self.sequence
+        usage = Usage(
+            prompt_tokens=sequence.prompt_length, cached_tokens=sequence.cached or 0, truncated_tokens=self._truncated
+        )
+        reason = "error" if error else "stop"
+        return self.ticket.outcome(finish_reason=reason, usage=usage, timings=self.ticket.timings(), error=error)

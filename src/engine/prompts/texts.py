@@ -1,0 +1,105 @@
+"""Turns a text to embed, or a pair to score, into a job."""
+
+from typing import Any
+
+from ...errors import ContextTooLong, InvalidRequest
+from ...kernels.step import NO_SECOND_PART
+from ...models.pooling import Pooling
+from ..jobs.pooling import PoolingJob
+from ..scheduling.sequence import Sequence
+from ..tickets import Ticket, ToPool
+from .encoding import PromptEncoder
+
+
+class PairFrame:
+    """What the tokenizer puts before, between and after two texts."""
+
+    def __init__(self, encoder: PromptEncoder) -> None:
+        fast = encoder.tokenizer.fast
+        framed = fast.encode("a", "a")
+        size = len(encoder.tokenizer.encode("a"))
+        first, second = [at for at, special in enumerate(framed.special_tokens_mask) if not special][::size]
+        self.opening: list[int] = framed.ids[:first]
+        self.middle: list[int] = framed.ids[first + size : second]
+        self.closing: list[int] = framed.ids[second + size :]
+        self.size = len(framed.ids) - 2 * size
+        # How far past the first text the second part begins, if the model tells them apart.
+        self.second_part = framed.type_ids.index(1) - first - size if 1 in framed.type_ids else None
+
+
+class TextPreparer:
+    def __init__(self, encoder: PromptEncoder, pooling: Pooling, is_encoder: bool) -> None:
+        self.pooling = pooling
+        self._encoder = encoder
+        self._is_encoder = is_encoder
+        # An encoder's context follows from its pooling already, unless the user has set it.
+        self._longest = encoder.max_context
+        if pooling.longest and not is_encoder:
+            self._longest = min(pooling.longest, encoder.max_context)
+        self._pair = PairFrame(encoder) if pooling.task == "rerank" else None
+
+    def prompt_named(self, name: str | None) -> str:
+        pooling = self.pooling
+        if name is not None and (not isinstance(name, str) or name not in pooling.prompts):
+            known = f"Its prompts are {', '.join(map(repr, pooling.prompts))}." if pooling.prompts else "It has none."
+            raise InvalidRequest(f"The model has no prompt named {name!r}. {known}")
+        prompt = pooling.prompts.get(name or pooling.default_prompt or "", "")
+        if prompt and not pooling.pools_prompt and pooling.mode != "last":
+            raise InvalidRequest("This model leaves its prompts out of its pooling, which headrace does not implement.")
+        return prompt
+
+    def prepare(self, ticket: Ticket, given: ToPool) -> PoolingJob:
+        second_part = NO_SECOND_PART
+        if self._pair and given.query is not None:
+            pair = self._pair
+            query, document = self._tokens(given.prompt + given.query, ticket), self._tokens(ticket.prompt, ticket)
+            length = len(query) + len(document) + pair.size
+            kept = _shares(len(query), len(document), max(0, self._longest - pair.size))
+            ids = pair.opening + query[: kept[0]] + pair.middle + document[: kept[1]] + pair.closing
+            if pair.second_part is not None:
+                second_part = len(pair.opening) + kept[0] + pair.second_part
+        elif isinstance(ticket.prompt, str):
+            tokenizer = self._encoder.tokenizer
+            tokens, frame = (
+                self._tokens(given.prompt + ticket.prompt, ticket),
+                len(tokenizer.opening + tokenizer.closing),
+            )
+            length = len(tokens) + frame
+            ids = tokenizer.opening + tokens[: max(0, self._longest - frame)] + tokenizer.closing
+        else:
+            length = len(ticket.prompt)
+            ids = self._framed(ticket.prompt)
+        if len(ids) > self._longest or (length > len(ids) and not ticket.params.truncate):
+            raise ContextTooLong(
+                f"Text {ticket.index or 0:,} has {length:,} tokens or more{' with the query' if self._pair else ''}, "
+                f"and the model takes {self._longest:,}. Split it, or pass truncate=True to keep its start."
+            )
+        if not ids:
+            raise InvalidRequest(f"Text {ticket.index or 0:,} is empty, and this model adds no token to a text.")
+        sequence = Sequence(self._encoder.check_ids(ids, "A text"), len(ids), ticket.params.cache_salt)
+        sequence.indivisible = self._is_encoder
+        sequence.second_part = second_part
+        return PoolingJob(ticket, sequence, length - len(ids))
+
+    def _framed(self, ids: list[int]) -> list[int]:
+        """Some clients send another tokenizer's ids unasked, and those would give a vector that means nothing."""
+        opening, closing = self._encoder.tokenizer.opening, self._encoder.tokenizer.closing
+        if ids[: len(opening)] != opening or ids[len(ids) - len(closing) :] != closing:
+            raise InvalidRequest(
+                "These token ids don't begin and end as this model's do. Send text. LangChain's OpenAIEmbeddings "
+                "does so with check_embedding_ctx_length=False."
+            )
+        return ids[: min(len(ids), self._longest) - len(closing)] + closing
+
+    def _tokens(self, text: Any, ticket: Ticket) -> list[int]:
+        if not isinstance(text, str):
+            raise InvalidRequest(f"Document {ticket.index or 0:,} must be a string.")
+        return self._encoder.beginning(text.lower() if self.pooling.lowercase else text, self._longest)
+
+
+def _shares(first: int, second: int, room: int) -> tuple[int, int]:
+    """The longer text loses tokens first. If both must, it keeps the odd one."""
+    if first > second:
+        return _shares(second, first, room)[::-1]
+    kept = min(first, room // 2)
+    return kept, min(second, room - kept)

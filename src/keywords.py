@@ -1,0 +1,106 @@
+"""The options as keywords, for editors and type checkers. These say what is accepted, and the models what is kept."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import UnionType
+from typing import Any, Generic, Literal, TypeAlias
+
+from typing_extensions import TypedDict, TypeVar
+
+Parsed = TypeVar("Parsed", default=Any)
+TextOrPath: TypeAlias = str | os.PathLike[str]
+ReplyFormatName = Literal[
+    "hermes", "qwen_xml", "glm", "gemma4", "gpt_oss", "mistral", "mistral_call_id", "mistral_array", "llama3",
+    "deepseek", "deepseek_r1", "kimi", "phi4_mini", "lfm",
+]  # fmt: skip
+
+
+class EngineOptions(TypedDict, total=False):
+    device: Any  # a string or a torch.device
+    backend: Literal["triton", "native", "reference"] | None
+    dtype: Literal["float32", "bfloat16", "float16"] | None
+    memory_limit: int | str | None
+    kv_cache_tokens: int | None
+    offload: Literal["auto", "off"]
+    host_memory_limit: int | str | None
+    swap_space: int | str | None
+    swap_dir: TextOrPath | None
+    preemption: Literal["auto", "swap", "recompute"]
+    max_context: int | None
+    max_running: int | None
+    max_step_tokens: int | None
+    max_queued: int
+    when_full: Literal["wait", "reject"]
+    prefix_cache: bool
+    quantization: Literal["int8", "int4"] | None
+    kv_dtype: Literal["int8"] | None
+    deterministic: bool
+    tensor_parallel: int
+    speculation: Literal["auto", "ngram", "off"]
+    threads: int | None
+    cpu_variant: Literal["portable", "avx2", "avx512", "avx512_vnni"] | None
+    revision: str | None
+    gguf_file: TextOrPath | None
+    tokenizer: TextOrPath | None
+    chat_template: TextOrPath | None
+    reply_format: ReplyFormatName | None
+    trust_remote_code: bool
+    progress: bool | None
+
+
+class SamplingOptions(TypedDict, Generic[Parsed], total=False):
+    max_tokens: int | None
+    min_tokens: int
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    seed: int | None
+    stop: str | Iterable[str] | None
+    stop_token_ids: Iterable[int] | None
+    ignore_eos: bool
+    repetition_penalty: float | None
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[int, float] | None
+    allowed_token_ids: Iterable[int] | None
+    bad_words: str | Iterable[str] | None
+    skip_special_tokens: bool
+    logprobs: bool
+    prompt_logprobs: bool
+    top_logprobs: int
+    priority: int | None
+    timeout: float | None
+    truncate: bool
+    continue_final_message: bool
+    cache_salt: str | None
+    schema: type[Parsed] | Mapping[str, Any] | str | UnionType | None
+    regex: str | None
+    choices: Iterable[str] | None
+    grammar: str | None
+    tools: Iterable[Callable[..., Any] | Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    max_reasoning_tokens: int | None
+    template_kwargs: Mapping[str, Any] | None
+
+
+class BulkOptions(SamplingOptions[Parsed], total=False):
+    """Those of `map`."""
+
+    ordered: bool
+    window: int | None
+    on_error: Literal["return", "raise"]
+    progress: bool
+
+
+class BatchOptions(SamplingOptions[Any], total=False):
+    """Those of `run_batch`."""
+
+    format: Literal["jsonl", "csv", "lines"] | None
+    column: str | None
+    chat: bool
+    keep_columns: bool | Sequence[str]
+    encoding: str | None
+    retry_errors: bool
+    progress: bool

@@ -1,0 +1,57 @@
+"""`headrace serve`: the ASGI app under uvicorn."""
+
+import argparse
+import contextlib
+import ipaddress
+import os
+import resource
+import signal
+import socket
+import sys
+
+from ...config import EngineConfig
+from ...errors import InvalidConfig
+from ..engine import AsyncEngine
+from ..integrations import asgi_app, require
+from .arguments import given
+
+_DRAIN_SECONDS = 600  # so that a client that has stopped reading can't keep the server up for good
+_BACKLOG = 4096
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
+    except (OSError, UnicodeError) as error:
+        raise InvalidConfig(f"Can't listen on {host}:{port} ({error}). Choose another --host or --port.") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # each token is sent as it comes
+    return listener
+
+
+def _allow_many_connections() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 65536 if hard < 0 else min(hard, 65536)), hard))
+
+
+async def serve(arguments: argparse.Namespace) -> None:
+    require("uvicorn", "serve")
+    import uvicorn
+
+    key = os.environ.get("HEADRACE_API_KEY") if arguments.api_key is None else arguments.api_key
+    engine = AsyncEngine(arguments.model, **given(arguments, EngineConfig))
+    app = asgi_app(engine, api_key=key)
+    _allow_many_connections()
+    with _listen(arguments.host, arguments.port) as listener:  # first, so that a busy port needs no wait to find out
+        host, port = listener.getsockname()[:2]
+        if key is None and not ipaddress.ip_address(host).is_loopback:
+            print(f"Warning: anyone who can reach {host}:{port} can use this model. Set --api-key.", file=sys.stderr)
+        async with engine:
+            print(f"Serving at http://{f'[{host}]' if ':' in host else host}:{port}/v1", file=sys.stderr, flush=True)
+            server = uvicorn.Server(
+                uvicorn.Config(app, log_level="warning", backlog=_BACKLOG, timeout_graceful_shutdown=_DRAIN_SECONDS)
+            )
+            # uvicorn drains on this signal, and then raises it again. It must not kill us before the engine closes.
+            signal.signal(signal.SIGTERM, server.handle_exit)
+            await server.serve([listener])

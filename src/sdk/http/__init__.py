@@ -1,0 +1,1 @@
+"""OpenAI's HTTP API, apart from how its bytes travel."""

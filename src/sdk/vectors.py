@@ -1,0 +1,104 @@
+"""`embed` and `rerank`: bulk calls whose results are numbers."""
+
+import math
+from array import array
+from collections.abc import AsyncIterable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from ..engine.prompts.intake import check_length
+from ..engine.tickets import Ticket, ToPool
+from ..errors import InvalidRequest
+from ..params import SamplingParams
+from ..results import Ranked
+from .bulk import CompletionStream
+from .feed import Feed
+from .session import Session
+
+if TYPE_CHECKING:
+    import numpy
+    from numpy.typing import NDArray
+
+Texts = Iterable[Any] | AsyncIterable[Any]
+
+
+class Pooler:
+    """What a call has settled before its first text."""
+
+    def __init__(self, given: ToPool, width: int, normalizes: bool = False) -> None:
+        self.width = width
+        self._given = given
+        self._normalizes = normalizes
+
+    @classmethod
+    async def to_embed(cls, session: Session, dimensions: int | None, prompt_name: str | None) -> "Pooler":
+        loaded = await session.loaded()
+        texts = loaded.preparer.texts("embed")
+        _check_count("dimensions", dimensions, loaded.pooled_width)
+        return cls(ToPool(texts.prompt_named(prompt_name)), dimensions or loaded.pooled_width, texts.pooling.normalizes)
+
+    def amend(self, ticket: Ticket) -> None:
+        text = ticket.request.prompt
+        if not isinstance(text, str) and not (isinstance(text, list) and text and type(text[0]) is int):
+            raise InvalidRequest(f"Text {ticket.index:,} must be a string, not {type(text).__name__}.")
+        ticket.to_pool = self._given
+
+    def vector_of(self, ticket: Ticket) -> "NDArray[numpy.float32]":
+        """A shortened vector is normalized after it is cut."""
+        vector: NDArray[numpy.float32] = ticket.vector[: self.width]
+        return vector / max(math.sqrt((vector * vector).sum()), 1e-12) if self._normalizes else vector
+
+    async def run(self, session: Session, texts: Texts, params: SamplingParams) -> "tuple[array[float], int]":
+        """The vectors end to end, and how many tokens were read."""
+        tickets: dict[int | None, Ticket] = {}
+
+        def amend(ticket: Ticket) -> None:
+            self.amend(ticket)
+            tickets[ticket.index] = ticket
+
+        values, tokens = array("f"), 0
+        async for result in CompletionStream(Feed(session, params, None, amend), texts, ordered=True, on_error="raise"):
+            values.frombytes(self.vector_of(tickets.pop(result.index)).tobytes())
+            tokens += result.usage.prompt_tokens
+        return values, tokens
+
+
+def _check_texts(texts: Any, name: str) -> None:
+    if isinstance(texts, str | bytes | Mapping) or not isinstance(texts, Iterable | AsyncIterable):
+        raise InvalidRequest(f"{name} must be an iterable of strings, not {type(texts).__name__}.")
+
+
+def _check_count(name: str, value: Any, most: float = math.inf) -> None:
+    if value is not None and (type(value) is not int or not 1 <= value <= most):
+        limit = "up" if most == math.inf else f"to {most:,}"
+        raise InvalidRequest(f"{name} must be a whole number from 1 {limit}, not {value!r}.")
+
+
+async def embed(
+    session: Session, texts: Texts, dimensions: int | None, prompt_name: str | None, params: SamplingParams
+) -> "tuple[NDArray[numpy.float32], int]":
+    """The vectors, and how many tokens were read."""
+    import numpy
+
+    _check_texts(texts, "texts")
+    pooler = await Pooler.to_embed(session, dimensions, prompt_name)
+    values, tokens = await pooler.run(session, texts, params)
+    return numpy.frombuffer(values, numpy.float32).reshape(-1, pooler.width), tokens
+
+
+async def rerank(
+    session: Session, query: object, documents: Texts, top_n: int | None, params: SamplingParams
+) -> tuple[list[Ranked], int]:
+    if not isinstance(query, str):
+        raise InvalidRequest(f"The query must be a string, not {type(query).__name__}.")
+    check_length(len(query))
+    _check_texts(documents, "documents")
+    _check_count("top_n", top_n)
+    texts = (await session.loaded()).preparer.texts("rerank")
+    logits, tokens = await Pooler(ToPool(texts.prompt_named(None), query), 1).run(session, documents, params)
+    best = sorted(range(len(logits)), key=logits.__getitem__, reverse=True)[:top_n]
+    score = _sigmoid if texts.pooling.sigmoid else float
+    return [Ranked(index=index, score=score(logits[index])) for index in best], tokens
+
+
+def _sigmoid(logit: float) -> float:
+    return 1 / (1 + math.exp(min(-logit, 700)))

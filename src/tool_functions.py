@@ -1,0 +1,82 @@
+"""Python functions as tools: their names, their open parameters, and calling them."""
+
+import functools
+import inspect
+import json
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeAlias
+
+import anyio
+import anyio.to_thread
+import pydantic_core
+from pydantic import TypeAdapter, ValidationError
+
+from .errors import InvalidRequest
+
+Function: TypeAlias = Callable[..., Any]
+Functions: TypeAlias = Iterable[Function | Mapping[str, Any]] | Mapping[str, Function]
+
+
+def innermost(tool: Function) -> tuple[Function, set[str]]:
+    """The function within any partials, and the keywords that they have bound."""
+    bound = set[str]()
+    while isinstance(tool, functools.partial):
+        bound |= tool.keywords.keys()
+        tool = tool.func
+    return tool, bound
+
+
+def name_of(tool: Function) -> str:
+    function = innermost(tool)[0]
+    return str(getattr(tool, "__name__", None) or getattr(function, "__name__", type(function).__name__))
+
+
+def stand_in(tool: Function) -> Any:
+    """A function with only the parameters that are left open. It returns its arguments."""
+
+    def arguments(**given: Any) -> dict[str, Any]:
+        return given
+
+    (function, bound), signature = innermost(tool), inspect.signature(tool)
+    left = [parameter for name, parameter in signature.parameters.items() if name not in bound]
+    vars(arguments)["__signature__"] = signature.replace(parameters=left)
+    arguments.__module__ = function.__module__  # where annotations that are strings are looked up
+    arguments.__annotations__ = {each.name: each.annotation for each in left if each.annotation is not each.empty}
+    return arguments
+
+
+def bind(tools: Functions, name: str, arguments: dict[str, Any]) -> Callable[[], Any]:
+    named = dict(tools) if isinstance(tools, Mapping) else {name_of(tool): tool for tool in tools if callable(tool)}
+    if not callable(tool := named.get(name)):
+        raise InvalidRequest(f"There is no function named {name!r} among the tools: {', '.join(named) or 'none'}.")
+    if taken := arguments.keys() & innermost(tool)[1]:
+        raise InvalidRequest(f"The tool {name!r} takes no {min(taken)!r}.")
+    try:
+        return functools.partial(tool, **TypeAdapter(stand_in(tool)).validate_json(json.dumps(arguments)))
+    except ValidationError as error:
+        problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:4])
+        raise InvalidRequest(f"The arguments for the tool {name!r} are wrong. {'; '.join(problems)}.") from error
+
+
+async def call_async(call: Callable[[], Any]) -> Any:
+    if inspect.iscoroutinefunction(call):
+        return await call()
+    (result,) = await anyio.to_thread.run_sync(lambda: [call()])  # in a list, since trio refuses a thread's coroutine
+    return await result if inspect.isawaitable(result) else result
+
+
+def call_blocking(call: Callable[[], Any]) -> Any:
+    result = call()
+    if not inspect.isawaitable(result):
+        return result
+
+    async def finish() -> Any:
+        return await result
+
+    with ThreadPoolExecutor(1) as thread:  # this one may have a loop already, as a notebook's does
+        return thread.submit(anyio.run, finish).result()
+
+
+def content_of(result: object) -> str:
+    return result if isinstance(result, str) else pydantic_core.to_json(result, fallback=str).decode()
