@@ -33,6 +33,7 @@ class EngineConfig(Options):
     _other_engines_names: ClassVar[dict[str, str]] = {
         "gpu_memory_utilization": "memory_limit",
         "cpu_offload_gb": "host_memory_limit",
+        "enable_lora": "adapters",
         "max_model_len": "max_context",
         "max_num_seqs": "max_running",
         "max_num_batched_tokens": "max_step_tokens",
@@ -102,6 +103,9 @@ class EngineConfig(Options):
     revision: str | None = option(None, "A branch, tag or commit on the hub", "The main branch")
     gguf_file: TextOrPath | None = option(
         None, "Which [GGUF file](models.md#gguf) of a repository or folder", "A folder's only one"
+    )
+    adapters: dict[Annotated[str, Field(min_length=1)], TextOrPath] | None = option(
+        None, "[LoRA adapters](training.md#adapters) to load at start: names, and each one's folder or hub name"
     )
     tokenizer: TextOrPath | None = option(None, "Another hub name or folder to take it from", "The model's")
     chat_template: TextOrPath | None = option(None, "Jinja text, or a file", "The model's")

@@ -41,6 +41,7 @@ class EngineOptions(TypedDict, total=False):
     cpu_variant: Literal["portable", "avx2", "avx512", "avx512_vnni"] | None
     revision: str | None
     gguf_file: TextOrPath | None
+    adapters: Mapping[str, TextOrPath] | None
     tokenizer: TextOrPath | None
     chat_template: TextOrPath | None
     reply_format: ReplyFormatName | None
@@ -74,6 +75,7 @@ class SamplingOptions(TypedDict, Generic[Parsed], total=False):
     truncate: bool
     continue_final_message: bool
     cache_salt: str | None
+    adapter: str | None
     schema: type[Parsed] | Mapping[str, Any] | str | UnionType | None
     regex: str | None
     choices: Iterable[str] | None

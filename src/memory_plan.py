@@ -31,17 +31,19 @@ class MemoryPlan(Result, kw_only=True):
     notes: list[str]
     state_bytes: int = 0  # of the cache, for each running request, whatever its length
     offloaded_bytes: int = 0  # of weights in host memory, beside `weights_bytes`
+    adapter_bytes: int = 0
 
     @property
     def total_bytes(self) -> int:
         """What the device holds when the cache is full. Swap is apart from it."""
-        return self.weights_bytes + self.kv_cache_bytes + self.scratch_bytes + self.graph_bytes
+        return self.weights_bytes + self.kv_cache_bytes + self.scratch_bytes + self.graph_bytes + self.adapter_bytes
 
     def __str__(self) -> str:
         devices = self.device if self.tensor_parallel == 1 else f"{self.tensor_parallel} x {self.device}"
         kernels = f"{self.backend} ({self.cpu_variant})" if self.cpu_variant else self.backend
         parts = [
             ("weights", self.weights_bytes, self.quantization or self.dtype),
+            ("adapters", self.adapter_bytes, ""),
             ("cache", self.kv_cache_bytes, f"{self.kv_cache_tokens:,} tokens in {self.kv_dtype}"),
             ("scratch", self.scratch_bytes, f"{self.max_step_tokens:,} tokens a step"),
             ("graphs", self.graph_bytes, ""),

@@ -14,6 +14,7 @@ from .keywords import SamplingOptions
 from .validation import Options, given_options, option
 
 MAX_TOP_LOGPROBS = 20
+OWN_ADAPTER = ""  # the name of an adapter that is the model itself, and so serves requests that name none
 
 Message: TypeAlias = Mapping[str, Any]
 StopString = Annotated[str, Field(min_length=1, max_length=1024)]
@@ -28,6 +29,7 @@ with warnings.catch_warnings():
         _error: ClassVar[type[HeadraceError]] = InvalidRequest
         _other_engines_names: ClassVar[dict[str, str]] = {
             "n": "engine.sample(prompt, n)",
+            "lora_request": "adapter",
             "max_new_tokens": "max_tokens",
             "guided_json": "schema",
             "guided_regex": "regex",
@@ -97,6 +99,7 @@ with warnings.catch_warnings():
         truncate: bool = option(False, "Drop the start of raw text, or the oldest turns, to fit", "Off")
         continue_final_message: bool = option(False, "Go on with the last message", "Off")
         cache_salt: str | None = option(None, "Share cached prefixes only within this", max_length=4096)
+        adapter: str | None = option(None, "The name of a loaded [adapter](training.md#adapters)", min_length=1)
         schema: Any = option(None, "[A type or JSON Schema](agents.md#typed-output) that the output must fit")
         regex: str | None = option(None, "A regular expression that the output must match", max_length=65536)
         choices: tuple[str, ...] | None = option(

@@ -42,6 +42,12 @@ def test_agent_loop():
 
 
 @pytest.mark.hub
+def test_retrieval_agent():
+    found, answer = example("retrieval_agent.py", "").split("\n", 1)
+    assert found.endswith("on Saturdays, from 10 to 4.") and "Saturday" in answer
+
+
+@pytest.mark.hub
 def test_the_readmes_programs_run():
     programs = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     assert programs

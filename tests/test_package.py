@@ -14,7 +14,7 @@ from headrace.kernels.native import library
 from tests.support import run_python
 
 ROOT = Path(__file__).parents[1]
-ROOMS = ["service", "loading", "rest", "loop", "elastic"]
+ROOMS = ["service", "loading", "adapters", "updates", "rest", "loop", "elastic"]
 ROOMS += ["prompts", "jobs", "tickets", "workers", "devices", "scheduling"]
 LAYERS = ["sdk", *(f"engine.{room}" for room in ROOMS), "models", "kernels"]
 

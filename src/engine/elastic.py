@@ -55,10 +55,12 @@ class ElasticCache:
             if not self._warned:
                 logger.warning("The cache can't grow, since something else has taken the memory. Requests will wait.")
             self._warned = True
-            self._last_try = now
         pool.size = self._runner.blocks_held
         self._refused_since = (self._refused_since or now) if pool.size == before else None
-        return pool.size >= min(blocks, pool.planned)
+        has_enough = pool.size >= min(blocks, pool.planned)
+        if not has_enough:
+            self._last_try = now
+        return has_enough
 
     def _error(self, sequence: Sequence, needed: int) -> Exception:
         cache = self._scheduler.cache

@@ -8,18 +8,21 @@ import queue
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from ..config import EngineConfig
 from ..errors import HeadraceError, InsufficientMemory, InvalidConfig, ModelError, describe
-from ..kernels.ops import Recording
 from ..memory_plan import MemoryPlan
+from ..models.builder import Shard
 from ..models.files import ModelFiles
 from ..models.source import ModelSource
 from ..models.tokenizers.tokenizer import Tokenizer
 from ..progress import ProgressBar, on_terminal
 from ..results import Completion
+from .adapters import Adapters
+from .devices.backends import recorder
 from .devices.hardware import return_freed_memory
 from .devices.planner import Blueprint, make_blueprint
 from .devices.runner import Runner, is_out_of_memory
@@ -33,22 +36,27 @@ from .scheduling.cache import Cache
 from .scheduling.scheduler import Scheduler
 from .scheduling.swap_policy import SwapPolicy
 from .tickets import Register, Ticket
+from .updates import Updates
 
 logger = logging.getLogger("headrace")
 
 
 @dataclass
 class Loaded:
-    plan: MemoryPlan
     source: ModelSource
     preparer: Preparer
     loop: StepLoop
     rest: Rest
-    recording: Recording
+    adapters: Adapters
+    updates: Updates
+
+    @property
+    def plan(self) -> MemoryPlan:
+        return self.adapters.plan
 
     @property
     def pooled_width(self) -> int:
-        pooled = self.recording.pooled
+        pooled = self.loop.runner.unloaded.recording.pooled
         return pooled.width if pooled else 0
 
     @property
@@ -59,14 +67,15 @@ class Loaded:
         """Tell one model from another wherever its files lie. Stored batch jobs depend on these formulas."""
         tokenizer, files = self.preparer.encoder.tokenizer, self.source.files
         # Of all wrappers, only Gemma 3's has always been read as its text model.
-        tensors = self.source.tensors if self.source.model_type == "gemma3_text" else self.source.stored
+        source = self.source
+        tensors = source.usual_names(source.stored) if source.model_type == "gemma3_text" else source.stored
         samples = {
             name: tensor.read(slice(0, 1), slice(0, 256)).view(torch.uint8).numpy().tobytes().hex()
             for name, tensor in tensors.items()
             if all(tensor.shape)
         }
         parts = {
-            "weights": samples,
+            "weights": samples | self.updates.digests(),
             "settings": [files.json("config.json"), files.json("generation_config.json")],
             "tokens": tokenizer.fast.get_vocab(),
             "chat templates": tokenizer.templates,
@@ -113,8 +122,13 @@ def load(
     source = ModelSource(model, config.revision, progress, config.gguf_file)
     blueprint = make_blueprint(source, config, starting=True)  # refuses before any weights are fetched
     _check_swap_dir(config)
-    files = ModelFiles(config.tokenizer, progress=progress) if config.tokenizer else source.files
-    tokenizer = Tokenizer(files, source.model_type, config.chat_template, config.trust_remote_code)
+    files = ModelFiles(config.tokenizer, progress=progress) if config.tokenizer else None
+    tokenizer = Tokenizer(
+        files or source.tokenizer_files or source.files,
+        source.model_type,
+        config.chat_template,
+        config.trust_remote_code,
+    )
     checkpoint()
     if not source.tensors:
         source.open_weights(download=True)
@@ -154,7 +168,14 @@ def load(
     loop = StepLoop(
         runner, scheduler, register, finish, inbox, SwapPolicy(by_cost=config.preemption == "auto"), drafter
     )
-    return Loaded(plan, source, preparer, loop, Rest(loop, source), blueprint.backend.recording)
+    rest = Rest(loop, source)
+    adapters = Adapters(loop, rest, source, config, blueprint)
+    if blueprint.adapters:
+        adapters.load({name: adapters.prepare(each) for name, each in blueprint.adapters.items()})
+    record = partial(blueprint.choice.record, shard=Shard(0, config.tensor_parallel))
+    updates = Updates(loop, rest, source, record, config.swap_dir)
+    resources.callback(updates.close)
+    return Loaded(source, preparer, loop, rest, adapters, updates)
 
 
 def _cache(config: EngineConfig, blueprint: Blueprint) -> Cache:
@@ -182,7 +203,7 @@ def _runner(
     source: ModelSource, config: EngineConfig, blueprint: Blueprint, inbox: "queue.SimpleQueue[Message]"
 ) -> Runner:
     if config.tensor_parallel == 1:
-        return Runner(blueprint.backend)
+        return Runner(blueprint.backend, recorder(source, blueprint.choice, Shard()))
     from .devices.shards import ShardedRunner
 
-    return ShardedRunner(blueprint.backend, source.files, blueprint.choice, config.tensor_parallel, inbox.put)
+    return ShardedRunner(blueprint.backend, source, blueprint.choice, config.tensor_parallel, inbox.put)

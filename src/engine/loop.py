@@ -81,6 +81,7 @@ class StepLoop:
         # Requests by when their last token came, and how many they have now. In a step nearly all are alike.
         self._gaps: defaultdict[tuple[float, int], int] = defaultdict(int)
         self._suspects: list[Sequence] = []  # of a failed step. Each runs alone next.
+        self._after_begun: list[Callable[[], None]] = []
         self._full_budget = scheduler.max_tokens
         self._regrow_at = 0
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
@@ -92,9 +93,25 @@ class StepLoop:
                 self._expire()
                 if self._has_work:
                     self._attempt(self.step)
+                self._run_after_begun()
                 self._tell_callers()
         finally:
             self._tell_callers()  # some tickets are closed already, and nobody else would wake their callers
+
+    def after_begun(self, command: Callable[[], None]) -> None:
+        """Runs it once every request that has begun has ended. The others wait. If it raises, the engine fails."""
+        self._after_begun.append(command)
+        self.scheduler.hold_newcomers()
+
+    def _run_after_begun(self) -> None:
+        if not self._after_begun or self.scheduler.first_in_rank():
+            return
+        self._attempt(self._collect_all)
+        if not self.scheduler.first_in_rank():  # one that was being swapped out may be back
+            self._tell_callers()
+            while self._after_begun:
+                self._after_begun.pop(0)()
+            self.scheduler.release_newcomers()
 
     @property
     def _has_work(self) -> bool:
@@ -255,6 +272,7 @@ class StepLoop:
                     self._attempt(self._collect_all)
                     self._tell_callers()
                     message.run()
+                    self._run_after_begun()
                 else:
                     self._receive(message)
         return True
@@ -311,7 +329,8 @@ class StepLoop:
         self.scheduler.max_tokens = min(tokens, self._full_budget)
         self._regrow_at = self.scheduler.steps + _STEPS_BEFORE_REGROWTH
 
-    def _blocks_held(self) -> int:
+    @property
+    def blocks_held(self) -> int:
         pool = self.scheduler.cache.pool
         return pool.touched if self.runner.takes_blocks_on_touch else pool.size
 
@@ -327,7 +346,7 @@ class StepLoop:
             swapped=scheduler.swapped,
             kv_tokens_total=kv_tokens_total,
             kv_tokens_used=min(round_up(kv_tokens_total, BLOCK_TOKENS) * pool.used // pool.planned, kv_tokens_total),
-            kv_bytes_held=0 if self.asleep else self._blocks_held() * scheduler.cache.layout.block_bytes,
+            kv_bytes_held=0 if self.asleep else self.blocks_held * scheduler.cache.layout.block_bytes,
             preemptions=scheduler.preemptions,
             swap_outs=scheduler.swap_outs,
             prompt_tokens=self._prompt_tokens,

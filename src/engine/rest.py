@@ -13,7 +13,7 @@ from .loop import StepLoop
 
 def _stamps(source: ModelSource) -> dict[Path, tuple[int, int]]:
     stamps = {}
-    for path in {tensor.path for tensor in source.stored.values()}:
+    for path in {tensor.path for tensor in source.tensors.values()}:
         with contextlib.suppress(OSError):
             stamps[path] = path.stat().st_size, path.stat().st_mtime_ns
     return stamps
@@ -25,14 +25,22 @@ class Rest:
     def __init__(self, loop: StepLoop, source: ModelSource) -> None:
         self._loop = loop
         self._source = source
-        self._stamps = _stamps(source)
+        self.note_files()
+
+    def note_files(self) -> None:
+        """The weights are those that the files hold now."""
+        self._stamps = _stamps(self._source)
         self._keeps_weights = False
+
+    def changed_files(self) -> set[Path]:
+        now = _stamps(self._source)
+        return {path for path, stamp in self._stamps.items() if now.get(path) != stamp}
 
     def sleep(self) -> None:
         loop = self._loop
         if loop.asleep:
             return
-        self._keeps_weights = _stamps(self._source) != self._stamps
+        self._keeps_weights = bool(self.changed_files())
         loop.runner.sleep(self._keeps_weights)
         loop.asleep = True
         loop.scheduler.preempt_all()
@@ -43,7 +51,7 @@ class Rest:
         loop, name = self._loop, self._source.files.name
         if not loop.asleep:
             return
-        if not self._keeps_weights and _stamps(self._source) != self._stamps:
+        if not self._keeps_weights and self.changed_files():
             raise ModelError(f"The weight files of {name} changed while it slept. Restore them, or start a new engine.")
         try:
             loop.runner.wake()

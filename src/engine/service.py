@@ -44,7 +44,7 @@ class Service:
         self.watchers: set[Signal] = set()  # also rung at the end
         self.register = Register(config.max_queued, self._dispatch)
         self.loaded: Loaded | None = None
-        self.plan: MemoryPlan | None = None
+        self.plan: MemoryPlan | None = None  # the last, once it has started
         self.latencies = Latencies()
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._last_stats = Stats()
@@ -176,6 +176,7 @@ class Service:
                 self.register.fail_all()
                 gone = {"running": 0, "waiting": 0, "swapped": 0, "kv_tokens_used": 0, "kv_bytes_held": 0}
                 self._last_stats = Stats(**self.stats().to_dict() | gone)
+                self.plan = self.loaded.plan if self.loaded else self.plan
                 self.loaded = None
         finally:
             while not self._inbox.empty():

@@ -7,12 +7,14 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from datetime import datetime
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from ..errors import EngineClosed, EngineOverloaded, caused_by
-from ..params import Request, SamplingParams
+from ..errors import EngineClosed, EngineOverloaded, InvalidRequest, caused_by
+from ..params import OWN_ADAPTER, Request, SamplingParams
 from ..results import Completion, Timings, Token
 from .scheduling.scheduler import PRIORITY_STEPS
+from .scheduling.sequence import Sequence
 
 _DRAINING = ("The engine is draining, and takes no more requests.", None)
 
@@ -55,6 +57,16 @@ def _wake(waiters: list[Waiter]) -> None:
         waiter.wake()
 
 
+class Adapter:
+    """A loaded adapter, as requests know it."""
+
+    def __init__(self, slot: int, digest: str) -> None:
+        self.slot = slot
+        self.digest = digest
+        self.users = 0  # open tickets
+        self.on_unused: Callable[[], None] | None = None  # once it has been withdrawn
+
+
 class ToPool(NamedTuple):
     """What goes before a text that is embedded, or before a document that is scored."""
 
@@ -90,9 +102,16 @@ class Ticket:
         self.outlasts_drain = False  # it belongs to a call that was accepted before
         self.continuation: str | list[Any] | None = None  # to score after the prompt
         self.greedy = True  # whether every scored token was the likeliest
+        self.adapter: Adapter | None = None
         self.to_pool: ToPool | None = None
         self.vector: Any = None  # what was pooled
         self.completion: Completion | None = None
+
+    def sequence(self, tokens: list[int], limit: int, score_from: int | None = None) -> Sequence:
+        """It shares prefixes only with those of the same salt and adapter."""
+        sequence = Sequence(tokens, limit, (self.params.cache_salt, self.adapter and self.adapter.digest), score_from)
+        sequence.adapter = self.adapter.slot if self.adapter else 0
+        return sequence
 
     def outcome(self, **fields: Any) -> Completion:
         request = self.request
@@ -118,6 +137,7 @@ class Register:
         self.emptied = Signal()
         self.open: set[Ticket] = set()
         self.queued: set[Ticket] = set()
+        self.adapters: dict[str, Adapter] = {}  # those that new tickets may name
         self._max_queued = max_queued
         self._on_entry = on_entry
         self._outside: list[tuple[int, int, Ticket]] = []
@@ -134,10 +154,30 @@ class Register:
                     f"{self._max_queued:,} requests are already queued. Try again later, raise max_queued, or use "
                     'when_full="wait".'
                 )
+            ticket.adapter = self.adapter_named(ticket.params.adapter)
+            if ticket.adapter:
+                ticket.adapter.users += 1
             self.open.add(ticket)
             rank = ticket.arrival + (ticket.params.priority or 0) * PRIORITY_STEPS
             heapq.heappush(self._outside, (rank, next(self._serial), ticket))
             self._let_in()
+
+    def adapter_named(self, name: str | None) -> Adapter | None:
+        adapters = dict(self.adapters) if name else self.adapters
+        if name is not None and name not in adapters:
+            loaded = ", ".join(repr(each) for each in adapters if each != OWN_ADAPTER) or "none"
+            raise InvalidRequest(f"No adapter named {name[:80]!r} is loaded. Those that are: {loaded}.")
+        return adapters.get(name or OWN_ADAPTER)
+
+    def withdraw(self, name: str, on_unused: Callable[[Adapter], None]) -> None:
+        """No later ticket gets this adapter."""
+        with self._lock:
+            if not (adapter := self.adapter_named(name) if isinstance(name, str) and name else None):
+                raise InvalidRequest(f"An adapter's name is a string that is not empty, not {name!r}.")
+            del self.adapters[name]
+            adapter.on_unused = partial(on_unused, adapter)
+            if not adapter.users:
+                adapter.on_unused()
 
     def _let_in(self) -> None:
         while self._outside and len(self.queued) < self._max_queued:
@@ -168,6 +208,10 @@ class Register:
                 ticket.deliver(ticket)
             self.open.remove(ticket)
             self._let_in()
+            if adapter := ticket.adapter:
+                adapter.users -= 1
+                if adapter.on_unused and not adapter.users:
+                    adapter.on_unused()
             return [ticket.signal] if self.open else [ticket.signal, self.emptied]
 
     def turn_away(self, ticket: Ticket, error: Exception) -> None:

@@ -11,15 +11,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..sizes import round_up
 from .memory import zeros
 from .ops import Buffer, Recording
 from .placement import Placement
 from .slabs import Slabs
 from .step import Draws, Limits, Sampled, Span
 from .storage import CacheLayout, Pages, Place, Storage, lay_out
-from .weights import Matrix, Vector
+from .weights import Matrix, Update, Vector
 
 Kept: TypeAlias = dict[object, Any]  # weights in host memory, each in the form that its back end holds it in
+Packed: TypeAlias = dict[Matrix, tuple[Tensor, ...]]  # an adapter in host memory, in the same way
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,32 @@ class Backend(ABC):
             .contiguous()
             for vector in self.recording.parts(Vector)
         }
+
+    def adapter_bytes(self, ranks: dict[Matrix, int]) -> int:
+        """At most, for an adapter that has so many for each matrix."""
+        copies, item = self.recording.copies(Matrix), self.numerics.dtype.itemsize
+        return sum(
+            copies[matrix] * item * round_up(count, 16) * (round_up(matrix.rows, 64) + matrix.columns)
+            for matrix, count in ranks.items()
+        )
+
+    def adapter_scratch_bytes(self, limits: Limits) -> int:
+        """What the first adapter takes, beside itself."""
+        return 0
+
+    def pack_update(self, matrix: Matrix, update: Update) -> tuple[Tensor, ...]:
+        """It touches no device, so any thread may call it."""
+        return tuple(each.to(self.numerics.dtype).contiguous() for each in update)
+
+    def set_adapter(self, slot: int, packed: Packed) -> None:
+        """Spans name it by its slot. An empty one is removed."""
+        raise NotImplementedError
+
+    def rewrite(self, matrices: list[Matrix]) -> None:
+        """Reads these again, and every vector, into the memory that they have."""
+        self.reset()
+        for vector, tensor in self.vectors.items():
+            tensor.copy_(vector.read())
 
     def close(self) -> None:
         """Gives everything back, even if an exception's traceback still holds this object."""

@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import Literal, TypeAlias, TypeVar
 
 from .storage import Pages, State, Storage
-from .weights import Matrix, Vector
+from .weights import MAX_HEAD_RANKS, MAX_RANKS, Matrix, Vector
 
 Activation: TypeAlias = Literal["none", "silu", "gelu_tanh", "sigmoid", "soft_cap", "relu2", "clamped_swiglu", "gelu"]
 Lookup: TypeAlias = Literal["token", "position", "part"]
@@ -339,6 +339,12 @@ class Recording:
         values = (value for op in self.ops for value in vars(op).values() if isinstance(value, list | Matrix))
         lists = (value if isinstance(value, list) else [value] for value in values)
         return list({matrices[0]: matrices for matrices in lists}.values())
+
+    def adaptable(self) -> dict[Matrix, int]:
+        """The matrices that an adapter may add to, each with the most ranks that it takes."""
+        plain = (op.weight for op in self.ops if isinstance(op, Linear) and not op.out.per_logit_row)
+        by_head = (weight for op in self.ops if isinstance(op, HeadLinear) for weight in op.weights)
+        return dict.fromkeys(plain, MAX_RANKS) | dict.fromkeys(by_head, MAX_HEAD_RANKS)
 
     def copies(self, kind: type[_Part]) -> dict[_Part, int]:
         """In a recording that only plans, one matrix stands for all the experts or heads of its layer."""

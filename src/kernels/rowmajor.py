@@ -81,3 +81,11 @@ class RowMajorBackend(Backend):
                 stack.bias = torch.stack([self.vectors[bias] for bias in biases])
                 self.vectors |= zip(biases, stack.bias)
             loaded(sum(map(self.matrix_bytes, matrices)))
+
+    def rewrite(self, matrices: list[Matrix]) -> None:
+        super().rewrite(matrices)
+        changed = set(matrices)
+        for stack in self.stacks.values():
+            for matrix, memory in zip(stack.matrices, self.memories(stack)):
+                if matrix in changed:
+                    stack.write(matrix, memory.zero_())

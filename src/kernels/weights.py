@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,8 +12,9 @@ from .encoding import Encoding, Rows
 
 # Weights are read, converted and packed this many elements at a time, which bounds memory while loading.
 CHUNK_ELEMENTS = 2**20
-MAX_ADAPTERS = 1024
+MAX_ADAPTERS = 256
 MAX_RANKS = 1024  # of all the layers that one matrix joins
+MAX_HEAD_RANKS = 128  # of a matrix that is one head's
 
 
 def concatenate(parts: list[Rows]) -> Rows:
@@ -37,6 +39,23 @@ class Vector:
         return Vector(len(elements), lambda: self.read()[elements.start : elements.stop])
 
 
+class Origin(NamedTuple):
+    """Some of a matrix's rows are these rows and columns of a checkpoint's layer, or with `turned`, their transpose."""
+
+    layer: str
+    shape: tuple[int, int]
+    rows: range
+    columns: range
+    turned: bool = False
+
+
+class Update(NamedTuple):
+    """What an adapter adds to a matrix: up @ down, of [rows, ranks] and [ranks, columns]."""
+
+    up: Tensor
+    down: Tensor
+
+
 @dataclass(eq=False)
 class Matrix:
     """A [rows, columns] weight, of which `read(start, stop)` gives some rows.
@@ -52,6 +71,7 @@ class Matrix:
     order: Tensor | None = None
     bias: Vector | None = None
     gated: bool = False
+    origins: tuple[Origin, ...] = ()  # one above another
 
     @property
     def depth(self) -> int:

@@ -10,6 +10,7 @@ import torch
 
 from ..errors import ModelError
 from ..kernels.ops import Recording
+from . import lora
 from .architectures import ENCODERS, FAMILIES, STRICT_FAMILIES
 from .architectures.family import Family
 from .builder import Builder, Shard
@@ -17,7 +18,7 @@ from .checkpoints.formats import Formats
 from .checkpoints.matrices import Matrices
 from .checkpoints.tensors import DTYPES, StoredTensor, open_checkpoint, open_module
 from .config import ModelConfig, Unimplemented
-from .files import read_json
+from .files import ModelFiles, read_json
 from .gguf.files import GgufFiles, open_files
 from .gguf.names import usual_tensors
 from .layers.pooling import end_decoder
@@ -57,7 +58,9 @@ class ModelSource:
     ) -> None:
         self.files = open_files(model, revision, progress, gguf_file)
         self.warnings: list[str] = []
-        self._check_for_adapter()
+        self.own_adapter: lora.Lora | None = None  # if the model is one
+        self.tokenizer_files: ModelFiles | None = None  # if they are that adapter's
+        self._take_own_adapter(progress)
         fields = self.files.json("config.json") or read_json(self.files.require("config.json"))
         if "quantization_config" not in fields and self.files.find("quantize_config.json", download=False):
             fields["quantization_config"] = {"quant_method": "gptq", **self.files.json("quantize_config.json")}
@@ -71,6 +74,8 @@ class ModelSource:
         self.family: Family | None = None
         self.stored: dict[str, StoredTensor] = {}  # every tensor, by its name in the files
         self.tensors: dict[str, StoredTensor] = {}  # those of the text model
+        self.module_tensors: dict[str, StoredTensor] = {}  # those of them that are sentence-transformers' own
+        self.used: set[str] = set()  # those of them that the first rank reads
         self._wrapped = False
         self.pooling: Pooling | None = None
         self.why_no_pooling = f"{self.files.name} has no modules.json to say how a text becomes a vector."
@@ -118,19 +123,40 @@ class ModelSource:
         if not self.pooling or self.is_encoder:
             return not self.pooling
         tied = self.config.get("tie_word_embeddings") and not is_bare(self.stored)
-        return bool(tied or not self.tensors or "lm_head.weight" in self.tensors)
+        return bool(tied or not self.stored or any("lm_head." in name for name in self.stored))
 
-    def _check_for_adapter(self) -> None:
+    def _take_own_adapter(self, progress: bool) -> None:
+        """An adapter's base is in its own folder, or else where its config says."""
         files = self.files
-        if not files.find("adapter_config.json", download=not files.find("config.json")):
+        if not files.find(lora.CONFIG, download=not files.find("config.json")):
             return
-        has_weights = any(files.find(f"adapter_model.{kind}", download=False) for kind in ("safetensors", "bin"))
-        if has_weights or not files.folder or not files.find("config.json"):
-            raise ModelError(
-                f"{files.name} is an adapter (it has adapter_config.json), which headrace does not apply. Merge it "
-                "into its base model with PEFT's merge_and_unload, and save that."
-            )
-        self.warnings.append(f"{files.name} has adapter_config.json but no adapter's weights, so none is applied.")
+        has_weights = any(files.find(name, download=False) for name in lora.WEIGHTS)
+        if not has_weights and files.folder and files.find("config.json"):
+            self.warnings.append(f"{files.name} has adapter_config.json but no adapter's weights, so none is applied.")
+            return
+        self.own_adapter = lora.Lora.open(files)
+        if files.find("tokenizer.json"):
+            self.tokenizer_files = files
+        if not (files.find("config.json") and open_checkpoint(files, download=False)):
+            if not self.own_adapter.base:
+                raise ModelError(f"{files.name} is an adapter that names no base. Load its base with adapters=.")
+            revision = files.json(lora.CONFIG).get("revision")
+            self.files = open_files(self.own_adapter.base, revision, progress)
+
+    def open_adapter(self, address: str) -> lora.Lora:
+        """One for a shallower model may fit every layer that it has, so its base's config is compared if it is here."""
+        if not self.family:
+            raise ModelError(f"{self.model_type} models run through transformers, which takes no adapters here.")
+        adapter = lora.Lora.open(ModelFiles(address))
+        base: dict[str, Any] = {}
+        with contextlib.suppress(ModelError):
+            path = ModelFiles(adapter.base).find("config.json", download=False) if adapter.base else None
+            base = read_json(path) if path else {}
+        own = self.files.json("config.json")
+        for name in ("model_type", "num_hidden_layers", "hidden_size"):
+            if name in base and name in own and base[name] != own[name] and not (self._wrapped or self.files.gguf_file):
+                raise adapter.wrong_base(self.files.name, f"their {name} is {base[name]} and {own[name]}")
+        return adapter
 
     def open_weights(self, download: bool) -> None:
         if not self.tensors and isinstance(self.files, GgufFiles):
@@ -144,7 +170,8 @@ class ModelSource:
             self.stored = open_checkpoint(self.files, download)
             self.tensors = self.usual_names(self.stored)
             for layer in self.pooling.dense if self.pooling and self.stored else ():
-                self.tensors |= open_module(self.files, layer.folder)
+                self.module_tensors |= open_module(self.files, layer.folder)
+            self.tensors |= self.module_tensors
             # Most wrappers tie their head unless they say otherwise, and then store none.
             headless = self.tensors and not any(name.startswith("lm_head.") for name in self.tensors)
             if self._wrapped and headless and "tie_word_embeddings" not in self.files.json("config.json"):
@@ -203,15 +230,21 @@ class ModelSource:
                 layer
                 and not name.startswith(_PREDICTION_HEAD)
                 and int(layer[1]) < builder.layers
-                and not self._is_spare(name)
+                and not self.is_spare(name)
             ):
                 raise ModelError(
                     f"{name} in {self.tensors[name].path} has no place in the {self.model_type} model that "
                     "config.json describes. Check that both come from the same model."
                 )
+        self.used = formats.tensors.used
         return builder.recording
 
-    def _is_spare(self, name: str) -> bool:
+    def with_tensors(self, tensors: dict[str, StoredTensor]) -> "ModelSource":
+        other = copy.copy(self)
+        other.tensors = tensors
+        return other
+
+    def is_spare(self, name: str) -> bool:
         # AutoGPTQ writes a bias of zeros for every layer.
         return bool(_SPARE.search(name)) or (name.endswith(".bias") and not self.tensors[name].read().any())
 

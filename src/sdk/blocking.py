@@ -1,7 +1,7 @@
 """The blocking twin. It runs the same coroutines with waits that block, so it needs no event loop."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from typing_extensions import Unpack
@@ -19,6 +19,7 @@ from .waiting import run_blocking
 if TYPE_CHECKING:
     import numpy
     from numpy.typing import NDArray
+    from torch import Tensor
 
 _Self = TypeVar("_Self", bound="Engine")
 
@@ -96,6 +97,15 @@ class Engine:
 
     def wake(self) -> None:
         run_blocking(self._engine.wake())
+
+    def load_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
+        run_blocking(self._engine.load_adapter(name, source))
+
+    def unload_adapter(self, name: str) -> None:
+        run_blocking(self._engine.unload_adapter(name))
+
+    def update_weights(self, named_tensors: "Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]") -> None:
+        run_blocking(self._engine.update_weights(named_tensors))
 
     def close(self) -> None:
         run_blocking(self._engine.aclose())

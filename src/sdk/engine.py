@@ -16,7 +16,7 @@ from ..memory_plan import MemoryPlan
 from ..params import Prompt, SamplingParams, merge
 from ..results import BatchSummary, Completion, Ranked, Score, Stats
 from ..validation import given_options
-from . import scores, vectors
+from . import scores, training, vectors
 from .bulk import CompletionStream, Samples
 from .feed import Feed
 from .session import Session
@@ -25,6 +25,7 @@ from .stream import TokenStream
 if TYPE_CHECKING:
     import numpy
     from numpy.typing import NDArray
+    from torch import Tensor
 
 _Self = TypeVar("_Self", bound="AsyncEngine")
 
@@ -93,6 +94,18 @@ class AsyncEngine:
     async def wake(self) -> None:
         """Takes the memory again. If that fails, the engine is still asleep."""
         await self.session.wake()
+
+    async def load_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
+        """A PEFT LoRA from a folder or the hub, which requests then name as their `adapter`."""
+        await training.load_adapter(self.session, name, source)
+
+    async def unload_adapter(self, name: str) -> None:
+        """New requests can't name it. This returns when those that did have ended."""
+        await training.unload_adapter(self.session, name)
+
+    async def update_weights(self, named_tensors: "Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]") -> None:
+        """Requests that have begun end on the old weights, and the others get the new. A refusal changes nothing."""
+        await training.update_weights(self.session, named_tensors)
 
     async def aclose(self) -> None:
         """Fails what is pending with `EngineClosed`, and gives back all memory and threads."""

@@ -17,6 +17,7 @@ from ..engine.tickets import Signal, Ticket, ring
 from ..errors import EngineClosed
 from ..histogram import Latencies
 from ..memory_plan import MemoryPlan
+from ..params import OWN_ADAPTER
 from ..results import Completion, Stats
 from .waiting import wait_until
 
@@ -51,7 +52,12 @@ class Session:
 
     @property
     def plan(self) -> MemoryPlan:
-        return self._service.plan or self._service.require().plan
+        loaded = self._service.loaded
+        return loaded.plan if loaded else self._service.plan or self._service.require().plan
+
+    @property
+    def adapter_names(self) -> list[str]:
+        return [name for name in list(self._service.register.adapters) if name != OWN_ADAPTER]
 
     @property
     def latencies(self) -> Latencies:
@@ -199,14 +205,28 @@ class Session:
         return await self._call(function, partial(self._service.run_aside, size=size, slow=slow))
 
     async def sleep(self) -> None:
-        rest = (await self.loaded()).rest
+        loaded = await self.loaded()
         if self.state == "draining":
             raise self.refusal()
         self._may_be_asleep = True
-        await self._call(rest.sleep, self._service.run_between_steps)
+        await self.between_steps(loaded.rest.sleep)
+        ring(list(loaded.updates.signals))
 
     async def wake(self) -> None:
-        await self._call((await self.loaded()).rest.wake, self._service.run_between_steps)
+        await self.between_steps((await self.loaded()).rest.wake)
+
+    async def between_steps(self, function: Callable[[], _Result]) -> _Result:
+        return await self._call(function, self._service.run_between_steps)
+
+    async def wait_while_running(self, signal: Signal, ready: Callable[[], object]) -> None:
+        """It raises if the engine ends first. No other wait may be on this signal."""
+        self._watch(signal)
+        try:
+            await self.wait(signal, lambda: ready() or self.finished)
+        finally:
+            self._unwatch(signal)
+        if not ready():
+            raise self.refusal()
 
     async def _call(self, function: Callable[[], _Result], start: Callable[[Callable[[], None]], None]) -> _Result:
         signal = Signal()
@@ -220,12 +240,8 @@ class Session:
                 errors.append(as_request_error(error))
             ring([signal])
 
-        self._watch(signal)
-        try:
-            start(task)
-            await self.wait(signal, lambda: results or errors or self.finished)
-        finally:
-            self._unwatch(signal)
-        if results:
-            return results[0]
-        raise errors[0] if errors else self.refusal()
+        start(task)
+        await self.wait_while_running(signal, lambda: results or errors)
+        if errors:
+            raise errors[0]
+        return results[0]

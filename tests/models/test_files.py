@@ -53,7 +53,7 @@ def test_an_adapter_never_runs_as_its_base_model(tiny, tmp_path):
     (variant(tiny, tmp_path) / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"}))
     assert "no adapter's weights" in headrace.plan(tmp_path).notes[0]
     (tmp_path / "adapter_model.safetensors").touch()
-    with pytest.raises(ModelError, match="is an adapter"):
+    with pytest.raises(ModelError, match="adapter_model"):
         headrace.plan(tmp_path)
 
 

@@ -1,3 +1,4 @@
+import io
 import json
 import sys
 
@@ -5,6 +6,7 @@ import pytest
 
 import headrace
 from headrace.sdk.cli import main
+from headrace.sdk.cli.arguments import make_parser
 
 
 def run(capsys, *arguments):
@@ -76,3 +78,25 @@ def test_a_mistake_is_one_line_and_an_exit_status(capsys, arguments, status, mes
         main(arguments)
     (line,) = capsys.readouterr().err.splitlines()
     assert ending.value.code == status and message in line
+
+
+def test_chat_keeps_its_turns_until_it_is_cleared(tiny, capsys, monkeypatch):
+    chat, expected = [{"role": "system", "content": "Be brief"}], []
+    with headrace.Engine(tiny) as engine:
+        for text in ("The dog", "A fox"):
+            chat.append({"role": "user", "content": text})
+            chat.append(engine.generate(chat, temperature=0, regex="[a-z]{9}").message)
+            expected.append(chat[-1]["content"])
+    monkeypatch.setattr(sys, "stdin", io.StringIO("The dog\n\nA fox\n/clear\nThe dog\n/exit\nUnread\n"))
+    shown = run(capsys, "chat", tiny, "--system", "Be brief", "--temperature", 0, "--regex", "[a-z]{9}")
+    assert shown.splitlines() == [*expected, expected[0]]
+
+
+@pytest.mark.parametrize("command", ["generate", "chat", "serve", "plan", "batch", "bench"])
+def test_every_option_has_help(command):
+    (commands,) = (action for action in make_parser()._actions if action.choices)
+    parser = commands.choices[command]
+    assert [action.dest for action in parser._actions if not action.help] == []
+    assert "All that the engine may hold on a device. Default: from what is free." in " ".join(
+        parser.format_help().split()
+    )

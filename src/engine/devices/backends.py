@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,8 +13,10 @@ from ...errors import InvalidConfig
 from ...kernels.backend import Backend, Numerics
 from ...kernels.native import library
 from ...kernels.native.backend import NativeBackend
+from ...kernels.ops import Recording
 from ...kernels.reference.backend import ReferenceBackend
 from ...models.builder import Shard
+from ...models.checkpoints.tensors import StoredTensor
 from ...models.layers.positions import long_factors_warning, stretched_context
 from ...models.source import FLOAT_DTYPES, ModelSource
 from . import hardware
@@ -28,18 +31,25 @@ class Choice:
     warnings: list[str]
     trust_remote_code: bool
 
+    def record(self, source: ModelSource, shard: Shard) -> Recording:
+        return source.record(self.numerics.dtype, self.quantization, self.context, shard)
+
     def make(self, source: ModelSource, shard: Shard) -> Backend:
         numerics = replace(self.numerics, device=hardware.rank_devices(self.numerics.device, shard.ranks)[shard.rank])
         if self.backend == "transformers":
             from ...models.fallback.choice import make_backend
 
             return make_backend(source, numerics, self.trust_remote_code)
-        recording = source.record(numerics.dtype, self.quantization, self.context, shard)
+        recording = self.record(source, shard)
         if self.backend == "triton":
             from ...kernels.triton.backend import TritonBackend
 
             return TritonBackend(recording, numerics)
         return (NativeBackend if self.backend == "native" else ReferenceBackend)(recording, numerics)
+
+
+def recorder(source: ModelSource, choice: Choice, shard: Shard) -> Callable[[dict[str, StoredTensor]], Recording]:
+    return lambda tensors: choice.record(source.with_tensors(tensors), shard)
 
 
 def choose(source: ModelSource, config: EngineConfig) -> Choice:
@@ -79,9 +89,10 @@ def _longest_context(source: ModelSource, config: EngineConfig) -> int:
 
 def _backend(source: ModelSource, config: EngineConfig, device: torch.device) -> tuple[str, str | None]:
     if not source.family:
-        if config.quantization or config.tensor_parallel > 1:
+        if config.quantization or config.tensor_parallel > 1 or config.adapters or source.own_adapter:
             raise InvalidConfig(
-                f"{source.model_type} models run through transformers, without quantization or tensor_parallel."
+                f"{source.model_type} models run through transformers, without quantization, tensor_parallel or "
+                "adapters."
             )
         return "transformers", None
     wanted = config.backend or {"cpu": "native", "mps": "reference"}.get(device.type, "triton")

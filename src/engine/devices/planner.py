@@ -13,7 +13,9 @@ from ...kernels.step import Limits
 from ...kernels.storage import BLOCK_TOKENS
 from ...memory_plan import MemoryPlan
 from ...models.builder import Shard
+from ...models.lora import Lora
 from ...models.source import ModelSource
+from ...params import OWN_ADAPTER
 from ...sizes import MiB, format_size
 from ..scheduling.cache import state_places
 from . import hardware
@@ -36,6 +38,7 @@ class Blueprint:
     capacity: Capacity
     swap_slots: int
     warnings: list[str]  # those of the plan's notes that the user did not ask for
+    adapters: dict[str, Lora]
 
 
 class _Budget(NamedTuple):
@@ -99,6 +102,11 @@ class _Planner:
         self.on_host = choice.numerics.device.type == "cpu"
         self.backend = choice.make(source, Shard(0, config.tensor_parallel))
         self.weights = self.backend.weights_bytes()
+        self.adapters = {name: source.open_adapter(address) for name, address in (config.adapters or {}).items()}
+        if source.own_adapter:
+            self.adapters[OWN_ADAPTER] = source.own_adapter
+        ranks = (each.ranks(self.backend.recording, source.files.name) for each in self.adapters.values())
+        self._adapter_weights = sum(map(self.backend.adapter_bytes, ranks))
         self.host_room = host_room
         self.placement = Placement()
         self.block = self.backend.layout.block_bytes
@@ -116,6 +124,9 @@ class _Planner:
         if self.source.is_encoder:  # it reads a text in one step
             tokens = max(tokens, context)
         return Limits(tokens, min(tokens, max(running, 32 // shrink)), context, 0), running
+
+    def _adapter_bytes(self, limits: Limits) -> int:
+        return self._adapter_weights + self.backend.adapter_scratch_bytes(limits) if self.adapters else 0
 
     def _scratch(self, limits: Limits) -> int:
         """It follows the size of a step, never of the context."""
@@ -166,6 +177,7 @@ class _Planner:
             state_bytes=self.states * self.backend.layout.state_blocks * self.block,
             scratch_bytes=scratch + self.placement.staging_bytes + self.block,
             graph_bytes=graphs,
+            adapter_bytes=self._adapter_bytes(limits),
             swap_bytes=swap,
             kv_cache_tokens=tokens,
             max_context=limits.context,
@@ -173,13 +185,14 @@ class _Planner:
             max_step_tokens=limits.tokens,
             notes=warnings + notes,
         )
-        return Blueprint(plan, self.choice, self.backend, limits, capacity, swap // self.block, warnings)
+        return Blueprint(plan, self.choice, self.backend, limits, capacity, swap // self.block, warnings, self.adapters)
 
     def _budget(self, shrink: int) -> _Budget:
         limits, running = self._limits(shrink)
         capacity = Capacity(self.backend.layout, self.choice.context, limits.tokens, self.states)
         scratch, graphs = self._scratch(limits), self.backend.graph_bytes(limits)
         fixed = self.weights + scratch + graphs + self._reserved_swap() + self.block  # one block is kept spare
+        fixed += self._adapter_bytes(limits)
         return _Budget(limits, running, capacity, scratch, graphs, fixed)
 
     def _excess(self, budget: _Budget, tokens: int) -> int:

@@ -13,10 +13,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...kernels.backend import Backend, Kept
+from ...kernels.backend import Backend, Kept, Packed
+from ...kernels.ops import Recording
 from ...kernels.step import UNUSED_DRAW, Draws, Limits, Sampled, Span
+from ...kernels.weights import Matrix, Vector
+from ...models.checkpoints.tensors import StoredTensor
+from ...models.lora import Lora
 from ..scheduling.sequence import Work
 from .swap import Swap
+
+Tensors = dict[str, StoredTensor]
 
 
 @dataclass
@@ -51,9 +57,13 @@ class Runner:
 
     _swap: Swap | None = None
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, record: Callable[[Tensors], Recording]) -> None:
+        """`record` gives this rank's share of the same model, over other tensors."""
         self.backend = backend
-        self._unloaded = copy.copy(backend)
+        self._record = record
+        self._adapters: dict[int, Packed] = {}
+        self._most_blocks: int | None = None
+        self.unloaded = copy.copy(backend)  # it can measure and pack, even asleep
         self._kept: Kept = {}
         self.runs_ahead = runs_ahead(backend.device, ranks=1)
         self.takes_blocks_on_touch = backend.device.type == "cpu" and not backend.slab_blocks()
@@ -72,14 +82,49 @@ class Runner:
     def _fill(self, loaded: Callable[[int], None]) -> None:
         self.backend.load(self._limits, loaded)
         self.backend.kept = {}
+        if self._most_blocks is not None:
+            self.backend.slabs.size = self._most_blocks
+        for slot, packed in self._adapters.items():
+            self.backend.set_adapter(slot, packed)
         self._swap = Swap(self.backend.slabs, self._swap_dir)
 
     @property
     def blocks_held(self) -> int:
-        return self.backend.slabs.held
+        return min(self.backend.slabs.held, self.backend.slabs.size)
 
     def grow(self, blocks: int) -> None:
         self.backend.grow_cache(blocks)
+
+    def limit_cache(self, blocks: int) -> None:
+        self._most_blocks = blocks
+        if self._swap:
+            self.backend.slabs.size = blocks
+
+    def pack(self, adapter: Lora) -> Packed:
+        """Any thread may call this."""
+        backend = self.unloaded
+        return {matrix: backend.pack_update(matrix, update) for matrix, update in adapter.updates(backend.recording)}
+
+    def set_adapter(self, slot: int, adapter: Lora | None, packed: Packed | None = None) -> None:
+        """None removes one."""
+        packed = packed or (self.pack(adapter) if adapter else {})
+        if self._swap:
+            self.backend.set_adapter(slot, packed)
+        self._adapters[slot] = packed
+
+    def write_weights(self, tensors: Tensors, changed: set[str]) -> None:
+        """Asleep, it only notes where to read them from."""
+        recording, fresh = self.unloaded.recording, self._record(tensors)
+        for vector, new_vector in zip(recording.parts(Vector), fresh.parts(Vector), strict=True):
+            vector.read = new_vector.read
+        stale = []
+        for matrix, new in zip(recording.parts(Matrix), fresh.parts(Matrix), strict=True):
+            matrix.read = new.read
+            if any(origin.layer in changed or f"{origin.layer}.weight" in changed for origin in new.origins):
+                stale.append(matrix)
+        self._kept = {}
+        if self._swap:
+            self.backend.rewrite(stale)
 
     def sleep(self, keeps_weights: bool) -> None:
         """Gives back all that it holds on the device. Weights that it does not keep are read again on waking."""
@@ -92,7 +137,7 @@ class Runner:
         """If it fails, the runner is still asleep."""
         if self._swap:
             return
-        self.backend = copy.copy(self._unloaded)
+        self.backend = copy.copy(self.unloaded)
         self.backend.kept = self._kept
         try:
             self._fill(lambda size: None)
@@ -102,7 +147,7 @@ class Runner:
         self._kept = {}
 
     def share_sums(self, sum_shards: Callable[[Tensor], None]) -> None:
-        self.backend.sum_shards = self._unloaded.sum_shards = sum_shards
+        self.backend.sum_shards = self.unloaded.sum_shards = sum_shards
 
     def launch(self, work: Work) -> Handle:
         handle = Handle()
@@ -154,13 +199,14 @@ class Runner:
 
     def close(self) -> None:
         self._kept = {}
+        self._adapters = {}
         self._empty()
 
     def _empty(self) -> None:
         if self._swap:
             self._swap.close()
         self._swap = None
-        device = self._unloaded.device
+        device = self.unloaded.device
         self.backend.close()
         if device.type != "cpu":
             with contextlib.suppress(RuntimeError):  # a device that has failed stays failed

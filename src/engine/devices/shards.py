@@ -20,15 +20,15 @@ import torch
 from torch import Tensor, distributed
 
 from ...errors import HeadraceError, caused_by, describe
-from ...kernels.backend import Backend
+from ...kernels.backend import Backend, Packed
 from ...kernels.step import Limits, Sampled
 from ...kernels.storage import CacheLayout
 from ...models.builder import Shard
-from ...models.files import ModelFiles
+from ...models.lora import Lora
 from ...models.source import ModelSource
 from ..scheduling.sequence import Work
-from .backends import Choice
-from .runner import Handle, Runner, is_out_of_memory, runs_ahead
+from .backends import Choice, recorder
+from .runner import Handle, Runner, Tensors, is_out_of_memory, runs_ahead
 
 _COLLECTIVE_TIMEOUT = timedelta(minutes=5)
 _WORKER = f"import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); from {__name__} import serve; serve()"
@@ -111,11 +111,11 @@ class ShardedRunner(Runner):
     _group: _Group | None = None
 
     def __init__(
-        self, backend: Backend, files: ModelFiles, choice: Choice, ranks: int, on_death: Callable[[Exception], None]
+        self, backend: Backend, source: ModelSource, choice: Choice, ranks: int, on_death: Callable[[Exception], None]
     ) -> None:
-        super().__init__(backend)
+        super().__init__(backend, recorder(source, choice, Shard(0, ranks)))
         self.runs_ahead = runs_ahead(backend.device, ranks)
-        self._files = files
+        self._files = source.files
         self._choice = choice
         self._ranks = ranks
         self._on_death = on_death
@@ -203,6 +203,20 @@ class ShardedRunner(Runner):
         super().grow(blocks)
         self._held_by_all = super().blocks_held
 
+    def limit_cache(self, blocks: int) -> None:
+        self._order("limit_cache", blocks)
+        super().limit_cache(blocks)
+        if self._swap:
+            self._held_by_all = super().blocks_held
+
+    def set_adapter(self, slot: int, adapter: Lora | None, packed: Packed | None = None) -> None:
+        self._order("set_adapter", slot, adapter)
+        super().set_adapter(slot, adapter, packed)
+
+    def write_weights(self, tensors: Tensors, changed: set[str]) -> None:
+        self._order("write_weights", tensors, changed)
+        super().write_weights(tensors, changed)
+
     def sleep(self, keeps_weights: bool) -> None:
         super().sleep(keeps_weights)
         self._order("sleep", keeps_weights)
@@ -258,9 +272,10 @@ def serve() -> None:
     threading.Thread(target=listen, daemon=True).start()
     try:
         torch.set_num_threads(task.choice.numerics.threads)
-        backend = task.choice.make(ModelSource(*task.address), task.shard)
+        source = ModelSource(*task.address)
+        backend = task.choice.make(source, task.shard)
         backend.layout, backend.excess_bytes, backend.grows_on_demand = task.layout, task.excess_bytes, True
-        runner = Runner(backend)
+        runner = Runner(backend, recorder(source, task.choice, task.shard))
         runner.load(task.limits, task.swap_dir, lambda size: None)
         _send(answers, "")
         runner.share_sums(_Group(task.meeting_place, task.shard, runner.backend.device).sum)

@@ -9,7 +9,7 @@ from ...errors import RequestFailed, describe
 from ...kernels.step import NOTHING_ALLOWED, Draws, Sampled
 from ...models.tokenizers.tokenizer import Tokenizer
 from ...results import Completion, FinishReason, Token, ToolCallDelta, Usage
-from ..scheduling.sequence import Sequence, Share
+from ..scheduling.sequence import Share
 from ..tickets import Ticket
 from .replies.parser import ReplyParser
 from .sampler import Sampler
@@ -42,7 +42,7 @@ class Generation:
         params = self.params = ticket.params
         score_from = 1 if params.prompt_logprobs else None
         self.ticket = ticket
-        self.sequence = Sequence(prepared.prompt, prepared.limit, params.cache_salt, score_from)
+        self.sequence = ticket.sequence(prepared.prompt, prepared.limit, score_from)
         self.sampler = Sampler(params, prepared.prompt, prepared.end_tokens, prepared.token_filter)
         self.finished = False
         self.finish_reason: FinishReason | None = None

@@ -4,7 +4,7 @@ from ...errors import RequestFailed
 from ...kernels.step import DRAW, NOT_FINITE, UNUSED_DRAW, Draw, Draws, Sampled
 from ...params import MAX_TOP_LOGPROBS
 from ...results import Completion, Usage
-from ..scheduling.sequence import Sequence, Share
+from ..scheduling.sequence import Share
 from ..tickets import Ticket
 
 
@@ -56,13 +56,13 @@ class PromptScores:
 
 
 class Scoring:
-    """A job that scores the end of its prompt, and generates nothing."""
+    """A job that scores the end of its prompt, and generates nothing. Its last token need not be run."""
 
     may_draft = False
 
     def __init__(self, ticket: Ticket, prompt: list[int], first: int, truncated: int) -> None:
         self.ticket = ticket
-        self.sequence = Sequence(prompt, len(prompt), ticket.params.cache_salt, first)
+        self.sequence = ticket.sequence(prompt[:-1], len(prompt) - 1, first)
         self.finished = False
         self._scores = PromptScores(prompt, first)
         self._truncated = truncated
@@ -84,7 +84,7 @@ class Scoring:
         return self.ticket.outcome(
             finish_reason="error" if error else "length",
             usage=Usage(
-                prompt_tokens=sequence.prompt_length,
+                prompt_tokens=sequence.prompt_length + 1,
                 cached_tokens=sequence.cached or 0,
                 truncated_tokens=self._truncated,
             ),

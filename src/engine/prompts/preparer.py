@@ -143,5 +143,5 @@ def _scoring(
         # Alike for all but very long continuations, so that their scores can be compared.
         encoded = encode(params.model_copy(update={"max_tokens": max(len(ending), encoder.max_context // 4)}))
         ending = encoder.continuation(ticket.prompt, encoded, continuation)
-    encoder.check_fits(len(encoded.ids) + len(ending), params)
+    encoder.check_fits(len(encoded.ids) + len(ending) - 1, params)
     return Scoring(ticket, encoded.ids + ending, len(encoded.ids), encoded.truncated)

@@ -6,7 +6,6 @@ from ...errors import ContextTooLong, InvalidRequest
 from ...kernels.step import NO_SECOND_PART
 from ...models.pooling import Pooling
 from ..jobs.pooling import PoolingJob
-from ..scheduling.sequence import Sequence
 from ..tickets import Ticket, ToPool
 from .encoding import PromptEncoder
 
@@ -76,7 +75,7 @@ class TextPreparer:
             )
         if not ids:
             raise InvalidRequest(f"Text {ticket.index or 0:,} is empty, and this model adds no token to a text.")
-        sequence = Sequence(self._encoder.check_ids(ids, "A text"), len(ids), ticket.params.cache_salt)
+        sequence = ticket.sequence(self._encoder.check_ids(ids, "A text"), len(ids))
         sequence.indivisible = self._is_encoder
         sequence.second_part = second_part
         return PoolingJob(ticket, sequence, length - len(ids))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 _BRANCHES_TRIED = 16
 
 
-def root_key(salt: str | None) -> bytes:
+def root_key(salt: object) -> bytes:
     return hashlib.blake2b(ascii(salt).encode(), digest_size=20, person=b"salt").digest()
 
 
@@ -110,6 +110,10 @@ class BlockPool:
             del self._idle[extent]
             self.forget(extent)
             self._empty += extent.blocks
+
+    def discard_idle(self) -> None:
+        for extent in list(self._idle):
+            self.discard(extent)
 
     def publish(self, extent: Extent, content: Content) -> None:
         """Offers it for reuse, unless another has the same. Without a key, its holder may write after its tokens."""

@@ -47,6 +47,7 @@ class Scheduler:
         self.waiting = self.preempted = self.swapped = 0  # each counts those after it
         self.steps = self.preemptions = self.swap_outs = self.computed_tokens = self.recomputed_tokens = 0
         self._queue: list[tuple[tuple[int, int], Sequence]] = []  # a heap that may still list ended sequences
+        self._held_back: list[tuple[tuple[int, int], Sequence]] | None = None  # newcomers, while none may begin
         self._sampled = [[-1 - row] for row in range(max_rows)]  # a span's tokens, for what each row will draw
         self._serial = itertools.count()
         self._uncollected = 0
@@ -157,6 +158,17 @@ class Scheduler:
             self.cache.drop_swapped(sequence)
         self.swapped = 0
         self.cache.pool.clear()
+
+    def hold_newcomers(self) -> None:
+        """Only sequences that have been admitted before go on."""
+        if self._held_back is None:
+            self._held_back = [entry for entry in self._queue if entry[1].cached is None]
+            self._queue = sorted(entry for entry in self._queue if entry[1].cached is not None)
+
+    def release_newcomers(self) -> None:
+        self._queue = sorted(self._queue + (self._held_back or []))
+        self._held_back = None
+        self._queue_may_move = True
 
     def first_in_rank(self) -> Sequence | None:
         return min(filter(None, [self._head(), *self.running[:1]]), key=attrgetter("rank"), default=None)
@@ -339,7 +351,10 @@ class Scheduler:
         sequence.status = Status.WAITING
         self._queue_may_move = True
         self._count_waiting(sequence, 1)
-        heapq.heappush(self._queue, (sequence.rank, sequence))
+        if self._held_back is not None and sequence.cached is None:
+            self._held_back.append((sequence.rank, sequence))
+        else:
+            heapq.heappush(self._queue, (sequence.rank, sequence))
 
     def _count_waiting(self, sequence: Sequence, change: int) -> None:
         self.waiting += change

@@ -21,7 +21,7 @@ class Status(Enum):
 class Sequence:
     """Some of its known `tokens` are `computed`, and more are `scheduled` in steps not yet collected."""
 
-    def __init__(self, prompt: list[int], limit: int, salt: str | None = None, score_from: int | None = None) -> None:
+    def __init__(self, prompt: list[int], limit: int, salt: object = None, score_from: int | None = None) -> None:
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
         self.limit = limit  # the most tokens that it may reach

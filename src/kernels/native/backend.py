@@ -11,15 +11,16 @@ from torch import Tensor
 from ...params import MAX_TOP_LOGPROBS
 from ...sizes import round_up
 from .. import ops
-from ..backend import Backend, Kept
+from ..backend import Backend, Kept, Packed
 from ..memory import view_of, zeros
 from ..step import Draws, Limits, Sampled, Span, StepLayout
 from ..storage import BLOCK_TOKENS, Pages, State
-from ..weights import MAX_ADAPTERS, MAX_RANKS, Matrix, Vector
+from ..weights import MAX_ADAPTERS, MAX_RANKS, Matrix, Update, Vector
 from . import library
 from .arguments import fields_of
 from .panels import Panels
 from .records import Record, Value
+from .updates import describe_update, pack_update
 
 _STEP_PARTS = (
     "counts",
@@ -92,6 +93,7 @@ class NativeBackend(Backend):
         self._step_layout = layout = StepLayout(limits, self.layout)
         step = zeros((layout.size,), torch.int32, self.device)
         self._step_view = view_of(step)
+        self._adapters: dict[int, object] = {}  # what the table points to
         self._adapter_table = array("Q", [0] * (1 + MAX_ADAPTERS))
         self._team = self._library.headrace_open_team(self.numerics.threads)
         self._step = Record(
@@ -132,6 +134,24 @@ class NativeBackend(Backend):
 
     def weights_on_host(self) -> Kept:
         return super().weights_on_host() | {matrix: memory for matrix, memory in self._memories.items()}
+
+    def adapter_scratch_bytes(self, limits: Limits) -> int:
+        return 4 * limits.tokens * MAX_RANKS
+
+    def pack_update(self, matrix: Matrix, update: Update) -> tuple[Tensor, ...]:
+        return pack_update(matrix, update, self.numerics.dtype)
+
+    def set_adapter(self, slot: int, packed: Packed) -> None:
+        updates = {matrix: describe_update(self._library, *tensors) for matrix, tensors in packed.items()}
+        addresses = array("Q", [updates[matrix].address if matrix in updates else 0 for matrix in self._matrices])
+        self._adapters[slot] = updates, addresses
+        self._adapter_table[slot] = addresses.buffer_info()[0]
+
+    def rewrite(self, matrices: list[Matrix]) -> None:
+        super().rewrite(matrices)
+        for matrix in matrices:
+            self._memories[matrix].zero_()
+            Panels(matrix, self.numerics.dtype).pack(self._library, self._matrices[matrix])
 
     def close(self) -> None:
         if self._team:

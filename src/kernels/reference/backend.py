@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch.nn import functional
 
 from ...sizes import MiB
 from .. import ops
+from ..backend import Packed
 from ..rowmajor import RowMajorBackend
 from ..stacks import Stack
 from ..step import Draws, Limits, Sampled, Span
@@ -41,6 +43,10 @@ class ReferenceBackend(RowMajorBackend):
     def load(self, limits: Limits, loaded: Callable[[int], None]) -> None:
         super().load(limits, loaded)
         self._last_sampled: list[int] = []
+        self._adapters: dict[int, Packed] = {}
+
+    def set_adapter(self, slot: int, packed: Packed) -> None:
+        self._adapters[slot] = {matrix: tuple(each.to(self.device) for each in pair) for matrix, pair in packed.items()}
 
     def copy_blocks(self, pairs: list[tuple[int, int]]) -> None:
         for source, destination in pairs:
@@ -158,13 +164,24 @@ class ReferenceBackend(RowMajorBackend):
         self._rows(op.out).copy_(x + self.vectors[op.bias] if op.bias else x)
 
     def _multiply(self, x: Tensor, stack: Stack, index: int, matrix: Matrix) -> Tensor:
+        updates = self._updates(x, matrix)
         if stack.order is not None:
             x = pad_columns(x, x.shape[1] + 1)[:, stack.order[index]]  # -1 picks the added zero
         x = pad_columns(x, stack.depth).to(self.numerics.dtype)
         chunks = matrix.chunks(matrix.rows) if matrix.encoding else [(0, matrix.rows)]
         parts = [x @ stack.rows(index, slice(*chunk)).to(x.dtype).T for chunk in chunks]
         product = torch.cat(parts, dim=1).float()
+        for rows, update in updates:
+            product[rows] += update
         return product + self.vectors[matrix.bias] if matrix.bias else product
+
+    def _updates(self, x: Tensor, matrix: Matrix) -> list[tuple[slice, Tensor]]:
+        updates = []
+        for span, end in zip(self.spans, accumulate(len(span.tokens) for span in self.spans)):
+            if span.adapter and matrix in self._adapters[span.adapter]:
+                (up, down), rows = self._adapters[span.adapter][matrix], slice(end - len(span.tokens), end)
+                updates.append((rows, x[rows].to(up.dtype) @ down.T @ up.T))
+        return updates
 
     def _gate(self, op: ops.Gate) -> None:
         x = self._rows(op.x).float()

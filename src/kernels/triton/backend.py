@@ -12,21 +12,26 @@ import numpy
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ...errors import describe
 from ...params import MAX_TOP_LOGPROBS
 from ...sizes import KiB, MiB, ceil_div
+from ..backend import Packed
 from ..ops import Attention, Embed, Experts
 from ..placement import Placement, place
 from ..rowmajor import RowMajorBackend
 from ..stacks import Stack
-from ..step import Draws, Limits, Sampled, Span
+from ..step import Draws, Limits, Sampled, Span, uses_adapters
 from ..storage import BLOCK_TOKENS, pages_for
+from ..weights import Matrix, Update
+from . import adapters
 from .attention_work import Heads
 from .common import INTERPRETED, UNIT_BYTES
 from .graphs import Graph
 from .launch import Call, run_all
 from .launches import Launcher
+from .low_rank import RANK_TILE
 from .offload import Offload
 from .sampling import Header
 from .staging import Staging
@@ -88,7 +93,8 @@ class TritonBackend(RowMajorBackend):
         self.launcher = launcher = Launcher(self, target, self.offload, tuner)
         self._buckets = buckets(limits.tokens)
         self._segments = self.recording.segments()
-        self._replays: dict[int, list[Call]] = {}
+        self._replays: dict[tuple[int, bool], list[Call]] = {}  # by bucket, and whether adapters are used
+        self._adapters: adapters.Adapters | None = None
         workspace = launcher.workspace
         self._fills = {"step": workspace.step.fill} | {each.name: each.fill for each in workspace.work_lists.values()}
         # Two of each, since one step is written while the one before may still be read.
@@ -100,14 +106,32 @@ class TritonBackend(RowMajorBackend):
         self.grow_cache(limits.blocks if not self.grows_on_demand else 1)
         if not INTERPRETED:
             self.check_tall_tiles()
-            # The step is empty, so this only compiles. A request must never wait for that.
+            self.copy_blocks([(limits.blocks - 1, limits.blocks - 1)])
+        self._make_ready(False, loaded)
+
+    def _make_ready(self, adapted: bool, loaded: Callable[[int], None]) -> None:
+        if not INTERPRETED:
+            self._upload_step([])  # so that this only compiles. A request must never wait for that.
             for tokens in self._buckets:
-                for replay in self._replay(tokens):
+                for replay in self._replay(tokens, adapted):
                     replay()
                 loaded(0)
-            self.copy_blocks([(limits.blocks - 1, limits.blocks - 1)])
         if self.device.type == "cuda":
-            self.capture_graphs()
+            self.capture_graphs(adapted)
+
+    def adapter_scratch_bytes(self, limits: Limits) -> int:
+        return adapters.scratch_bytes(self, limits) + 2 * self.graph_bytes(limits)
+
+    def pack_update(self, matrix: Matrix, update: Update) -> tuple[Tensor, ...]:
+        missing = -len(update.down) % RANK_TILE
+        return super().pack_update(matrix, Update(pad(update.up, (0, missing)), pad(update.down, (0, 0, 0, missing))))
+
+    def set_adapter(self, slot: int, packed: Packed) -> None:
+        self.reset()
+        if not self._adapters:
+            self._adapters = self.launcher.make_adapters()
+            self._make_ready(True, lambda size: None)
+        self._adapters.set(slot, packed)
 
     def grow_cache(self, blocks: int) -> None:
         slabs = self.slabs
@@ -142,19 +166,20 @@ class TritonBackend(RowMajorBackend):
     def _stagings(self, words: int) -> Iterator[Staging]:
         return itertools.cycle([Staging(self.device, words) for _ in range(2)])
 
-    def _replay(self, tokens: int) -> list[Call]:
-        if tokens not in self._replays:
-            segments = [self.launcher.calls(kernels, tokens) for kernels, _ in self._segments]
+    def _replay(self, tokens: int, adapted: bool) -> list[Call]:
+        if (tokens, adapted) not in self._replays:
+            used = self._adapters if adapted else None
+            segments = [self.launcher.calls(kernels, tokens, used) for kernels, _ in self._segments]
             segments[0].insert(0, self.launcher.find_blocks())
-            self._replays[tokens] = [partial(run_all, calls) for calls in segments]
-        return self._replays[tokens]
+            self._replays[tokens, adapted] = [partial(run_all, calls) for calls in segments]
+        return self._replays[tokens, adapted]
 
-    def capture_graphs(self) -> None:
+    def capture_graphs(self, adapted: bool = False) -> None:
         try:
-            self._replays = {
-                tokens: [
+            self._replays |= {
+                (tokens, adapted): [
                     Graph(run) if kernels and not self.offload.copies(tokens) else run
-                    for run, (kernels, _) in zip(self._replay(tokens), self._segments)
+                    for run, (kernels, _) in zip(self._replay(tokens, adapted), self._segments)
                 ]
                 for tokens in self._buckets
             }
@@ -183,7 +208,9 @@ class TritonBackend(RowMajorBackend):
         self._upload_step(spans)
         tokens = sum(len(span.tokens) for span in spans)
         bucket = self._buckets[bisect.bisect_left(self._buckets, tokens)]
-        for replay, (_, summed) in zip(self._replay(bucket), self._segments):
+        for replay, (_, summed) in zip(
+            self._replay(bucket, bool(self._adapters) and uses_adapters(spans)), self._segments
+        ):
             replay()
             if summed:
                 self.sum_shards(self.buffers[summed][:tokens])

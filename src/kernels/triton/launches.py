@@ -15,6 +15,7 @@ from ..step import Counts
 from ..storage import Pages, State
 from ..weights import Vector
 from . import attention, experts, recurrent, rowwise, sampling
+from .adapters import Adapters
 from .attention_work import Heads
 from .common import INTERPRETED
 from .launch import Call, Launch, launch_on
@@ -66,8 +67,29 @@ class Launcher:
             return min(tokens, self.backend.limits.logit_rows), self._count("logit_rows")
         return tokens, self._count("tokens")
 
-    def calls(self, kernels: list[ops.Kernel], tokens: int) -> list[Call]:
-        return [call for op in kernels for call in self._calls(op, tokens)]
+    def calls(self, kernels: list[ops.Kernel], tokens: int, adapters: Adapters | None = None) -> list[Call]:
+        calls: list[Call] = []
+        for op in kernels:
+            if adapters and isinstance(op, ops.Linear | ops.HeadLinear) and adapters.covers(op):
+                calls += self._adapted(self._product(op, tokens), adapters)
+            else:
+                calls += self._calls(op, tokens)
+        return calls
+
+    def make_adapters(self) -> Adapters:
+        return Adapters(self.backend, self.target, self._step("adapter_tiles"), self._count("adapter_tiles"))
+
+    def _product(self, op: ops.Linear | ops.HeadLinear, tokens: int) -> Product:
+        (rows, count), stacks = self._extent(op, tokens), self.backend.stacks
+        out, x = self.backend.buffers[op.out], self.backend.buffers[op.x]
+        if isinstance(op, ops.HeadLinear):
+            return Product(out, x, stacks[op.weights[0]], count, rows)
+        return Product(out, x, stacks[op.weight], count, rows, op.activation, op.cap)
+
+    def _adapted(self, product: Product, adapters: Adapters) -> list[Call]:
+        before, product.places = self._offload.prepare(product.stack, product.rows, product.counts)
+        sums = self._products.bare(product, adapters.sums)
+        return [*before, *sums, *adapters.launches(product), self._products.finish(product, adapters.sums, parts=1)]
 
     def _calls(self, op: ops.Kernel, tokens: int) -> Iterator[Call]:
         tensor, at_once = self._tensor, rows_at_once()
@@ -106,8 +128,7 @@ class Launcher:
             case ops.Linear():
                 yield from self._linear(op, tokens)
             case ops.HeadLinear():
-                out, x = (self.backend.buffers[buffer] for buffer in (op.out, op.x))
-                yield from self._products.launches(Product(out, x, self.backend.stacks[op.weights[0]], count, rows))
+                yield from self._products.launches(self._product(op, tokens))
             case ops.Copy():
                 yield self._launch(
                     rowwise.copy, (programs, ceil_div(op.runs * op.size, 1024)), *self._tensors(op.out, op.x), count,
@@ -207,10 +228,8 @@ class Launcher:
         return [*before, *self._products.launches(product)]
 
     def _linear(self, op: ops.Linear, tokens: int) -> Iterator[Call]:
-        rows, count = self._extent(op, tokens)
-        out, x = self.backend.buffers[op.out], self.backend.buffers[op.x]
-        stack = self.backend.stacks[op.weight]
-        product = Product(out, x, stack, count, rows, op.activation, op.cap)
+        product = self._product(op, tokens)
+        x, stack, rows = product.x, product.stack, product.rows
         needs_ours = op.weight.encoding or op.out.per_logit_row or stack in self._offload.splits
         if self.backend.numerics.deterministic or needs_ours:
             yield from self._multiply(product, tokens)

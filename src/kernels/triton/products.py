@@ -1,5 +1,6 @@
 """The launches of a matrix product."""
 
+import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -69,6 +70,13 @@ class Products:
         shape = (power_of_two(product.rows), like.rows, stack.depth, like.gated, like.encoding, product.x.dtype)
         return self._with_tile(product, self._tuner.choose(str(shape), tiles, trial))
 
+    def bare(self, product: Product, sums: Tensor) -> list[Launch]:
+        """Leaves in `sums` what `finish` takes as one part."""
+        stack = copy.copy(product.stack)
+        stack.like, stack.bias = replace(stack.like, gated=False), None
+        plain = replace(product, out=sums, stack=stack, activation="none")
+        return self._with_tile(plain, matmul_tiles(self._target, stack, product.rows, product.x.itemsize)[0])
+
     def _with_tile(self, product: Product, tile: Tile) -> list[Launch]:
         stack, like, members = product.stack, product.stack.like, product.members
         parts, apart = depth_parts(stack), runs_apart(stack, product.rows)
@@ -87,8 +95,9 @@ class Products:
 
     def finish(self, product: Product, sums: Tensor, parts: int) -> Launch:
         like, at_once = product.stack.like, rows_at_once()
+        outputs = like.outputs * len(product.stack.matrices)  # heads lie side by side
         return launch_on(
-            self._target, matmul.finish_product, (ceil_div(product.rows, at_once), ceil_div(like.outputs, 512)),
+            self._target, matmul.finish_product, (ceil_div(product.rows, at_once), ceil_div(outputs, 512)),
             product.out, sums, product.stack.bias, product.counts, float(product.cap),
-            OUTPUTS=like.outputs, PARTS=parts, GATED=like.gated, ACTIVATION=product.activation, ROWS=at_once, TILE=512,
+            OUTPUTS=outputs, PARTS=parts, GATED=like.gated, ACTIVATION=product.activation, ROWS=at_once, TILE=512,
         )  # fmt: skip

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from ...kernels.encoding import Rows
-from ...kernels.weights import Matrix, Vector, concatenate
+from ...kernels.weights import Matrix, Origin, Vector, concatenate
 from .formats import Formats
 from .quantize import ENCODINGS, quantize
 from .regrouping import regroup, widen
@@ -108,6 +108,7 @@ class Matrices:
             return concatenate(parts)
 
         matrix.read = read
+        matrix.origins = tuple(_origin(piece, columns) for piece in pieces)
         if pieces[0].layer.bias:
             biases = [(self.formats.bias(layer), rows) for layer, rows in pieces]
             if columns.start == 0:  # one shard adds it
@@ -122,7 +123,7 @@ class Matrices:
             values = widen(source, _read(source, piece.rows, slice(0, len(columns))), columns)
             return Rows(values.T[start:stop].to(self.dtype))
 
-        return Matrix(len(columns), len(piece.rows), read)
+        return Matrix(len(columns), len(piece.rows), read, origins=(_origin(piece, columns, turned=True),))
 
     def _stays_packed(self, stored: list[Stored]) -> bool:
         first, encoding = stored[0], stored[0].encoding
@@ -130,6 +131,10 @@ class Matrices:
             return False
         narrower = self.bits < encoding.bits or (self.bits == encoding.bits == 8 and not encoding.is_plain)
         return not (self.bits and narrower) and all(_same_format(first, each) for each in stored[1:])
+
+
+def _origin(piece: Piece, columns: range, turned: bool = False) -> Origin:
+    return Origin(piece.layer.name, (piece.layer.rows, piece.layer.columns), piece.rows, columns, turned)
 
 
 def _read(source: Stored, rows: range, columns: slice) -> Rows:

@@ -113,11 +113,12 @@ def _unpickle(path: Path, device: str) -> dict[str, Tensor]:
         raise ModelError(f"{path} is truncated or damaged ({describe(error)}). {_CURE}") from error
 
 
+def _pickled_tensor(path: Path, whole: dict[str, Tensor] | None, name: str) -> Tensor:
+    return (whole or _unpickle(path, "cpu"))[name]
+
+
 def _open_pickle(path: Path) -> dict[str, StoredTensor]:
     whole = None if zipfile.is_zipfile(path) else _unpickle(path, "cpu")  # torch's oldest format has no index
-
-    def load(name: str) -> Tensor:
-        return (whole or _unpickle(path, "cpu"))[name]
 
     tensors = {}
     for name, tensor in (whole or _unpickle(path, "meta")).items():
@@ -126,7 +127,7 @@ def _open_pickle(path: Path) -> dict[str, StoredTensor]:
         if offset is not None and tensor.is_contiguous():
             stored.offset = offset + int(tensor.storage_offset()) * tensor.itemsize
         else:
-            stored.load = partial(load, name)
+            stored.load = partial(_pickled_tensor, path, whole, name)
     return tensors
 
 

@@ -63,6 +63,7 @@ class LastResortBackend(ReferenceBackend):
     def load(self, limits: Limits, loaded: Callable[[int], None]) -> None:
         super().load(replace(limits, blocks=1), loaded)
         self.limits = limits
+        self.slabs.size = self.slabs.held = limits.blocks - 1  # they only count what transformers' caches hold
         self._room = limits.blocks * self.layout.block_bytes
         self._requests: OrderedDict[int, _Request] = OrderedDict()  # least recently run first
         self._model = self._outline.load(self.numerics.dtype, self.device, self.kept)

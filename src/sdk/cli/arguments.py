@@ -17,7 +17,7 @@ from ...validation import described
 from ...version import __version__
 from ..bench.workloads import MIXES
 
-_JSON_OPTIONS = ("logit_bias", "schema", "tools", "template_kwargs")
+_JSON_OPTIONS = ("logit_bias", "schema", "tools", "template_kwargs", "adapters")
 _LIST_OPTIONS = ("stop", "stop_token_ids", "choices", "allowed_token_ids", "bad_words")
 
 
@@ -45,8 +45,8 @@ def _port(text: str) -> int:
 
 
 def _help(meaning: str, usual: str, repeats: bool) -> str:
-    markdown = f"{meaning.rstrip('.')}.{' May be repeated.' if repeats else ''} Default: {usual[0].lower()}{usual[1:]}."
-    return re.sub(r"\]\(.*?\)|[\[`]", "", markdown).replace("%", "%%")
+    meaning, usual = (re.sub(r"\]\(.*?\)|[\[`]", "", markdown).replace("%", "%%") for markdown in (meaning, usual))
+    return f"{meaning.rstrip('.')}.{' May be repeated.' if repeats else ''} Default: {usual[0].lower()}{usual[1:]}."
 
 
 def _add_options(

@@ -60,7 +60,10 @@ async def answer(session: Session, method: str, path: str, body: bytes) -> Reply
         if method == "GET" and (route == "/models" or route.startswith("/models/")):
             return await _models(session, route.removeprefix("/models").removeprefix("/"))
         if method == "POST" and route in _POSTS:
-            return await _POSTS[route](session, _parse(body), route)
+            content = _parse(body)
+            if content.get("model") in session.adapter_names:
+                content = {"adapter": content["model"], **content}
+            return await _POSTS[route](session, content, route)
     except HeadraceError as error:
         return Reply.of(*error_body(error))
     routes = ", ".join(f"POST /v1{each}" for each in _POSTS)
@@ -79,7 +82,8 @@ def _parse(body: bytes) -> dict[str, Any]:
 
 
 async def _models(session: Session, wanted: str) -> Reply:
-    models = [{"id": name, "object": "model", "created": 0, "owned_by": "headrace"} for name in [session.model]]
+    names = [session.model, *session.adapter_names]
+    models = [{"id": name, "object": "model", "created": 0, "owned_by": "headrace"} for name in names]
     if not wanted:
         return Reply.of(200, {"object": "list", "data": models})
     for model in models:
@@ -129,7 +133,7 @@ async def _stream(
 async def _completions(session: Session, body: dict[str, Any], route: str) -> Reply:
     call = Call(route, body)
     tokenizer = (await session.loaded()).preparer.encoder.tokenizer
-    call.answer_as(session.model, tokenizer, secrets.token_hex(12), int(time.time()))
+    call.answer_as(call.params.adapter or session.model, tokenizer, secrets.token_hex(12), int(time.time()))
     tickets = await _tickets(session, call)
     if call.streams:
         return await _stream(session, tickets, lambda streams: _chunks(call, streams))
@@ -141,7 +145,9 @@ async def _completions(session: Session, body: dict[str, Any], route: str) -> Re
 async def _responses(session: Session, body: dict[str, Any], route: str) -> Reply:
     call = chat_call(body)
     tokenizer = (await session.loaded()).preparer.encoder.tokenizer
-    writer = ResponseWriter(body, session.model, tokenizer, secrets.token_hex(12), int(time.time()))
+    writer = ResponseWriter(
+        body, call.params.adapter or session.model, tokenizer, secrets.token_hex(12), int(time.time())
+    )
     tickets = await _tickets(session, call)
     if call.streams:
         return await _stream(session, tickets, lambda streams: _response_events(writer, streams[0]))

@@ -15,7 +15,7 @@ MAX_TEXTS = 8192
 
 def _fields(body: dict[str, Any], *known: str) -> tuple[dict[str, Any], SamplingParams]:
     fields = {name: value for name, value in body.items() if value is not None and name not in IGNORED}
-    options = {name: fields.pop(name) for name in ("truncate", "priority", "timeout") if name in fields}
+    options = {name: fields.pop(name) for name in ("truncate", "priority", "timeout", "adapter") if name in fields}
     if unknown := fields.keys() - set(known):
         raise InvalidRequest(f"Unknown field {min(unknown)[:80]!r}. This route takes {', '.join(known)} and truncate.")
     return fields, SamplingParams(**{"priority": 0, **options})

@@ -1,0 +1,78 @@
+"""Adapters on the device, and the launches that apply them. A step that uses none has none of these launches."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ...sizes import ceil_div
+from .. import ops
+from ..backend import Backend, Packed
+from ..memory import zeros
+from ..step import Limits, most_adapter_tiles
+from ..weights import MAX_ADAPTERS, Matrix
+from . import low_rank
+from .common import INTERPRETED, UNIT_BYTES
+from .launch import Launch, launch_on
+from .low_rank import Entry
+from .products import Product
+from .tiles import Target
+
+
+def _buffers(backend: Backend, limits: Limits) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    most_ranks = backend.recording.adaptable()
+    stacks = [each for each in backend.recording.stacks() if each[0] in most_ranks]
+    return [
+        ((limits.tokens * max(len(each) * each[0].rows for each in stacks),), torch.float32),
+        ((limits.tokens * max(len(each) * most_ranks[each[0]] for each in stacks),), backend.numerics.dtype),
+        ((1 + MAX_ADAPTERS, sum(map(len, stacks)), len(Entry._fields)), torch.int64),
+    ]
+
+
+def scratch_bytes(backend: Backend, limits: Limits) -> int:
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in _buffers(backend, limits))
+
+
+class Adapters:
+    """`tiles` and `count` are the step's tiles of rows. Kernels find every adapter through one table."""
+
+    def __init__(self, backend: Backend, target: Target, tiles: Tensor, count: Tensor) -> None:
+        self._target = target
+        self._step = tiles, count
+        self._most_spans = backend.limits.logit_rows
+        self._most_ranks = backend.recording.adaptable()
+        self._numbers = {matrix: number for number, matrix in enumerate(self._most_ranks)}
+        self.sums, self._narrowed, self._table = (
+            zeros(*each, backend.device) for each in _buffers(backend, backend.limits)
+        )
+        self._held: dict[int, Packed] = {}
+
+    def covers(self, op: ops.Linear | ops.HeadLinear) -> bool:
+        return isinstance(op, ops.HeadLinear) or op.weight in self._numbers
+
+    def set(self, slot: int, packed: Packed) -> None:
+        held = {matrix: tuple(each.to(self.sums.device) for each in pair) for matrix, pair in packed.items()}
+        entries = torch.zeros_like(self._table[slot], device="cpu")
+        for matrix, (up, down) in held.items():
+            places = ((each.data_ptr() - self._narrowed.data_ptr()) // UNIT_BYTES for each in (up, down))
+            entries[self._numbers[matrix]] = torch.tensor(Entry(len(down), *places))
+        self._table[slot] = entries
+        self._held[slot] = held
+
+    def launches(self, product: Product) -> list[Launch]:
+        """They add to `sums`."""
+        like: Matrix = product.stack.like
+        heads, tiles = len(product.stack.matrices), most_adapter_tiles(product.rows, self._most_spans)
+        arguments = (*self._step, self._table[0, self._numbers[like] :])
+        sizes = {"MATRICES": self._table.shape[1], "HEADS": heads, "MOST_RANKS": self._most_ranks[like]}
+        narrowing, widening = (tiles, 1 if INTERPRETED else 4, heads), (tiles, ceil_div(like.rows, 128), heads)
+        return [
+            launch_on(
+                self._target, low_rank.narrow, narrowing, self._narrowed, product.x, *arguments,
+                **sizes, COLUMNS=like.columns, TILE=128,
+            ),
+            launch_on(
+                self._target, low_rank.widen, widening, self.sums, self._narrowed, *arguments,
+                **sizes, OUTPUTS=like.rows, TILE=128,
+            ),
+        ]  # fmt: skip

@@ -1,0 +1,168 @@
+"""A PEFT LoRA adapter: its files, what in them we refuse, and what it adds to a recording's matrices."""
+
+import hashlib
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..errors import ModelError
+from ..kernels.ops import Recording
+from ..kernels.weights import Matrix, Origin, Update
+from .checkpoints.stored import FLOATS
+from .checkpoints.tensors import StoredTensor, open_file
+from .config import ModelConfig
+from .files import ModelFiles, read_json
+
+CONFIG = "adapter_config.json"
+WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_UNIMPLEMENTED = {
+    "use_dora": "DoRA",
+    "modules_to_save": "whole layers of its own",
+    "lora_bias": "biases of its own",
+    "trainable_token_indices": "trained tokens",
+    "target_parameters": "updates to experts",
+    "layer_replication": "repeated layers",
+    "alora_invocation_tokens": "activated LoRA",
+    "use_qalora": "QALoRA",
+    "use_bdlora": "BD-LoRA",
+    "arrow_config": "Arrow routing",
+}
+_CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")  # ways to begin training
+_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
+_NOT_TEXT = re.compile(r"vis(ion|ual)|audio|multi_modal")
+
+
+class _Pair(NamedTuple):
+    name: str
+    down: StoredTensor
+    up: StoredTensor
+    scale: float
+
+    @property
+    def rank(self) -> int:
+        return self.down.shape[0]
+
+
+def _place(layer: str) -> str:
+    """A layer's name, without what each of transformers' classes puts before it."""
+    numbered = re.search(r"(?:^|\.)(?:layers?|h)\.(\d+\..*)", layer)
+    return numbered[1] if numbered else layer.rpartition(".")[2]
+
+
+@dataclass
+class Lora:
+    name: str
+    base: str
+    pairs: dict[str, _Pair]  # by the place of the layer that each updates
+
+    @classmethod
+    def open(cls, files: ModelFiles) -> "Lora":
+        config = ModelConfig(files.name, read_json(files.require(CONFIG)), CONFIG)
+        _check_config(config)
+        halves: dict[str, dict[str, StoredTensor]] = {}
+        path = next(filter(None, map(files.find, WEIGHTS)), None) or files.require(WEIGHTS[0])
+        for name, tensor in open_file(path).items():
+            if not (match := _NAME.fullmatch(name)) or tensor.dtype not in FLOATS or len(tensor.shape) != 2:
+                raise ModelError(
+                    f"The adapter {files.name} has {name}, and headrace applies only LoRA on linear layers."
+                )
+            if not _NOT_TEXT.search(name):
+                halves.setdefault(match[1], {})[match[2]] = tensor
+        if not halves:
+            raise ModelError(f"The adapter {files.name} updates no layer of a text model.")
+        pairs = {}
+        for layer, own in halves.items():
+            if len(own) != 2 or not 0 < own["A"].shape[0] == own["B"].shape[1]:
+                raise ModelError(f"The adapter {files.name} has no matching lora_A and lora_B for {layer}.")
+            pairs[_place(layer)] = _Pair(layer, own["A"], own["B"], _scale(config, layer, own["A"].shape[0]))
+        return cls(files.name, str(config.get("base_model_name_or_path", "")), pairs)
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for place, pair in sorted(self.pairs.items()):
+            digest.update(f"{place} {pair.scale!r}".encode())
+            for tensor in (pair.down, pair.up):
+                digest.update(tensor.read().float().numpy().data)
+        return digest.hexdigest()
+
+    def ranks(self, recording: Recording, model: str) -> dict[Matrix, int]:
+        """How many it has for each matrix that it updates. It raises unless every one of its layers has a place."""
+        ranks: dict[Matrix, int] = {}
+        placed = set()
+        for matrix, most in recording.adaptable().items():
+            own = self._pairs_of(matrix)
+            for origin in matrix.origins:
+                if (pair := own.get(origin.layer)) and (
+                    shape := (pair.up.shape[0], pair.down.shape[1])
+                ) != origin.shape:
+                    raise self.wrong_base(model, f"its {pair.name} is {list(shape)}, not {list(origin.shape)}")
+            if (count := sum(pair.rank for pair in own.values())) > most:
+                raise ModelError(f"The adapter {self.name} has {count} ranks on {', '.join(own)}; the limit is {most}.")
+            placed |= set(map(_place, own))
+            ranks |= {matrix: count} if own else {}
+        known = {_place(origin.layer) for matrix in recording.parts(Matrix) for origin in matrix.origins}
+        for place, pair in self.pairs.items():
+            if place not in placed and (place in known or re.search(r"lm_head|\.experts\.", pair.name)):
+                raise ModelError(
+                    f"The adapter {self.name} updates {pair.name}. headrace applies LoRA to attention and dense "
+                    "layers, not to experts or the head. Merge it with PEFT's merge_and_unload."
+                )
+            if place not in placed:
+                raise self.wrong_base(model, f"that has no layer {pair.name}")
+        return ranks
+
+    def wrong_base(self, model: str, sign: str) -> ModelError:
+        return ModelError(
+            f"The adapter {self.name} is for the base {self.base or 'that it was trained on'}, not {model}: {sign}."
+        )
+
+    def _pairs_of(self, matrix: Matrix) -> dict[str, _Pair]:
+        places = {origin.layer: _place(origin.layer) for origin in matrix.origins}
+        return {layer: self.pairs[place] for layer, place in places.items() if place in self.pairs}
+
+    def updates(self, recording: Recording) -> Iterator[tuple[Matrix, Update]]:
+        """Where a matrix joins several layers, each has ranks of its own."""
+        for matrix in recording.adaptable():
+            parts = [_update(matrix, layer, pair) for layer, pair in self._pairs_of(matrix).items()]
+            if parts:
+                ups, downs = zip(*parts)
+                yield matrix, Update(torch.cat(ups, dim=1), torch.cat(downs))
+
+
+def _update(matrix: Matrix, layer: str, pair: _Pair) -> Update:
+    up, down, first = pair.up.read().float(), pair.down.read().float() * pair.scale, matrix.origins[0]
+    if not (up.isfinite().all() and down.isfinite().all()):
+        raise ModelError(f"{pair.name} in {pair.up.path} has values that are NaN or infinite.")
+    down = down[:, first.columns.start : first.columns.stop]
+
+    def rows(origin: Origin) -> Tensor:
+        own = origin.rows
+        return up[own.start : own.stop : own.step] if origin.layer == layer else up.new_zeros(len(own), pair.rank)
+
+    up = torch.cat(list(map(rows, matrix.origins)))
+    return Update(down.T, up.T) if first.turned else Update(up, down)
+
+
+def _check_config(config: ModelConfig) -> None:
+    config.expect("peft_type", "LORA")
+    config.expect("bias", "none")
+    for name, meaning in _UNIMPLEMENTED.items():
+        if config.get(name):
+            raise config.error(name, f"headrace does not implement {meaning}. Merge it with PEFT's merge_and_unload")
+    if str(config.get("init_lora_weights")).lower().startswith(_CHANGES_BASE):
+        raise config.error("init_lora_weights", "that changes the base's weights. Have PEFT convert it to plain LoRA")
+
+
+def _scale(config: ModelConfig, layer: str, rank: int) -> float:
+    alphas = config.section("alpha_pattern")
+    try:
+        pattern = next((each for each in alphas.fields if re.fullmatch(rf"(.*\.)?({each})", layer)), None)
+    except re.error as error:
+        raise config.error("alpha_pattern", f"one of them is no regular expression ({error})") from None
+    alpha = config.number("lora_alpha", 8) if pattern is None else alphas.number(pattern)
+    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
