@@ -87,22 +87,30 @@ class SamplingOptions(TypedDict, Generic[Parsed], total=False):
     template_kwargs: Mapping[str, Any] | None
 
 
-class BulkOptions(SamplingOptions[Parsed], total=False):
+class RowOptions(SamplingOptions[Parsed], total=False):
+    template: str | None
+    system: str | None
+    chat: bool
+    id_column: str | None
+    progress: bool
+
+
+class BulkOptions(RowOptions[Parsed], total=False):
     """Those of `map`."""
 
     ordered: bool
     window: int | None
     on_error: Literal["return", "raise"]
-    progress: bool
 
 
-class BatchOptions(SamplingOptions[Any], total=False):
+class BatchOptions(RowOptions[Any], total=False):
     """Those of `run_batch`."""
 
-    format: Literal["jsonl", "csv", "lines"] | None
+    format: Literal["jsonl", "csv", "lines", "parquet"] | None
     column: str | None
-    chat: bool
     keep_columns: bool | Sequence[str]
     encoding: str | None
     retry_errors: bool
-    progress: bool
+    embed: bool
+    dimensions: int | None
+    prompt_name: str | None

@@ -195,3 +195,13 @@ class BatchSummary(Result, kw_only=True):
     cut_off: int = 0  # rows that ended at a length limit
     unparsed: int = 0  # rows with a parse_error
     skipped: int = 0  # lines of a CSV file above its header
+
+    @property
+    def advice(self) -> list[str]:
+        """What to change, for each kind of row that fell short."""
+        counted = {
+            "were cut off. Raise max_tokens (--max-tokens), and run into another output.": self.cut_off,
+            "did not parse. Each has a parse_error: raise max_tokens, or loosen the schema's checks.": self.unparsed,
+            "have an error. Once its cause is gone, retry_errors (--retry-errors) runs them again.": self.errors,
+        }
+        return [f"{count:,} rows {text}" for text, count in counted.items() if count]

@@ -14,6 +14,7 @@ from ..params import Prompt, SamplingParams
 from ..results import BatchSummary, Completion, Ranked, Score, Stats, Token
 from .engine import AsyncEngine
 from .stream import Item, Stream, TokenStream
+from .tables import Items
 from .waiting import run_blocking
 
 if TYPE_CHECKING:
@@ -133,12 +134,12 @@ class Engine:
         return BlockingStream(run_blocking(self._engine.submit(prompt, params, **options)))
 
     def map(
-        self, prompts: Iterable[Prompt], params: SamplingParams | None = None, **options: Unpack[BulkOptions[Parsed]]
+        self, prompts: Items, params: SamplingParams | None = None, **options: Unpack[BulkOptions[Parsed]]
     ) -> BlockingStream[Completion[Parsed]]:
         return BlockingStream(self._engine.map(prompts, params, **options))
 
     def generate_many(
-        self, prompts: Iterable[Prompt], params: SamplingParams | None = None, **options: Unpack[BulkOptions[Parsed]]
+        self, prompts: Items, params: SamplingParams | None = None, **options: Unpack[BulkOptions[Parsed]]
     ) -> list[Completion[Parsed]]:
         return run_blocking(self._engine.generate_many(prompts, params, **options))
 

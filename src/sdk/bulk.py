@@ -12,7 +12,7 @@ from ..keywords import Parsed
 from ..params import Prompt, Request, SamplingParams, derive_seed, merge
 from ..progress import ProgressBar
 from ..results import Completion
-from .feed import Feed
+from .feed import BadInput, Feed
 from .stream import Stream
 
 logger = logging.getLogger("headrace")
@@ -107,6 +107,13 @@ class CompletionStream(Stream[Completion[Parsed]]):
             if not feed.can_read:
                 await session.wait(feed.signal, self._can_go_on)
 
+    def take_finished(self) -> list[Completion[Parsed]]:
+        """Those that have succeeded and are next, without a wait."""
+        taken = []
+        while (ticket := self._ready()) and ticket.completion and not ticket.completion.error:
+            taken.append(self._take(ticket))
+        return taken
+
     def _can_go_on(self) -> object:
         feed = self._feed
         return (
@@ -125,7 +132,7 @@ class CompletionStream(Stream[Completion[Parsed]]):
         ring([feed.room])
         if self._bar:
             self._bar.advance(tokens=completion.usage.completion_tokens)
-        if completion.error and (self._raises or isinstance(completion.error, EngineClosed)):
+        if completion.error and (self._raises or isinstance(completion.error, EngineClosed | BadInput)):
             raise completion.error
         if completion.error and not self._logged:
             self._logged = True

@@ -11,7 +11,7 @@ from ..config import EngineConfig
 from ..engine.prompts.intake import make_ticket
 from ..engine.service import EngineState
 from ..errors import InvalidConfig
-from ..keywords import BulkOptions, EngineOptions, Parsed, SamplingOptions
+from ..keywords import BatchOptions, BulkOptions, EngineOptions, Parsed, SamplingOptions
 from ..memory_plan import MemoryPlan
 from ..params import Prompt, SamplingParams, merge
 from ..results import BatchSummary, Completion, Ranked, Score, Stats
@@ -19,8 +19,10 @@ from ..validation import given_options
 from . import scores, training, vectors
 from .bulk import CompletionStream, Samples
 from .feed import Feed
+from .framing import Framing
 from .session import Session
 from .stream import TokenStream
+from .tables import Item, Items, RowPrompts
 
 if TYPE_CHECKING:
     import numpy
@@ -140,9 +142,13 @@ class AsyncEngine:
 
     def map(
         self,
-        prompts: Iterable[Prompt] | AsyncIterable[Prompt],
+        prompts: Items | AsyncIterable[Item],
         params: SamplingParams | None = None,
         *,
+        template: str | None = None,
+        system: str | None = None,
+        chat: bool = False,
+        id_column: str | None = None,
         ordered: bool = False,
         window: int | None = None,
         on_error: Literal["return", "raise"] = "return",
@@ -150,13 +156,13 @@ class AsyncEngine:
         **options: Unpack[SamplingOptions[Parsed]],
     ) -> CompletionStream[Parsed]:
         """A completion for each prompt. At most `window` prompts are read ahead of the results taken."""
-        return CompletionStream(
-            Feed(self.session, merge(params, options), window), prompts, ordered, on_error, progress
-        )
+        rows = RowPrompts(prompts, Framing(template, system, chat), id_column)
+        feed = Feed(self.session, merge(params, options), window, rows.amend)
+        return CompletionStream(feed, rows.items, ordered, on_error, progress)
 
     async def generate_many(
         self,
-        prompts: Iterable[Prompt] | AsyncIterable[Prompt],
+        prompts: Items | AsyncIterable[Item],
         params: SamplingParams | None = None,
         **options: Unpack[BulkOptions[Parsed]],
     ) -> list[Completion[Parsed]]:
@@ -236,19 +242,9 @@ class AsyncEngine:
         input: str | os.PathLike[str],
         output: str | os.PathLike[str],
         params: SamplingParams | None = None,
-        *,
-        format: Literal["jsonl", "csv", "lines"] | None = None,
-        column: str | None = None,
-        chat: bool = False,
-        keep_columns: bool | Sequence[str] = False,
-        encoding: str | None = None,
-        retry_errors: bool = False,
-        progress: bool = False,
-        **options: Unpack[SamplingOptions[Any]],
+        **options: Unpack[BatchOptions],
     ) -> BatchSummary:
-        """Answers a file of prompts. If it is interrupted, the same call finishes the job."""
-        from .batch.rows import Source
+        """Answers or embeds a file's rows. If it is interrupted, the same call finishes the job."""
         from .batch.run import BatchRun
 
-        source = Source.of(input, format, column, chat, keep_columns, encoding)
-        return await BatchRun(source, output, merge(params, options), retry_errors, progress).run(self.session)
+        return await BatchRun.of(input, output, params, options).run(self.session)

@@ -22,6 +22,10 @@ BULK_PRIORITY = 10
 _BURST_SECONDS = 0.001  # of reading prompts, before results and other tasks get their turn
 
 
+class BadInput(InvalidRequest):
+    """What is wrong with this item would be wrong with every other, so no more are read."""
+
+
 class Feed:
     """It does not hold its stream, so that dropping the stream can end it."""
 
@@ -130,11 +134,11 @@ class Feed:
             if self._params.seed is not None and own.seed is None:
                 seed = derive_seed(self._params.seed, ticket.index or 0)
                 ticket.params = ticket.params.model_copy(update={"seed": seed})
-            ticket.prompt, ticket.size = snapshot(request.prompt)
+            ticket.prompt, ticket.size = snapshot(ticket.request.prompt)
             self.session.submit_in_bulk(ticket)
         except Exception as error:
             self.session.turn_away(ticket, error.with_traceback(None))
-            if not isinstance(error, InvalidRequest):
+            if isinstance(error, BadInput) or not isinstance(error, InvalidRequest):
                 raise
 
     async def _produce(self, prompts: AsyncIterable[Any], scope: anyio.CancelScope) -> None:

@@ -23,22 +23,27 @@ async def score(
     if isinstance(continuations, str) or not isinstance(continuations, Iterable):
         raise InvalidRequest("score() takes a list of continuations. Put a single one in a list.")
     request = as_request(prompt)
-    endings = list(continuations)
-    tickets: list[Ticket] = []
+    pairs = [(request.prompt, ending) for ending in continuations]
+    return await score_pairs(session, pairs, merge({"priority": 0}, request.params, *options))
+
+
+async def score_pairs(
+    session: Session, pairs: Sequence[tuple[Any, str | Sequence[int]]], params: SamplingParams, progress: bool = False
+) -> list[Score]:
+    """Each is a prompt and its continuation."""
+    tickets: dict[int | None, Ticket] = {}
 
     def amend(ticket: Ticket) -> None:
-        if not (ending := endings[len(tickets)]):
-            raise InvalidRequest(f"Continuation {len(tickets)} is empty.")
+        if not (ending := pairs[ticket.place][1]):
+            raise InvalidRequest(f"Continuation {ticket.place} is empty.")
         ticket.continuation = snapshot(ending)[0]
-        tickets.append(ticket)
+        tickets[ticket.index] = ticket
 
-    feed = Feed(session, merge({"priority": 0}, request.params, *options, _FIXED), None, amend)
+    feed, prompts = Feed(session, merge(params, _FIXED), None, amend), [Request(prompt) for prompt, _ in pairs]
     scores: list[Score] = []
-    async for result in CompletionStream(
-        feed, [Request(request.prompt)] * len(endings), ordered=True, on_error="raise"
-    ):
+    async for result in CompletionStream(feed, prompts, ordered=True, on_error="raise", progress=progress):
         logprobs = [value for value in result.prompt_logprobs or () if value is not None]
-        scores.append(Score(logprob=sum(logprobs), tokens=len(logprobs), is_greedy=tickets[len(scores)].greedy))
+        scores.append(Score(logprob=sum(logprobs), tokens=len(logprobs), is_greedy=tickets.pop(result.index).greedy))
     return scores
 
 

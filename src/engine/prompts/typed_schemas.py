@@ -92,11 +92,15 @@ class _Exact(GenerateJsonSchema):
         return written
 
 
+def is_struct(kind: Any) -> bool:
+    """Whether the type is msgspec's to read."""
+    parts = (kind, *getattr(kind, "__args__", ()))
+    return any(isinstance(each, type) and issubclass(each, msgspec.Struct) for each in parts)
+
+
 @functools.lru_cache(maxsize=256)
 def from_type(kind: Any) -> Typed:
-    if any(
-        isinstance(each, type) and issubclass(each, msgspec.Struct) for each in (kind, *getattr(kind, "__args__", ()))
-    ):
+    if is_struct(kind):
         schema = msgspec.json.schema(kind)
         return Typed(schema, _narrow(schema, schema), msgspec.json.Decoder(kind).decode)
     return from_adapter(TypeAdapter(kind))

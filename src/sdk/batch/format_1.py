@@ -2,6 +2,7 @@
 
 import codecs
 import copy
+import hashlib
 import inspect
 import json
 from collections import Counter
@@ -14,7 +15,8 @@ import msgspec
 from pydantic import TypeAdapter
 
 from ...params import SamplingParams
-from .rows import Header, Input, column_key, first_records
+from .rows import column_key
+from .text_input import Header, TextInput, first_records
 
 
 def shapes(params: SamplingParams) -> dict[str, Any]:
@@ -59,7 +61,20 @@ def encoding(path: Path) -> str:
     return "cp1252" if unicode == "utf-8" and no_utf8 and not all_ascii else unicode
 
 
-def misreading(rows: Input) -> str | None:
+def begins_with(path: Path, sha256: str) -> bool:
+    """Whether some of the file's first lines have this hash, which is all that it recorded of its input."""
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        for line in file:
+            text = line.rstrip(b"\r\n")
+            for part in (text, line[len(text) :]):
+                digest.update(part)
+                if digest.hexdigest() == sha256:
+                    return True
+    return False
+
+
+def misreading(rows: TextInput) -> str | None:
     """How it saw other rows in this input than there are, if it did."""
     if rows.format != "csv":
         return None

@@ -3,15 +3,16 @@
 import json
 import secrets
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...engine.prompts.output_shapes import json_schema
 from ...engine.prompts.tools import read_tools
 from ...errors import InvalidConfig
-from ...params import SamplingParams
+from ...params import OWN_ADAPTER, SamplingParams
 from . import format_1
 from .rows import Input, Source
 from .store import VERSION, Store
+from .text_input import TextInput
 
 if TYPE_CHECKING:
     from ...engine.loading import Loaded
@@ -22,7 +23,7 @@ _NUMERICS = ("backend", "cpu_variant", "dtype", "quantization", "kv_dtype", "ten
 
 def encoding_of(saved: JobFile | None, source: Source) -> str | None:
     """A job goes on reading its input as it began, unless it found that unreadable."""
-    if not saved or saved["input"]["format"] == "jsonl" or not source.path.is_file():
+    if not saved or saved["input"]["format"] in ("jsonl", "parquet") or not source.path.is_file():
         return None
     if saved["headrace_job"] > 1:
         return str(saved["input"]["encoding"])
@@ -44,34 +45,73 @@ def _options(params: SamplingParams, version: int) -> dict[str, Any]:
     return options | dict(json.loads(json.dumps(given, default=str)))
 
 
-def describe_job(rows: Input, loaded: "Loaded", params: SamplingParams, version: int = VERSION) -> JobFile:
-    source, plan = rows.source, loaded.plan
-    reading = {"format": rows.format, "column": source.column, "chat": source.chat, "keep_columns": source.keep_columns}
+class Task(NamedTuple):
+    """What is done with each row. `embedding` has the options of `embed`, if it is that."""
+
+    params: SamplingParams
+    embedding: dict[str, Any] | None
+
+
+def adapter_digests(rows: Input, loaded: "Loaded", task: Task) -> dict[str, str | None]:
+    """Of those that the job names, so that loading another for other work does not stop it."""
+    adapters = dict(loaded.loop.register.adapters)
+    names = {task.params.adapter or OWN_ADAPTER, *rows.adapters}
+    return {name: adapters[name].digest for name in names if name in adapters}
+
+
+def describe_job(rows: Input, loaded: "Loaded", task: Task, version: int = VERSION) -> JobFile:
+    source, plan, framing = rows.source, loaded.plan, rows.source.framing
+    reading = {
+        "format": rows.format,
+        "column": source.column,
+        "chat": framing.chat,
+        "keep_columns": source.keep_columns,
+    }
+    newer = {"template": framing.template, "system": framing.system, "id_column": source.id_column}
     return {
-        "input": {"sha256": rows.file.sha256, **reading, "encoding": rows.file.encoding, "rows": rows.count},
+        "input": {"sha256": rows.sha256, **reading, **newer, "encoding": rows.encoding, "rows": rows.count},
         "model": plan.model,
         "revision": loaded.revision,
         "fingerprints": loaded.fingerprints(),
-        "options": _options(params, version),
-        "seed": secrets.randbits(53) if params.seed is None else params.seed,
+        "adapters": adapter_digests(rows, loaded, task),
+        "options": _options(task.params, version) | ({} if task.embedding is None else {"embed": task.embedding}),
+        "seed": secrets.randbits(53) if task.params.seed is None else task.params.seed,
         "max_context": plan.max_context,
         "date": datetime.now().isoformat(timespec="seconds"),
         "numerics": {"device": plan.device.split(":")[0], **{name: getattr(plan, name) for name in _NUMERICS}},
     }
 
 
-def check_same(saved: JobFile, rows: Input, loaded: "Loaded", params: SamplingParams, store: Store) -> None:
-    """Only what the saved job recorded is compared, and by the formulas of its format."""
-    job = describe_job(rows, loaded, params, saved["headrace_job"])
+def over_all_rows(job: JobFile, rows: Input, adapters: dict[str, str | None]) -> JobFile:
+    """The job as it is saved, for its input as that is now."""
+    extent = {"sha256": rows.sha256, "rows": rows.count, "rows_sha256": rows.digest(rows.count)}
+    return job | {"input": job["input"] | extent, "adapters": adapters}
+
+
+def _has_only_grown(saved: JobFile, rows: Input) -> bool:
+    if "rows_sha256" in saved:
+        return bool(saved["rows"] <= rows.count and rows.digest(saved["rows"]) == saved["rows_sha256"])
+    return isinstance(rows, TextInput) and format_1.begins_with(rows.source.path, saved["sha256"])
+
+
+def check_same(saved: JobFile, rows: Input, loaded: "Loaded", task: Task, store: Store) -> None:
+    """What the saved job derived is compared by the formulas of its format. Options that it lacks were not set."""
+    job, params = describe_job(rows, loaded, task, saved["headrace_job"]), task.params
 
     def changes(part: str, names: Any) -> list[str]:
         old, new = saved[part], job[part]
         return [f"{n} was {old.get(n)!r:.80} and is {new.get(n)!r:.80}" for n in names if old.get(n) != new.get(n)]
 
     differences = []
-    if saved["input"]["sha256"] != job["input"]["sha256"]:
+    is_same_input = saved["input"]["sha256"] == rows.sha256
+    if not is_same_input and not _has_only_grown(saved["input"], rows):
         differences.append("the input file has other content")
-    differences += changes("input", sorted(saved["input"].keys() - {"sha256"}))
+    compared = {*saved["input"], "template", "system", "id_column"} - {"sha256", "rows_sha256"}
+    differences += changes("input", sorted(compared if is_same_input else compared - {"rows"}))
+    adapters = saved.get("adapters", {})
+    for name in sorted({*adapters, params.adapter or OWN_ADAPTER}):
+        if adapters.get(name) != job["adapters"].get(name):
+            differences.append(f"the adapter {repr(name) if name else 'that is the model'} is not the same")
     differences += changes("options", saved["options"] | job["options"])
     began = f"{saved['model']} at revision {saved['revision']}" if saved["revision"] else saved["model"]
     for name, fingerprint in saved["fingerprints"].items():
@@ -91,7 +131,7 @@ def check_same(saved: JobFile, rows: Input, loaded: "Loaded", params: SamplingPa
             "it began, or choose another output. To finish on other hardware, and accept other rounding, remove "
             f"that entry from the numerics in {store.job_path.name}."
         )
-    if saved["headrace_job"] == 1 and (mistake := format_1.misreading(rows)):
+    if saved["headrace_job"] == 1 and isinstance(rows, TextInput) and (mistake := format_1.misreading(rows)):
         raise InvalidConfig(
             f"{store.output} was begun by an earlier headrace that misread {rows.source.path}: {mistake}. Its rows "
             "are not this file's, so the job can't go on. They are untouched. Choose another output."

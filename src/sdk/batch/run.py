@@ -4,7 +4,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from datetime import datetime
 from itertools import islice
@@ -12,43 +12,95 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio.to_thread
-import msgspec
 
 from ...engine.tickets import Ticket
 from ...errors import InvalidConfig, InvalidRequest
 from ...kernels.native.library import usable_variants
-from ...params import Request, SamplingParams
+from ...params import OWN_ADAPTER, Request, SamplingParams, merge
 from ...progress import ProgressBar
 from ...results import BatchSummary, Completion
+from ...validation import given_options
 from ..bulk import CompletionStream
+from ..extras import require
 from ..feed import Feed
-from ..http.errors import error_body
+from ..framing import Framing
 from ..session import Session
-from .identity import check_same, describe_job, encoding_of
-from .rows import Input, Row, Source
+from ..vectors import Pooler
+from .answers import Columns, openai_row, plain_row, vector_row
+from .identity import JobFile, Task, adapter_digests, check_same, describe_job, encoding_of, over_all_rows
+from .rows import Input, Source
 from .store import Store
+from .text_input import TextInput
 
 if TYPE_CHECKING:
     from ...engine.loading import Loaded
 
 _Result = TypeVar("_Result")
 logger = logging.getLogger("headrace")
-_OTHER_FORMATS = (".parquet", ".pq", ".arrow", ".feather", ".xlsx", ".xls", ".gz", ".zip", ".zst", ".bz2", ".xz")
-_EXTRAS = ("reasoning", "tool_calls", "parsed", "parse_error", "logprobs", "prompt_logprobs", "top_logprobs")
+_PARQUET = (".parquet", ".pq")
+_OTHER_FORMATS = (".arrow", ".feather", ".xlsx", ".xls", ".gz", ".zip", ".zst", ".bz2", ".xz")
+_EMBEDDING_OPTIONS = {"truncate", "priority", "timeout", "cache_salt", "adapter"}
+
+
+def _open_input(source: Source, encoding: str | None) -> Input:
+    path = source.path
+    is_parquet = source.format == "parquet" or path.is_dir()
+    if not source.format and path.is_file():
+        with path.open("rb") as file:
+            is_parquet = file.read(4) == b"PAR1" or path.suffix.lower() in _PARQUET
+    if not is_parquet:
+        return TextInput(source, encoding)
+    require("pyarrow", "parquet")
+    from .parquet_input import ParquetInput
+
+    return ParquetInput(source)
+
+
+def _open_store(output: Path) -> Store:
+    if output.suffix.lower() not in _PARQUET:
+        return Store(output)
+    require("pyarrow", "parquet")
+    from .parquet_store import ParquetStore
+
+    return ParquetStore(output)
 
 
 class BatchRun:
-    def __init__(
-        self, source: Source, output: str | os.PathLike[str], params: SamplingParams, retry_errors: bool, progress: bool
-    ) -> None:
+    def __init__(self, source: Source, output: Path, task: Task, retry_errors: bool, progress: bool) -> None:
         self.source = source
-        self.store = Store(Path(output))
-        self.params = params
+        self.store = _open_store(output)
+        self.task = task
         self.retry_errors = retry_errors
         self.progress = progress
         self._input: Input | None = None
-        if source.path.resolve() in (self.store.output.resolve(), self.store.job_path.resolve()):
-            raise InvalidConfig(f"{output} would overwrite the input. Choose another output.")
+        written = [path.resolve() for path in (output, self.store.job_path, self.store.rows_path)]
+        if source.path.resolve() in written or source.path.resolve() in written[0].parents:
+            raise InvalidConfig(f"{output} would overwrite the input, or be part of it. Choose another output.")
+
+    @classmethod
+    def of(
+        cls,
+        input: str | os.PathLike[str],
+        output: str | os.PathLike[str],
+        params: SamplingParams | None,
+        given: Mapping[str, Any],
+    ) -> "BatchRun":
+        """From `BatchOptions`."""
+        options = dict(given)
+        take = options.pop
+        framing = Framing(take("template", None), take("system", None), take("chat", False))
+        keep = take("keep_columns", False)
+        keep = keep if isinstance(keep, bool) else list(keep.split(",") if isinstance(keep, str) else keep or ())
+        columns = take("column", None), take("id_column", None)
+        source = Source(Path(input), take("format", None), *columns, framing, keep, take("encoding", None))
+        embeds, embedding = take("embed", False), {name: take(name, None) for name in ("dimensions", "prompt_name")}
+        retry_errors, progress = take("retry_errors", False), take("progress", False)
+        task = Task(merge(params, options), embedding if embeds else None)
+        if not embeds and any(value is not None for value in embedding.values()):
+            raise InvalidRequest("dimensions and prompt_name are for embedding. Add embed=True (--embed).")
+        if embeds and (framing.chat or framing.system or given_options(task.params).keys() - _EMBEDDING_OPTIONS):
+            raise InvalidRequest("Embedding takes plain text, and of the sampling options only truncate and adapter.")
+        return cls(source, Path(output), task, retry_errors, progress)
 
     def engine_options(self, model: str) -> dict[str, Any]:
         """What an engine needs in order to go on as the job began, as far as this machine allows."""
@@ -59,27 +111,24 @@ class BatchRun:
         return {"revision": job["revision"], "cpu_variant": variant if variant in usable_variants() else None}
 
     def read_input(self) -> Input:
-        self._input = self._input or Input(self.source, encoding_of(self.store.saved_job(), self.source))
+        self._input = self._input or _open_input(self.source, encoding_of(self.store.saved_job(), self.source))
         return self._input
 
-    def _open(self, loaded: "Loaded") -> tuple[Input, dict[str, Any], bytearray]:
-        rows = self.read_input()
-        if not self.store.saved_job():
-            _check_name(self.store.output)
-        self.store.lock()
-        if saved := self.store.saved_job():
-            check_same(saved, rows, loaded, self.params, self.store)
-        job = saved or describe_job(rows, loaded, self.params)
-        if not saved:
-            self.store.save_job(job)
+    def _open(self, loaded: "Loaded") -> tuple[Input, JobFile, bytearray]:
+        rows, store = self.read_input(), self.store
+        if rows.openai and self.task.embedding is not None:
+            raise InvalidRequest("An OpenAI Batch file can't be embedded. Name its texts with a template.")
+        if not store.saved_job():
+            _check_name(store.output)
+        store.lock()
+        if saved := store.saved_job():
+            check_same(saved, rows, loaded, self.task, store)
+        job = saved or describe_job(rows, loaded, self.task)
+        if not saved or saved["input"]["sha256"] != rows.sha256:
+            store.save_job(job := over_all_rows(job, rows, adapter_digests(rows, loaded, self.task)))
         if rows.skipped:
-            logger.warning(
-                "%s: skipped %d lines above the header on line %d.",
-                self.source.path,
-                rows.skipped,
-                rows.header.record.number,
-            )
-        return rows, job, self.store.open(rows.count, self.retry_errors)
+            logger.warning("%s: skipped %d lines above the header.", self.source.path, rows.skipped)
+        return rows, job, store.open(rows, self.retry_errors)
 
     async def run(self, session: Session) -> BatchSummary:
         files = threading.Lock()  # a cancelled call's thread goes on, and must end before the files are closed
@@ -117,36 +166,31 @@ class BatchRun:
                 for request in some:
                     yield request
 
-        started = time.monotonic()
-        tokens = 0
-        store = self.store
+        started, store, tokens = time.monotonic(), self.store, 0
         loaded = await session.loaded()
+        loaded.loop.register.adapter_named(self.task.params.adapter)
+        pooler = None if self.task.embedding is None else await Pooler.to_embed(session, **self.task.embedding)
+        if not pooler:
+            loaded.preparer.check_generates()
+        updates = loaded.updates.count
         with ExitStack() as resources:
             rows, job, done = await aside(self._open, loaded)
-            resumed, now = store.rows, datetime.fromisoformat(job["date"])
+            resumed, answering = store.rows, _Answering(rows, job, loaded, pooler, updates)
             bar = resources.enter_context(closing(ProgressBar("Rows", rows.count, resumed))) if self.progress else None
 
-            def amend(ticket: Ticket) -> None:
-                row = ticket.request.metadata
-                ticket.index = row.index
-                ticket.now = now
-                ticket.max_context = job["max_context"]
-                if row.problem:
-                    raise InvalidRequest(row.problem)
+            def save(results: list[Completion]) -> None:
+                for result in results:
+                    store.append(store.with_columns(answering.row(result), result.metadata))
 
-            def save(result: Completion) -> None:
-                row = _openai_row(result, loaded, now) if rows.openai else _plain_row(result)
-                store.append(_with_columns(row, result.metadata))
-
-            feed = Feed(session, self.params.model_copy(update={"seed": job["seed"]}), None, amend)
+            feed = Feed(session, self.task.params.model_copy(update={"seed": job["seed"]}), None, answering.amend)
             requests = (row.request() for row in rows.rows(done))
             async with CompletionStream(feed, requests if session.blocking else read_aside(requests)) as results:
                 async for result in results:
-                    await aside(save, result)
-                    tokens += result.usage.completion_tokens
+                    await aside(save, finished := [result, *results.take_finished()])
+                    tokens += (new := sum(each.usage.completion_tokens for each in finished))
                     if bar:
-                        bar.advance(tokens=result.usage.completion_tokens)
-            await aside(store.sync)
+                        bar.advance(len(finished), tokens=new)
+            await aside(store.finish, rows, Columns(self.task.params, pooler.width if pooler else None))
         seconds = time.monotonic() - started
         return BatchSummary(
             rows=store.rows,
@@ -158,47 +202,47 @@ class BatchRun:
         )
 
 
+class _Answering:
+    """Each row is run as the job was begun, whatever has happened to the engine since."""
+
+    def __init__(self, rows: Input, job: JobFile, loaded: "Loaded", pooler: Pooler | None, updates: int) -> None:
+        self._openai = rows.openai
+        self._job = job
+        self._now = datetime.fromisoformat(job["date"])
+        self._loaded = loaded
+        self._pooler = pooler
+        self._updates = updates
+        self._tickets: dict[int | None, Ticket] = {}
+
+    def amend(self, ticket: Ticket) -> None:
+        row = ticket.request.metadata
+        ticket.index = row.index
+        ticket.now = self._now
+        ticket.max_context = self._job["max_context"]
+        self._tickets[row.index] = ticket
+        if row.problem:
+            raise InvalidRequest(row.problem)
+        if self._pooler:
+            self._pooler.amend(ticket)
+
+    def row(self, result: Completion) -> dict[str, Any]:
+        ticket = self._tickets.pop(result.index)
+        digest = self._job.get("adapters", {}).get(ticket.params.adapter or OWN_ADAPTER)
+        is_other_adapter = ticket.adapter and ticket.adapter.digest != digest
+        is_unloaded = digest and ticket.params.adapter not in (None, *self._loaded.loop.register.adapters)
+        if self._loaded.updates.count != self._updates or is_other_adapter or (is_unloaded and result.error):
+            raise InvalidConfig(
+                "The engine's weights or the job's adapter changed while the job ran. The rows from before are saved."
+            )
+        if self._pooler:
+            return vector_row(result, None if result.error else self._pooler.vector_of(ticket).tolist())
+        return openai_row(result, self._loaded, self._now) if self._openai else plain_row(result)
+
+
 def _check_name(output: Path) -> None:
     if output.suffix.lower() in _OTHER_FORMATS:
-        raise InvalidConfig(f"The output is JSON Lines, which {output.name} would not say. End its name in .jsonl.")
+        raise InvalidConfig(
+            f"The output is JSON Lines or Parquet, not {output.suffix}. End its name in .jsonl or .parquet."
+        )
     if output.suffix.lower() in (".csv", ".tsv"):
         logger.warning("%s will be JSON Lines, whatever its name.", output)
-
-
-def _error_text(result: Completion) -> str | None:
-    return f"line {result.metadata.line}: {result.error}" if result.error else None
-
-
-def _plain_row(result: Completion) -> dict[str, Any]:
-    plain = msgspec.structs.replace(result, metadata=None).to_dict()
-    usual = {name: plain[name] for name in ("index", "id", "text", "finish_reason", "usage")}
-    return (
-        usual
-        | {"error": _error_text(result)}
-        | {name: plain[name] for name in _EXTRAS if plain[name] not in (None, [])}
-    )
-
-
-def _openai_row(result: Completion, loaded: "Loaded", now: datetime) -> dict[str, Any]:
-    row = {
-        "index": result.index,
-        "id": f"batch_req_{result.index}",
-        "custom_id": result.id,
-        "response": None,
-        "error": None,
-    }
-    if result.error:
-        return row | {"error": {"code": error_body(result.error)[1]["error"]["code"], "message": _error_text(result)}}
-    call = result.metadata.call
-    call.answer_as(loaded.plan.model, loaded.preparer.encoder.tokenizer, str(result.index), int(now.timestamp()))
-    return row | {
-        "response": {"status_code": 200, "request_id": f"req_{result.index}", "body": call.response([result])}
-    }
-
-
-def _with_columns(output: dict[str, Any], row: Row) -> dict[str, Any]:
-    for name, value in row.columns.items():
-        while name in output or name in _EXTRAS:
-            name = f"input_{name}"
-        output[name] = value
-    return output

@@ -13,7 +13,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+import msgspec
+
 from ...errors import InvalidConfig
+from .answers import Columns, output_names
+from .rows import Input, Row
 
 VERSION = 2
 _JOB_START = b'{"headrace_job":'
@@ -36,10 +40,41 @@ def _write(file: IO[bytes], data: bytes) -> None:
         data = data[file.write(data) :]
 
 
+def has_content(path: Path) -> bool:
+    return path.exists() and path.stat().st_size > 0
+
+
+def _lock(file: IO[bytes], output: Path) -> None:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise InvalidConfig(f"Another run is already writing {output}. Wait for it, or stop it.") from None
+
+
+@contextlib.contextmanager
+def replacing(path: Path, draft: Path) -> Iterator[IO[bytes]]:
+    """What is written takes the file's place whole, or not at all."""
+    try:
+        with draft.open("wb") as file:
+            if path.exists():
+                os.fchmod(file.fileno(), path.stat().st_mode)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+        folder = os.open(path.parent, os.O_RDONLY)
+        with contextlib.suppress(OSError):  # some file systems can't
+            os.fsync(folder)
+        os.close(folder)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 class Store:
     def __init__(self, output: Path) -> None:
         self.output = output
         self.job_path = output.with_name(output.name + ".job")
+        self.rows_path = output
         self.rows = 0
         self.tally = {"errors": 0, "cut_off": 0, "unparsed": 0}
         self._files = contextlib.ExitStack()
@@ -48,7 +83,7 @@ class Store:
     def _has_rows(self) -> bool:
         if self.output.exists() and not self.output.is_file():
             raise InvalidConfig(f"{self.output} is not a file. Name a new file for the output.")
-        return self.output.exists() and self.output.stat().st_size > 0
+        return has_content(self.output) or has_content(self.rows_path)
 
     def _not_ours(self, path: Path, detail: str = "") -> InvalidConfig:
         return InvalidConfig(f"{path} exists and is not this job's{detail}. Move it away, or choose another output.")
@@ -71,20 +106,21 @@ class Store:
     def lock(self) -> None:
         self.saved_job()  # a refusal leaves no file behind
         self.output.parent.mkdir(parents=True, exist_ok=True)
-        self._job_file = self._files.enter_context(self.job_path.open("ab", buffering=0))
-        try:
-            fcntl.flock(self._job_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InvalidConfig(f"Another run is already writing {self.output}. Wait for it, or stop it.") from None
+        file = self._files.enter_context(self.job_path.open("ab"))
+        _lock(file, self.output)
+        if not os.path.samestat(os.fstat(file.fileno()), self.job_path.stat()):  # another run has just replaced it
+            self.lock()
 
     def save_job(self, job: dict[str, Any]) -> None:
-        self._job_file.truncate(0)
-        _write(self._job_file, _line({"headrace_job": VERSION, **job}))
-        os.fsync(self._job_file.fileno())
+        real = self.job_path.resolve()
+        draft = real.with_name(real.name + ".new")
+        with replacing(real, draft) as file:
+            _lock(self._files.enter_context(draft.open("ab")), self.output)
+            file.write(_line({"headrace_job": VERSION, **job}))
 
     def _saved_rows(self, count: int) -> Iterator[tuple[bytes, dict[str, Any]]]:
         """Each whole row, as it is written and as data. A torn last row is cut off."""
-        with self.output.open("r+b") as file:
+        with self.rows_path.open("r+b") as file:
             end = 0
             for number, line in enumerate(file, 1):
                 if line.strip():
@@ -94,7 +130,7 @@ class Store:
                             raise KeyError(number)
                     except (ValueError, KeyError, TypeError):
                         if line.endswith(b"\n") or not _begins_like(line, _ROW_START):
-                            raise self._not_ours(self.output, f": line {number} is not one of its rows") from None
+                            raise self._not_ours(self.rows_path, f": line {number} is not one of its rows") from None
                         file.truncate(end)
                         return
                     yield line.rstrip() + b"\n", row
@@ -102,32 +138,30 @@ class Store:
                 if not line.endswith(b"\n"):
                     file.write(b"\n")
 
-    def open(self, count: int, retry_errors: bool) -> bytearray:
+    def open(self, rows: Input, retry_errors: bool) -> bytearray:
         """Returns a flag for each input row that is done."""
-        done = bytearray(count)
-        for _, row in self._saved_rows(count) if self._has_rows() else ():
+        done = bytearray(rows.count)
+        for _, row in self._saved_rows(rows.count) if has_content(self.rows_path) else ():
             if row["error"] is None or not retry_errors:
                 done[int(row["index"])] = 1
             self._count(row)
         if retry_errors and self.tally["errors"]:
-            self._drop_errors(count)
+            self._drop_errors(rows.count)
         self.rows = done.count(1)
-        self._output = self._files.enter_context(self.output.open("ab", buffering=0))
+        self._output = self._files.enter_context(self.rows_path.open("ab", buffering=0))
         return done
 
     def _drop_errors(self, count: int) -> None:
-        real = self.output.resolve()
-        draft = real.with_name(real.name + ".job.rewrite")
-        try:
-            with draft.open("wb") as file:
-                os.fchmod(file.fileno(), real.stat().st_mode)
-                file.writelines(line for line, row in self._saved_rows(count) if row["error"] is None)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(real)
-        finally:
-            draft.unlink(missing_ok=True)
+        real = self.rows_path.resolve()
+        with replacing(real, real.with_name(real.name + ".job.rewrite")) as file:
+            file.writelines(line for line, row in self._saved_rows(count) if row["error"] is None)
         self.tally["errors"] = 0
+
+    def with_columns(self, answer: dict[str, Any], row: Row) -> dict[str, Any]:
+        plain = msgspec.json.decode(msgspec.json.encode([row.id, row.columns], enc_hook=str)) if row.is_typed else None
+        identity, columns = plain or (row.id, row.columns)
+        answer["custom_id" if "custom_id" in answer else "id"] = identity
+        return answer | dict(zip(output_names(columns, answer), columns.values()))
 
     def _count(self, row: dict[str, Any]) -> None:
         is_openais = "finish_reason" not in row and row.get("response")
@@ -139,12 +173,19 @@ class Store:
         if row.get("parse_error"):
             self.tally["unparsed"] += 1
 
-    def append(self, row: dict[str, Any]) -> None:
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
         try:
-            _write(self._output, _line(row))
+            yield
         except OSError as error:
-            advice = f"{error.strerror}. {self.rows:,} rows are saved, and the same command will go on from them"
+            advice = (
+                f"{error.strerror or error}. {self.rows:,} rows are saved, and the same command will go on from them"
+            )
             raise OSError(error.errno, advice, str(self.output)) from error
+
+    def append(self, row: dict[str, Any]) -> None:
+        with self._writing():
+            _write(self._output, _line(row))
         self.rows += 1
         self._count(row)
         if time.monotonic() > self._synced + _SYNC_SECONDS:
@@ -153,6 +194,10 @@ class Store:
     def sync(self) -> None:
         os.fsync(self._output.fileno())
         self._synced = time.monotonic()
+
+    def finish(self, rows: Input, columns: Columns) -> None:
+        """Every row has been appended."""
+        self.sync()
 
     def close(self) -> None:
         self._files.close()

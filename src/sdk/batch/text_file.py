@@ -1,13 +1,16 @@
-"""Reads a text file as people save it: in any usual encoding, with any line endings, as lines or as CSV."""
+"""Reads text as people save it: in any usual encoding, with any line endings, perhaps in gzip, as lines or as CSV."""
 
 import codecs
+import contextlib
+import gzip
 import hashlib
 import json
 import re
+import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import charset_normalizer
 
@@ -15,7 +18,9 @@ from ...engine.prompts.intake import MAX_CHARACTERS
 from ...errors import InvalidRequest
 
 _NOT_TEXT = {
-    b"\x1f\x8b": "compressed",
+    b"\x1f\x8b": "compressed twice",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"\xfd7zX": "compressed with xz",
     b"PK\x03\x04": "a workbook or a zip file",
     b"PAR1": "Parquet",
     b"\xd0\xcf": "a workbook",
@@ -38,21 +43,35 @@ class Record(NamedTuple):
     problem: str | None = None
 
 
+def sha256_of(path: Path | str) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while chunk := file.read(2**18):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
 class TextFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         if not path.is_file():
             raise InvalidRequest(f"{path} is not a file. A job reads its input more than once, so it can't be a pipe.")
-        digest = hashlib.sha256()
+        self.sha256 = sha256_of(path)
         with path.open("rb") as file:
-            start = file.peek(4)[:4]
-            while chunk := file.read(2**18):
-                digest.update(chunk)
+            self._open: Callable[..., Any] = gzip.open if file.read(2) == b"\x1f\x8b" else open
+        with self._unpacking(), self._open(path, "rb") as file:
+            start = file.read(4)
         for magic, kind in _NOT_TEXT.items():
             if start.startswith(magic):
-                raise InvalidRequest(f"{path} is {kind}. Save it as JSON Lines, CSV or plain text.")
-        self.sha256 = digest.hexdigest()
+                raise InvalidRequest(f"{path} is {kind}. Save it as JSON Lines, CSV or plain text, or as Parquet.")
         self.encoding: str = json.detect_encoding(start)
+
+    @contextlib.contextmanager
+    def _unpacking(self) -> Iterator[None]:
+        try:
+            yield
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise InvalidRequest(f"{self.path} is a truncated or damaged gzip file ({error}).") from error
 
     def use_encoding(self, encoding: str) -> None:
         try:
@@ -85,7 +104,8 @@ class TextFile:
     def lines(self) -> Iterator[Line]:
         """Only \\n and \\r end a line."""
         wide = self.encoding.startswith(("utf-16", "utf-32"))
-        with self.path.open(encoding=self.encoding, errors="replace" if wide else "surrogateescape") as file:
+        errors = "replace" if wide else "surrogateescape"
+        with self._unpacking(), self._open(self.path, "rt", encoding=self.encoding, errors=errors) as file:
             for number, text in enumerate(iter(lambda: file.readline(2 * MAX_CHARACTERS), ""), 1):
                 problem = None
                 while len(text) == 2 * MAX_CHARACTERS and not text.endswith("\n"):

@@ -96,11 +96,19 @@ def make_parser() -> argparse.ArgumentParser:
     serve.add_argument("--api-key", metavar="KEY", help="what clients must send (default: $HEADRACE_API_KEY, or none)")
     planning = command("plan", "MODEL", "Show where the memory would go, without fetching weights.")
     batch = command("batch", "MODEL INPUT -o OUTPUT", "Answer a file of prompts. Run it again to resume.")
-    batch.add_argument("input", metavar="INPUT", help="JSON Lines, an OpenAI Batch file, CSV or plain lines")
-    batch.add_argument("-o", "--output", required=True, help="JSON Lines, with a row for each input row")
-    batch.add_argument("--format", choices=["jsonl", "csv", "lines"], help="if the file's name does not tell")
+    batch.add_argument("input", metavar="INPUT", help="Parquet, JSON Lines, an OpenAI Batch file, CSV or plain lines")
+    batch.add_argument("-o", "--output", required=True, help="JSON Lines or Parquet, with a row for each input row")
+    batch.add_argument(
+        "--format", choices=["jsonl", "csv", "lines", "parquet"], help="if the file's name does not tell"
+    )
     batch.add_argument("--encoding", help="of a file that is neither Unicode nor cp1252, such as cp1251")
     batch.add_argument("--column", help="the column that holds the prompt (default: prompt)")
+    batch.add_argument("--template", help='the prompt, with columns in braces, such as "Summarize: {text}"')
+    batch.add_argument("--system", help="a system message for every row, which implies --chat")
+    batch.add_argument("--id-column", help="the column that is copied to each row's id (default: id)")
+    batch.add_argument("--embed", action="store_true", help="write each text's vector")
+    batch.add_argument("--dimensions", type=_count, help="with --embed, keep this many of a vector's numbers")
+    batch.add_argument("--prompt-name", help="with --embed, one of the model's own prompts")
     batch.add_argument(
         "--keep-columns", nargs="?", const=True, default=False, metavar="A,B", help="copy all or some input columns"
     )
@@ -109,6 +117,7 @@ def make_parser() -> argparse.ArgumentParser:
     bench.add_argument("--mix", choices=list(MIXES), default="chat", help="a built-in workload (default: chat)")
     bench.add_argument("--dataset", type=Path, help="a ShareGPT file to use instead")
     bench.add_argument("--requests", type=_count, help="how many to send")
+    commands.add_parser("eval", help="Run lm-eval, with its own arguments, where --model headrace is known.")
     for each in (generate, batch):
         each.add_argument(
             "--chat", action="store_true", help="send text as a user's message, through the chat template"

@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import json
 import os
+import runpy
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -11,9 +12,11 @@ from typing import Any
 from ...config import EngineConfig
 from ...engine.prompts.intake import MAX_CHARACTERS, check_length
 from ...errors import HeadraceError, InvalidConfig, InvalidRequest
+from ...keywords import BatchOptions
 from ...params import SamplingParams
 from ...progress import on_terminal
 from ..engine import AsyncEngine, plan
+from ..integrations import lm_eval_model
 from .arguments import given, make_parser
 from .chat import chat
 from .serve import serve
@@ -40,15 +43,10 @@ async def _plan(arguments: argparse.Namespace) -> None:
 
 
 async def _batch(arguments: argparse.Namespace) -> None:
-    from ..batch.rows import Source
     from ..batch.run import BatchRun
 
-    source = Source.of(
-        arguments.input, arguments.format, arguments.column, arguments.chat, arguments.keep_columns, arguments.encoding
-    )
-    params = SamplingParams(**given(arguments, SamplingParams))
-    progress = vars(arguments).get("progress", on_terminal())
-    job = BatchRun(source, arguments.output, params, arguments.retry_errors, progress)
+    own = {name: value for name, value in vars(arguments).items() if name in BatchOptions.__annotations__}
+    job = BatchRun.of(arguments.input, arguments.output, None, {"progress": on_terminal(), **own})
     options = job.engine_options(arguments.model) | given(arguments, EngineConfig)
     job.read_input()  # a mistake there should not wait for the model to load
     async with AsyncEngine(arguments.model, **options) as engine:
@@ -59,10 +57,8 @@ async def _batch(arguments: argparse.Namespace) -> None:
         f"{engine.stats().preemptions:,} preemptions.",
         file=sys.stderr,
     )
-    if summary.cut_off:
-        print(f"{summary.cut_off:,} answers were cut off. Raise --max-tokens for whole ones.", file=sys.stderr)
-    if summary.unparsed:
-        print(f"{summary.unparsed:,} answers did not parse. Each has a parse_error that says why.", file=sys.stderr)
+    for line in summary.advice:
+        print(line, file=sys.stderr)
 
 
 async def _bench(arguments: argparse.Namespace) -> None:
@@ -77,12 +73,21 @@ async def _bench(arguments: argparse.Namespace) -> None:
     print(json.dumps(report, indent=2) if arguments.json else describe_report(report))
 
 
+def _evaluate(words: list[str]) -> None:
+    lm_eval_model()
+    sys.argv = ["headrace eval", *words]
+    runpy.run_module("lm_eval", run_name="__main__")
+
+
 _COMMANDS = {"generate": _generate, "plan": _plan, "batch": _batch, "bench": _bench, "serve": serve}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    arguments = make_parser().parse_args(argv)
+    words = sys.argv[1:] if argv is None else list(argv)
     try:
+        if words[:1] == ["eval"]:  # all the rest is lm-eval's to parse
+            return _evaluate(words[1:])
+        arguments = make_parser().parse_args(words)
         if arguments.command == "chat":  # it waits for the keyboard, and takes Ctrl-C itself
             return chat(arguments)
         asyncio.run(_COMMANDS[arguments.command](arguments))

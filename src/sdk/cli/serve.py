@@ -12,7 +12,8 @@ import sys
 from ...config import EngineConfig
 from ...errors import InvalidConfig
 from ..engine import AsyncEngine
-from ..integrations import asgi_app, require
+from ..extras import require
+from ..integrations import asgi_app
 from .arguments import given
 
 _DRAIN_SECONDS = 600  # so that a client that has stopped reading can't keep the server up for good

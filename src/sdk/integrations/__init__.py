@@ -1,9 +1,9 @@
 """Adapters to other libraries. Each is an optional extra, imported when first used."""
 
-import importlib.util
 from typing import TYPE_CHECKING, Literal, overload
 
 from ...errors import InvalidRequest
+from ..extras import require
 from ..session import Session
 
 if TYPE_CHECKING:
@@ -13,11 +13,7 @@ if TYPE_CHECKING:
 
     from ..blocking import Engine
     from ..engine import AsyncEngine
-
-
-def require(module: str, extra: str) -> None:
-    if not importlib.util.find_spec(module):
-        raise ImportError(f"This needs {module}. Install headrace with its [{extra}] extra.")
+    from .evaluation import HeadraceLM
 
 
 def _session_of(engine: object) -> Session:
@@ -49,6 +45,14 @@ def asgi_app(engine: "AsyncEngine | Engine", *, api_key: str | None = None) -> "
     from .asgi import make_app
 
     return make_app(_session_of(engine), api_key)
+
+
+def lm_eval_model() -> "type[HeadraceLM]":
+    """The model class for lm-eval, which from now on knows it as "headrace"."""
+    require("lm_eval", "eval")
+    from .evaluation import HeadraceLM
+
+    return HeadraceLM
 
 
 def prometheus_collector(engine: "AsyncEngine | Engine") -> "Collector":

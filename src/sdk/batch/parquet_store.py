@@ -1,0 +1,165 @@
+"""A job whose output is Parquet, which can't be appended to.
+
+Rows go to OUTPUT.job.rows, as they would to JSON Lines. When all are there, they are joined with the input's columns
+in a draft that then takes the output's name. A later run, over errors or new rows, does the same, and takes from the
+earlier output each row that it has not answered again.
+"""
+
+import json
+import os
+import tempfile
+from collections.abc import Generator, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any
+
+import numpy
+import pyarrow
+import pyarrow.parquet
+
+from ...errors import InvalidConfig
+from ...params import shapes_in
+from ...results import Usage
+from .answers import Columns, output_names
+from .arrow_types import JSON, NOTHING, fitted, parsed_type, storage_of, widened
+from .parquet_input import ROWS_AT_ONCE, ParquetInput, read_batches
+from .rows import Input, Row, column_key
+from .store import Store, has_content, replacing
+
+_GROUP_BYTES = 8 * 2**20
+_TEXT, _FLOATS = pyarrow.string(), pyarrow.list_(pyarrow.float64())
+
+
+def _answer_types(columns: Columns, any_extra: bool) -> dict[str, Any]:
+    """`any_extra` is for rows with options of their own."""
+    params, usage = columns.params, pyarrow.struct(dict.fromkeys(Usage.__struct_fields__, pyarrow.int64()))
+    if columns.vector_width:
+        return {"embedding": pyarrow.list_(pyarrow.float32()), "usage": usage, "error": _TEXT}
+    types = {"text": _TEXT, "finish_reason": _TEXT, "usage": usage, "error": _TEXT, "reasoning": _TEXT}
+    if params.schema is not None:
+        types |= {"parsed": parsed_type(params.schema), "parse_error": _TEXT}
+    elif shapes_in(params) or any_extra:
+        types |= {"parsed": _TEXT if shapes_in(params) else JSON, "parse_error": _TEXT}
+    extras = {
+        "tool_calls": (params.tools, pyarrow.list_(pyarrow.struct({"id": _TEXT, "name": _TEXT, "arguments": JSON}))),
+        "logprobs": (params.logprobs or params.top_logprobs, _FLOATS),
+        "prompt_logprobs": (params.prompt_logprobs, _FLOATS),
+        "top_logprobs": (params.top_logprobs, JSON),
+    }
+    return types | {name: kind for name, (asked, kind) in extras.items() if asked or any_extra}
+
+
+def _fitted_answer(row: dict[str, Any], types: dict[str, Any]) -> dict[str, Any]:
+    answer = {name: row.get(name) for name in types if name in ("embedding", "logprobs", "prompt_logprobs")}
+    answer |= {name: fitted(row.get(name), kind) for name, kind in types.items() if name not in (*answer, "parsed")}
+    try:
+        return answer | ({"parsed": fitted(row.get("parsed"), types["parsed"])} if "parsed" in types else {})
+    except ValueError as error:
+        return answer | {"parse_error": f"{error}. The text has it."}
+
+
+def _input_columns(rows: Input) -> Iterator[tuple[int, Any, dict[str, Any]]]:
+    """A batch at a time: how many rows it has, their ids, and the columns to keep. There is at least one batch."""
+    if isinstance(rows, ParquetInput):
+        names = rows.schema.names
+        identity = next((name for name in names if column_key(name) == column_key(rows.id_column)), None)
+        for batch in rows.batches() if rows.count else [rows.schema.empty_table()]:
+            ids = batch[identity] if identity else pyarrow.nulls(len(batch), _TEXT)
+            yield len(batch), ids, {name: batch[name] for name in rows.kept(names)}
+        return
+    id_type, types = NOTHING, dict[str, Any]()
+    for row in rows.rows(bytearray(rows.count)):
+        id_type = widened(id_type, row.id)
+        types |= {name: widened(types.get(name, NOTHING), value) for name, value in row.columns.items()}
+    remaining = rows.rows(bytearray(rows.count))
+    for _ in range(0, max(rows.count, 1), ROWS_AT_ONCE):
+        some = list(islice(remaining, ROWS_AT_ONCE))
+        kept = {name: _array([row.columns.get(name) for row in some], kind) for name, kind in types.items()}
+        yield len(some), _array([row.id for row in some], _TEXT if id_type == NOTHING else id_type), kept
+
+
+def _array(values: list[Any], kind: Any) -> Any:
+    return pyarrow.array([fitted(value, kind) for value in values], storage_of(kind))
+
+
+class ParquetStore(Store):
+    def __init__(self, output: Path) -> None:
+        super().__init__(output)
+        self.rows_path = self.job_path.with_name(self.job_path.name + ".rows")
+
+    def with_columns(self, answer: dict[str, Any], row: Row) -> dict[str, Any]:
+        return answer
+
+    def _published_rows(self, columns: list[str]) -> Iterator[dict[str, Any]]:
+        try:
+            names = pyarrow.parquet.read_schema(self.output).names if has_content(self.output) else None
+            for batch in read_batches(self.output, [name for name in columns if name in names]) if names else ():
+                yield from batch.to_pylist()
+        except pyarrow.ArrowException as error:
+            raise self._not_ours(self.output, f" ({str(error)[:200]})") from error
+
+    def open(self, rows: Input, retry_errors: bool) -> bytearray:
+        if rows.openai:
+            raise InvalidConfig("An OpenAI Batch file is answered in OpenAI's format. End the output's name in .jsonl.")
+        done = super().open(rows, retry_errors)
+        for index, row in enumerate(self._published_rows(["index", "error", "finish_reason", "parse_error"])):
+            if row.get("index") != index or index >= rows.count or "error" not in row:
+                raise self._not_ours(self.output, f": row {index + 1} is not one of its rows")
+            if not done[index] and (row["error"] is None or not retry_errors):
+                done[index] = 1
+                self._count(row)
+        self.rows = done.count(1)
+        return done
+
+    def finish(self, rows: Input, columns: Columns) -> None:
+        self.sync()
+        if has_content(self.rows_path) or not has_content(self.output):
+            real = self.output.resolve()
+            with self._writing(), replacing(real, real.with_name(real.name + ".job.draft")) as file:
+                _write_groups(self._tables(rows, columns), file)
+        self.rows_path.unlink()
+
+    def _answers(self, count: int, types: dict[str, Any]) -> Generator[dict[str, Any], None, None]:
+        """In the input's order. Where each row lies is itself kept on disk."""
+        with tempfile.TemporaryFile(dir=self.rows_path.parent) as places, self.rows_path.open("rb") as file:
+            places.truncate(8 * count)
+            end = 0
+            for line in file:
+                if line.strip():
+                    os.pwrite(places.fileno(), (end + 1).to_bytes(8, "little"), 8 * json.loads(line)["index"])
+                end += len(line)
+            published = self._published_rows(list(types))
+            for _ in range(count):
+                place, earlier = int.from_bytes(places.read(8), "little"), next(published, None)
+                if not place:
+                    assert earlier
+                    yield earlier
+                    continue
+                file.seek(place - 1)
+                row = json.loads(file.readline())
+                answer = _fitted_answer(row, types)
+                if answer.get("parse_error") and not row.get("parse_error"):
+                    self.tally["unparsed"] += 1
+                yield answer
+
+    def _tables(self, rows: Input, columns: Columns) -> Iterator[Any]:
+        types = _answer_types(columns, any_extra=rows.has_options)
+        schema = pyarrow.schema({name: storage_of(kind) for name, kind in types.items()})
+        answers, first = self._answers(rows.count, types), 0
+        for count, ids, kept in _input_columns(rows):
+            own = pyarrow.Table.from_pylist(list(islice(answers, count)), schema)
+            table = {"index": numpy.arange(first, first + count), "id": ids, **dict(zip(types, own.columns))}
+            yield pyarrow.table(table | dict(zip(output_names(kept, table), kept.values())))
+            first += count
+        answers.close()
+
+
+def _write_groups(tables: Iterator[Any], file: IO[bytes]) -> None:
+    group = [next(tables)]
+    with pyarrow.parquet.ParquetWriter(file, group[0].schema, compression="zstd") as writer:
+        for table in tables:
+            if sum(each.nbytes for each in group) > _GROUP_BYTES:
+                writer.write_table(pyarrow.concat_tables(group))
+                group.clear()
+            group.append(table)
+        writer.write_table(pyarrow.concat_tables(group))

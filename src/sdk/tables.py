@@ -1,0 +1,92 @@
+"""Reads a bulk call's items as rows: of pandas, polars, Arrow or a Hugging Face dataset, or plain mappings."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Protocol, TypeAlias
+
+from ..engine.prompts.intake import as_python, is_table
+from ..engine.tickets import Ticket
+from ..errors import InvalidRequest
+from ..params import Prompt
+from .feed import BadInput
+from .framing import Framing
+
+_ROWS_AT_ONCE = 256
+
+
+class Table(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+
+Item: TypeAlias = Prompt | Mapping[str, Any]
+Items: TypeAlias = Iterable[Item] | Table
+
+
+class _Frame:
+    """Some columns of a table, as mappings. Only a slice at a time becomes Python objects."""
+
+    def __init__(self, table: Any, columns: list[str]) -> None:
+        self._table = table
+        self._columns = columns
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        table, columns = self._table, self._columns
+        if hasattr(table, "select_columns"):  # a dataset, whose other columns may be costly to decode
+            table = table.select_columns(columns)
+        for start in range(0, len(table), _ROWS_AT_ONCE):
+            part = getattr(table, "iloc", table)[start : start + _ROWS_AT_ONCE]
+            values = [as_python(part[name]) for name in columns]
+            lists = (each.to_list() if hasattr(each, "to_list") else each for each in values)
+            yield from (dict(zip(columns, row)) for row in zip(*lists))
+
+
+def _column_names(items: Any) -> list[str] | None:
+    names = getattr(items, "column_names", None) or (items.columns if is_table(items) else None)
+    return None if names is None or isinstance(names, Mapping) else list(names)
+
+
+class RowPrompts:
+    """`items` is what to feed, and `amend` makes each one's prompt."""
+
+    def __init__(self, items: Any, framing: Framing, id_column: str | None) -> None:
+        self._framing = framing
+        self._id_column = id_column
+        self._wanted = list(dict.fromkeys([*framing.fields, *([] if id_column is None else [id_column])]))
+        self.items = items
+        names = _column_names(items)
+        if framing.template is None:
+            if names is not None or id_column is not None:
+                raise InvalidRequest('Rows need a template, such as "{text}". Or pass the table\'s column of prompts.')
+        elif names is not None:
+            self._check(names, "The table")
+            self.items = _Frame(items, self._wanted) if hasattr(items, "__len__") else items
+        elif isinstance(items, Sequence) and not isinstance(items, str):
+            for number, item in enumerate(items):
+                self._row(getattr(item, "prompt", item), number)
+            self.items = deque(items)  # in a list, rows with a field named "role" would look like one chat
+
+    def _check(self, names: Iterable[Any], owner: str, kind: type[InvalidRequest] = InvalidRequest) -> None:
+        for name in self._wanted:
+            if name not in names:
+                raise kind(f"{owner} has no field {name!r}. It has {str(list(names))[1:-1][:300]}.")
+
+    def _row(self, item: Any, number: int | None) -> Mapping[str, Any]:
+        if not isinstance(item, Mapping):
+            raise InvalidRequest(f"With a template, item {number} must be a mapping, not {type(item).__name__}.")
+        self._check(item, f"Item {number}", InvalidRequest if number else BadInput)
+        return item
+
+    def amend(self, ticket: Ticket) -> None:
+        request = ticket.request
+        prompt: Any = request.prompt
+        if self._framing.template is not None:
+            row = self._row(prompt, ticket.index)
+            if self._id_column is not None:
+                ticket.request = request = replace(request, id=as_python(row[self._id_column]))
+            prompt = self._framing.fill(row.__getitem__)
+        ticket.request = replace(request, prompt=self._framing.frame(prompt))
