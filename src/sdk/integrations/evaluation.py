@@ -100,7 +100,8 @@ class HeadraceLM(TemplateLM):
         return results
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
-        owners, windows = [], []
+        owners: list[int] = []
+        windows: list[Any] = []
         for index, request in enumerate(requests):
             tokens = self.tok_encode(request.args[0])
             for window in utils.get_rolling_token_windows(tokens, self.prefix_token_id, self.max_length, context_len=1):
