@@ -43,6 +43,22 @@ def long_map(model: str) -> None:
                 print(f"map, after {count:,} prompts: {resident() / 2**20:.1f} MiB")
 
 
+def parquet_job(model: str, source: str) -> None:
+    with Engine(model, kv_cache_tokens=4096) as engine:
+        options = {"template": "{key}", "id_column": "key", "keep_columns": True, "max_tokens": 1}
+        summary = engine.run_batch(source, f"{source}-answers.parquet", **options)
+    print(f"Parquet, {summary.rows:,} rows in {summary.seconds:.0f} s: a peak of {resident('VmHWM') / 2**20:.1f} MiB")
+
+
+def tables(model: Path) -> None:
+    import pyarrow.parquet
+
+    for count in (100_000, 1_000_000):
+        rows = {"key": range(count), "text": [f"Review number {n}, and a few more words." for n in range(count)]}
+        pyarrow.parquet.write_table(pyarrow.table(rows), source := model / f"{count}.parquet")
+        print(call(sys.executable, "-m", __spec__.name, "parquet_job", model, source), end="", flush=True)
+
+
 def main() -> None:
     from tests.checkpoints import save_random
 
@@ -55,7 +71,9 @@ def main() -> None:
         print(call(sys.executable, "-m", __spec__.name, "full_cache", model, json.dumps(options)), end="")
     with tempfile.TemporaryDirectory() as folder:
         print(call(sys.executable, "-m", __spec__.name, "long_map", save_random("llama", Path(folder))), end="")
+        tables(Path(folder))
 
 
 if __name__ == "__main__":
-    {"full_cache": full_cache, "long_map": long_map}[sys.argv[1]](*sys.argv[2:]) if sys.argv[1:] else main()
+    parts = {part.__name__: part for part in (full_cache, long_map, parquet_job)}
+    parts[sys.argv[1]](*sys.argv[2:]) if sys.argv[1:] else main()

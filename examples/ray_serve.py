@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import AsyncIterator
+from typing import Any
 
 import ray
 from ray import serve
@@ -11,12 +12,14 @@ from headrace import AsyncEngine
 MODEL = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-# Serve's default of five requests at once would leave the batch nearly empty.
-@serve.deployment(num_replicas=1, max_ongoing_requests=256)
 class Chat:
-    async def __init__(self, model: str) -> None:
+    def __init__(self, model: str) -> None:
         self.engine = AsyncEngine(model)
-        await self.engine.start()
+
+    async def reconfigure(self, _: object) -> None:
+        """Serve awaits this before the first request, when the deployment has a user_config."""
+        if self.engine.state == "new":
+            await self.engine.start()
 
     async def __call__(self, question: str) -> AsyncIterator[str]:
         async with self.engine.stream([{"role": "user", "content": question}], max_tokens=24) as stream:
@@ -30,7 +33,9 @@ class Chat:
 
 ray.init(include_dashboard=False)
 serve.start(proxy_location="Disabled")  # this example calls through a handle, not over HTTP
-chat = serve.run(Chat.bind(MODEL), route_prefix=None).options(stream=True)
+# Serve's default of five requests at once would leave the batch nearly empty.
+deployment = serve.deployment(num_replicas=1, max_ongoing_requests=256, user_config={})(Chat)
+chat: Any = serve.run(deployment.bind(MODEL), route_prefix=None).options(stream=True)
 questions = [f"Question {n}: name a river." for n in range(4)]
 for question, pieces in zip(questions, [chat.remote(question) for question in questions]):
     print(question, repr("".join(pieces)))

@@ -67,6 +67,7 @@ CONFIGS = {
     "qwen3.5-0.8b": _config("qwen3_5_text", 248320, 1024, 3584, 24, 8, 2, context=262144, **_QWEN_SMALL),
     "qwen3.5-27b": _config("qwen3_5_text", 248320, 5120, 17408, 64, 24, 4, context=262144, linear_num_value_heads=48),
     "qwen3.5-35b-a3b": _config("qwen3_5_moe_text", 248320, 2048, None, 40, 16, 2, context=262144),
+    "mpnet-base": _config("mpnet", 30527, 768, 3072, 12, 12, context=514),
     "phi-3-mini": _config("phi3", 32064, 3072, 8192, 32, 32, 32, context=4096, sliding_window=2047),
     "baichuan2-7b": _config("baichuan", 125696, 4096, 11008, 32, 32, context=4096),
     "baichuan2-13b": _config("baichuan", 125696, 5120, 13696, 40, 40, context=None, model_max_length=4096),

@@ -48,6 +48,12 @@ def test_retrieval_agent():
 
 
 @pytest.mark.hub
+def test_the_reward_rises():
+    first, *_, last = map(float, re.findall(r"reward (\S+)", example("reinforce.py", "3")))
+    assert last > first + 0.1
+
+
+@pytest.mark.hub
 def test_the_readmes_programs_run():
     programs = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     assert programs

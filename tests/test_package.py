@@ -11,6 +11,7 @@ import pytest
 import headrace
 from headrace import AsyncEngine, Engine, InvalidConfig
 from headrace.kernels.native import library
+from headrace.validation import described
 from tests.support import run_python
 
 ROOT = Path(__file__).parents[1]
@@ -122,7 +123,20 @@ async def test_results_become_json_and_pickle(engine):
     assert json.loads(json.dumps(engine.plan.to_dict()))["backend"] == "native"
 
 
-def test_the_reference_names_every_export_and_option():
+def test_the_reference_names_every_export_and_describes_options_as_the_help_does():
     reference = (ROOT / "docs/reference.md").read_text()
-    names = [*headrace.__all__, *headrace.EngineConfig.model_fields, *headrace.SamplingParams.model_fields]
-    assert [name for name in names if f"`{name}" not in reference] == []
+    assert [name for name in headrace.__all__ if f"`{name}" not in reference] == []
+    options = described(headrace.EngineConfig), described(headrace.SamplingParams)
+    rows = [f"| `{name}` | {meaning} | {usual} |" for each in options for name, (meaning, usual) in each.items()]
+    assert [row for row in rows if row not in reference] == []
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    def anchors(page):
+        titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), f"{page.name}: {path}#{anchor}"

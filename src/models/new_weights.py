@@ -47,6 +47,8 @@ class NewWeights:
                 raise InvalidRequest("update_weights takes (name, tensor) pairs, as state_dict().items() gives them.")
         if name in self.tensors:
             raise InvalidRequest(f"update_weights got {name} twice.")
+        if tensor.is_floating_point() and not tensor.isfinite().all():
+            raise ModelError(f"Nothing was updated, since {name} has values that are NaN or infinite.")
         data = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
         offset = self._file.tell()
         self._file.write(data.data)

@@ -50,7 +50,7 @@ SETUPS = {
     "mixtral-8x7b": {"quantization": "int4"},
     "gemma-2-9b": {},
     "phi-3-mini": {"deterministic": False},
-    "qwen3-0.6b": {},
+    "qwen3-0.6b": {"adapted": True},
     "qwen3.5-0.8b": {"format": {"quant_method": "modelopt", "quant_algo": "NVFP4"}},
     "qwen3.5-35b-a3b": {},
     "baichuan2-13b": {"deterministic": False},
@@ -58,9 +58,10 @@ SETUPS = {
     "gemma-4-26b-a4b": {"quantization": "int4"},
     "gpt-oss-20b": {"format": {"quant_method": "mxfp4"}},
     "deepseek-v3": {"ranks": 2, "format": {"quant_method": "fp8"}},
-    "glm-4.7-flash": {"int8_cache": True},
+    "glm-4.7-flash": {"int8_cache": True, "adapted": True},
     "nemotron-3-nano": {},
     "llama-3.2-3b": {"dtype": torch.float32},
+    "mpnet-base": {},
 }
 LIMITS = Limits(tokens=2048, logit_rows=256, context=4096, blocks=20_000)
 
@@ -91,14 +92,15 @@ def launches(name, arch, quick=False):
         Target("", 1024 * SHARED_KIB[arch], int(arch) if arch.isdigit() else 0),
         Offload(0, torch.device("cpu")),
     )
+    adapters = launcher.make_adapters() if setup.get("adapted") else None
     calls = [
         call
         for tokens in ([1, LIMITS.tokens] if quick else buckets(LIMITS.tokens))
         for kernels, _ in recording.segments()
-        for call in launcher.calls(kernels, tokens)
+        for call in launcher.calls(kernels, tokens, adapters)
     ]
-    calls += [*launcher.sample(launcher.own["step"], 1), launcher.copy_blocks(launcher.own["step"], 1)]
-    calls.append(launcher.find_blocks())
+    calls += launcher.sample(launcher.own["step"], 1) if recording.logits else []
+    calls += [launcher.copy_blocks(launcher.own["step"], 1), launcher.find_blocks()]
     return [call for call in calls if isinstance(call, Launch)]
 
 

@@ -47,7 +47,7 @@ LAYERS = {
     "gpt2": ["c_attn", "c_proj", "c_fc"],
     "phi3": "all-linear",
     "hybrid": "all-linear",
-    "deepseek_v3": r".*(self_attn|shared_experts|0\.mlp)\.\w+_proj\w*",
+    "deepseek_v3": ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"],
     "gemma4 with shared caches and inputs by layer": "all-linear",
     "nemotron_h": ["q_proj", "o_proj", "in_proj"],
     "lfm2": "all-linear",
@@ -76,9 +76,9 @@ async def test_it_adds_to_quantized_weights(tiny, adapters, tmp_path, backend):
 
 @pytest.mark.parametrize("options", [{"dtype": "bfloat16"}, {"quantization": "int4"}])
 async def test_load_changes_no_bit_and_prefixes_are_not_shared(tiny, adapters, options):
-    prompts = random_prompts(3, 40, 120)
+    prompts = random_prompts(3, 30, 70)
     requests = [Request(prompt, Params(adapter=name)) for prompt in prompts for name in (None, *adapters)]
-    sampling, results = {"max_tokens": 60, "ignore_eos": True, "logprobs": True, "seed": 1}, []
+    sampling, results = {"max_tokens": 90, "ignore_eos": True, "logprobs": True, "seed": 1}, []
     for load in ({"max_running": 1, "threads": 1}, {"kv_cache_tokens": 320, "max_step_tokens": 48}):
         async with AsyncEngine(tiny, device="cpu", adapters=adapters, **options, **load) as engine:
             start_together(engine, len(requests))
@@ -86,7 +86,7 @@ async def test_load_changes_no_bit_and_prefixes_are_not_shared(tiny, adapters, o
     assert bits(results[0]) == bits(results[1]) and any(each.preemptions for each in results[1])
     assert not any(each.usage.cached_tokens for each in results[0])
     async with AsyncEngine(tiny, device="cpu", **options) as plain:
-        assert bits(await plain.generate_many(requests[::3], **sampling | {"seed": 1}))[0] == bits(results[0])[0]
+        assert bits(await plain.generate_many(requests[:1], **sampling)) == bits(results[0][:1])
 
 
 @pytest.mark.usefixtures("dot_as_on_a_gpu")
@@ -126,7 +126,7 @@ async def test_unloading_waits_for_the_requests_that_use_it(engine, adapters):
 
 
 async def test_a_request_names_an_adapter_and_never_a_path(engine, adapters):
-    with pytest.raises(InvalidRequest, match="load_adapter"):
+    with pytest.raises(InvalidRequest, match="No adapter named"):
         await engine.generate(PROMPT, adapter=str(adapters["even"]))
     await engine.load_adapter("a", adapters["even"])
     with pytest.raises(InvalidConfig, match="is loaded"):
