@@ -20,6 +20,8 @@ if platform.machine().lower() in ("x86_64", "amd64"):
         "avx512": AVX512,
         "avx512_vnni": [*AVX512, "-mavx512vnni"],
     }
+elif platform.machine() == "aarch64":
+    VARIANTS["portable_dotprod"] = ["-march=armv8.2-a+dotprod"]
 # Users get a working package even without a compiler. With this set (to 1, or to more flags), any warning is fatal.
 STRICT = os.environ.get("HEADRACE_STRICT_BUILD", "")
 EXTRA = ["-Werror", *(flag for flag in STRICT.split() if flag != "1")] if STRICT else []

@@ -1,85 +1,113 @@
-"""Runs headrace beside llama.cpp, OpenVINO GenAI and transformers, and writes the tables and a chart."""
+"""Runs headrace beside llama.cpp, OpenVINO GenAI and transformers, in turns, and writes the tables and a chart."""
 
 import argparse
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks import contenders, report
 from benchmarks.contenders import Timer
+from benchmarks.interleaved import REPEATS
 from benchmarks.peers import LLAMAS, MODELS, WORK, Peers
 from headrace.engine.devices.hardware import usable_cores
-from headrace.kernels.native.library import usable_variants
 from headrace.sdk.bench.workloads import MIXES, mix
 
-WORKLOADS = ("chat", "stream", "prefill", "agent", "arrival")
-Entry = tuple[str, AbstractContextManager[Timer], tuple[str, ...]]
+USUAL, ALONE = ("chat", "stream", "prefill"), ("stream", "prefill")
+WORKLOADS = (*USUAL, "agent", "arrival", "long")
+CONTENDING = 0.8  # of the best peer's speed in the first round. Slower ones run no more.
 
 
-def entries(peers: Peers, model: str, bits: int) -> Iterator[Entry]:
-    """Each engine's name, how to open it, and its workloads. A name given twice keeps its better results."""
-    threads, folder, small = usable_cores(), peers.model(model), model == MODELS[0]
-    options = {"device": "cpu", "quantization": {16: None, 8: "int8", 4: "int4"}[bits]}
+class Entry(NamedTuple):
+    engine: str  # one that is given twice keeps its better results
+    open: Callable[[], AbstractContextManager[Timer]]
+    workloads: tuple[str, ...]
+
+
+def entries(peers: Peers, model: str, bits: int, avx2: bool) -> Iterator[Entry]:
+    threads, folder, is_first = usable_cores(), peers.model(model), (model, bits) == (MODELS[0], 16)
+    workloads = WORKLOADS if is_first else USUAL
+    ours = partial(contenders.headrace, folder, device="cpu", quantization={16: None, 8: "int8", 4: "int4"}[bits])
     gguf = peers.gguf(model, {16: "f16", 8: "q8_0", 4: "q4_0"}[bits])
-    server, bench, alone = peers.llama("llama-server"), peers.llama("llama-bench"), ("stream", "prefill")
+    if avx2:
+        yield Entry("headrace", partial(ours, cpu_variant="avx2"), ALONE)
+        yield Entry(
+            "llama.cpp", partial(contenders.llama, None, peers.llama("llama-bench", "avx2"), gguf, threads), ALONE
+        )
+        return
+    llama = partial(contenders.llama, peers.llama("llama-server"), peers.llama("llama-bench"), threads=threads)
     has_bf16 = "bf16" in Path("/proc/cpuinfo").read_text()
-
-    yield "headrace", contenders.headrace(folder, **options), WORKLOADS
-    yield "llama.cpp", contenders.llama(server, bench, gguf, threads), WORKLOADS
-    if bits == 16 and (small or has_bf16):
-        yield "llama.cpp", contenders.llama(server, bench, peers.gguf(model, "bf16"), threads), WORKLOADS[:3]
+    yield Entry("headrace", ours, workloads)
     if model in LLAMAS:
         exported = {"model": peers.openvino_model(model, bits), "threads": threads}
-        yield "OpenVINO", contenders.driven(peers.openvino("python"), "openvino", **exported), WORKLOADS
-    if small and bits == 16:
+        yield Entry("OpenVINO", partial(contenders.driven, peers.openvino("python"), "openvino", **exported), workloads)
+    yield Entry("llama.cpp", partial(llama, gguf), workloads)
+    if bits == 16 and has_bf16:
+        yield Entry("llama.cpp", partial(llama, peers.gguf(model, "bf16")), USUAL)
+    if is_first:
         settings = {"model": folder, "dtype": "bfloat16" if has_bf16 else "float32", "device": "cpu"}
-        yield "transformers", contenders.driven(sys.executable, "transformers", **settings), ("chat",)
-    if small and "avx2" in usable_variants()[:-1]:
-        yield "headrace (AVX2)", contenders.headrace(folder, cpu_variant="avx2", **options), alone
-        yield "llama.cpp (AVX2)", contenders.llama(None, peers.llama("llama-bench", "avx2"), gguf, threads), alone
+        yield Entry("transformers", partial(contenders.driven, sys.executable, "transformers", **settings), ("chat",))
 
 
-def results(peers: Peers, model: str, bits: int, only: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    vocabulary, small = json.loads((peers.model(model) / "config.json").read_text())["vocab_size"], model == MODELS[0]
-    for engine, opened, workloads in entries(peers, model, bits):
-        workloads = tuple(name for name in workloads if name in only.workloads)
-        if not workloads or (only.engines and engine not in only.engines):
-            continue
-        with opened as timer:
-            timer("chat", contenders.warm_up(vocabulary))
-            for name in workloads:
-                requests = MIXES[name] if small else max(1, MIXES[name] // 4)
-                for repeat in range(3 if small and requests == 1 else 1):
-                    work = mix(name, vocabulary, requests, seed=10 * WORKLOADS.index(name) + repeat)
-                    timing = timer(name, work)
-                    tokens = sum(len(t.tokens) if name == "prefill" else t.output for turns in work for t in turns)
-                    value = timing.slowest_gap_ms if name == "arrival" else tokens / timing.seconds
-                    yield dict(model=model, bits=bits, engine=engine, workload=name, value=value, share=timing.share)
+def time_entry(entry: Entry, model: str, vocabulary: int, turn: int) -> Iterator[dict[str, Any]]:
+    with entry.open() as timer:
+        timer("warm-up", contenders.warm_up(vocabulary))
+        for name in entry.workloads:
+            requests = MIXES[name] if model == MODELS[0] else max(1, MIXES[name] // 4)
+            work = mix(name, vocabulary, requests, seed=10 * WORKLOADS.index(name) + turn)
+            timing = timer(name, work)
+            tokens = sum(len(t.tokens) if name == "prefill" else t.output for turns in work for t in turns)
+            value = timing.slowest_gap_ms if name == "arrival" else tokens / timing.seconds
+            yield dict(engine=entry.engine, workload=name, turn=turn, value=value, share=timing.share)
+
+
+def results(model: str, vocabulary: int, field: list[Entry]) -> Iterator[dict[str, Any]]:
+    """The first of the field is ours."""
+    for turn in range(REPEATS):
+        speeds: list[dict[str, float]] = [{} for _ in field]
+        for entry, own in zip(field, speeds):
+            for row in time_entry(entry, model, vocabulary, turn) if entry.workloads else ():
+                own[row["workload"]] = report.speed(row)
+                yield row
+        for place in range(1, len(field)) if turn == 0 else ():
+            best = {name: max(each.get(name, 0) for each in speeds[1:]) for name in speeds[place]}
+            contending = tuple(name for name in best if speeds[place][name] >= CONTENDING * best[name])
+            field[place] = field[place]._replace(workloads=contending)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--work", type=Path, default=WORK, help="where the peers and models are kept")
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--work", type=Path, default=WORK, help="where the peers, models and results are kept")
+    parser.add_argument("--models", nargs="*", choices=MODELS, default=MODELS)
     parser.add_argument("--bits", nargs="+", type=int, choices=(16, 8, 4), default=(16, 8, 4))
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
-    parser.add_argument("--engines", nargs="+")
-    parser.add_argument("--docs", action="store_true", help="write the results into docs/performance.md")
+    parser.add_argument("--engines", nargs="+", help="the peers to run")
+    parser.add_argument("--avx2", action="store_true", help="hold headrace and llama.cpp to AVX2")
+    parser.add_argument("--docs", action="store_true", help="write every case's latest results into the docs")
     arguments = parser.parse_args()
     peers, rows = Peers(arguments.work), []
-    cases = [(model, bits) for model in arguments.models for bits in arguments.bits]
-    for case in cases:
-        list(entries(peers, *case))  # builds and converts everything before any timing
-    for case in cases:
-        for row in results(peers, *case, arguments):
-            print(json.dumps(row), file=sys.stderr, flush=True)
-            rows.append(row)
+    kept = arguments.work / ("results-avx2" if arguments.avx2 else "results")
+    kept.mkdir(exist_ok=True)
+    cases = [(model, bits) for model in arguments.models for bits in arguments.bits if bits == 16 or model in LLAMAS]
+    fields = [list(entries(peers, *case, arguments.avx2)) for case in cases]  # all is built before any timing
+    for (model, bits), field in zip(cases, fields):
+        vocabulary, own = json.loads((peers.model(model) / "config.json").read_text())["vocab_size"], []
+        chosen = [
+            entry._replace(workloads=tuple(name for name in entry.workloads if name in arguments.workloads))
+            for entry in field
+            if not arguments.engines or entry.engine in ("headrace", *arguments.engines)
+        ]
+        for row in results(model, vocabulary, chosen):
+            own.append({"model": model, "bits": bits, **row})
+            print(json.dumps(own[-1]), file=sys.stderr, flush=True)
+        (kept / f"{MODELS.index(model)}-{16 // bits}.json").write_text(json.dumps(own))
+        rows += own
     print(report.tables(rows))
     if arguments.docs:
-        report.publish(rows)
+        report.publish([row for file in sorted(kept.iterdir()) for row in json.loads(file.read_text())])
 
 
 if __name__ == "__main__":

@@ -35,11 +35,12 @@ def started(model: Path, **options: Any) -> Iterator[tuple[Any, Timer]]:
     engine = AsyncEngine(model, speculation="off", progress=False, **options)
     asyncio.run(engine.start())
     backend = asyncio.run(engine.session.loaded()).loop.runner.backend
-    # A shared machine's speed wanders, and a low reading would flatter the engine.
-    machine = Machine(*map(max, *(measure_machine(backend) for _ in range(10))))
+    readings = [measure_machine(backend)]
 
     def timer(name: str, conversations: list[Conversation]) -> Timing:
         report = asyncio.run(measure(engine, conversations))
+        readings.append(measure_machine(backend))
+        machine = Machine(*map(max, *readings))  # its speed wanders, and a low reading would flatter the engine
         bound = bound_seconds(backend, machine, engine.plan.max_running, conversations)
         return Timing(report["seconds"], report["between_tokens_ms"].get("p99"), bound / report["seconds"])
 
@@ -85,8 +86,15 @@ def llama(server: Path | None, bench: Path, model: Path, threads: int) -> Iterat
         report = call(bench, "-m", model, "-t", threads, "-r", 1, "-o", "json", "--no-warmup", "-p", 16, *sizes)
         return Timing(json.loads(report)[-1]["avg_ns"] / 1e9)
 
-    if not server:
-        yield alone
-        return
-    with driven("python3", "llama", server=server, model=model, threads=threads) as served:
-        yield lambda name, work: (alone if name in ("stream", "prefill") else served)(name, work)
+    def served(name: str, conversations: list[Conversation]) -> Timing:
+        slots = 8 if name == "long" else 32  # they divide the context among them
+        with driven("python3", "llama", server=server, model=model, threads=threads, slots=slots) as timer:
+            timer("chat", [[Turn(conversations[0][0].tokens[::-1][:32], 4)]] * 4)
+            return timer(name, conversations)
+
+    def timer(name: str, conversations: list[Conversation]) -> Timing:
+        if name == "warm-up":  # each process has its own
+            return Timing(0)
+        return (alone if name in ("stream", "prefill") else served)(name, conversations)
+
+    yield timer

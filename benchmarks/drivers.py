@@ -22,11 +22,11 @@ Peer = tuple[Callable[[int, list[int], int, bool], None], Callable[[], list[tupl
 
 
 @contextmanager
-def llama(server: str, model: str, threads: int) -> Iterator[Peer]:
+def llama(server: str, model: str, threads: int, slots: int) -> Iterator[Peer]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    options = f"-np 32 -c {32 * 2304} -t {threads} --host 127.0.0.1 --port {port} --threads-http 80"
+    options = f"-np {slots} -c {32 * 2304} -t {threads} --host 127.0.0.1 --port {port} --threads-http 80"
     process = subprocess.Popen(
         [server, "-m", model, *options.split()], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     )

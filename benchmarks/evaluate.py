@@ -19,7 +19,7 @@ QUESTIONS = 32
 
 
 def questions(number: int) -> list[Instance]:
-    """In HellaSwag's shape: 40 words of prose, and four endings of 15. The number keeps a run out of the last's cache."""
+    """In HellaSwag's shape: 40 words of prose, and four endings of 15. The number defeats the prefix cache."""
     rng = random.Random(0)
     texts = [words for text in paragraphs(1000) if len(words := text.split()) >= 55]
     pairs = (
@@ -40,7 +40,9 @@ def main() -> None:
     own = lm_eval_model()(SMALL, device="cpu", progress=False)
     dtypes = ["float32", *(["bfloat16"] if torch.cpu.get_capabilities().get("avx512_bf16") else [])]
     peers = [HFLM(SMALL, device="cpu", dtype=dtype, batch_size=size) for dtype in dtypes for size in (8, 32)]
-    compare("Multiple choice", QUESTIONS, "questions", partial(run, own), {"hf": [partial(run, each) for each in peers]})
+    compare(
+        "Multiple choice", QUESTIONS, "questions", partial(run, own), {"hf": [partial(run, each) for each in peers]}
+    )
     own.engine.close()
 
 

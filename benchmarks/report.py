@@ -1,12 +1,23 @@
 """Turns the comparison's results into tables and a chart."""
 
+import itertools
 import re
+import statistics
 from pathlib import Path
 from typing import Any
 
+from benchmarks.interleaved import spread
+
 DOCS = Path(__file__).parents[1] / "docs"
-TITLES = {"chat": "Chat mix", "stream": "One stream", "prefill": "Prefill", "agent": "Agent mix", "arrival": "Gap, ms"}
-PEERS = {"headrace": ("llama.cpp", "OpenVINO", "transformers"), "headrace (AVX2)": ("llama.cpp (AVX2)",)}
+TITLES = {
+    "chat": "Chat mix",
+    "stream": "One stream",
+    "prefill": "Prefill",
+    "agent": "Agent mix",
+    "long": "Long context",
+    "arrival": "Gap, ms",
+}
+ENGINES = ("headrace", "llama.cpp", "OpenVINO", "transformers")
 Rows = list[dict[str, Any]]
 
 
@@ -18,33 +29,42 @@ def _where(rows: Rows, **fields: Any) -> Rows:
     return [row for row in rows if fields.items() <= row.items()]
 
 
-def _best(rows: Rows, workload: str, *engines: str) -> dict[str, Any] | None:
-    found = [row for row in _where(rows, workload=workload) if row["engine"] in engines]
-    return (min if workload == "arrival" else max)(found, key=lambda row: row["value"], default=None)
+def speed(row: dict[str, Any]) -> float:
+    return 1 / row["value"] if row["workload"] == "arrival" else row["value"]
 
 
-def _lead(rows: Rows, workload: str, engine: str) -> float | None:
-    ours, theirs = _best(rows, workload, engine), _best(rows, workload, *PEERS[engine])
-    return (ours["value"] / theirs["value"]) ** (-1 if workload == "arrival" else 1) if ours and theirs else None
+def _best_by_turn(rows: Rows) -> Rows:
+    return [max(_where(rows, turn=turn), key=speed) for turn in _distinct(rows, "turn")]
 
 
-def _cell(rows: Rows, workload: str, engine: str) -> str:
-    if not (row := _best(rows, workload, engine)):
+def _leads(rows: Rows) -> list[float]:
+    """In each turn of one workload, over the best peer."""
+    ours, theirs = _where(rows, engine="headrace"), [row for row in rows if row["engine"] != "headrace"]
+    return [speed(own) / speed(best) for own, best in zip(ours, _best_by_turn(theirs))]
+
+
+def _figure(rows: Rows) -> str:
+    if not rows:
         return ""
-    text = f"{row['value']:,.{int(row['value'] < 100)}f}"
-    notes = [f"**{lead:.2f}×**"] if engine in PEERS and (lead := _lead(rows, workload, engine)) else []
-    notes += [f"{row['share']:.0%}"] if row["share"] and workload != "arrival" else []
-    return f"{text} ({', '.join(notes)})" if notes else text
+    value = statistics.median(row["value"] for row in _best_by_turn(rows))
+    return f"{value:,.1f}" if value < 100 else f"{value:,.0f}"
 
 
 def tables(rows: Rows) -> str:
     lines = []
     for model in _distinct(rows, "model"):
-        lines += [f"| {model} | Bits | {' | '.join(TITLES.values())} |", "|---" + "|--:" * (1 + len(TITLES)) + "|"]
-        for bits in _distinct(rows, "bits"):
-            case = _where(rows, model=model, bits=bits)
-            for engine in _distinct(case, "engine"):
-                lines.append(f"| {engine} | {bits} | {' | '.join(_cell(case, name, engine) for name in TITLES)} |")
+        engines = [name for name in ENGINES if _where(rows, model=model, engine=name)]
+        heads = [model, "Bits", *engines, "Ratio to the best peer", "Share of the bound"]
+        lines += [f"| {' | '.join(heads)} |", "|---" + "|--:" * (len(heads) - 1) + "|"]
+        for (workload, title), bits in itertools.product(TITLES.items(), _distinct(rows, "bits")):
+            if case := _where(rows, model=model, bits=bits, workload=workload):
+                share = statistics.median(row["share"] for row in _where(case, engine="headrace"))
+                cells = [title, str(bits), *(_figure(_where(case, engine=name)) for name in engines)]
+                cells += [
+                    spread(leads) if (leads := _leads(case)) else "",
+                    "" if workload == "arrival" else f"{share:.0%}",
+                ]
+                lines.append(f"| {' | '.join(cells)} |")
         lines.append("")
     return "\n".join(lines)
 
@@ -52,11 +72,12 @@ def tables(rows: Rows) -> str:
 def chart(rows: Rows, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    models, widths, workloads = _distinct(rows, "model"), _distinct(rows, "bits"), list(TITLES)[:4]
-    figure = Figure(figsize=(5 * len(models), 3.4), layout="constrained")
+    models, widths, workloads = _distinct(rows, "model"), _distinct(rows, "bits"), list(TITLES)[:3]
+    figure = Figure(figsize=(3 * len(models), 3.4), layout="constrained")
     for axes, model in zip(figure.subplots(1, len(models), sharey=True, squeeze=False)[0], models):
         for place, (bits, color) in enumerate(zip(widths, ("#16537e", "#3d8fc4", "#a3cbe5"))):
-            leads = [_lead(_where(rows, model=model, bits=bits), name, "headrace") or 0 for name in workloads]
+            cases = (_where(rows, model=model, bits=bits, workload=name) for name in workloads)
+            leads = [statistics.median(_leads(case) or [float("nan")]) for case in cases]
             places = [index + 0.28 * (place - (len(widths) - 1) / 2) for index in range(len(workloads))]
             axes.bar_label(axes.bar(places, leads, 0.26, color=color, label=f"{bits} bits"), fmt="%.1f", fontsize=8)
         axes.axhline(1, color="#c0392b", linewidth=1, label="best peer")

@@ -24,10 +24,10 @@ async def main() -> None:
     ):
         index = await embedder.embed(DOCUMENTS)
 
-        async def search(query: str) -> str:
-            """Finds what the visitors' guide says about something."""
-            nearest = (index @ await embedder.embed(query)).argsort()[::-1][:3]
-            (best,) = await reranker.rerank(query, [DOCUMENTS[row] for row in nearest], top_n=1)
+        async def search(question: str) -> str:
+            """Looks up a visitor's question in the guide."""
+            nearest = (index @ await embedder.embed(question)).argsort()[::-1][:3]
+            (best,) = await reranker.rerank(question, [DOCUMENTS[row] for row in nearest], top_n=1)
             return DOCUMENTS[nearest[best.index]]
 
         chat: list[dict[str, Any]] = [{"role": "user", "content": QUESTION}]
@@ -36,7 +36,7 @@ async def main() -> None:
         chat.append(reply.message)
         for call in reply.tool_calls:
             chat.append(await call.invoke([search]))
-            print(f"search({call.arguments['query']!r}) -> {chat[-1]['content']}")
+            print(f"search({call.arguments['question']!r}) -> {chat[-1]['content']}")
         chat.append({"role": "user", "content": f"From that result, answer in one sentence: {QUESTION}"})
         print((await writer.generate(chat, temperature=0, max_tokens=48)).text)
 

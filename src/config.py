@@ -34,6 +34,7 @@ class EngineConfig(Options):
         "gpu_memory_utilization": "memory_limit",
         "cpu_offload_gb": "host_memory_limit",
         "enable_lora": "adapters",
+        "speculative_model": "draft_model",
         "max_model_len": "max_context",
         "max_num_seqs": "max_running",
         "max_num_batched_tokens": "max_step_tokens",
@@ -92,9 +93,12 @@ class EngineConfig(Options):
     tensor_parallel: int = option(1, "Devices to split the model over", "1", ge=1, le=64)
     speculation: Literal["auto", "ngram", "off"] = option(
         "auto",
-        '`"ngram"` drafts tokens from the prompt and output, `"auto"` does so while it pays, or `"off"`.'
+        '`"ngram"` always [drafts tokens](applications.md#speculation), `"auto"` does so while it pays, or `"off"`.'
         " The output is the same.",
         '`"auto"`',
+    )
+    draft_model: TextOrPath | None = option(
+        None, "A smaller model with the same tokenizer, which drafts where the text does not repeat itself"
     )
     threads: int | None = option(None, "Threads for the native kernels", "The physical cores allowed", ge=1, le=1024)
     cpu_variant: Literal["portable", "avx2", "avx512", "avx512_vnni"] | None = option(

@@ -37,6 +37,7 @@ class EngineOptions(TypedDict, total=False):
     deterministic: bool
     tensor_parallel: int
     speculation: Literal["auto", "ngram", "off"]
+    draft_model: TextOrPath | None
     threads: int | None
     cpu_variant: Literal["portable", "avx2", "avx512", "avx512_vnni"] | None
     revision: str | None

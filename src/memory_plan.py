@@ -32,11 +32,13 @@ class MemoryPlan(Result, kw_only=True):
     state_bytes: int = 0  # of the cache, for each running request, whatever its length
     offloaded_bytes: int = 0  # of weights in host memory, beside `weights_bytes`
     adapter_bytes: int = 0
+    draft_bytes: int = 0  # all that a draft model holds
 
     @property
     def total_bytes(self) -> int:
         """What the device holds when the cache is full. Swap is apart from it."""
-        return self.weights_bytes + self.kv_cache_bytes + self.scratch_bytes + self.graph_bytes + self.adapter_bytes
+        models = self.weights_bytes + self.adapter_bytes + self.draft_bytes
+        return models + self.kv_cache_bytes + self.scratch_bytes + self.graph_bytes
 
     def __str__(self) -> str:
         devices = self.device if self.tensor_parallel == 1 else f"{self.tensor_parallel} x {self.device}"
@@ -44,6 +46,7 @@ class MemoryPlan(Result, kw_only=True):
         parts = [
             ("weights", self.weights_bytes, self.quantization or self.dtype),
             ("adapters", self.adapter_bytes, ""),
+            ("draft", self.draft_bytes, ""),
             ("cache", self.kv_cache_bytes, f"{self.kv_cache_tokens:,} tokens in {self.kv_dtype}"),
             ("scratch", self.scratch_bytes, f"{self.max_step_tokens:,} tokens a step"),
             ("graphs", self.graph_bytes, ""),

@@ -1,3 +1,5 @@
+import dataclasses
+import gc
 import importlib.util
 import os
 
@@ -11,6 +13,40 @@ if not torch.cuda.is_available():
 from headrace import AsyncEngine
 from tests import checkpoints
 from tests.models.hybrids import save_hybrid
+from tests.thorough import is_thorough
+
+
+@pytest.fixture(scope="module", autouse=True)
+def imports_frozen():
+    """Each engine collects garbage as it starts, which would go through all that the tests' oracles import."""
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quicker_interpreter():
+    """Triton's patches its language again for every call of a device function, and works out checks that it skips."""
+    if torch.cuda.is_available() or not importlib.util.find_spec("triton"):
+        return
+    from triton.runtime import interpreter
+
+    builder, call, patched = interpreter.interpreter_builder, interpreter.InterpretedFunction.__call__, set()
+
+    def call_patched(function, *arguments, **keywords):
+        if function.fn.__module__ in patched:
+            return function.rewrite()(*arguments, **keywords)
+        patched.add(function.fn.__module__)
+        return call(function, *arguments, **keywords)
+
+    interpreter.InterpretedFunction.__call__ = call_patched
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if is_thorough(item.nodeid):
+            item.add_marker(pytest.mark.thorough)
 
 
 def pytest_addoption(parser):

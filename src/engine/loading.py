@@ -23,6 +23,7 @@ from ..progress import ProgressBar, on_terminal
 from ..results import Completion
 from .adapters import Adapters
 from .devices.backends import recorder
+from .devices.draft_model import DraftModel
 from .devices.hardware import return_freed_memory
 from .devices.planner import Blueprint, make_blueprint
 from .devices.runner import Runner, is_out_of_memory
@@ -98,9 +99,8 @@ def explain(model: str, error: Exception) -> HeadraceError:
 
 def make_plan(model: str, config: EngineConfig) -> MemoryPlan:
     try:
-        return make_blueprint(
-            ModelSource(model, config.revision, gguf_file=config.gguf_file), config, starting=False
-        ).plan
+        source = ModelSource(model, config.revision, gguf_file=config.gguf_file)
+        return make_blueprint(source, _draft_source(config, progress=False), config, starting=False).plan
     except HeadraceError:
         raise
     except Exception as error:
@@ -120,7 +120,8 @@ def load(
     resources.callback(return_freed_memory)
     progress = on_terminal() if config.progress is None else config.progress
     source = ModelSource(model, config.revision, progress, config.gguf_file)
-    blueprint = make_blueprint(source, config, starting=True)  # refuses before any weights are fetched
+    draft = _draft_source(config, progress)
+    blueprint = make_blueprint(source, draft, config, starting=True)  # refuses before any weights are fetched
     _check_swap_dir(config)
     files = ModelFiles(config.tokenizer, progress=progress) if config.tokenizer else None
     tokenizer = Tokenizer(
@@ -129,10 +130,13 @@ def load(
         config.chat_template,
         config.trust_remote_code,
     )
+    if blueprint.draft:
+        blueprint.draft.design.check_tokens(tokenizer, config.trust_remote_code)
     checkpoint()
-    if not source.tensors:
-        source.open_weights(download=True)
-        blueprint = make_blueprint(source, config, starting=True)
+    if unfetched := [each for each in (source, draft) if each and not each.tensors]:
+        for each in unfetched:
+            each.open_weights(download=True)
+        blueprint = make_blueprint(source, draft, config, starting=True)
     plan = blueprint.plan
     vocabulary = blueprint.backend.recording.logit_count or source.config.count("vocab_size")
     preparer = Preparer(source, PromptEncoder(tokenizer, vocabulary, plan.max_context, config.reply_format))
@@ -141,6 +145,12 @@ def load(
     for warning in blueprint.warnings:
         logger.warning("%s", warning)
 
+    draft_model = None
+    if blueprint.draft:
+        draft_model = DraftModel(blueprint.draft, vocabulary)
+        resources.callback(draft_model.runner.close)
+        draft_model.runner.load(blueprint.draft.limits, None, lambda size: checkpoint())
+        draft_model.runner.probe()
     blueprint.backend.grows_on_demand = True
     runner = _runner(source, config, blueprint, inbox)
     resources.callback(runner.close)
@@ -164,7 +174,7 @@ def load(
     scheduler = Scheduler(_cache(config, blueprint), plan.max_running, limits.tokens, limits.logit_rows)
     scheduler.cache.pool.size = runner.blocks_held
     speculates = config.speculation != "off" and blueprint.backend.reuses_pages
-    drafter = Drafter(cautious=config.speculation == "auto") if speculates else None
+    drafter = Drafter(config.speculation == "auto", draft_model) if speculates else None
     loop = StepLoop(
         runner, scheduler, register, finish, inbox, SwapPolicy(by_cost=config.preemption == "auto"), drafter
     )
@@ -176,6 +186,11 @@ def load(
     updates = Updates(loop, rest, source, record, config.swap_dir)
     resources.callback(updates.close)
     return Loaded(source, preparer, loop, rest, adapters, updates)
+
+
+def _draft_source(config: EngineConfig, progress: bool) -> ModelSource | None:
+    is_used = config.draft_model and config.speculation != "off"
+    return ModelSource(str(config.draft_model), progress=progress) if is_used else None
 
 
 def _cache(config: EngineConfig, blueprint: Blueprint) -> Cache:

@@ -67,7 +67,7 @@ class StepLoop:
         self.inbox = inbox
         self.latencies = Latencies()
         self._swap_policy = swap_policy
-        self._drafter = drafter
+        self.drafter = drafter
         self.asleep = False
         self._elastic = ElasticCache(runner, scheduler)
         self._was_short = False  # of blocks, in the last step
@@ -131,8 +131,10 @@ class StepLoop:
         scheduler = self.scheduler
         if hopeless := self._elastic.grow(self._was_short):
             return self._end(self.jobs[hopeless[0]], hopeless[1])
-        drafting = self._drafter is not None and self._drafter.active(len(scheduler.running))
+        drafting = self.drafter is not None and self.drafter.active(len(scheduler.running))
         alone = self._suspects[-1] if self._suspects else None
+        if drafting and self.drafter and self.drafter.may_guess and not self._flights:
+            self.drafter.guess([self.jobs[sequence] for sequence in scheduler.running])
         scheduler.prefer_swap = self._swap_policy.prefers_swap(scheduler.steps)
         schedule = scheduler.schedule(self._propose if drafting else None, alone)
         self._was_short = schedule.short_of_blocks
@@ -154,10 +156,12 @@ class StepLoop:
 
     def _propose(self, sequence: Sequence, most: int) -> list[int]:
         job = self.jobs.get(sequence)
-        return self._drafter.propose(job, most) if job and self._drafter else []
+        return self.drafter.propose(job, most) if job and self.drafter else []
 
     def _expects_drafts(self, schedule: Schedule) -> bool:
         """Drafts need the newest tokens, so the engine does not run a step ahead while they are likely."""
+        if self.drafter and self.drafter.may_guess:
+            return True
         return any(share.drafts or self._propose(share.sequence, 1) for share in schedule.shares)
 
     def _note_starts(self, schedule: Schedule) -> None:
@@ -200,8 +204,8 @@ class StepLoop:
             self._swap_policy.observe_failure(handle.swap_error, self.scheduler.steps)
         else:
             self._swap_policy.observe(schedule, seconds, handle.swap_seconds, self.scheduler.steps)
-        if self._drafter:
-            self._drafter.account(schedule, self._generated_tokens - generated_before, seconds)
+        if self.drafter:
+            self.drafter.account(schedule, self._generated_tokens - generated_before, seconds)
 
     def _take(self, job: Job, share: Share, sampled: Sampled, now: float) -> None:
         try:
@@ -209,8 +213,8 @@ class StepLoop:
         except Exception as error:
             return self._end(job, _failed(error), poisoned=True)
         self.scheduler.commit(share, new)
-        if share.drafts and self._drafter:
-            self._drafter.judge(job, len(share.drafts), len(new) - 1)
+        if share.drafts and self.drafter:
+            self.drafter.judge(job, len(share.drafts), len(new) - 1)
         if new:
             self._note_tokens(job, len(new), now)
         if job.finished:
@@ -234,8 +238,8 @@ class StepLoop:
     def _end(self, job: Job, error: Exception | None = None, poisoned: bool = False) -> None:
         self.scheduler.end(job.sequence, poisoned)
         del self.jobs[job.sequence], self._by_ticket[job.ticket]
-        if self._drafter:
-            self._drafter.forget(job)
+        if self.drafter:
+            self.drafter.forget(job)
         self._ended.append((job.ticket, job.complete(error)))
 
     def _give_up(self, ticket: Ticket, error: Exception) -> None:
@@ -338,7 +342,7 @@ class StepLoop:
         """Safe from any thread: it only reads counters."""
         scheduler = self.scheduler
         register = self.register
-        drafter = self._drafter
+        drafter = self.drafter
         preempted, pool = scheduler.preempted, scheduler.cache.pool
         return Stats(
             running=len(scheduler.running),

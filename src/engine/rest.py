@@ -42,6 +42,8 @@ class Rest:
             return
         self._keeps_weights = bool(self.changed_files())
         loop.runner.sleep(self._keeps_weights)
+        if loop.drafter and loop.drafter.model:
+            loop.drafter.model.sleep()
         loop.asleep = True
         loop.scheduler.preempt_all()
         gc.collect()  # transformers' models refer to themselves
@@ -63,5 +65,7 @@ class Rest:
             raise ModelError(f"{name} could not wake ({describe(error)}). It is still asleep.") from error
         finally:
             return_freed_memory()
+        if loop.drafter and loop.drafter.model:
+            loop.drafter.model.wake()
         loop.scheduler.cache.pool.size = loop.runner.blocks_held
         loop.asleep = False

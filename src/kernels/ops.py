@@ -330,6 +330,21 @@ class Recording:
         named = (value for op in self.ops for value in vars(op).values() if isinstance(value, Pages | State))
         return list(dict.fromkeys(named))
 
+    def last_to_keep(self) -> Kernel | None:
+        """After this operation, a row that yields no logits affects nothing. None, if every row counts to the end."""
+        if self.sees_ahead or any(isinstance(op, Pool) for op in self.ops):
+            return None
+        for op in reversed(self.ops):
+            if isinstance(op, Convolve | Scan) or (isinstance(op, WriteCache) and op.written_heads):
+                return op
+        return None
+
+    def buffers_across(self, cut: Kernel) -> list[Buffer]:
+        """Those with a row for each token, that are used both up to this operation and after it."""
+        at = self.ops.index(cut) + 1
+        before, after = (Recording(None, ops).parts(Buffer) for ops in (self.ops[:at], self.ops[at:]))
+        return [buffer for buffer in after if buffer in before and not buffer.per_logit_row]
+
     def parts(self, kind: type[_Part]) -> list[_Part]:
         """Every buffer, matrix or vector that the operations use, once each."""
         return list(self.copies(kind))

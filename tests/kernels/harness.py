@@ -53,13 +53,18 @@ def random_codes(encoding, rows, depth, spread, generator):
     def uniform(*shape):
         return 1 + torch.rand(shape, generator=generator)
 
+    if encoding.is_plain:
+        count, groups = 2**encoding.bits, (rows, depth // encoding.group)
+        return Rows(
+            torch.randint(count, (rows, depth), generator=generator, dtype=torch.uint8),
+            ((1 + uniform(*groups)) / count * spread).half(),
+            torch.randint(3 * count // 8, 5 * count // 8, groups, generator=generator, dtype=torch.uint8),
+        )
     table = levels(encoding.codebook)[: 2**encoding.bits]
     usable = (table.abs() < 449).nonzero()[:, 0]
     codes = usable[torch.randint(len(usable), (rows, depth), generator=generator)].to(torch.uint8)
     groups, middle = (rows, depth // encoding.group), table[usable].mean()
     scales = uniform(*groups) * 0.6 * spread / table[usable].std()
-    if encoding.is_plain:
-        return Rows(codes, scales.half(), (middle * uniform(*groups) / 1.5).to(torch.uint8))
     unit = scales.mean() / 20 if encoding.has_factors else 1
     factors = [unit * uniform(rows, -(-depth // 256)) / 1.5 if encoding.has_factors else None for _ in range(2)]
 

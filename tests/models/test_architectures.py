@@ -187,9 +187,9 @@ async def test_what_cannot_be_batched_runs_on_transformers_own_cache(tmp_path, n
     assert max(error_against(model, each) for each in (urgent, *(stream.completion for stream in early))) < 1e-3
 
 
-async def test_a_model_that_is_no_decoder_is_refused_by_name(tmp_path):
-    with pytest.raises(ModelError, match="bert"):
-        await AsyncEngine(save_random("bert", tmp_path)).start()
+async def test_a_model_that_is_no_decoder_and_no_encoder_of_ours_is_refused_by_name(tmp_path):
+    with pytest.raises(ModelError, match="electra"):
+        await AsyncEngine(save_random("electra", tmp_path)).start()
 
 
 @pytest.mark.parametrize(

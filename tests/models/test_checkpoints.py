@@ -88,7 +88,7 @@ DAMAGE = {
     r"config\.json is not valid JSON": rewrite("config.json", lambda data: data[:-9]),
     r"has shape \[160, 64\].*implies \[128, 64\]": rewrite("config.json", lambda data: data.replace(b"160", b"128")),
     r"lack model\.layers\.2": rewrite("config.json", lambda data: data.replace(b'layers": 2', b'layers": 3')),
-    r"GGUF.*safetensors": lambda folder: (folder / "config.json").rename(folder / "model.gguf"),
+    r"model\.gguf is no GGUF file": lambda folder: (folder / "config.json").rename(folder / "model.gguf"),
     r"generation_config\.json.*top_p": rewrite("generation_config.json", lambda data: b'{"top_p": 7}'),
 }
 

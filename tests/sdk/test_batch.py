@@ -130,7 +130,7 @@ async def test_later_options_go_under_a_rows_options_and_leave_its_columns_alone
 
 async def test_an_output_named_for_another_format_is_refused(engine, job, tmp_path):
     with pytest.raises(InvalidConfig, match="JSON Lines"):
-        await engine.run_batch(job[0], tmp_path / "out.parquet")
+        await engine.run_batch(job[0], tmp_path / "out.xlsx")
     assert [path.name for path in tmp_path.iterdir()] == ["in.jsonl"]
 
 

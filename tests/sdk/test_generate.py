@@ -134,7 +134,7 @@ async def test_scores_match_transformers_and_share_the_prompt(engine, tiny):
             len(ending),
             ending is greedy,
         )
-    assert engine.stats().computed_tokens - before == len(prompt) + 2 + sum(map(len, endings))
+    assert engine.stats().computed_tokens - before == len(prompt) + 2 + sum(len(each) - 1 for each in endings)
     with pytest.raises(InvalidRequest, match="empty"):
         await engine.score(TEXT, ["a", ""])
 

@@ -89,6 +89,8 @@ async def test_errors_have_openais_types(tiny):
             await client.completions.create(model="any", prompt=[5] * 99, stream=True)
         assert refusal.value.code == "context_length_exceeded"
         with pytest.raises(openai.NotFoundError):
+            await client.moderations.create(input="x")
+        with pytest.raises(openai.BadRequestError, match="generate"):
             await client.embeddings.create(model="any", input="x")
         with paused(engine) as held:
             streams = [await engine.submit("x")]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ...config import EngineConfig
-from ...errors import HeadraceError, InsufficientMemory
+from ...errors import HeadraceError, InsufficientMemory, InvalidConfig
 from ...kernels.backend import Backend
 from ...kernels.placement import Placement
 from ...kernels.step import Limits
@@ -21,6 +21,7 @@ from ..scheduling.cache import state_places
 from . import hardware
 from .backends import Choice, choose
 from .capacity import Capacity
+from .draft_model import DraftDesign, DraftPlan
 from .runner import runs_ahead
 
 _SMALLEST_CACHE = 256  # tokens
@@ -39,6 +40,7 @@ class Blueprint:
     swap_slots: int
     warnings: list[str]  # those of the plan's notes that the user did not ask for
     adapters: dict[str, Lora]
+    draft: DraftPlan | None
 
 
 class _Budget(NamedTuple):
@@ -50,6 +52,7 @@ class _Budget(NamedTuple):
     scratch: int
     graphs: int
     fixed: int  # all but the cache
+    draft: DraftPlan | None
 
 
 class _Shortfall(Exception):
@@ -62,14 +65,14 @@ class _Shortfall(Exception):
         self.args = (f"{self} {sentence}",)
 
 
-def make_blueprint(source: ModelSource, config: EngineConfig, starting: bool) -> Blueprint:
+def make_blueprint(source: ModelSource, draft: ModelSource | None, config: EngineConfig, starting: bool) -> Blueprint:
     """Unless the engine is `starting`, a memory limit is taken at its word, so it may describe other hardware."""
     choice = choose(source, config)
     room = _room(choice, config, starting)
     try:
-        return _Planner(source, config, choice, room, _host_room(config, starting)).blueprint()
+        return _Planner(source, draft, config, choice, room, _host_room(config, starting)).blueprint()
     except _Shortfall as shortfall:
-        options = _options_that_fit(source.for_estimates(), config, room, shortfall)
+        options = _options_that_fit(source.for_estimates(), draft, config, room, shortfall)
         raise InsufficientMemory(f"{shortfall} These would fit:\n" + "\n".join(f"  {o}" for o in options)) from None
 
 
@@ -94,7 +97,15 @@ def _host_room(config: EngineConfig, starting: bool) -> int:
 
 
 class _Planner:
-    def __init__(self, source: ModelSource, config: EngineConfig, choice: Choice, room: int, host_room: int) -> None:
+    def __init__(
+        self,
+        source: ModelSource,
+        draft: ModelSource | None,
+        config: EngineConfig,
+        choice: Choice,
+        room: int,
+        host_room: int,
+    ) -> None:
         self.source = source
         self.config = config
         self.choice = choice
@@ -102,6 +113,9 @@ class _Planner:
         self.on_host = choice.numerics.device.type == "cpu"
         self.backend = choice.make(source, Shard(0, config.tensor_parallel))
         self.weights = self.backend.weights_bytes()
+        if draft and not (source.generates and self.backend.reuses_pages):
+            raise InvalidConfig(f"draft_model is of no use to {source.files.name}, which can't check drafts.")
+        self.draft = DraftDesign(draft, config) if draft else None
         self.adapters = {name: source.open_adapter(address) for name, address in (config.adapters or {}).items()}
         if source.own_adapter:
             self.adapters[OWN_ADAPTER] = source.own_adapter
@@ -140,7 +154,7 @@ class _Planner:
         config, context = self.config, self.choice.context
         required = config.kv_cache_tokens or config.max_context or min(context, _SMALLEST_CACHE)
         comfortable = config.kv_cache_tokens or max(required, min(context, _COMFORTABLE_CACHE))
-        limits, running, capacity, scratch, graphs, fixed = self._choose_budget(required, comfortable)
+        limits, running, capacity, scratch, graphs, fixed, draft = self._choose_budget(required, comfortable)
         fits = (self.room - fixed) // self.block
         blocks = self._cache_blocks(capacity, fits, running, comfortable)
         tokens = config.kv_cache_tokens or capacity.tokens(blocks)
@@ -178,6 +192,7 @@ class _Planner:
             scratch_bytes=scratch + self.placement.staging_bytes + self.block,
             graph_bytes=graphs,
             adapter_bytes=self._adapter_bytes(limits),
+            draft_bytes=draft.bytes if draft else 0,
             swap_bytes=swap,
             kv_cache_tokens=tokens,
             max_context=limits.context,
@@ -185,7 +200,8 @@ class _Planner:
             max_step_tokens=limits.tokens,
             notes=warnings + notes,
         )
-        return Blueprint(plan, self.choice, self.backend, limits, capacity, swap // self.block, warnings, self.adapters)
+        slots = swap // self.block
+        return Blueprint(plan, self.choice, self.backend, limits, capacity, slots, warnings, self.adapters, draft)
 
     def _budget(self, shrink: int) -> _Budget:
         limits, running = self._limits(shrink)
@@ -193,7 +209,9 @@ class _Planner:
         scratch, graphs = self._scratch(limits), self.backend.graph_bytes(limits)
         fixed = self.weights + scratch + graphs + self._reserved_swap() + self.block  # one block is kept spare
         fixed += self._adapter_bytes(limits)
-        return _Budget(limits, running, capacity, scratch, graphs, fixed)
+        draft = self.draft.sized(limits, shrink) if self.draft else None
+        fixed += draft.bytes if draft else 0
+        return _Budget(limits, running, capacity, scratch, graphs, fixed, draft)
 
     def _excess(self, budget: _Budget, tokens: int) -> int:
         return budget.fixed + budget.capacity.blocks(tokens) * self.block - self.room
@@ -213,6 +231,9 @@ class _Planner:
         if config.offload == "off":
             raise shortfall
         useful = config.kv_cache_tokens or max(required, min(self.choice.context, _OFFLOADING_CACHE))
+        comfortable = max(required, min(useful, _COMFORTABLE_CACHE))
+        if not self.backend.placement(self._excess(self._budget(1), comfortable)).bytes_a_token:
+            useful = comfortable  # tables alone make room for that, and moving them costs no speed
         for budget, tokens in ((self._budget(1), useful), (self._budget(4), required), (least, required)):
             excess = self._excess(budget, tokens)
             placement = self.backend.placement(excess)
@@ -280,13 +301,19 @@ class _Planner:
         )
 
 
-def _options_that_fit(source: ModelSource, config: EngineConfig, room: int, shortfall: _Shortfall) -> list[str]:
+def _options_that_fit(
+    source: ModelSource, draft: ModelSource | None, config: EngineConfig, room: int, shortfall: _Shortfall
+) -> list[str]:
     """Each is checked by the same plan. Of those with several devices, only the fewest for each width is given."""
 
     def fits(changes: dict[str, Any]) -> str | None:
         trial = config.model_copy(update={"memory_limit": room, "offload": "off", **changes})
         with contextlib.suppress(_Shortfall, HeadraceError):
-            plan = _Planner(source, trial, choose(source, trial), room, 0).blueprint().plan
+            plan = (
+                _Planner(source, draft if trial.draft_model else None, trial, choose(source, trial), room, 0)
+                .blueprint()
+                .plan
+            )
             spelled = ", ".join(f"{name}={value!r}".replace("'", '"') for name, value in changes.items() if value)
             return f"{spelled or 'no ' + ' or '.join(changes)} (a context of {plan.max_context:,} tokens)"
         return None
@@ -294,8 +321,7 @@ def _options_that_fit(source: ModelSource, config: EngineConfig, room: int, shor
     options = []
     if asked := [name for name in ("max_context", "kv_cache_tokens") if getattr(config, name)]:
         options += [fits(dict.fromkeys(asked, max(shortfall.tokens, BLOCK_TOKENS))), fits({"kv_dtype": "int8"})]
-    if config.swap_space:
-        options.append(fits({"swap_space": None}))
+    options += [fits({name: None}) for name in ("swap_space", "draft_model") if getattr(config, name)]
     on_host = choose(source, config).numerics.device.type == "cpu"
     more = [] if on_host else [{"tensor_parallel": n} for n in (2, 4, 8, 16) if n > config.tensor_parallel]
     for width in (None, "int8", "int4"):

@@ -37,13 +37,20 @@ class Sequence:
         self.sampled_row = 0  # where the last scheduled step leaves its next token
         self.cached: int | None = None  # prompt tokens that it did not have to compute
         self.preemptions = 0
-        self._keys = [root_key(salt)]
+        self.keys = [root_key(salt)]  # those that `key` has worked out
+
+    def fork(self, limit: int) -> "Sequence":
+        """A new request whose prompt is this one's tokens so far, under the same salt."""
+        self.key(len(self.tokens) // BLOCK_TOKENS)
+        fork = Sequence(self.tokens, limit)
+        fork.keys = list(self.keys)
+        return fork
 
     def key(self, pages: int) -> bytes:
         """Names its first `pages` whole pages."""
-        while len(self._keys) <= pages:
-            self._keys.append(next_key(self._keys[-1], self.page_tokens(len(self._keys) - 1, len(self.tokens))))
-        return self._keys[pages]
+        while len(self.keys) <= pages:
+            self.keys.append(next_key(self.keys[-1], self.page_tokens(len(self.keys) - 1, len(self.tokens))))
+        return self.keys[pages]
 
     def page_tokens(self, page: int, end: int) -> list[int]:
         return self.tokens[page * BLOCK_TOKENS : min((page + 1) * BLOCK_TOKENS, end)]

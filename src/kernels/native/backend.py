@@ -163,13 +163,21 @@ class NativeBackend(Backend):
         return kernel.value or 0, arguments.address
 
     def _compile(self, kernels: list[ops.Kernel]) -> "array[int]":
-        calls = array("Q")
+        calls, last_to_keep = array("Q"), self.recording.last_to_keep()
         for op in kernels:
             fields = fields_of(op, self._following, self._expert_scratch)
             values = {name: self._resolve(field) for name, field in fields.items()}
             self._records.append(Record(self._library, type(op).__name__, **values))
             calls.extend(self._call(self._records[-1]))
+            if op is last_to_keep:
+                self._records.append(self._row_dropper(self.recording.buffers_across(op)))
+                calls.extend(self._call(self._records[-1]))
         return calls
+
+    def _row_dropper(self, live: list[ops.Buffer]) -> Record:
+        addresses = array("Q", [self.buffers[buffer].data_ptr() for buffer in live])
+        widths = array("q", [buffer.width for buffer in live])
+        return Record(self._library, "DropRows", buffers=addresses, widths=widths, count=len(live))
 
     def _resolve(self, field: object) -> Value:
         match field:

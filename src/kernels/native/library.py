@@ -28,9 +28,12 @@ def load(variant: str) -> ctypes.CDLL | None:
         (library.headrace_read, None, [address, integer, integer]),
         (library.headrace_multiply, integer, [integer, integer]),
         (library.headrace_supported_variants, integer, []),
+        (library.headrace_has_arm_dot_product, integer, []),
     ):
         function.restype = result
         function.argtypes = arguments
+    if variant == "portable" and library.headrace_has_arm_dot_product():
+        return load("portable_dotprod") or library
     return library
 
 

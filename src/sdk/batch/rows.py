@@ -100,7 +100,8 @@ class Input(ABC):
     sha256: str  # of its bytes
     encoding: str | None = None
     openai = False
-    skipped = 0  # lines above its header
+    header_line = 0
+    skipped = 0  # lines above that
     has_messages = False  # whether a row may have `messages` for a prompt
     has_options = False
 

@@ -127,7 +127,9 @@ class BatchRun:
         if not saved or saved["input"]["sha256"] != rows.sha256:
             store.save_job(job := over_all_rows(job, rows, adapter_digests(rows, loaded, self.task)))
         if rows.skipped:
-            logger.warning("%s: skipped %d lines above the header.", self.source.path, rows.skipped)
+            logger.warning(
+                "%s: skipped %d lines above the header on line %d.", self.source.path, rows.skipped, rows.header_line
+            )
         return rows, job, store.open(rows, self.retry_errors)
 
     async def run(self, session: Session) -> BatchSummary:

@@ -64,7 +64,8 @@ class TextInput(Input):
             self.header = self._find_header()
         if self.format == "lines" and (len(source.prompt_columns) > 1 or source.id_column):
             raise InvalidRequest(f"{source.path} is plain lines, each of which is one field. Use CSV or JSON Lines.")
-        above = islice(self.file.lines(), max(0, self.header.record.number - 1))
+        self.header_line = self.header.record.number
+        above = islice(self.file.lines(), max(0, self.header_line - 1))
         self.skipped = sum(1 for line in above if line.problem or line.text.strip(' ,;\t|"'))
         for entry in self.entries():
             self.count += 1

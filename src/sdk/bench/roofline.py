@@ -1,8 +1,10 @@
 """The least time that a workload could take here: each step's arithmetic or its reads, whichever is slower."""
 
+import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -56,12 +58,22 @@ def measure_machine(backend: Backend) -> Machine:
     )
 
 
+class _Attention(NamedTuple):
+    per_pair: int  # operations for a pair of positions
+    window: int
+    every_token_counts: bool
+
+    def operations(self, span: Span) -> float:
+        rows = len(span.tokens) if self.every_token_counts else span.logit_rows
+        return self.per_pair * rows * min(self.window, span.end - rows / 2)
+
+
 @dataclass
 class _Costs:
     weight_bytes: float = 0  # read in a step
     per_token: float = 0  # operations
     per_row: float = 0  # of logits
-    per_pair: float = 0  # of positions
+    attention: list[_Attention] = field(default_factory=list)
 
 
 def _used_by_a_token(op: ops.Linear | ops.HeadLinear | ops.Experts) -> list[Matrix]:
@@ -71,19 +83,23 @@ def _used_by_a_token(op: ops.Linear | ops.HeadLinear | ops.Experts) -> list[Matr
 
 
 def _costs(backend: Backend) -> _Costs:
-    costs = _Costs()
+    costs, last_to_keep = _Costs(), backend.recording.last_to_keep()
+    every_token_counts = True
     for op in backend.recording.ops:
         if isinstance(op, ops.Attention):
-            costs.per_pair += 2 * op.heads * (op.pages.key_size + op.pages.value_size)
+            each = 2 * op.heads * (op.pages.key_size + op.pages.value_size)
+            costs.attention.append(_Attention(each, op.pages.window or sys.maxsize, every_token_counts))
         elif isinstance(op, ops.Scan):
             costs.per_token += (5 if op.skips else 7) * op.state.floats
         elif isinstance(op, ops.Linear | ops.HeadLinear | ops.Experts):
             for matrix in _used_by_a_token(op):
                 costs.weight_bytes += backend.matrix_bytes(matrix)
-                if op.out.per_logit_row:
+                if op.out.per_logit_row or not every_token_counts:
                     costs.per_row += 2 * matrix.rows * matrix.columns
                 else:
                     costs.per_token += 2 * matrix.rows * matrix.columns
+        if op is last_to_keep:
+            every_token_counts = False
     costs.weight_bytes = costs.weight_bytes or backend.weights_bytes()
     return costs
 
@@ -105,6 +121,7 @@ def bound_seconds(
 ) -> float:
     """The steps are those that the scheduler makes when the cache has room for everything."""
     costs = _costs(backend)
+    attention = Counter(costs.attention)
     layout = backend.layout
     limits = backend.limits
     cache = Cache(layout, BlockPool(2**30), 0, limits.tokens, state_places(runs_ahead=False), reuses=True)
@@ -122,8 +139,8 @@ def bound_seconds(
     seconds = 0.0
     while step := scheduler.schedule():
         spans = step.work.spans
-        pairs = sum(len(span.tokens) * (span.start + len(span.tokens) / 2) for span in spans)
-        operations = step.tokens * costs.per_token + step.rows * costs.per_row + pairs * costs.per_pair
+        operations = step.tokens * costs.per_token + step.rows * costs.per_row
+        operations += sum(count * layer.operations(span) for layer, count in attention.items() for span in spans)
         moved = costs.weight_bytes + _blocks_moved(layout, spans) * layout.block_bytes
         seconds += max(operations / machine.operations_per_second, moved / machine.bytes_per_second)
         for share in step.shares:

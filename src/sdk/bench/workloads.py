@@ -18,7 +18,7 @@ class Turn(NamedTuple):
 
 Conversation = list[Turn]
 _LENGTHS_SEED = 8  # gives the chat mix about 9,000 tokens in and 7,500 out
-MIXES = {"chat": 64, "stream": 1, "prefill": 1, "agent": 16, "arrival": 8, "gpu": 256}  # how many start at once
+MIXES = {"chat": 64, "stream": 1, "prefill": 1, "agent": 16, "arrival": 8, "long": 8, "gpu": 256}  # requests at once
 
 
 def mix(name: str, vocabulary: int, requests: int | None = None, seed: int = 0) -> list[Conversation]:
@@ -42,6 +42,7 @@ def mix(name: str, vocabulary: int, requests: int | None = None, seed: int = 0) 
         "chat": lambda: (lognormal(4.7, 16, 1024), lognormal(4.3, 8, 512)),
         "stream": lambda: (32, 256),
         "prefill": lambda: (2048, 1),
+        "long": lambda: (6000, 100),
         "gpu": lambda: (lengths.randint(100, 1024), lengths.randint(100, 1024)),
     }[name]
     return [[Turn(tokens(prompt), output)] for prompt, output in (sizes() for _ in range(count))]

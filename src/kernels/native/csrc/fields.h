@@ -6,6 +6,7 @@
 
 #include "attention.h"
 #include "convolve.h"
+#include "drop_rows.h"
 #include "experts.h"
 #include "gate.h"
 #include "sampling.h"
@@ -61,6 +62,7 @@ inline std::string describe_structs() {
                   F(top_groups) F(group_leaders) F(eps))
     STRUCT(Experts, F(out) F(x) F(chosen) F(shares) F(up) F(down) F(count) F(top_k) F(activation) F(cap) F(hidden)
                     F(result) F(member_shares) F(members))
+    STRUCT(DropRows, F(buffers) F(widths) F(count))
     STRUCT(CopyBlocks, F(sources) F(destinations) F(count))
     STRUCT(Draw, F(temperature) F(top_p) F(min_p) F(uniform) F(repetition_penalty) F(top_k) F(target) F(top_count)
                  F(mask) F(first_adjustment) F(adjustments))

@@ -2,6 +2,10 @@
 #include "fields.h"
 #include "machine.h"
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #define EXPORT extern "C" __attribute__((visibility("default")))
 #define KERNEL(name, Arguments)                                           \
     EXPORT void headrace_##Arguments(const Step* step, const void* op) { \
@@ -22,6 +26,7 @@ KERNEL(convolve, Convolve)
 KERNEL(scan, Scan)
 KERNEL(route, Route)
 KERNEL(experts, Experts)
+KERNEL(drop_rows, DropRows)
 KERNEL(copy_blocks, CopyBlocks)
 KERNEL(sample, Sample)
 
@@ -60,5 +65,14 @@ EXPORT int64_t headrace_supported_variants() {
     return __builtin_cpu_supports("avx512vnni") ? 4 : 3;
 #else
     return 1;
+#endif
+}
+
+// Whether the portable variant has a quicker build for this CPU, with the same bits. On a Mac it is that build.
+EXPORT int64_t headrace_has_arm_dot_product() {
+#if defined(__aarch64__) && defined(__linux__)
+    return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#else
+    return 0;
 #endif
 }

@@ -51,6 +51,8 @@ struct Matrix {
         if (bits == 4) return body(Nibbles{});
 #if defined(__AVX512VNNI__)
         body(Quads8{});
+#elif defined(__ARM_FEATURE_DOTPROD)
+        body(SignedQuads8{});
 #else
         body(Pairs8{});
 #endif

@@ -171,13 +171,16 @@ INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
 #endif
 }
 
-// The same for four uint8 in `a` and four int8 in `b`. Without VNNI, those in `a` must be below 128.
+// The same for four uint8 in `a` and four int8 in `b`. Without VNNI, those in `a` must be below 128, or on ARM with
+// its dot product, be int8.
 INLINE Ints dot_quads(Ints sum, Ints a, Ints b) {
 #if defined(__AVX512VNNI__)
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
 #elif defined(__AVX2__)
     return dot_pairs(sum, Ints(X86(maddubs_epi16)(Register(a), Register(b))), splat(0x00010001));
+#elif defined(__ARM_FEATURE_DOTPROD)
+    return Ints(vdotq_s32(int32x4_t(sum), int8x16_t(a), int8x16_t(b)));
 #else
     sum = dot_pairs(sum, a & 0x00ff00ff, Ints(ShortPairs(Bits(b) << 8) >> 8));
     return dot_pairs(sum, (a >> 8) & 0x00ff00ff, Ints(ShortPairs(b) >> 8));

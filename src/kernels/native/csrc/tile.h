@@ -50,6 +50,12 @@ struct Quads8 : Integers {
     static INLINE Ints element(const uint8_t* from, int i) { return (load<Ints>(from) >> 8 * i) & 0xff; }
 };
 
+struct SignedQuads8 : Quads8 {
+    using Stored = int8_t;
+    static constexpr int OFFSET = 128;
+    static INLINE Ints element(const uint8_t* from, int i) { return Ints(load<Bits>(from) << (24 - 8 * i)) >> 24; }
+};
+
 // The low halves of a lane's bytes hold its first four values, and the high halves the next four.
 struct Nibbles : Quads8 {
     static constexpr int BITS = 4, PER_LANE = 8, PARTS = 2;

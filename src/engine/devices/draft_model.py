@@ -1,0 +1,142 @@
+"""A smaller model that guesses a request's next tokens. A guess only ever saves time: it can't change an answer.
+
+It has a cache and a scheduler of its own. Each round is a new, short request there, which finds the last round's
+work as a prefix. So nothing has to be rewound after a wrong guess, or follow a request through preemption.
+"""
+
+import logging
+from typing import NamedTuple
+
+from ...config import EngineConfig
+from ...errors import ModelError, describe
+from ...kernels.step import UNUSED_DRAW, Draws, Limits
+from ...models.builder import Shard
+from ...models.source import ModelSource
+from ...models.tokenizers.tokenizer import Tokenizer
+from ..scheduling.blocks import BlockPool
+from ..scheduling.cache import Cache, state_places
+from ..scheduling.scheduler import Scheduler
+from ..scheduling.sequence import Sequence, Status
+from .backends import choose, recorder
+from .capacity import Capacity
+from .runner import Runner
+
+logger = logging.getLogger("headrace")
+MOST_DRAFTED = 8  # requests. A larger batch is bound by arithmetic, where a draft costs as much as it saves.
+_CACHE_TOKENS = 8192
+_STATES = state_places(runs_ahead=False)
+
+
+class DraftDesign:
+    """What it will be, before its sizes are chosen."""
+
+    def __init__(self, source: ModelSource, config: EngineConfig) -> None:
+        if not source.family or not source.generates:
+            raise ModelError(f"draft_model must be a decoder that runs on our own kernels, unlike {source.files.name}.")
+        quantization = None if source.stored_format else config.quantization
+        own = {"max_context": None, "tensor_parallel": 1, "quantization": quantization, "deterministic": False}
+        self.source = source
+        self.choice = choose(source, config.model_copy(update=own))
+        self.backend = self.choice.make(source, Shard())
+
+    def sized(self, beside: Limits, shrink: int) -> "DraftPlan":
+        backend = self.backend
+        context = min(self.choice.context, beside.context, _CACHE_TOKENS // shrink)
+        capacity = Capacity(backend.layout, context, beside.tokens, _STATES)
+        blocks = capacity.blocks(min(_CACHE_TOKENS // shrink, MOST_DRAFTED * context)) + 1  # the runner's spare
+        limits = Limits(beside.tokens, min(beside.tokens, MOST_DRAFTED), context, blocks)
+        size = backend.weights_bytes() + backend.scratch_bytes(limits) + backend.graph_bytes(limits)
+        return DraftPlan(self, limits, capacity, size + blocks * backend.layout.block_bytes)
+
+    def check_tokens(self, tokenizer: Tokenizer, trust_remote_code: bool) -> None:
+        """One of the two may have tokens that the other lacks."""
+        source = self.source
+        own = Tokenizer(source.files, source.model_type, None, trust_remote_code).fast
+        for token, number in tokenizer.fast.get_vocab().items():
+            if (spelled := own.id_to_token(number)) not in (token, None):
+                raise ModelError(
+                    f"draft_model needs the model's tokenizer, but token {number} is {token!r} there, and "
+                    f"{spelled!r} in {source.files.name}."
+                )
+
+
+class DraftPlan(NamedTuple):
+    design: DraftDesign
+    limits: Limits
+    capacity: Capacity
+    bytes: int
+
+
+class DraftModel:
+    def __init__(self, plan: DraftPlan, vocabulary: int) -> None:
+        """`vocabulary` is that of the model that it guesses for."""
+        design = plan.design
+        self.runner = Runner(design.backend, recorder(design.source, design.choice, Shard()))
+        self.has_failed = False
+        self._limits = plan.limits
+        self._capacity = plan.capacity
+        self._vocabulary = min(vocabulary, design.backend.recording.logit_count)
+        self._forget()
+
+    def _forget(self) -> None:
+        limits = self._limits
+        cache = Cache(self._capacity.layout, BlockPool(limits.blocks - 1), 0, limits.tokens, _STATES, reuses=True)
+        self._scheduler = Scheduler(cache, MOST_DRAFTED, limits.tokens, limits.logit_rows)
+
+    def guess(self, wanted: dict[Sequence, int]) -> dict[Sequence, list[int]]:
+        """Up to so many tokens for each. It takes only a few steps, so a long prompt is read over several rounds."""
+        forks = self._fork_those_that_fit(wanted)
+        try:
+            for fork in forks.values():
+                self._scheduler.add(fork)
+            for _ in range(max(wanted.values(), default=0)):
+                self._step()
+            for fork in forks.values():
+                if fork.status is not Status.ENDED:
+                    self._scheduler.end(fork)
+        except Exception as error:
+            self._give_up(error)
+            return {}
+        return {sequence: fork.tokens[fork.prompt_length :] for sequence, fork in forks.items()}
+
+    def _fork_those_that_fit(self, wanted: dict[Sequence, int]) -> dict[Sequence, Sequence]:
+        """Together, or they would push one another's prefixes out."""
+        forks, free = {}, self._limits.blocks - 1
+        for sequence, count in wanted.items():
+            length = len(sequence.tokens) + count
+            is_readable = length <= self._limits.context and max(sequence.tokens) < self._vocabulary
+            if is_readable and (blocks := self._capacity.blocks(length)) <= free:
+                free -= blocks
+                forks[sequence] = sequence.fork(length)
+        return forks
+
+    def _step(self) -> None:
+        scheduler, runner = self._scheduler, self.runner
+        if not (step := scheduler.schedule()):
+            return
+        greedy = Draws()
+        greedy.rows += UNUSED_DRAW * step.rows
+        runner.sample(handle := runner.launch(step.work), greedy)
+        tokens = runner.collect(handle).tokens
+        for share in step.shares:
+            fork, token = share.sequence, tokens[share.row]
+            is_sound = 0 <= token < self._vocabulary
+            scheduler.commit(share, [token] if is_sound and share.span.end == len(fork.tokens) else [])
+            if not is_sound or len(fork.tokens) == fork.limit:
+                scheduler.end(fork, poisoned=token < 0)
+        scheduler.settle(step)
+
+    def sleep(self) -> None:
+        self.runner.sleep(keeps_weights=False)
+        self._forget()
+
+    def wake(self) -> None:
+        try:
+            self.runner.wake()
+            self.has_failed = False
+        except Exception as error:
+            self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        logger.warning("The draft model failed (%s). Answers go on without it.", describe(error))
+        self.has_failed = True

@@ -1,0 +1,35 @@
+"""The cases that only `scripts/test-all` runs. Triton's interpreter and compiler are slow, so CI takes a sample."""
+
+import re
+
+# For each sweep, those of its Triton cases that always run.
+SAMPLES = {
+    "test_a_family_matches_transformers": "gemma2|gpt2|mixtral|llama3",
+    "test_a_quantized_checkpoint_gives_what_its_weights_stand_for": "awq|gptq in act-order",
+    "test_answers_equal_a_fresh_engines_also_after_sleep": "8 bits",
+    "test_bits_do_not_depend_on_batch_chunk_or_threads": "(window, odd head|int4 in parts|int8 cache)-dtype1",
+    "test_bitsandbytes": "nf4",
+    "test_compressed_tensors_with_several_groups_and_layers_left_out": "NVFP4",
+    "test_float32_matches_the_reference": r"plain|alibi|int8|act-order|fp8\]|mxfp4|Q4_K|odd sizes|sinks|unlike",
+    "test_it_matches_transformers_in_float32": "qwen3_5_text",
+    "test_it_matches_transformers_under_preemption": "gemma4 with shared|gpt_oss|deepseek_v3|nemotron_h-|lfm2_moe",
+    "test_kernels_compile_for_tensor_cores_without_spills": "qwen3-0.6b|gpt-oss-20b|mpnet",
+    "test_scores_match_the_cross_encoder": r"\[bert",
+    "test_sixteen_bits_stay_near_the_reference": r"plain|int4\]|nvfp4|latent, odd",
+    "test_the_real_model_runs_on_triton_with_preemption": None,
+    "test_triton_gives_the_same_answers_when_slabs_are_refused_at_random": "tiny",
+    "test_triton_gives_the_same_bits_with_weights_on_the_host": "dense|3-True",
+    "test_triton_keeps_its_bits_while_running_a_step_ahead": "tiny-swap",
+    "test_vectors_match_sentence_transformers": "modernbert|mpnet",
+    "test_weights_quantized_at_load_give_what_they_stand_for": None,
+}
+# Each repeats a smaller model's test.
+OTHERS = r"float32\[HuggingFaceTB/SmolLM2-360M|real_embedders\[.*mpnet|any_load\[HuggingFaceTB"
+
+
+def is_thorough(node_id):
+    case = node_id.partition("::")[2]
+    name = case.partition("[")[0]
+    if name in SAMPLES and ("triton" in case or "compile" in name):
+        return not (SAMPLES[name] and re.search(SAMPLES[name], case.removeprefix(name)))
+    return bool(re.search(OTHERS, case))
