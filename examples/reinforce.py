@@ -18,7 +18,7 @@ def reward(text: str) -> float:
 
 
 policy: Any = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-optimizer = torch.optim.Adam(policy.parameters(), lr=2e-5)
+optimizer = torch.optim.Adam(policy.parameters(), lr=1e-4)
 with Engine(MODEL) as engine:
     for number in range(ROUNDS):
         replies = engine.sample(PROMPT, 24, max_tokens=6, ignore_eos=True, temperature=1, seed=number)

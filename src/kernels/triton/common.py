@@ -46,13 +46,22 @@ def soft_cap(x: tl.tensor, cap: float) -> tl.tensor:
 
 
 @triton.jit
+def gelu(y: tl.tensor) -> tl.tensor:
+    """By a fit to the log of the normal tail, within 1e-7. `erf` takes more registers than a large tile leaves."""
+    size = tl.minimum(tl.abs(y), 6.0)
+    log = ((2.90409034e-5 * size - 7.32309656e-4) * size + 7.95374212e-3) * size - 0.0532050441
+    log = ((log * size - 0.458934871) * size - 1.15114493) * size - 0.999999098
+    return tl.where(y < 0, 0, y) - size * tl.exp2(log)
+
+
+@triton.jit
 def activate(y: tl.tensor, cap: float, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "silu":
         y = y / (1 + tl.exp(tl.minimum(-y, 80.0)))
     elif ACTIVATION == "gelu_tanh":
         y = y / (1 + tl.exp(tl.minimum(-y * (1.59576912 + 0.0713548163 * y * y), 80.0)))
     elif ACTIVATION == "gelu":
-        y = 0.5 * y * (1 + tl.erf(y * 0.70710678))
+        y = gelu(y)
     elif ACTIVATION == "sigmoid":
         y = 1 / (1 + tl.exp(tl.minimum(-y, 80.0, propagate_nan=tl.PropagateNan.ALL)))
     elif ACTIVATION == "soft_cap":

@@ -43,7 +43,8 @@ def measure_machine(backend: Backend) -> Machine:
     memory = zeros((256 * MiB,), torch.float32, numerics.device).fill_(1)
     if native := numerics.cpu_variant and library.load(numerics.cpu_variant):
         first = next(op.weight for op in backend.recording.ops if isinstance(op, ops.Linear))
-        bits = min(8 * numerics.dtype.itemsize, 8 if first.encoding and numerics.dtype != torch.float32 else 32)
+        packed = first.encoding if numerics.dtype != torch.float32 else None
+        bits = packed.bits if packed else 8 * numerics.dtype.itemsize
         bandwidth = _best_rate(
             memory.nbytes, lambda: native.headrace_read(memory.data_ptr(), memory.nbytes, numerics.threads)
         )

@@ -20,11 +20,25 @@ constexpr char code_of() {
     return sizeof(T) == 8 ? 'q' : 'i';
 }
 
-#define F(name) " " #name ":" + std::to_string(offsetof(T, name)) + ":" + code_of<decltype(T::name)>() +
-#define STRUCT(Name, fields)                                         \
-    {                                                                \
-        using T = Name;                                              \
-        text += #Name " " + std::to_string(sizeof(T)) + fields "\n"; \
+struct Field {
+    const char* name;
+    size_t offset;
+    char code;
+};
+
+// Inlined for every struct, this would take longer to compile than all the kernels.
+[[gnu::noinline]] inline void describe(std::string& text, const char* name, size_t size,
+                                       std::initializer_list<Field> fields) {
+    text += name + (" " + std::to_string(size));
+    for (Field field : fields) text += " " + (field.name + (":" + std::to_string(field.offset))) + ":" + field.code;
+    text += "\n";
+}
+
+#define F(name) {#name, offsetof(T, name), code_of<decltype(T::name)>()},
+#define STRUCT(Name, fields)                        \
+    {                                               \
+        using T = Name;                             \
+        describe(text, #Name, sizeof(T), {fields}); \
     }
 
 // A line for each struct: its name, its size, and name:offset:code for each field.

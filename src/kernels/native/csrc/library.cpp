@@ -52,7 +52,8 @@ EXPORT void headrace_read(const uint8_t* from, int64_t bytes, int64_t threads) {
 
 EXPORT int64_t headrace_multiply(int64_t bits, int64_t threads) {
     if (bits == 32) return multiply_in_cache<Float32>(threads);
-    return bits == 16 ? multiply_in_cache<Pairs16>(threads) : multiply_in_cache<Quads8>(threads);
+    if (bits == 16) return multiply_in_cache<Pairs16>(threads);
+    return bits == 4 && SHORT_SUM_DEPTH ? multiply_in_cache<Nibbles>(threads) : multiply_in_cache<Quads8>(threads);
 }
 
 // How many of portable, avx2, avx512 and avx512_vnni this CPU and its system can run. Ask the portable one.

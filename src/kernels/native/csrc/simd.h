@@ -187,6 +187,21 @@ INLINE Ints dot_quads(Ints sum, Ints a, Ints b) {
 #endif
 }
 
+// Without VNNI, x86 adds a lane's products as two int16 first. Those of 4-bit values can stay so for a while.
+#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+constexpr int SHORT_SUM_DEPTH = 32;  // 16 * 15 * 127 fits
+
+INLINE Ints dot_small_quads(Ints sum, Ints a, Ints b) {
+    Ints products;  // as in dot_pairs, GCC would copy the accumulators
+    asm("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
+    return sum;
+}
+#else
+constexpr int SHORT_SUM_DEPTH = 0;
+
+INLINE Ints dot_small_quads(Ints sum, Ints a, Ints b) { return dot_quads(sum, a, b); }
+#endif
+
 INLINE Ints load_byte_pairs(const void* from) {
 #if defined(__AVX512F__)
     return Ints(_mm512_cvtepi8_epi16(load<__m256i>(from)));

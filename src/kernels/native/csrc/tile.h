@@ -59,6 +59,7 @@ struct SignedQuads8 : Quads8 {
 // The low halves of a lane's bytes hold its first four values, and the high halves the next four.
 struct Nibbles : Quads8 {
     static constexpr int BITS = 4, PER_LANE = 8, PARTS = 2;
+    static INLINE Lanes dot(Lanes sum, Lanes stored, Lanes input) { return dot_small_quads(sum, stored, input); }
     static INLINE Lanes read(const uint8_t* from, int part) { return (load<Ints>(from) >> 4 * part) & 0x0f0f0f0f; }
     static INLINE Ints element(const uint8_t* from, int i) { return (read(from, i / 4) >> 8 * (i % 4)) & 0xff; }
 };
@@ -79,16 +80,28 @@ constexpr bool IS_FLOAT = std::is_same_v<F, Float32>;
 template <class F, int R, int V, class EachStep>
 INLINE void accumulate(typename F::Lanes (&sums)[R][V], const uint8_t* const (&stored)[V], int64_t step_bytes,
                        const typename F::Input* inputs, int64_t input_stride, int64_t steps, EachStep each_step) {
-    _Pragma("GCC unroll 1") for (int64_t step = 0; step < steps; step++) {
+    auto add_step = [&](auto& into, int64_t step) INLINED {
         each_step(step);
         UNROLL for (int part = 0; part < F::PARTS; part++) {
             typename F::Lanes lanes[V];
             UNROLL for (int v = 0; v < V; v++) lanes[v] = F::read(stored[v] + step * step_bytes, part);
             UNROLL for (int r = 0; r < R; r++) {
                 auto input = F::broadcast(inputs + r * input_stride + step * F::PER_LANE + part * 4);
-                UNROLL for (int v = 0; v < V; v++) sums[r][v] = F::dot(sums[r][v], lanes[v], input);
+                UNROLL for (int v = 0; v < V; v++) into[r][v] = F::dot(into[r][v], lanes[v], input);
             }
         }
+    };
+    if constexpr (SHORT_SUM_DEPTH && std::is_same_v<F, Nibbles>) {
+        constexpr int RUN = SHORT_SUM_DEPTH / F::PER_LANE;
+        for (int64_t first = 0; first < steps; first += RUN) {
+            Ints shorts[R][V] = {};
+            _Pragma("GCC unroll 1") for (int64_t step = first; step < first + RUN; step++) add_step(shorts, step);
+            UNROLL for (int r = 0; r < R; r++) {
+                UNROLL for (int v = 0; v < V; v++) sums[r][v] = dot_pairs(sums[r][v], shorts[r][v], splat(0x00010001));
+            }
+        }
+    } else {
+        _Pragma("GCC unroll 1") for (int64_t step = 0; step < steps; step++) add_step(sums, step);
     }
 }
 
