@@ -14,7 +14,7 @@ from benchmarks.contenders import Timer
 from benchmarks.interleaved import REPEATS
 from benchmarks.peers import LLAMAS, MODELS, WORK, Peers
 from headrace.engine.devices.hardware import usable_cores
-from headrace.sdk.bench.workloads import MIXES, mix
+from headrace.sdk.bench.workloads import MIXES, Conversation, Turn, mix
 
 USUAL, ALONE = ("chat", "stream", "prefill"), ("stream", "prefill")
 WORKLOADS = (*USUAL, "agent", "arrival", "long")
@@ -52,24 +52,36 @@ def entries(peers: Peers, model: str, bits: int, avx2: bool) -> Iterator[Entry]:
         yield Entry("transformers", partial(contenders.driven, sys.executable, "transformers", **settings), ("chat",))
 
 
-def time_entry(entry: Entry, model: str, vocabulary: int, turn: int) -> Iterator[dict[str, Any]]:
+class Load(NamedTuple):
+    vocabulary: int
+    fewer: int  # divides the number of requests
+    shorter: int  # divides their lengths
+
+    def conversations(self, name: str, turn: int) -> list[Conversation]:
+        requests, seed = max(1, MIXES[name] // self.fewer), 10 * WORKLOADS.index(name) + turn
+        return [list(map(self._shortened, turns)) for turns in mix(name, self.vocabulary, requests, seed)]
+
+    def _shortened(self, turn: Turn) -> Turn:
+        return Turn(turn.tokens[: len(turn.tokens) // self.shorter], max(1, turn.output // self.shorter))
+
+
+def time_entry(entry: Entry, load: Load, turn: int) -> Iterator[dict[str, Any]]:
     with entry.open() as timer:
-        timer("warm-up", contenders.warm_up(vocabulary))
+        timer("warm-up", contenders.warm_up(load.vocabulary))
         for name in entry.workloads:
-            requests = MIXES[name] if model == MODELS[0] else max(1, MIXES[name] // 4)
-            work = mix(name, vocabulary, requests, seed=10 * WORKLOADS.index(name) + turn)
+            work = load.conversations(name, turn)
             timing = timer(name, work)
             tokens = sum(len(t.tokens) if name == "prefill" else t.output for turns in work for t in turns)
             value = timing.slowest_gap_ms if name == "arrival" else tokens / timing.seconds
             yield dict(engine=entry.engine, workload=name, turn=turn, value=value, share=timing.share)
 
 
-def results(model: str, vocabulary: int, field: list[Entry]) -> Iterator[dict[str, Any]]:
+def results(load: Load, field: list[Entry]) -> Iterator[dict[str, Any]]:
     """The first of the field is ours."""
     for turn in range(REPEATS):
         speeds: list[dict[str, float]] = [{} for _ in field]
         for entry, own in zip(field, speeds):
-            for row in time_entry(entry, model, vocabulary, turn) if entry.workloads else ():
+            for row in time_entry(entry, load, turn) if entry.workloads else ():
                 own[row["workload"]] = report.speed(row)
                 yield row
         for place in range(1, len(field)) if turn == 0 else ():
@@ -85,6 +97,7 @@ def main() -> None:
     parser.add_argument("--bits", nargs="+", type=int, choices=(16, 8, 4), default=(16, 8, 4))
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--engines", nargs="+", help="the peers to run")
+    parser.add_argument("--shorten", type=int, default=1, help="divide every length by this, on a slow machine")
     parser.add_argument("--avx2", action="store_true", help="hold headrace and llama.cpp to AVX2")
     parser.add_argument("--docs", action="store_true", help="write every case's latest results into the docs")
     arguments = parser.parse_args()
@@ -100,10 +113,12 @@ def main() -> None:
             for entry in field
             if not arguments.engines or entry.engine in ("headrace", *arguments.engines)
         ]
-        for row in results(model, vocabulary, chosen):
+        for row in results(Load(vocabulary, 1 if model == MODELS[0] else 4, arguments.shorten), chosen):
             own.append({"model": model, "bits": bits, **row})
             print(json.dumps(own[-1]), file=sys.stderr, flush=True)
-        (kept / f"{MODELS.index(model)}-{16 // bits}.json").write_text(json.dumps(own))
+        for name in {row["workload"] for row in own}:
+            file = kept / f"{MODELS.index(model)}-{16 // bits}-{name}.json"
+            file.write_text(json.dumps([row for row in own if row["workload"] == name]))
         rows += own
     print(report.tables(rows))
     if arguments.docs:

@@ -1,10 +1,11 @@
 """What speculation="auto" gains where output copies the prompt, and loses where it does not."""
 
-import statistics
+import argparse
 import time
 from typing import Any
 
-from benchmarks.peers import SMALL
+from benchmarks.interleaved import spread
+from benchmarks.peers import REAL, SMALL
 from headrace import Engine
 
 CODE = '''def summarize(orders):
@@ -27,18 +28,35 @@ TASKS: dict[str, tuple[list[str], dict[str, Any]]] = {
 }
 
 
-def main() -> None:
-    with Engine(SMALL, speculation="off") as plain, Engine(SMALL, speculation="auto") as drafting:
+def compare(model: str, pairs: int, **drafts: Any) -> None:
+    with Engine(model, speculation="off") as plain, Engine(model, speculation="auto", **drafts) as drafting:
         for name, (questions, options) in TASKS.items():
             chats, seconds, outputs = [[{"role": "user", "content": each}] for each in questions], [], []
-            for repeat, engine in enumerate([plain, drafting] * 15):
+            before = drafting.stats()
+            for repeat, engine in enumerate([plain, drafting] * pairs):
                 started = time.perf_counter()
                 results = engine.generate_many(chats, max_tokens=192, cache_salt=str(repeat), **options)
                 seconds.append(time.perf_counter() - started)
                 outputs.append([result.token_ids for result in results])
-            gain = statistics.median(off / auto for off, auto in zip(seconds[::2], seconds[1::2]))
-            same = all(output == outputs[0] for output in outputs)
-            print(f"{name}: {gain:.2f} times as fast. The same tokens: {same}")
+            off, auto, after = seconds[::2], seconds[1::2], drafting.stats()
+            # Drafts that don't pay are tried in a few runs only, which a median would hide.
+            print(
+                f"{name}: {spread([a / b for a, b in zip(off, auto)])}, and {sum(off) / sum(auto):.2f} in all. "
+                f"{after.accepted_tokens - before.accepted_tokens} of {after.drafted_tokens - before.drafted_tokens} "
+                f"drafts were right. The same tokens: {all(output == outputs[0] for output in outputs)}",
+                flush=True,
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--draft-model", action="store_true", help="let SmolLM2-135M draft for SmolLM2-360M")
+    parser.add_argument("--pairs", type=int, default=5)
+    arguments = parser.parse_args()
+    if arguments.draft_model:
+        compare(REAL["smollm2-360m"], arguments.pairs, draft_model=SMALL)
+    else:
+        compare(SMALL, arguments.pairs)
 
 
 if __name__ == "__main__":

@@ -7,10 +7,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from headrace.kernels.encoding import Encoding
+from headrace.kernels import ops
+from headrace.kernels.encoding import Encoding, Rows
 from headrace.kernels.native.library import load, usable_variants
 from headrace.kernels.native.records import structs
 from headrace.kernels.step import Adjustment, Counts, Draw, Span, SpanHeader
+from headrace.kernels.weights import Matrix
 from headrace.models.checkpoints import ggml, scheme
 from tests.kernels.harness import KERNELS, Case, open_backend, place, run, sequences, step
 
@@ -75,6 +77,25 @@ def test_sixteen_bits_stay_near_the_reference(kernels, name):
     # Quantized weights take 8-bit inputs on the CPU. Rounding may also change an int8 entry, or a token's experts.
     tolerance = 0.04 if CASES[name].encoding else 0.01 if CASES[name].int8_cache else 0.005
     assert (errors.median() if CASES[name].experts else errors.max()) < tolerance
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("kernels", usable_variants())
+def test_the_largest_codes_and_inputs_overflow_no_integer_sum(kernels, bits, sign, monkeypatch):
+    table, weights = Matrix(8, 256, None), Matrix(64, 256, None, Encoding(bits, 128))
+    table.read = lambda start, stop: Rows(torch.full((stop - start, 256), float(sign)))
+    weights.read = lambda start, stop: Rows(
+        torch.full((stop - start, 256), 2**bits - 1, dtype=torch.uint8),
+        torch.ones(stop - start, 2, dtype=torch.float16),
+        torch.zeros(stop - start, 2, dtype=torch.uint8),
+    )
+    x, out = ops.Buffer(256, wide=True), ops.Buffer(64, wide=True, per_logit_row=True)
+    recording = ops.Recording(out, [ops.Embed(x, table, 1.0), ops.Linear(out, x, weights)])
+    monkeypatch.setattr("tests.kernels.harness.record", lambda *_: recording)
+    with closing(open_backend(kernels, dtype=torch.float16)) as backend:
+        sums = step(backend, [Span(0, [1] * 7, (), 7)])
+    torch.testing.assert_close(sums, torch.full((7, 64), sign * 256.0 * (2**bits - 1)))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
