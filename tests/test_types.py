@@ -27,6 +27,8 @@ def test_the_examples_check_and_misspellings_do_not(checker, tmp_path):
     shutil.copy(ROOT / "tests/typed_calls.py", tmp_path / "app")
     settings = {"extraPaths": ["../installed"], "reportUnnecessaryTypeIgnoreComment": "error"}
     (tmp_path / "app/pyrightconfig.json").write_text(json.dumps(settings))
+    # Reading these takes mypy minutes, and no signature of ours has their types. pyright does read them.
+    (tmp_path / "app/mypy.ini").write_text("[mypy]\n[mypy-transformers.*,triton.*]\nfollow_imports = skip\n")
     flags = {
         "mypy": ["--warn-unused-ignores", "--cache-dir", ROOT / ".mypy_cache/examples", "."],
         "pyright": ["--pythonpath", sys.executable],

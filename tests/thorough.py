@@ -23,8 +23,8 @@ SAMPLES = {
     "test_vectors_match_sentence_transformers": "modernbert|mpnet",
     "test_weights_quantized_at_load_give_what_they_stand_for": None,
 }
-# Each repeats a quicker test, with a larger model or in another of Ray's settings.
-OTHERS = r"float32\[HuggingFaceTB/SmolLM2-360M|real_embedders\[.*mpnet|any_load\[HuggingFaceTB|test_ray_(data|serve)"
+# Another test covers what each of these does.
+OTHERS = r"float32\[HuggingFaceTB/SmolLM2-360M|real_embedders\[.*mpnet|any_load\[HuggingFaceTB|test_ray_data"
 
 
 def is_thorough(node_id):
