@@ -312,12 +312,13 @@ class Launcher:
         tokens, logprobs = own["sampled"][0], own["sampled"][1].view(torch.float32)
         runs, inputs = sampling_runs(count), (self.backend.logits, own["weights"], packed)
         tiles = ceil_div(count, runs["RUN"] * runs["TILE_RUNS"])
+        warps = 16 if runs["RUNS"] > 4096 else 8  # fewer have more registers each
         return [
             self._launch(sampling.survey, (tiles, rows), own["runs"], own["tiles"], *inputs, **runs),
             self._launch(
                 sampling.choose, (rows,), tokens, logprobs, tokens[top:], logprobs[top:], own["runs"], own["tiles"],
                 own["best runs"], *inputs, **runs, TILE=min(power_of_two(count), 2048 * rows_at_once()),
-                num_warps=16, num_stages=1, **self.target.registers(128),
+                num_warps=warps, num_stages=1, **self.target.registers(min(255, 2048 // warps)),
             ),
         ]  # fmt: skip
 

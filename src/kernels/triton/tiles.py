@@ -100,11 +100,14 @@ def matmul_tiles(target: Target, stack: Stack, rows: int, item: int) -> list[Til
     sums = halves * (1 if apart else min(2, depth_parts(stack)))
     copies = depth_parts(stack) if apart else len(stack.matrices)
     weight_bits = like.encoding.bits if like.encoding else 16
-    # Without warp groups the operands take registers too.
-    sums_a_thread = 64 if like.encoding and target.capability != 90 else 128
+    # Without warp groups the operands take registers too, the more so if they are unpacked or their rows gathered.
+    is_crowded = (like.encoding or len(stack.matrices) > 1) and target.capability != 90
+    sums_a_thread = 64 if is_crowded else 128
     sums_a_thread //= 2 if like.encoding and like.encoding.group < 32 and target.capability != 90 else 1
     tiles = []
     for tile_m, tile_n, tile_k, warps, stages in _PACKED_TILES if like.encoding else _FLOAT_TILES:
+        if is_crowded and like.gated and not like.encoding:
+            tile_k = min(tile_k, 64)
         stage_bytes = (halves * tile_n * weight_bits // 8 + tile_m * item) * tile_k
         fitting = (target.shared_bytes - 8192) // stage_bytes
         if fitting < 2 and not like.encoding:
