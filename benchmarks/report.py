@@ -72,8 +72,9 @@ def tables(rows: Rows) -> str:
 def chart(rows: Rows, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    models, widths, workloads = _distinct(rows, "model"), _distinct(rows, "bits"), list(TITLES)[:3]
-    figure = Figure(figsize=(3 * len(models), 3.4), layout="constrained")
+    workloads, widths = list(TITLES)[:3], _distinct(rows, "bits")
+    models = _distinct(_where(rows, workload=workloads[0]), "model")
+    figure = Figure(figsize=(2 + 3 * len(models), 3.4), layout="constrained")
     for axes, model in zip(figure.subplots(1, len(models), sharey=True, squeeze=False)[0], models):
         for place, (bits, color) in enumerate(zip(widths, ("#16537e", "#3d8fc4", "#a3cbe5"))):
             cases = (_where(rows, model=model, bits=bits, workload=name) for name in workloads)
