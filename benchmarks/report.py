@@ -72,8 +72,7 @@ def tables(rows: Rows) -> str:
 def chart(rows: Rows, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    workloads, widths = list(TITLES)[:3], _distinct(rows, "bits")
-    models = _distinct(_where(rows, workload=workloads[0]), "model")
+    models, widths, workloads = _distinct(rows, "model"), _distinct(rows, "bits"), list(TITLES)[:3]
     figure = Figure(figsize=(2 + 3 * len(models), 3.4), layout="constrained")
     for axes, model in zip(figure.subplots(1, len(models), sharey=True, squeeze=False)[0], models):
         for place, (bits, color) in enumerate(zip(widths, ("#16537e", "#3d8fc4", "#a3cbe5"))):
@@ -83,6 +82,7 @@ def chart(rows: Rows, path: Path) -> None:
             axes.bar_label(axes.bar(places, leads, 0.26, color=color, label=f"{bits} bits"), fmt="%.1f", fontsize=8)
         axes.axhline(1, color="#c0392b", linewidth=1, label="best peer")
         axes.set_xticks(range(len(workloads)), [TITLES[name] for name in workloads])
+        axes.set_xlim(-0.5, len(workloads) - 0.5)  # also where some were not run
         axes.set_title(model)
         axes.spines[["top", "right"]].set_visible(False)
     figure.axes[0].set_ylabel("headrace ÷ best peer")
