@@ -101,12 +101,15 @@ void prepare_inputs(const Matrix& matrix, const float* x, Inputs<F>* inputs, int
 // A cursor that runs ahead of the weights being multiplied, so that memory is never idle during arithmetic.
 // At `limit`, where another thread's share begins, it moves on to this thread's share of the next matrix.
 struct Lookahead {
+    static constexpr int PAGE = 4096;
     uintptr_t at, limit, then;
     int64_t pace;  // bytes for each step of a tile
 
-    template <int LINES>
+    // Memory answers quicker from two pages at once, so PAGES of them are fetched side by side.
+    template <int LINES, int PAGES, CacheLevel LEVEL>
     INLINE void advance() {
-        UNROLL for (int line = 0; line < LINES; line++) prefetch(at + 64 * line);
+        uintptr_t within = at % (PAGES * PAGE), first = at - within + within / PAGES;
+        UNROLL for (int line = 0; line < LINES; line++) prefetch<LEVEL>(first + line % PAGES * PAGE + line / PAGES * 64);
         at += pace;
         if (__builtin_expect(at >= limit, 0)) at += then - limit, limit = UINTPTR_MAX;
     }
@@ -118,6 +121,8 @@ void multiply_tile(float* sums, const Inputs<F>* inputs, const uint8_t* chunk, i
                    Lookahead& shared_ahead) {
     constexpr int V = std::min(PANEL / LANES, R == 1 ? 4 * TILE_VECTORS : R == 2 ? 2 * TILE_VECTORS : TILE_VECTORS);
     constexpr int PASSES = PANEL / LANES / V;
+    constexpr CacheLevel LEVEL = LINES > 1 ? FIRST_LEVEL : SECOND_LEVEL;  // at that pace they are soon used
+    constexpr int PAGES = LINES > 1 && R == 1 ? 2 : 1;
     Lookahead ahead = shared_ahead;
     ahead.pace = ceil_div(ahead.pace, PASSES);
     for (int column = 0; column < PANEL; column += V * LANES) {
@@ -137,7 +142,7 @@ void multiply_tile(float* sums, const Inputs<F>* inputs, const uint8_t* chunk, i
             }
             accumulate<F>(dots, stored, PANEL * LANE_BYTES<F>, inputs->values + k,
                           sizeof(Inputs<F>) / sizeof(typename F::Input), std::min(group_depth, depth - k) / F::PER_LANE,
-                          [&](int64_t) INLINED { ahead.advance<ceil_div(LINES, PASSES)>(); });
+                          [&](int64_t) INLINED { ahead.advance<ceil_div(LINES, PASSES), PAGES, LEVEL>(); });
             asm volatile("" : "+r"(sums));  // or GCC keeps a second copy of the sums on the stack
             UNROLL for (int v = 0; v < V; v++) {
                 Floats scales = group_scales<F>(group, column + v * LANES);
@@ -161,7 +166,7 @@ template <class F, class AfterTile>
 void multiply_chunk(float* sums, const Inputs<F>* inputs, int64_t rows, const uint8_t* chunk, int64_t depth,
                     int64_t group_depth, Lookahead& ahead, AfterTile after_tile) {
     for (int64_t tiles = ceil_div(rows, TILE_ROWS), row = 0; row < rows; tiles--) {
-        with_constant<TILE_ROWS>(ceil_div(rows - row, tiles), [&](auto count) {
+        with_constant<TILE_ROWS>(quick_ceil_div(rows - row, tiles), [&](auto count) {
             auto tile = ahead.pace > 80 ? multiply_tile<F, count(), 4> : multiply_tile<F, count(), 1>;
             tile(sums + row * PANEL, inputs + row, chunk, depth, group_depth, ahead);
             after_tile(row, count());
@@ -199,7 +204,7 @@ constexpr int BAND_ROWS = 40;  // at least: with fewer, a thread would wait for 
 // Weights are stored as F and multiplied as Arithmetic: the same, or another after decoding a chunk.
 template <class F, class Arithmetic>
 void multiply_panel(const Step& step, const Linear& op, const Inputs<Arithmetic>* inputs, int64_t all_rows,
-                    int64_t panel, int64_t first_row, int64_t rows, Lookahead ahead) {
+                    int64_t panel, int64_t first_row, int64_t rows, Lookahead& ahead) {
     const Matrix& matrix = *op.matrix;
     alignas(64) float sums[ROWS_AT_ONCE * PANEL];
     std::fill_n(sums, rows * PANEL, 0.0f);
@@ -209,9 +214,9 @@ void multiply_panel(const Step& step, const Linear& op, const Inputs<Arithmetic>
     if constexpr (std::is_same_v<F, CodedChunk>) {
         ahead.at += CodedChunk::bytes(matrix);
     } else {
-        ahead.at += tiles == 1 ? 4096 : group_bytes<F>(CHUNK);
+        ahead.at += rows == 1 ? 2 * Lookahead::PAGE : tiles == 1 ? Lookahead::PAGE : group_bytes<F>(CHUNK);
     }
-    ahead.pace = ceil_div(matrix.panel_bytes, steps);
+    ahead.pace = quick_ceil_div(matrix.panel_bytes, steps);
     for (int64_t k = 0; k < matrix.depth; k += CHUNK) {
         int64_t depth = std::min<int64_t>(CHUNK, matrix.depth - k);
         const Inputs<Arithmetic>* chunk_inputs = inputs + k / CHUNK * all_rows + first_row;
@@ -253,16 +258,17 @@ void multiply_as(const Step& step, const Linear& op, int64_t rows, const int32_t
     // each with threads of its own. In a band a thread takes whole panels, and slices of one even out what is left.
     int64_t bands = team.size();
     while (bands > 1 && (team.size() % bands || rows < bands * BAND_ROWS)) bands--;
-    int64_t slices = std::clamp<int64_t>(rows / bands / (3 * TILE_ROWS), 1, 2 * team.size() / bands);
-    int64_t panels = matrix.panels(), sharers = team.size() / bands;
-    team.run(bands * panels * slices, slices, [&](int64_t begin, int64_t end, int thread) {
-        int64_t band = begin / slices / panels, panel = begin / slices % panels, place = thread % sharers;
-        int64_t limit = ceil_div(panels * (place + 1), sharers);
-        const Matrix& next = *op.following;
-        Lookahead ahead = {0, panel < limit ? uintptr_t(matrix.data + limit * matrix.panel_bytes) : UINTPTR_MAX,
-                           uintptr_t(next.data + next.panels() * place / sharers * next.panel_bytes), 0};
-        int64_t slice = band * slices + begin % slices, last = rows * (slice + end - begin) / (bands * slices);
-        for (int64_t row = rows * slice / (bands * slices); row < last; row += ROWS_AT_ONCE) {
+    const Matrix& next = *op.following;
+    const uint32_t slices = std::clamp<int64_t>(rows / bands / (3 * TILE_ROWS), 1, 2 * team.size() / bands);
+    const uint32_t panels = matrix.panels(), next_panels = next.panels(), sharers = team.size() / bands;
+    auto row_at = [&](uint32_t slice) { return uint32_t(rows * slice) / uint32_t(bands * slices); };
+    team.run(bands * panels * slices, slices, [&](uint32_t begin, uint32_t end, uint32_t thread) {
+        uint32_t band = begin / slices / panels, panel = begin / slices % panels, place = thread % sharers;
+        uint32_t limit = quick_ceil_div(panels * (place + 1), sharers);
+        uint32_t slice = band * slices + begin % slices, last = row_at(slice + end - begin);
+        for (int64_t row = row_at(slice); row < last; row += ROWS_AT_ONCE) {
+            Lookahead ahead = {0, panel < limit ? uintptr_t(matrix.data + limit * matrix.panel_bytes) : UINTPTR_MAX,
+                               uintptr_t(next.data + next_panels * place / sharers * next.panel_bytes), 0};
             multiply_panel<F>(step, op, inputs, rows, panel, row, std::min<int64_t>(ROWS_AT_ONCE, last - row), ahead);
         }
     });

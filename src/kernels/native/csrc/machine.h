@@ -12,7 +12,7 @@ inline void read_memory(const uint8_t* memory, int64_t bytes, int threads) {
         Ints seen = {};
         for (const uint8_t *at = memory + part * STREAMS * length, *end = at + length; at < end; at += 64) {
             UNROLL for (int stream = 0; stream < STREAMS; stream++) {
-                prefetch(uintptr_t(at) + stream * length + 2048);
+                prefetch<FIRST_LEVEL>(uintptr_t(at) + stream * length + 2048);
                 seen ^= load<Ints>(at + stream * length);
             }
         }

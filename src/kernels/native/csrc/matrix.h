@@ -25,7 +25,7 @@ struct Encoding;
 struct Matrix {
     uint8_t* data;
     int64_t number;  // among the recording's
-    int64_t panel_bytes, bits, outputs, columns, depth, group, gated;
+    int64_t panel_bytes, bits, outputs, columns, depth, group, gated;  // a group is a power of two
     int64_t float_inputs;  // dequantize the weights instead of quantizing the inputs
     const int32_t* order;
     const float* bias;
@@ -41,7 +41,7 @@ struct Matrix {
 
     template <class F>
     uint8_t* group_at(int64_t panel, int64_t k) const {
-        return data + panel * panel_bytes + k / group * group_bytes<F>(group);
+        return data + panel * panel_bytes + (k >> __builtin_ctzll(group)) * group_bytes<F>(group);
     }
 
     template <class Body>

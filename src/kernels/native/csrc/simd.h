@@ -45,6 +45,8 @@ using BytePairs = int8_t __attribute__((vector_size(2 * LANES)));
 using Bytes = int8_t __attribute__((vector_size(LANES)));
 
 constexpr int64_t ceil_div(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
+// For where it is done for every panel: Intel's older CPUs take up to 90 cycles to divide in 64 bits.
+constexpr uint32_t quick_ceil_div(uint32_t value, uint32_t divisor) { return (value + divisor - 1) / divisor; }
 constexpr int64_t round_up(int64_t value, int64_t multiple) { return ceil_div(value, multiple) * multiple; }
 
 template <class T = Floats>

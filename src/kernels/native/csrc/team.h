@@ -88,7 +88,7 @@ private:
                 int64_t begin = seen & FIELD, end = seen >> 26 & FIELD, grain = seen >> 52;
                 if (begin >= end) break;
                 int64_t from = offset ? end - 1 : begin;
-                int64_t to = offset ? end : std::min(end, (begin / grain + 1) * grain);
+                int64_t to = offset ? end : std::min(end, quick_ceil_div(begin + 1, grain) * grain);
                 uint64_t left = offset ? pack(begin, from, grain) : pack(to, end, grain);
                 if (!bounds.compare_exchange_weak(seen, left, std::memory_order_acquire)) continue;
                 task(closure, from, to, thread);

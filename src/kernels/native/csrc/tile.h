@@ -105,7 +105,12 @@ INLINE void accumulate(typename F::Lanes (&sums)[R][V], const uint8_t* const (&s
     }
 }
 
-INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
+enum CacheLevel { SECOND_LEVEL = 2, FIRST_LEVEL = 3 };
+
+template <CacheLevel LEVEL = SECOND_LEVEL>
+INLINE void prefetch(uintptr_t address) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, LEVEL);
+}
 
 // A dot product is at most the product of two lengths. These two keep it inside int32, rounding included.
 constexpr float INPUT_LENGTH = 32750, STORED_LENGTH = 65500;
