@@ -114,7 +114,7 @@ def main() -> None:
             if not arguments.engines or entry.engine in ("headrace", *arguments.engines)
         ]
         for row in results(Load(vocabulary, 1 if model == MODELS[0] else 4, arguments.shorten), chosen):
-            own.append({"model": model, "bits": bits, **row})
+            own.append({"model": model, "bits": bits, "shorten": arguments.shorten, **row})
             print(json.dumps(own[-1]), file=sys.stderr, flush=True)
         for name in {row["workload"] for row in own}:
             file = kept / f"{MODELS.index(model)}-{16 // bits}-{name}.json"

@@ -50,6 +50,10 @@ def _figure(rows: Rows) -> str:
     return f"{value:,.1f}" if value < 100 else f"{value:,.0f}"
 
 
+def _shortening(rows: Rows) -> str:
+    return "" if rows[0]["shorten"] == 1 else f", lengths ÷ {rows[0]['shorten']}"
+
+
 def tables(rows: Rows) -> str:
     lines = []
     for model in _distinct(rows, "model"):
@@ -59,7 +63,7 @@ def tables(rows: Rows) -> str:
         for (workload, title), bits in itertools.product(TITLES.items(), _distinct(rows, "bits")):
             if case := _where(rows, model=model, bits=bits, workload=workload):
                 share = statistics.median(row["share"] for row in _where(case, engine="headrace"))
-                cells = [title, str(bits), *(_figure(_where(case, engine=name)) for name in engines)]
+                cells = [title + _shortening(case), str(bits), *(_figure(_where(case, engine=name)) for name in engines)]
                 cells += [
                     spread(leads) if (leads := _leads(case)) else "",
                     "" if workload == "arrival" else f"{share:.0%}",
