@@ -63,7 +63,11 @@ def tables(rows: Rows) -> str:
         for (workload, title), bits in itertools.product(TITLES.items(), _distinct(rows, "bits")):
             if case := _where(rows, model=model, bits=bits, workload=workload):
                 share = statistics.median(row["share"] for row in _where(case, engine="headrace"))
-                cells = [title + _shortening(case), str(bits), *(_figure(_where(case, engine=name)) for name in engines)]
+                cells = [
+                    title + _shortening(case),
+                    str(bits),
+                    *(_figure(_where(case, engine=name)) for name in engines),
+                ]
                 cells += [
                     spread(leads) if (leads := _leads(case)) else "",
                     "" if workload == "arrival" else f"{share:.0%}",

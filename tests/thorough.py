@@ -1,4 +1,4 @@
-"""The cases that only `scripts/test-all` runs. Triton's interpreter and compiler are slow, so CI takes a sample."""
+"""The cases that only `scripts/test-all` runs. CI takes a sample, to end within 20 minutes on two slow cores."""
 
 import re
 
@@ -23,8 +23,20 @@ SAMPLES = {
     "test_vectors_match_sentence_transformers": "modernbert|mpnet",
     "test_weights_quantized_at_load_give_what_they_stand_for": None,
 }
-# Another test covers what each of these does.
-OTHERS = r"float32\[HuggingFaceTB/SmolLM2-360M|real_embedders\[.*mpnet|any_load\[HuggingFaceTB|test_ray_data"
+# Slow cases of tests whose other cases always run, and then slow examples.
+OTHERS = (
+    r"float32\[HuggingFaceTB/SmolLM2-360M",
+    r"real_embedders\[.*mpnet",
+    r"any_load\[HuggingFaceTB",
+    r"misspellings_do_not\[pyright",
+    r"its_batch\[mpnet-triton",
+    r"mixed_precision\[triton",
+    "test_a_pages_snippets_run",
+    "test_ray_data",
+    "test_ray_serve",
+    "test_retrieval_agent",
+    "test_the_reward_rises",
+)
 
 
 def is_thorough(node_id):
@@ -32,4 +44,4 @@ def is_thorough(node_id):
     name = case.partition("[")[0]
     if name in SAMPLES and ("triton" in case or "compile" in name):
         return not (SAMPLES[name] and re.search(SAMPLES[name], case.removeprefix(name)))
-    return bool(re.search(OTHERS, case))
+    return any(re.search(pattern, case) for pattern in OTHERS)
