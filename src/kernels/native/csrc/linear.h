@@ -109,7 +109,7 @@ struct Lookahead {
     template <int LINES, int PAGES, CacheLevel LEVEL>
     INLINE void advance() {
         uintptr_t within = at % (PAGES * PAGE), first = at - within + within / PAGES;
-        UNROLL for (int line = 0; line < LINES; line++) prefetch<LEVEL>(first + line % PAGES * PAGE + line / PAGES * 64);
+        UNROLL for (int i = 0; i < LINES; i++) prefetch<LEVEL>(first + i % PAGES * PAGE + i / PAGES * 64);
         at += pace;
         if (__builtin_expect(at >= limit, 0)) at += then - limit, limit = UINTPTR_MAX;
     }
