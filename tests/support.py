@@ -1,5 +1,7 @@
 """Ways to watch and disturb a running engine."""
 
+import json
+import re
 import subprocess
 import sys
 import textwrap
@@ -107,3 +109,17 @@ async def scripted(engine, reply, prompt, **options):
 def run_python(script, *arguments, **options):
     command = [sys.executable, "-c", textwrap.dedent(script), *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
+
+
+def python_snippets(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def save_eval_tasks(folder, rows, tasks):
+    """Tasks for lm-eval, by name, that all read the same rows."""
+    (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    data = {"data_files": {"test": str(folder / "rows.jsonl")}, "cache_dir": str(folder / "cache")}
+    for name, task in tasks.items():
+        shared = {"task": name, "dataset_path": "json", "dataset_kwargs": data, "test_split": "test"}
+        (folder / f"{name}.yaml").write_text(json.dumps(shared | task))
+    return folder

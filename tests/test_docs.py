@@ -2,8 +2,6 @@
 
 import ast
 import inspect
-import json
-import re
 import shutil
 from pathlib import Path
 from typing import Literal
@@ -19,25 +17,23 @@ from pydantic import BaseModel
 import headrace
 from tests.checkpoints import SMOL, oracle
 from tests.models.adapters import save_adapter
+from tests.support import python_snippets, save_eval_tasks
 
 ROOT = Path(__file__).parents[1]
 CHAT = [{"role": "user", "content": "Two teas, please."}]
 
 
 def snippets(page):
-    found = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    return [code for code in found if "ray.data" not in code]  # examples/ray_data.py is that one, whole
+    # examples/ray_data.py is the one left out, whole.
+    return [code for code in python_snippets(page) if "ray.data" not in code]
 
 
 PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if snippets(page)]
 
 
 def local_task(folder):
-    (folder / "rows.jsonl").write_text(json.dumps({"text": "The dog runs"}))
-    task = {"task": "local", "output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "{{text}}"}
-    data = {"data_files": {"test": str(folder / "rows.jsonl")}, "cache_dir": str(folder / "cache")}
-    source = {"dataset_path": "json", "dataset_kwargs": data, "test_split": "test"}
-    (folder / "local.yaml").write_text(json.dumps(task | source))
+    task = {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "{{text}}"}
+    save_eval_tasks(folder, [{"text": "The dog runs"}], {"local": task})
     return TaskManager(include_path=str(folder), include_defaults=False)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.checkpoints import SMOL
-from tests.support import emptied, run_python, slowed
+from tests.support import emptied, python_snippets, run_python, slowed
 
 ROOT = Path(__file__).parents[1]
 
@@ -55,7 +55,7 @@ def test_the_reward_rises():
 
 @pytest.mark.hub
 def test_the_readmes_programs_run():
-    programs = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    programs = python_snippets(ROOT / "README.md")
     assert programs
     for program in programs:
         result = run_python(program)

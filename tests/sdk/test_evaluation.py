@@ -1,13 +1,12 @@
 """The lm-eval model, against lm-eval's own transformers back end."""
 
-import json
-
 import lm_eval
 import pytest
 from lm_eval.tasks import TaskManager
 
 import headrace
 from tests.checkpoints import TEXT
+from tests.support import save_eval_tasks
 
 WORDS = TEXT.split()
 ROWS = [
@@ -26,13 +25,7 @@ TASKS = {
 
 @pytest.fixture(scope="module")
 def tasks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tasks")
-    (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
-    data = {"data_files": {"test": str(folder / "rows.jsonl")}, "cache_dir": str(folder / "cache")}
-    for name, task in TASKS.items():
-        shared = {"task": name, "dataset_path": "json", "dataset_kwargs": data, "test_split": "test"}
-        (folder / f"{name}.yaml").write_text(json.dumps(shared | task))
-    return folder
+    return save_eval_tasks(tmp_path_factory.mktemp("tasks"), ROWS, TASKS)
 
 
 def responses(name, tiny, tasks, **options):
