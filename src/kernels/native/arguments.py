@@ -3,13 +3,12 @@
 from typing import get_args
 
 from .. import ops
-from ..weights import Matrix
+from .fetching import Fetching
 
 _ENUMS = {"activation": ops.Activation, "by": ops.Lookup, "mode": ops.Pooling}
 
 
-def fields_of(op: ops.Kernel, following: dict[Matrix, Matrix], expert_scratch: dict[str, object]) -> dict[str, object]:
-    """`following` has, for each weight, the one that the step reads next."""
+def fields_of(op: ops.Kernel, fetching: Fetching, expert_scratch: dict[str, object]) -> dict[str, object]:
     own = dict(vars(op))
     own |= {name: get_args(kind).index(own[name]) for name, kind in _ENUMS.items() if name in own}
     match op:
@@ -21,7 +20,8 @@ def fields_of(op: ops.Kernel, following: dict[Matrix, Matrix], expert_scratch: d
             return own | {"width": op.out.width}
         case ops.Linear():
             own["matrix"] = own.pop("weight")
-            return own | {"following": following[op.weight], "per_logit_row": op.out.per_logit_row, "heads": 1}
+            ahead = {"following": fetching.following[op.weight], "warming": fetching.warming.get(op.weight)}
+            return own | ahead | {"per_logit_row": op.out.per_logit_row, "heads": 1}
         case ops.HeadLinear():
             return own | {"heads": len(op.weights)}
         case ops.Copy():

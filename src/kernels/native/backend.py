@@ -1,7 +1,6 @@
 """Turns a recording into a list of C++ calls, and replays a whole step in one call without the GIL."""
 
 import ctypes
-import itertools
 from array import array
 from collections.abc import Callable
 
@@ -18,6 +17,7 @@ from ..storage import BLOCK_TOKENS, Pages, State
 from ..weights import MAX_ADAPTERS, MAX_RANKS, Matrix, Update, Vector
 from . import library
 from .arguments import fields_of
+from .fetching import Fetching, Warming
 from .panels import Panels
 from .records import Record, Value
 from .updates import describe_update, pack_update
@@ -85,6 +85,7 @@ class NativeBackend(Backend):
             name: zeros((limits.tokens, width), torch.float32, self.device)
             for name, width in self._expert_widths().items()
         }
+        self._fetching = Fetching(self.recording.ops, self.matrix_bytes)
         self._segments = [(self._compile(kernels), summed) for kernels, summed in self.recording.segments()]
 
         rows, top = limits.logit_rows, limits.logit_rows * MAX_TOP_LOGPROBS
@@ -129,8 +130,6 @@ class NativeBackend(Backend):
             if matrix not in self.kept:
                 shape.pack(self._library, self._matrices[matrix])
             loaded(shape.bytes)
-        weights = [op.weight for op in self.recording.ops if isinstance(op, ops.Linear)]
-        self._following = dict(itertools.pairwise(weights + weights[:1]))
 
     def weights_on_host(self) -> Kept:
         return super().weights_on_host() | {matrix: memory for matrix, memory in self._memories.items()}
@@ -165,7 +164,7 @@ class NativeBackend(Backend):
     def _compile(self, kernels: list[ops.Kernel]) -> "array[int]":
         calls, last_to_keep = array("Q"), self.recording.last_to_keep()
         for op in kernels:
-            fields = fields_of(op, self._following, self._expert_scratch)
+            fields = fields_of(op, self._fetching, self._expert_scratch)
             values = {name: self._resolve(field) for name, field in fields.items()}
             self._records.append(Record(self._library, type(op).__name__, **values))
             calls.extend(self._call(self._records[-1]))
@@ -191,6 +190,8 @@ class NativeBackend(Backend):
                 return array("Q", [self._matrices[matrix].address for matrix in field])
             case Pages():
                 return Record(self._library, "Pages", **self.places[field]._asdict(), **vars(field))
+            case Warming():
+                return Record(self._library, "Warming", **field._asdict() | {"pages": self._resolve(field.pages)})
             case State():
                 return Record(self._library, "State", **self.places[field]._asdict())
         assert field is None or isinstance(field, int | float | Tensor)

@@ -6,6 +6,7 @@
 
 #include "coded.h"
 #include "low_rank.h"
+#include "warming.h"
 
 enum Activation : int64_t { NONE, SILU, GELU_TANH, SIGMOID, SOFT_CAP, RELU2, CLAMPED_SWIGLU, GELU, ACTIVATIONS };
 
@@ -18,6 +19,7 @@ struct Linear {
     Activation activation;
     double cap;
     int64_t heads = 1;  // rows of x and out lie this many times their width apart
+    const Warming* warming = nullptr;
 };
 
 // Each keeps a NaN.
@@ -118,7 +120,7 @@ struct Lookahead {
 // sums[R][PANEL] += inputs[R] . one chunk of a panel.
 template <class F, int R, int LINES>
 void multiply_tile(float* sums, const Inputs<F>* inputs, const uint8_t* chunk, int64_t depth, int64_t group_depth,
-                   Lookahead& shared_ahead) {
+                   Lookahead& shared_ahead, Warmer& warmer) {
     constexpr int V = std::min(PANEL / LANES, R == 1 ? 4 * TILE_VECTORS : R == 2 ? 2 * TILE_VECTORS : TILE_VECTORS);
     constexpr int PASSES = PANEL / LANES / V;
     constexpr CacheLevel LEVEL = LINES > 1 ? FIRST_LEVEL : SECOND_LEVEL;  // at that pace they are soon used
@@ -126,6 +128,7 @@ void multiply_tile(float* sums, const Inputs<F>* inputs, const uint8_t* chunk, i
     Lookahead ahead = shared_ahead;
     ahead.pace = ceil_div(ahead.pace, PASSES);
     for (int column = 0; column < PANEL; column += V * LANES) {
+        warmer.fetch();
         const uint8_t* group = chunk;
         for (int64_t g = 0, k = 0; k < depth; g++, k += group_depth, group += group_bytes<F>(group_depth)) {
             typename F::Lanes dots[R][V];
@@ -164,11 +167,11 @@ void multiply_tile(float* sums, const Inputs<F>* inputs, const uint8_t* chunk, i
 
 template <class F, class AfterTile>
 void multiply_chunk(float* sums, const Inputs<F>* inputs, int64_t rows, const uint8_t* chunk, int64_t depth,
-                    int64_t group_depth, Lookahead& ahead, AfterTile after_tile) {
+                    int64_t group_depth, Lookahead& ahead, Warmer& warmer, AfterTile after_tile) {
     for (int64_t tiles = ceil_div(rows, TILE_ROWS), row = 0; row < rows; tiles--) {
         with_constant<TILE_ROWS>(quick_ceil_div(rows - row, tiles), [&](auto count) {
             auto tile = ahead.pace > 80 ? multiply_tile<F, count(), 4> : multiply_tile<F, count(), 1>;
-            tile(sums + row * PANEL, inputs + row, chunk, depth, group_depth, ahead);
+            tile(sums + row * PANEL, inputs + row, chunk, depth, group_depth, ahead, warmer);
             after_tile(row, count());
             row += count();
         });
@@ -199,12 +202,13 @@ void multiply_chunk(float* sums, const Inputs<F>* inputs, int64_t rows, const ui
 }
 
 constexpr int ROWS_AT_ONCE = 44 * TILE_ROWS;
-constexpr int BAND_ROWS = 40;  // at least: with fewer, a thread would wait for its weights
+constexpr int BAND_ROWS = 40;                // at least: with fewer, a thread would wait for its weights
+constexpr int WARMING_ROWS = 2 * TILE_ROWS;  // up to this many, the weights keep memory busy
 
 // Weights are stored as F and multiplied as Arithmetic: the same, or another after decoding a chunk.
 template <class F, class Arithmetic>
 void multiply_panel(const Step& step, const Linear& op, const Inputs<Arithmetic>* inputs, int64_t all_rows,
-                    int64_t panel, int64_t first_row, int64_t rows, Lookahead& ahead) {
+                    int64_t panel, int64_t first_row, int64_t rows, Lookahead& ahead, Warmer& warmer) {
     const Matrix& matrix = *op.matrix;
     alignas(64) float sums[ROWS_AT_ONCE * PANEL];
     std::fill_n(sums, rows * PANEL, 0.0f);
@@ -226,12 +230,12 @@ void multiply_panel(const Step& step, const Linear& op, const Inputs<Arithmetic>
         };
         if constexpr (std::is_same_v<F, Arithmetic>) {
             const uint8_t* chunk = matrix.group_at<F>(panel, k);
-            multiply_chunk<F>(sums, chunk_inputs, rows, chunk, depth, matrix.group, ahead, finish);
+            multiply_chunk<F>(sums, chunk_inputs, rows, chunk, depth, matrix.group, ahead, warmer, finish);
         } else if constexpr (std::is_same_v<F, CodedChunk>) {
             alignas(64) uint8_t decoded[CHUNK / 16 * group_bytes<Arithmetic>(16)];
             CodedChunk(matrix, panel, k).decode(Arithmetic{}, decoded);
             int64_t group = IS_FLOAT<Arithmetic> ? CHUNK : matrix.group;
-            multiply_chunk<Arithmetic>(sums, chunk_inputs, rows, decoded, depth, group, ahead, finish);
+            multiply_chunk<Arithmetic>(sums, chunk_inputs, rows, decoded, depth, group, ahead, warmer, finish);
         } else {
             alignas(64) uint8_t floats[group_bytes<Float32>(CHUNK)];
             for (int64_t i = 0; i < depth; i++) {
@@ -241,7 +245,7 @@ void multiply_panel(const Step& step, const Linear& op, const Inputs<Arithmetic>
                 }
             }
             ahead.pace = 0;
-            multiply_chunk<Float32>(sums, chunk_inputs, rows, floats, depth, CHUNK, ahead, finish);
+            multiply_chunk<Float32>(sums, chunk_inputs, rows, floats, depth, CHUNK, ahead, warmer, finish);
         }
     }
 }
@@ -262,14 +266,18 @@ void multiply_as(const Step& step, const Linear& op, int64_t rows, const int32_t
     const uint32_t slices = std::clamp<int64_t>(rows / bands / (3 * TILE_ROWS), 1, 2 * team.size() / bands);
     const uint32_t panels = matrix.panels(), next_panels = next.panels(), sharers = team.size() / bands;
     auto row_at = [&](uint32_t slice) { return uint32_t(rows * slice) / uint32_t(bands * slices); };
-    team.run(bands * panels * slices, slices, [&](uint32_t begin, uint32_t end, uint32_t thread) {
+    const uint32_t tasks = bands * panels * slices;
+    const bool warms = op.warming && rows > WARMING_ROWS;
+    team.run(tasks, slices, [&](uint32_t begin, uint32_t end, uint32_t thread) {
         uint32_t band = begin / slices / panels, panel = begin / slices % panels, place = thread % sharers;
         uint32_t limit = quick_ceil_div(panels * (place + 1), sharers);
         uint32_t slice = band * slices + begin % slices, last = row_at(slice + end - begin);
+        Warmer warmer = warms ? Warmer(step, *op.warming, begin, end, tasks) : Warmer(step);
         for (int64_t row = row_at(slice); row < last; row += ROWS_AT_ONCE) {
             Lookahead ahead = {0, panel < limit ? uintptr_t(matrix.data + limit * matrix.panel_bytes) : UINTPTR_MAX,
                                uintptr_t(next.data + next_panels * place / sharers * next.panel_bytes), 0};
-            multiply_panel<F>(step, op, inputs, rows, panel, row, std::min<int64_t>(ROWS_AT_ONCE, last - row), ahead);
+            int64_t count = std::min<int64_t>(ROWS_AT_ONCE, last - row);
+            multiply_panel<F>(step, op, inputs, rows, panel, row, count, ahead, warmer);
         }
     });
 }
