@@ -26,17 +26,19 @@ class Fetching:
         weights = [op.weight for op in recorded if isinstance(op, ops.Linear)]
         self.following = dict(itertools.pairwise(weights + weights[:1]))
         self.warming: dict[Matrix, Warming] = {}
-        recent: list[Matrix] = []
+        recent: list[tuple[Matrix, int]] = []  # with their bytes
         for op in recorded:
             if isinstance(op, ops.Linear):
-                recent.append(op.weight)
-                while sum(map(bytes_of, recent)) > _MOST_WEIGHT_BYTES:
+                recent.append((op.weight, bytes_of(op.weight)))
+                while sum(size for _, size in recent) > _MOST_WEIGHT_BYTES:
                     del recent[0]
-            elif isinstance(op, ops.Attention | ops.Experts):
-                if isinstance(op, ops.Attention) and not op.pages.window:
-                    self._divide(op.pages, recent, list(map(bytes_of, recent)))
+            if isinstance(op, ops.Attention) and not op.pages.window:
+                self._divide(op.pages, recent)
+            if isinstance(op, ops.Attention | ops.Experts):
                 recent = []
 
-    def _divide(self, pages: Pages, weights: list[Matrix], sizes: list[int]) -> None:
-        for weight, size, end in zip(weights, sizes, itertools.accumulate(sizes)):
-            self.warming[weight] = Warming(pages, (end - size) / sum(sizes), end / sum(sizes))
+    def _divide(self, pages: Pages, weights: list[tuple[Matrix, int]]) -> None:
+        total, begin = sum(size for _, size in weights), 0
+        for weight, size in weights:
+            self.warming[weight] = Warming(pages, begin / total, (begin + size) / total)
+            begin += size
