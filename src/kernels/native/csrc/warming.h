@@ -1,5 +1,5 @@
 // Attention waits for memory, and a product of many rows leaves memory idle. So the products that come before an
-// attention fetch its pages into the CPU's last-level cache.
+// attention fetch its pages into the CPU's caches.
 #pragma once
 
 #include "cache.h"
