@@ -1,7 +1,7 @@
 """What every back end offers. Making one is free: it touches no device until `load`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, TypeAlias
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..sizes import round_up
+from .findings import Finding
 from .memory import zeros
 from .ops import Buffer, Recording
 from .placement import Placement
@@ -45,6 +46,7 @@ class Backend(ABC):
     name: ClassVar[str]
     has_paged_cache: ClassVar[bool] = True
     warning: str | None = None
+    findings: Sequence[Finding] = ()  # what the self-test found while this back end loaded
     grows_on_demand = False  # whether its user calls `grow_cache`. Otherwise all the blocks are there from the start.
     excess_bytes = 0  # of weights, which `load` must keep off the device
     slabs: Slabs
