@@ -10,12 +10,12 @@ import msgspec
 from ..config import EngineConfig
 from ..errors import InsufficientMemory, InvalidConfig, describe
 from ..kernels.backend import Packed
+from ..kernels.memory import is_out_of_memory
 from ..kernels.weights import MAX_ADAPTERS
 from ..models.lora import Lora
 from ..models.source import ModelSource
 from ..sizes import ceil_div, format_size
 from .devices.planner import Blueprint
-from .devices.runner import is_out_of_memory
 from .loop import Command, StepLoop
 from .rest import Rest
 from .tickets import Adapter, Signal, ring

@@ -4,8 +4,9 @@ import logging
 import time
 
 from ..errors import InsufficientMemory
+from ..kernels.memory import is_out_of_memory
 from ..sizes import format_size
-from .devices.runner import Runner, is_out_of_memory
+from .devices.runner import Runner
 from .scheduling.scheduler import Scheduler
 from .scheduling.sequence import Sequence
 

@@ -14,6 +14,8 @@ import torch
 
 from ..config import EngineConfig
 from ..errors import HeadraceError, InsufficientMemory, InvalidConfig, ModelError, describe
+from ..kernels.backend import KernelError
+from ..kernels.memory import is_out_of_memory
 from ..memory_plan import MemoryPlan
 from ..models.builder import Shard
 from ..models.files import ModelFiles
@@ -22,11 +24,12 @@ from ..models.tokenizers.tokenizer import Tokenizer
 from ..progress import ProgressBar, on_terminal
 from ..results import Completion
 from .adapters import Adapters
-from .devices.backends import recorder
+from .devices.backends import fall_back, recorder
 from .devices.draft_model import DraftModel
 from .devices.hardware import return_freed_memory
 from .devices.planner import Blueprint, make_blueprint
-from .devices.runner import Runner, is_out_of_memory
+from .devices.runner import Runner
+from .devices.triton_support import explain_failure
 from .jobs.drafts import Drafter
 from .loop import Message, StepLoop
 from .prompts.encoding import PromptEncoder
@@ -118,10 +121,39 @@ def load(
 ) -> Loaded:
     """`checkpoint` raises if the caller has given up. What must be closed goes on `resources`."""
     resources.callback(return_freed_memory)
+    attempt = partial(_load, model, config, register, finish, inbox, checkpoint)
+    with ExitStack() as held:
+        try:
+            loaded = attempt(held, fallback=None)
+        except KernelError as error:
+            if is_out_of_memory(error):
+                raise
+            fallback = fall_back(config, explain_failure(error))
+        else:
+            resources.push(held.pop_all())
+            return loaded
+    gc.collect()  # so that the second plan has the memory of the first attempt
+    try:
+        return attempt(resources, fallback=fallback)
+    except InsufficientMemory as error:
+        raise InsufficientMemory(f"{fallback} {error}") from error
+
+
+def _load(
+    model: str,
+    config: EngineConfig,
+    register: Register,
+    finish: Callable[[Ticket, Completion], None],
+    inbox: "queue.SimpleQueue[Message]",
+    checkpoint: Callable[[], None],
+    resources: ExitStack,
+    fallback: str | None,
+) -> Loaded:
     progress = on_terminal() if config.progress is None else config.progress
     source = ModelSource(model, config.revision, progress, config.gguf_file)
     draft = _draft_source(config, progress)
-    blueprint = make_blueprint(source, draft, config, starting=True)  # refuses before any weights are fetched
+    # It refuses before any weights are fetched.
+    blueprint = make_blueprint(source, draft, config, starting=True, fallback=fallback)
     _check_swap_dir(config)
     files = ModelFiles(config.tokenizer, progress=progress) if config.tokenizer else None
     tokenizer = Tokenizer(
@@ -136,7 +168,7 @@ def load(
     if unfetched := [each for each in (source, draft) if each and not each.tensors]:
         for each in unfetched:
             each.open_weights(download=True)
-        blueprint = make_blueprint(source, draft, config, starting=True)
+        blueprint = make_blueprint(source, draft, config, starting=True, fallback=fallback)
     plan = blueprint.plan
     vocabulary = blueprint.backend.recording.logit_count or source.config.count("vocab_size")
     preparer = Preparer(source, PromptEncoder(tokenizer, vocabulary, plan.max_context, config.reply_format))

@@ -14,11 +14,12 @@ from typing import TypeAlias
 
 from ..errors import RequestFailed, RequestTimeout, caused_by, describe
 from ..histogram import Latencies
+from ..kernels.memory import is_out_of_memory
 from ..kernels.step import UNUSED_DRAW, Draws, Sampled
 from ..kernels.storage import BLOCK_TOKENS
 from ..results import Completion, Stats
 from ..sizes import round_up
-from .devices.runner import Handle, Runner, is_out_of_memory
+from .devices.runner import Handle, Runner
 from .elastic import ElasticCache
 from .jobs.drafts import Drafter
 from .jobs.protocol import Job

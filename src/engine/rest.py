@@ -5,9 +5,9 @@ import gc
 from pathlib import Path
 
 from ..errors import InsufficientMemory, ModelError, describe
+from ..kernels.memory import is_out_of_memory
 from ..models.source import ModelSource
 from .devices.hardware import return_freed_memory
-from .devices.runner import is_out_of_memory
 from .loop import StepLoop
 
 

@@ -1,5 +1,6 @@
 """What every back end offers. Making one is free: it touches no device until `load`."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..sizes import round_up
+from . import streams
 from .findings import Finding
 from .memory import zeros
 from .ops import Buffer, Recording
@@ -23,6 +25,10 @@ from .weights import Matrix, Update, Vector
 
 Kept: TypeAlias = dict[object, Any]  # weights in host memory, each in the form that its back end holds it in
 Packed: TypeAlias = dict[Matrix, tuple[Tensor, ...]]  # an adapter in host memory, in the same way
+
+
+class KernelError(RuntimeError):
+    """One of Triton's kernels could not be compiled, loaded or launched."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,7 @@ class Backend(ABC):
     vectors: dict[Vector, Tensor]
     # Sums a buffer's first rows over the ranks, in place. Set where the model is sharded.
     sum_shards: Callable[[Tensor], None]
+    _side_streams: tuple[streams.Stream, ...] = ()
 
     def __init__(self, recording: Recording, numerics: Numerics) -> None:
         self.recording = recording
@@ -155,6 +162,11 @@ class Backend(ABC):
 
     def close(self) -> None:
         """Gives everything back, even if an exception's traceback still holds this object."""
+        if vars(self):
+            with contextlib.suppress(RuntimeError):  # a device that has failed stays failed
+                self._wait_for_device()
+        for stream in self._side_streams:
+            streams.give_back(stream)
         vars(self).clear()
 
     @abstractmethod
@@ -187,8 +199,21 @@ class Backend(ABC):
         assert self.recording.logits
         return self.buffers[self.recording.logits]
 
-    def reset(self) -> None:  # noqa: B027
+    def side_stream(self) -> streams.Stream | None:
+        """A new stream for work beside the steps, if the device has streams. `reset` and `close` wait for it."""
+        if not streams.has_streams(self.device):
+            return None
+        self._side_streams += (streams.take(self.device),)
+        return self._side_streams[-1]
+
+    def reset(self) -> None:
         """After a failed step: drops or waits out whatever is left of it."""
+        self._wait_for_device()
+
+    def _wait_for_device(self) -> None:
+        if streams.has_streams(self.device):
+            for stream in (torch.get_device_module(self.device).current_stream(self.device), *self._side_streams):
+                stream.synchronize()
 
     def flush(self) -> None:  # noqa: B027
         """Starts whatever was put off in order to run it in one call."""

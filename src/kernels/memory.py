@@ -35,6 +35,16 @@ def host_buffer(size: int, pinned: bool) -> Tensor:
     return torch.empty(size, dtype=torch.uint8)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only a failed allocation. Anything else keeps its own cause."""
+    if isinstance(error, OSError):
+        return error.errno == 12
+    signs = ("can't allocate memory", "CUDA error: out of memory", "MPS backend out of memory", "[CUDA]: out of memory")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    )
+
+
 def view_of(tensor: Tensor) -> memoryview:
     """A host tensor's memory. Unlike a torch call, using it never lets go of the GIL."""
     return tensor.numpy().data

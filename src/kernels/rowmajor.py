@@ -36,14 +36,14 @@ class RowMajorBackend(Backend):
         entry = elements + 2 * 4 if self.numerics.int8_cache else elements * self.numerics.dtype.itemsize
         return pages.kv_heads * BLOCK_TOKENS * entry
 
-    def _view_pages(self, pages: Pages) -> PageViews:
-        offset = self.places[pages].offset
+    def view_pages(self, pages: Pages, blocks: Tensor, offset: int = 0) -> PageViews:
+        """They begin at `offset` in each row of `blocks`."""
 
         def take(dtype: torch.dtype, *shape: int) -> Tensor:
             nonlocal offset
             start = offset
             offset += math.prod(shape) * dtype.itemsize
-            return self.cache[:, start:offset].view(dtype).view(-1, *shape)
+            return blocks[:, start:offset].view(dtype).view(-1, *shape)
 
         dtype = torch.int8 if self.numerics.int8_cache else self.numerics.dtype
         keys = take(dtype, pages.kv_heads, BLOCK_TOKENS, pages.key_size)
@@ -68,7 +68,8 @@ class RowMajorBackend(Backend):
 
     def load(self, limits: Limits, loaded: Callable[[int], None]) -> None:
         super().load(limits, loaded)
-        self.views = {each: self._view_pages(each) for each in self.storage if isinstance(each, Pages)}
+        paged = [each for each in self.storage if isinstance(each, Pages)]
+        self.views = {each: self.view_pages(each, self.cache, self.places[each].offset) for each in paged}
         self.stacks = {}
         for matrices in self.recording.stacks():
             self.stacks[matrices[0]] = stack = Stack(matrices, self.numerics.dtype, self.device)

@@ -1,8 +1,5 @@
 """Chooses the device, back end and arithmetic for a model."""
 
-import importlib.util
-import os
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -11,6 +8,7 @@ import torch
 from ...config import EngineConfig
 from ...errors import InvalidConfig
 from ...kernels.backend import Backend, Numerics
+from ...kernels.findings import Finding
 from ...kernels.native import library
 from ...kernels.native.backend import NativeBackend
 from ...kernels.ops import Recording
@@ -20,6 +18,7 @@ from ...models.checkpoints.tensors import StoredTensor
 from ...models.layers.positions import long_factors_warning, stretched_context
 from ...models.source import FLOAT_DTYPES, ModelSource
 from . import hardware
+from .triton_support import triton_obstacle
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,7 @@ class Choice:
     context: int  # the longest asked for, before memory has a say. It fixes the rotary factors.
     warnings: list[str]
     trust_remote_code: bool
+    fallback: str | None = None  # the warning, if the back end that was wanted can't run
 
     def record(self, source: ModelSource, shard: Shard) -> Recording:
         return source.record(self.numerics.dtype, self.quantization, self.context, shard)
@@ -45,16 +45,19 @@ class Choice:
             from ...kernels.triton.backend import TritonBackend
 
             return TritonBackend(recording, numerics)
-        return (NativeBackend if self.backend == "native" else ReferenceBackend)(recording, numerics)
+        backend = (NativeBackend if self.backend == "native" else ReferenceBackend)(recording, numerics)
+        backend.findings = [Finding("back end", "failed", self.fallback)] if self.fallback else []
+        return backend
 
 
 def recorder(source: ModelSource, choice: Choice, shard: Shard) -> Callable[[dict[str, StoredTensor]], Recording]:
     return lambda tensors: choice.record(source.with_tensors(tensors), shard)
 
 
-def choose(source: ModelSource, config: EngineConfig) -> Choice:
+def choose(source: ModelSource, config: EngineConfig, fallback: str | None = None) -> Choice:
+    """`fallback` is the warning from `fall_back`, after Triton has been tried and has failed."""
     device = torch.device(config.device or ("cpu" if config.backend == "native" else hardware.best_device()))
-    backend, warning = _backend(source, config, device)
+    backend, fallback = _backend(source, config, device, fallback)
     variant = None
     if backend == "native":
         usable = library.usable_variants()
@@ -73,8 +76,8 @@ def choose(source: ModelSource, config: EngineConfig) -> Choice:
     if source.is_encoder and source.pooling and source.pooling.longest:
         context = min(context, source.pooling.longest)
     context = config.max_context or context
-    warnings = [*source.warnings, *filter(None, [warning, long_factors_warning(source.config, context)])]
-    return Choice(backend, numerics, config.quantization, context, warnings, config.trust_remote_code)
+    warnings = [*source.warnings, *filter(None, [fallback, long_factors_warning(source.config, context)])]
+    return Choice(backend, numerics, config.quantization, context, warnings, config.trust_remote_code, fallback)
 
 
 def _longest_context(source: ModelSource, config: EngineConfig) -> int:
@@ -87,7 +90,9 @@ def _longest_context(source: ModelSource, config: EngineConfig) -> int:
     return getattr(text, "max_position_embeddings", None) or 2048
 
 
-def _backend(source: ModelSource, config: EngineConfig, device: torch.device) -> tuple[str, str | None]:
+def _backend(
+    source: ModelSource, config: EngineConfig, device: torch.device, fallback: str | None
+) -> tuple[str, str | None]:
     if not source.family:
         if config.quantization or config.tensor_parallel > 1 or config.adapters or source.own_adapter:
             raise InvalidConfig(
@@ -95,26 +100,24 @@ def _backend(source: ModelSource, config: EngineConfig, device: torch.device) ->
                 "adapters."
             )
         return "transformers", None
+    if fallback:
+        return "reference", fallback
     wanted = config.backend or {"cpu": "native", "mps": "reference"}.get(device.type, "triton")
     obstacle = _obstacle(wanted, device)
-    if obstacle and config.backend:
-        raise InvalidConfig(f'backend="{wanted}" can\'t run: {obstacle}.')
-    return ("reference", f"Running on the slow reference back end: {obstacle}.") if obstacle else (wanted, None)
+    return ("reference", fall_back(config, obstacle)) if obstacle else (wanted, None)
+
+
+def fall_back(config: EngineConfig, obstacle: str) -> str:
+    """The warning for using the reference back end instead. It raises if the user named a back end."""
+    if config.backend:
+        raise InvalidConfig(f'backend="{config.backend}" can\'t run: {obstacle}.')
+    return f"Running on the slow reference back end: {obstacle}."
 
 
 def _obstacle(backend: str, device: torch.device) -> str | None:
     if backend == "native" and not library.usable_variants():
         return "the native kernels were not built. Install a C++ compiler, then install headrace again"
-    if backend != "triton":
-        return None
-    if not importlib.util.find_spec("triton"):
-        return "Triton is not installed"
-    if device.type in ("cpu", "mps"):
-        interpreting = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
-        return None if interpreting else 'Triton needs a GPU, or device="cpu" with TRITON_INTERPRET=1'
-    if not any(shutil.which(compiler) for compiler in (os.environ.get("CC", "gcc"), "clang")):
-        return "Triton needs a C compiler. Install gcc, or set CC"
-    return None
+    return triton_obstacle(device) if backend == "triton" else None
 
 
 def _dtype(source: ModelSource, config: EngineConfig, device: torch.device, backend: str) -> torch.dtype:

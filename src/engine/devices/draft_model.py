@@ -30,13 +30,13 @@ _STATES = state_places(runs_ahead=False)
 class DraftDesign:
     """What it will be, before its sizes are chosen."""
 
-    def __init__(self, source: ModelSource, config: EngineConfig) -> None:
+    def __init__(self, source: ModelSource, config: EngineConfig, fallback: str | None) -> None:
         if not source.family or not source.generates:
             raise ModelError(f"draft_model must be a decoder that runs on our own kernels, unlike {source.files.name}.")
         quantization = None if source.stored_format else config.quantization
         own = {"max_context": None, "tensor_parallel": 1, "quantization": quantization, "deterministic": False}
         self.source = source
-        self.choice = choose(source, config.model_copy(update=own))
+        self.choice = choose(source, config.model_copy(update=own), fallback)
         self.backend = self.choice.make(source, Shard())
 
     def sized(self, beside: Limits, shrink: int) -> "DraftPlan":

@@ -65,9 +65,11 @@ class _Shortfall(Exception):
         self.args = (f"{self} {sentence}",)
 
 
-def make_blueprint(source: ModelSource, draft: ModelSource | None, config: EngineConfig, starting: bool) -> Blueprint:
+def make_blueprint(
+    source: ModelSource, draft: ModelSource | None, config: EngineConfig, starting: bool, fallback: str | None = None
+) -> Blueprint:
     """Unless the engine is `starting`, a memory limit is taken at its word, so it may describe other hardware."""
-    choice = choose(source, config)
+    choice = choose(source, config, fallback)
     room = _room(choice, config, starting)
     try:
         return _Planner(source, draft, config, choice, room, _host_room(config, starting)).blueprint()
@@ -115,7 +117,7 @@ class _Planner:
         self.weights = self.backend.weights_bytes()
         if draft and not (source.generates and self.backend.reuses_pages):
             raise InvalidConfig(f"draft_model is of no use to {source.files.name}, which can't check drafts.")
-        self.draft = DraftDesign(draft, config) if draft else None
+        self.draft = DraftDesign(draft, config, choice.fallback) if draft else None
         self.adapters = {name: source.open_adapter(address) for name, address in (config.adapters or {}).items()}
         if source.own_adapter:
             self.adapters[OWN_ADAPTER] = source.own_adapter

@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ...kernels import streams
 from ...kernels.backend import Backend, Kept, Packed
 from ...kernels.ops import Recording
 from ...kernels.step import UNUSED_DRAW, Draws, Limits, Sampled, Span
@@ -37,19 +38,9 @@ class Handle:
     swap_seconds: float = 0.0
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """Only a failed allocation. Anything else keeps its own cause."""
-    if isinstance(error, OSError):
-        return error.errno == 12
-    signs = ("can't allocate memory", "CUDA error: out of memory", "MPS backend out of memory", "[CUDA]: out of memory")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
-    )
-
-
 def runs_ahead(device: torch.device, ranks: int) -> bool:
     """Whether a step is launched before the last one is collected."""
-    return device.type in ("cuda", "xpu") and ranks == 1
+    return streams.has_streams(device) and ranks == 1
 
 
 class Runner:
@@ -70,11 +61,8 @@ class Runner:
 
     def load(self, limits: Limits, swap_dir: Path | None, loaded: Callable[[int], None]) -> None:
         """Call this on the thread that will run the steps: a device and a stream are chosen for each thread."""
-        device = self.backend.device
-        if device.type in ("cuda", "xpu"):
-            streams = torch.get_device_module(device)
-            streams.set_device(device)
-            streams.set_stream(streams.Stream(device))
+        if streams.has_streams(self.backend.device):
+            streams.bind_thread(self.backend.device)
         self._limits = limits
         self._swap_dir = swap_dir
         self._fill(loaded)
@@ -86,7 +74,7 @@ class Runner:
             self.backend.slabs.size = self._most_blocks
         for slot, packed in self._adapters.items():
             self.backend.set_adapter(slot, packed)
-        self._swap = Swap(self.backend.slabs, self._swap_dir)
+        self._swap = Swap(self.backend.slabs, self._swap_dir, self.backend.side_stream())
 
     @property
     def blocks_held(self) -> int:
@@ -203,11 +191,11 @@ class Runner:
         self._empty()
 
     def _empty(self) -> None:
+        self.backend.close()  # first, since it waits for the swap's copies
         if self._swap:
             self._swap.close()
         self._swap = None
         device = self.unloaded.device
-        self.backend.close()
         if device.type != "cpu":
             with contextlib.suppress(RuntimeError):  # a device that has failed stays failed
                 torch.get_device_module(device).empty_cache()

@@ -21,6 +21,7 @@ from torch import Tensor, distributed
 
 from ...errors import HeadraceError, caused_by, describe
 from ...kernels.backend import Backend, Packed
+from ...kernels.memory import is_out_of_memory
 from ...kernels.step import Limits, Sampled
 from ...kernels.storage import CacheLayout
 from ...models.builder import Shard
@@ -28,7 +29,7 @@ from ...models.lora import Lora
 from ...models.source import ModelSource
 from ..scheduling.sequence import Work
 from .backends import Choice, recorder
-from .runner import Handle, Runner, Tensors, is_out_of_memory, runs_ahead
+from .runner import Handle, Runner, Tensors, runs_ahead
 
 _COLLECTIVE_TIMEOUT = timedelta(minutes=5)
 _WORKER = f"import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); from {__name__} import serve; serve()"
@@ -109,6 +110,7 @@ class ShardedRunner(Runner):
     """A worker answers once when it has loaded, and once for each order, and each step that swaps."""
 
     _group: _Group | None = None
+    _is_closing = False
 
     def __init__(
         self, backend: Backend, source: ModelSource, choice: Choice, ranks: int, on_death: Callable[[Exception], None]
@@ -173,7 +175,8 @@ class ShardedRunner(Runner):
         self._death = self._death or caused_by(RuntimeError(message), cause)
         self._dead.set()
         self._answers.put(self._death)
-        self._on_death(self._death)
+        if not self._is_closing:
+            self._on_death(self._death)
         # The others may be waiting for it in a collective, and rank 0 for them.
         for other, _ in self._workers:
             other.kill()
@@ -246,6 +249,7 @@ class ShardedRunner(Runner):
         raise self._death or error
 
     def close(self) -> None:
+        self._is_closing = True
         for process, _ in self._workers:
             process.kill()
         for process, watcher in self._workers:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...kernels.memory import host_buffer, map_pages, view_of
 from ...kernels.slabs import Slabs
+from ...kernels.streams import Stream
 from ...sizes import MiB
 from ..scheduling.sequence import Work
 
@@ -78,14 +79,14 @@ class FileStore:
 
 
 class Swap:
-    def __init__(self, slabs: Slabs, folder: Path | None) -> None:
+    def __init__(self, slabs: Slabs, folder: Path | None, side: Stream | None) -> None:
         cache = slabs.anchor
         self._slabs: Slabs | None = slabs
         self._size = cache.shape[1]
         self._on_host = on_host = cache.device.type == "cpu"
         self.store = FileStore(folder) if folder else (MemoryStore if on_host else PinnedStore)(self._size)
-        self._streams: Any = torch.get_device_module(cache.device) if cache.device.type in ("cuda", "xpu") else None
-        self._side = self._streams and self._streams.Stream(cache.device)
+        self._streams: Any = torch.get_device_module(cache.device)
+        self._side = side
 
     def start(self, work: Work) -> Callable[[], None]:
         """Returns the wait for these copies. On an accelerator they run beside the step."""

@@ -18,6 +18,7 @@ from .fields import offsets_of
 _ITEM, _MERGE = offsets_of(work.Item), offsets_of(work.Merge)
 _SHORTEST_SPLIT, _SPLITS_A_DOUBLING = tl.constexpr(work.SHORTEST_SPLIT), tl.constexpr(work.SPLITS_A_DOUBLING)
 _NO_PEAK = tl.constexpr(-1e30)
+_BITS_OF_ONE = tl.constexpr(0x3F800000)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -45,6 +46,16 @@ def _averaged(peak: tl.tensor, total: tl.tensor, result: tl.tensor, sinks: tl.te
         total += tl.exp2(tl.minimum(tl.load(sinks + heads) * _LOG2_E - peak, 120.0))
     # Rounded exactly, so that the compiler has no choice in it.
     return result * tl.div_rn(tl.full(total.shape, 1, tl.float32), total)[:, None]
+
+
+@triton.jit
+def _row_sums(weights: tl.tensor) -> tl.tensor:
+    """Of weights from 0 to 1. A sum of floats would depend on its order, which follows the tile's layout.
+
+    The mantissa of 1 + weight is the weight in fixed point, and integers have one sum in any order.
+    """
+    ones = tl.full((), _BITS_OF_ONE, tl.int32) * weights.shape[1]
+    return (tl.sum((weights + 1).to(tl.int32, bitcast=True), 1) - ones).to(tl.float32) * 2.0**-23
 
 
 @triton.jit
@@ -109,7 +120,7 @@ def _sum_keys(
     else:
         values = _read_cache(cached_values, value_scales, places, slots, present, VALUE_SIZE, VALUE_SIZE, TILE_D, EDGE)
     result = dot(weights.to(query.dtype), values.to(query.dtype), result * decay[:, None])
-    return highest, tl.fma(total, decay, tl.sum(weights, 1)), result
+    return highest, tl.fma(total, decay, _row_sums(weights)), result
 
 
 @triton.jit

@@ -1,11 +1,11 @@
 """Runs a step on the Triton kernels, as a CUDA graph for the smallest bucket of tokens that holds it."""
 
 import bisect
-import contextlib
 import itertools
 import logging
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy
@@ -14,29 +14,33 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...errors import describe
 from ...params import MAX_TOP_LOGPROBS
 from ...sizes import KiB, MiB, ceil_div
-from ..backend import Packed
+from ..backend import KernelError, Packed
+from ..driver import DriverError
+from ..findings import Finding
 from ..ops import Attention, Embed, Experts
 from ..placement import Placement, place
 from ..rowmajor import RowMajorBackend
 from ..stacks import Stack
 from ..step import Draws, Limits, Sampled, Span, uses_adapters
-from ..storage import BLOCK_TOKENS, pages_for
+from ..streams import Stream
 from ..weights import Matrix, Update
 from . import adapters
 from .attention_work import Heads
 from .common import INTERPRETED, UNIT_BYTES
-from .graphs import Graph
-from .launch import Call, run_all
+from .graphs import as_graphs
+from .launch import Call, compile_all, run_all
 from .launches import Launcher
 from .low_rank import RANK_TILE
 from .offload import Offload
+from .probes import Probes
 from .sampling import Header
+from .self_test import FEATURES, SelfTest
 from .staging import Staging
-from .tiles import AttentionTiles, Target
-from .tuning import Tuner, fill_at_random, same_bits
+from .tall_tiles import TallTileCheck
+from .tiles import Target, has_plain_nibbles
+from .tuning import Tuner
 from .workspace import Workspace
 
 logger = logging.getLogger("headrace")
@@ -52,7 +56,8 @@ def buckets(most: int) -> list[int]:
 
 class TritonBackend(RowMajorBackend):
     name = "triton"
-    has_graphs = False
+    findings: Sequence[Finding] = [Finding(each, "skipped", "not used in the interpreter") for each in FEATURES]
+    capture_stream: Stream | None = None  # if steps run as graphs
 
     def scratch_bytes(self, limits: Limits) -> int:
         return super().scratch_bytes(limits) + Workspace(self, limits).bytes()
@@ -81,19 +86,19 @@ class TritonBackend(RowMajorBackend):
 
     def load(self, limits: Limits, loaded: Callable[[int], None]) -> None:
         self._placement = self.placement(self.excess_bytes)
-        self.offload = Offload(self._placement.staging_bytes, self.device)
+        target, may_pin = self._test_features() if not INTERPRETED else (Target(), True)
+        copy_stream = self.side_stream() if self._placement.staging_bytes else None
+        self.offload = Offload(self._placement.staging_bytes, self.device, copy_stream, may_pin)
         super().load(limits, loaded)
         for op in self.recording.ops:
             if isinstance(op, Experts) and op.up[0] in self._placement.away:
                 self.offload.add_mixture(self.stacks[op.up[0]], self.stacks[op.down[0]])
-        if not self.offload.is_pinned:
+        if may_pin and not self.offload.is_pinned:
             logger.warning("The offloaded weights could not be pinned, so every step copies them, which is slower.")
-        target = Target.of(self.device)
-        tuner = Tuner(target) if target.name and not target.is_measured else None
-        self.launcher = launcher = Launcher(self, target, self.offload, tuner)
+        self.launcher = launcher = Launcher(self, target, self.offload)
         self._buckets = buckets(limits.tokens)
         self._segments = self.recording.segments()
-        self._replays: dict[tuple[int, bool], list[Call]] = {}  # by bucket, and whether adapters are used
+        self._replays: dict[tuple[int, bool], list[list[Call]]] = {}  # by bucket, and whether adapters are used
         self._adapters: adapters.Adapters | None = None
         workspace = launcher.workspace
         self._fills = {"step": workspace.step.fill} | {each.name: each.fill for each in workspace.work_lists.values()}
@@ -105,19 +110,53 @@ class TritonBackend(RowMajorBackend):
         self._uploaded = torch.empty(0, dtype=torch.int32, device=self.device)
         self.grow_cache(limits.blocks if not self.grows_on_demand else 1)
         if not INTERPRETED:
-            self.check_tall_tiles()
+            checkpoint = partial(loaded, 0)
+            for op in {Heads.of(op): op for op in self.recording.ops if isinstance(op, Attention)}.values():
+                TallTileCheck(launcher, op, self._upload_step).choose(self._self_test, checkpoint)
             self.copy_blocks([(limits.blocks - 1, limits.blocks - 1)])
-        self._make_ready(False, loaded)
+            self._make_ready(False, checkpoint)
 
-    def _make_ready(self, adapted: bool, loaded: Callable[[int], None]) -> None:
-        if not INTERPRETED:
-            self._upload_step([])  # so that this only compiles. A request must never wait for that.
-            for tokens in self._buckets:
-                for replay in self._replay(tokens, adapted):
-                    replay()
-                loaded(0)
-        if self.device.type == "cuda":
-            self.capture_graphs(adapted)
+    def _test_features(self) -> tuple[Target, bool]:
+        """Before any weight is read. Returns what the card may use, and whether it may read pinned memory."""
+        target, dtype = Target.of(self.device), self.numerics.dtype
+        probes = Probes(target, self.device)
+        probes.require_triton()
+        self._self_test = test = SelfTest(target, self.device)
+        if self.device.type == "cuda" and test.passes("graphs", partial(probes.graphs, stream := self.side_stream())):
+            self.capture_stream = stream
+        if target.has_dependent_launch:
+            follows = test.passes("dependent launch", partial(probes.dependent_launch, self.capture_stream))
+            target = replace(target, has_dependent_launch=follows)
+        if target.has_paired_arithmetic and any(
+            has_plain_nibbles(each, dtype.itemsize) for each in self.recording.parts(Matrix)
+        ):
+            pairs = test.passes("inline assembly", partial(probes.inline_assembly, dtype), str(dtype))
+            target = replace(target, has_paired_arithmetic=pairs)
+        offloads = bool(self._placement.away) and self.device.type == "cuda"
+        return target, offloads and test.passes("pinned reads", probes.pinned_reads)
+
+    def _make_ready(self, adapted: bool, checkpoint: Callable[[], None]) -> None:
+        """Chooses tiles, and compiles, loads and captures every launch. A request must never wait for that."""
+        for tokens in self._buckets:
+            self._calls(tokens, adapted)  # which tells the tuner what products there are
+        filler = self.slabs.parts[0].view(torch.int32)
+        Tuner(self.launcher.products, self._self_test, self.offload, filler).choose_tiles(checkpoint)
+        replays = {(tokens, adapted): self._calls(tokens, adapted) for tokens in self._buckets}
+        segments = [calls for replay in replays.values() for calls in replay]
+        sampling = self.launcher.sample(self._uploaded, 1) if self.recording.logits else []
+        compile_all(itertools.chain(sampling, *segments), self.device, checkpoint)
+        self._upload_step([])
+        for calls in segments:
+            run_all(calls)
+            checkpoint()
+        if stream := self.capture_stream:
+            try:
+                replays = {key: [as_graphs(calls, stream) for calls in replay] for key, replay in replays.items()}
+            except (DriverError, KernelError) as error:
+                self.capture_stream = None
+                self._self_test.turn_off("graphs", str(error))
+        self._replays |= replays
+        self.findings = self._self_test.findings
 
     def adapter_scratch_bytes(self, limits: Limits) -> int:
         return adapters.scratch_bytes(self, limits) + 2 * self.graph_bytes(limits)
@@ -130,7 +169,12 @@ class TritonBackend(RowMajorBackend):
         self.reset()
         if not self._adapters:
             self._adapters = self.launcher.make_adapters()
-            self._make_ready(True, lambda size: None)
+            try:
+                if not INTERPRETED:
+                    self._make_ready(True, lambda: None)
+            except BaseException:
+                self._adapters = None  # or the next adapter would run with tiles that were never checked
+                raise
         self._adapters.set(slot, packed)
 
     def grow_cache(self, blocks: int) -> None:
@@ -140,52 +184,15 @@ class TritonBackend(RowMajorBackend):
             offsets = slab.data_ptr() - slabs.anchor.data_ptr() + slab.stride(0) * torch.arange(len(slab))
             self.launcher.own["block places"][first : slabs.held] = offsets // UNIT_BYTES
 
-    def check_tall_tiles(self) -> None:
-        """Tall tiles gave the bits of short ones where we measured them. Here they are used only if they do too."""
-        launcher, count = self.launcher, min(self.limits.tokens, 64)
-        pages = pages_for(min(self.limits.context, 640))
-        tables = [array("i", [self.limits.blocks - 1] * pages)] * self.layout.page_tables
-        span = Span(
-            max(0, pages * BLOCK_TOKENS - count), [0] * min(count, pages * BLOCK_TOKENS), tables + [array("i")] * 2, 1
-        )
-        for heads, op in {Heads.of(op): op for op in self.recording.ops if isinstance(op, Attention)}.items():
-            for tensor in filter(torch.is_tensor, (*self.views[op.pages], self.buffers[op.qkv][:count])):
-                fill_at_random(tensor)
-            proposed, results = launcher.attention_tiles[heads], []
-            for tiles in (proposed, AttentionTiles(proposed.short, proposed.short)):
-                launcher.use_tiles(heads, tiles)
-                self._upload_step([span])
-                run_all([launcher.find_blocks(), *launcher.calls([op], count)])
-                results.append(self.buffers[op.out][:count].clone())
-            if same_bits(*results):
-                launcher.use_tiles(heads, proposed)
-            else:
-                logger.info("Attention uses short tiles for prompts too, since tall ones round differently here.")
-        self._upload_step([])
-
     def _stagings(self, words: int) -> Iterator[Staging]:
         return itertools.cycle([Staging(self.device, words) for _ in range(2)])
 
-    def _replay(self, tokens: int, adapted: bool) -> list[Call]:
-        if (tokens, adapted) not in self._replays:
-            used = self._adapters if adapted else None
-            segments = [self.launcher.calls(kernels, tokens, used) for kernels, _ in self._segments]
-            segments[0].insert(0, self.launcher.find_blocks())
-            self._replays[tokens, adapted] = [partial(run_all, calls) for calls in segments]
-        return self._replays[tokens, adapted]
-
-    def capture_graphs(self, adapted: bool = False) -> None:
-        try:
-            self._replays |= {
-                (tokens, adapted): [
-                    Graph(run) if kernels and not self.offload.copies(tokens) else run
-                    for run, (kernels, _) in zip(self._replay(tokens, adapted), self._segments)
-                ]
-                for tokens in self._buckets
-            }
-            self.has_graphs = True
-        except Exception as error:
-            logger.warning("Running without CUDA graphs, which is slower: capture failed (%s).", describe(error))
+    def _calls(self, tokens: int, adapted: bool) -> list[list[Call]]:
+        """Of each segment."""
+        used = self._adapters if adapted else None
+        segments = [self.launcher.calls(kernels, tokens, used) for kernels, _ in self._segments]
+        segments[0].insert(0, self.launcher.find_blocks())
+        return segments
 
     def _upload(self, *parts: "array[int] | bytearray") -> Tensor:
         data, staging = memoryview(b"".join(parts)).cast("i"), next(self._others)
@@ -207,11 +214,11 @@ class TritonBackend(RowMajorBackend):
         self.offload.before_step()
         self._upload_step(spans)
         tokens = sum(len(span.tokens) for span in spans)
-        bucket = self._buckets[bisect.bisect_left(self._buckets, tokens)]
-        for replay, (_, summed) in zip(
-            self._replay(bucket, bool(self._adapters) and uses_adapters(spans)), self._segments
-        ):
-            replay()
+        key = self._buckets[bisect.bisect_left(self._buckets, tokens)], bool(self._adapters) and uses_adapters(spans)
+        if key not in self._replays:  # in the interpreter, which has nothing to make ready
+            self._replays[key] = self._calls(*key)
+        for calls, (_, summed) in zip(self._replays[key], self._segments):
+            run_all(calls)
             if summed:
                 self.sum_shards(self.buffers[summed][:tokens])
 
@@ -237,13 +244,8 @@ class TritonBackend(RowMajorBackend):
         self._pooled.download(vectors.view(torch.int32))
         return lambda: numpy.frombuffer(self._pooled.view(), numpy.float32, vectors.numel()).reshape(rows, -1).copy()
 
-    def reset(self) -> None:
-        if self.device.type != "cpu":
-            torch.get_device_module(self.device).current_stream().synchronize()
-        if offload := vars(self).get("offload"):
-            offload.finish()
-
     def close(self) -> None:
-        with contextlib.suppress(RuntimeError):  # a device that has failed stays failed
-            self.reset()
+        offload = vars(self).get("offload")
         super().close()
+        if offload:
+            offload.close()

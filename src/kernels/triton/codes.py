@@ -34,11 +34,17 @@ def _number(codes: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _entries_before(index: tl.tensor, EACH: tl.constexpr) -> tl.tensor:
+    """In 64 bits, since a large vocabulary's matrix has over 2**31 entries. Offsets within a slab stay in 32."""
+    return tl.cast(index, tl.int64) * EACH
+
+
+@triton.jit
 def _of_groups(
     stored: tl.tensor, rows: tl.tensor, first: tl.tensor, ROWS: tl.constexpr, GROUP: tl.constexpr
 ) -> tl.tensor:
     """The entry of each row's group, for the QUARTER columns from `first`."""
-    at = stored + first // GROUP * ROWS + rows
+    at = stored + _entries_before(first // GROUP, ROWS) + rows
     entries = tl.load(at)[:, None]
     if GROUP < QUARTER:
         entries = tl.where(tl.arange(0, QUARTER)[None, :] < GROUP, entries, tl.load(at + ROWS)[:, None])
@@ -57,7 +63,7 @@ def _scaled(
 
 
 @triton.jit
-def _plain_nibbles(
+def plain_nibbles(
     words: tl.tensor, zero: tl.tensor, scale: tl.tensor, J: tl.constexpr, DTYPE: tl.constexpr, ASSEMBLY: tl.constexpr
 ) -> tl.tensor:
     """(nibble - zero) * scale in 16 bits. Under the exponent BASE, an integer reads as itself plus a constant."""
@@ -92,9 +98,9 @@ def read_slab(
     BITS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The words that the four quarters of a slab share, and their high bits."""
-    at = (slab * ROWS + rows)[:, None] * QUARTER + tl.arange(0, QUARTER)[None, :]
-    words = tl.load(moved(values, place) + at) if BITS < 8 else at
-    return words, tl.load(moved(high, place) + at) if BITS == 6 else words
+    first, at = _entries_before(slab, ROWS * QUARTER), rows[:, None] * QUARTER + tl.arange(0, QUARTER)[None, :]
+    words = tl.load(moved(values, place) + first + at) if BITS < 8 else at
+    return words, tl.load(moved(high, place) + first + at) if BITS == 6 else words
 
 
 @triton.jit
@@ -109,11 +115,11 @@ def read_quarter(
     scale = _scaled(scales, factors, place, rows, first, ROWS, GROUP, SCALES)
     zero = _of_groups(moved(shifts, place), rows, first, ROWS, GROUP) if ZERO is None else ZERO
     if ZERO is None and BITS == 4 and tl.float32 != DTYPE:
-        weights = _plain_nibbles(words, zero, scale, J, DTYPE, ASSEMBLY)
+        weights = plain_nibbles(words, zero, scale, J, DTYPE, ASSEMBLY)
     else:
         if BITS == 8:
-            at = (slab * ROWS + rows)[:, None] * SLAB + (tl.arange(0, QUARTER) + J * QUARTER)[None, :]
-            codes = tl.load(moved(values, place) + at).to(tl.int32)
+            at = rows[:, None] * SLAB + (tl.arange(0, QUARTER) + J * QUARTER)[None, :]
+            codes = tl.load(moved(values, place) + _entries_before(slab, ROWS * SLAB) + at).to(tl.int32)
         else:
             codes = words.to(tl.int32) >> 4 * J & 15
         if BITS == 6:

@@ -22,19 +22,20 @@ from .launch import Call, Launch, launch_on
 from .offload import Offload
 from .products import Product, Products
 from .tiles import AttentionTiles, Target, attention_tiles, power_of_two, rows_at_once, sampling_runs, scan_tiles
-from .tuning import Tuner
 from .workspace import Workspace
+
+_MOST_ROWS_WITHOUT_VENDOR = 128
 
 
 class Launcher:
-    def __init__(self, backend: RowMajorBackend, target: Target, offload: Offload, tuner: Tuner | None = None) -> None:
+    def __init__(self, backend: RowMajorBackend, target: Target, offload: Offload) -> None:
         self._offload = offload
         self.backend = backend
         self.target = target
         self.workspace = Workspace(backend, backend.limits)
         self.own = {name: zeros(*layout, backend.device) for name, layout in self.workspace.buffers.items()}
         self._launch = partial(launch_on, target)
-        self._products = Products(target, self.own["part sums"], tuner)
+        self.products = Products(target, self.own["part sums"])
         self.attention_tiles: dict[Heads, AttentionTiles] = {}
         for heads in self.workspace.work_lists:
             item, int8_cache = backend.numerics.dtype.itemsize, backend.numerics.int8_cache
@@ -88,8 +89,8 @@ class Launcher:
 
     def _adapted(self, product: Product, adapters: Adapters) -> list[Call]:
         before, product.places = self._offload.prepare(product.stack, product.rows, product.counts)
-        sums = self._products.bare(product, adapters.sums)
-        return [*before, *sums, *adapters.launches(product), self._products.finish(product, adapters.sums, parts=1)]
+        sums = self.products.bare(product, adapters.sums)
+        return [*before, *sums, *adapters.launches(product), self.products.finish(product, adapters.sums, parts=1)]
 
     def _calls(self, op: ops.Kernel, tokens: int) -> Iterator[Call]:
         tensor, at_once = self._tensor, rows_at_once()
@@ -101,7 +102,7 @@ class Launcher:
             case ops.Embed():
                 ids = self._step("tokens" if op.by == "token" else "positions")
                 parts = (self._step("token_spans"), self._step("spans")) if op.by == "part" else (None, None)
-                weights, constants = self._products.weights(self.backend.stacks[op.table])
+                weights, constants = self.products.weights(self.backend.stacks[op.table])
                 yield self._launch(
                     rowwise.embed, (programs, ceil_div(op.out.width, SLAB)), tensor(op.out), *weights, ids,
                     self.own["sampled"], *parts, count, float(op.scale), WIDTH=op.out.width, ENTRIES=op.table.rows,
@@ -128,7 +129,7 @@ class Launcher:
             case ops.Linear():
                 yield from self._linear(op, tokens)
             case ops.HeadLinear():
-                yield from self._products.launches(self._product(op, tokens))
+                yield from self.products.launches(self._product(op, tokens))
             case ops.Copy():
                 yield self._launch(
                     rowwise.copy, (programs, ceil_div(op.runs * op.size, 1024)), *self._tensors(op.out, op.x), count,
@@ -225,18 +226,19 @@ class Launcher:
 
     def _multiply(self, product: Product, tokens: int) -> list[Call]:
         before, product.places = self._offload.prepare(product.stack, tokens, product.counts)
-        return [*before, *self._products.launches(product)]
+        return [*before, *self.products.launches(product)]
 
     def _linear(self, op: ops.Linear, tokens: int) -> Iterator[Call]:
         product = self._product(op, tokens)
         x, stack, rows = product.x, product.stack, product.rows
         needs_ours = op.weight.encoding or op.out.per_logit_row or stack in self._offload.splits
-        if self.backend.numerics.deterministic or needs_ours:
+        # The vendor's can't be in a graph, which a small step needs more.
+        if self.backend.numerics.deterministic or needs_ours or rows <= _MOST_ROWS_WITHOUT_VENDOR:
             yield from self._multiply(product, tokens)
         else:
             sums = self.own["product"][: rows * op.weight.rows].view(rows, -1)
             yield partial(torch.mm, x[:rows], stack.rows(0, slice(None)).T, out=sums)
-            yield self._products.finish(product, sums, parts=1)
+            yield self.products.finish(product, sums, parts=1)
 
     def _attention(self, op: ops.Attention, tokens: int) -> Iterator[Call]:
         heads = Heads.of(op)

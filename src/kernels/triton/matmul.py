@@ -43,9 +43,10 @@ def _finish(
     OUTPUTS: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     if bias is not None:
-        total += tl.load(bias + outputs)
+        # Triton would turn a plain addition into the start of the dot's sum, but only for a tile as deep as the matrix.
+        total = tl.fma(tl.load(bias + outputs), 1.0, total)
         if GATED:
-            value += tl.load(bias + outputs + OUTPUTS)
+            value = tl.fma(tl.load(bias + outputs + OUTPUTS), 1.0, value)
     total = activate(total, cap, ACTIVATION)
     if GATED:
         total *= gated_value(value, cap, ACTIVATION)

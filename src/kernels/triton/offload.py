@@ -7,17 +7,17 @@ always copied.
 
 import contextlib
 import ctypes
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import driver
 from ..memory import zeros
 from ..stacks import Stack
-from . import driver
+from ..streams import Stream
 from .common import UNIT_BYTES
 
 MOST_ROWS_DIRECT = 128
@@ -27,32 +27,38 @@ _PORTABLE_AND_MAPPED = 3
 _HOST = torch.device("cpu")
 
 
-def pin(memory: Tensor, device: torch.device) -> int | None:
-    """The address at which the device sees it, unless the system refuses. torch would pin the next power of two."""
-    if device.type != "cuda":
-        return memory.data_ptr() if device.type == "cpu" else None
+@contextlib.contextmanager
+def pinned(memory: Tensor, device: torch.device) -> Iterator[int]:
+    """Gives the address at which the device sees it. torch would pin the next power of two."""
+    if device.type == "cpu":
+        yield memory.data_ptr()
+        return
     start, seen = ctypes.c_void_p(memory.data_ptr()), ctypes.c_void_p()
-    with contextlib.suppress(driver.DriverError, OSError):
-        driver.call("HostRegister", start, ctypes.c_size_t(memory.nbytes), _PORTABLE_AND_MAPPED)
-        weakref.finalize(memory, driver.call, "HostUnregister", start).atexit = False
+    driver.call("HostRegister", start, ctypes.c_size_t(memory.nbytes), _PORTABLE_AND_MAPPED)
+    try:
         driver.call("HostGetDevicePointer", ctypes.byref(seen), start, 0)
-    return seen.value
+        yield seen.value or 0
+    finally:
+        with contextlib.suppress(driver.DriverError):  # a device that has failed stays failed
+            driver.call("HostUnregister", start)
 
 
 class SplitStack:
     """`order` lists a stack's matrices as they lie: first those on the device, and then those on the host."""
 
-    def __init__(self, stack: Stack, away: int, staging: Tensor | None, device: torch.device) -> None:
+    def __init__(
+        self, stack: Stack, away: int, staging: Tensor | None, device: torch.device, pin: Callable[[Tensor], int | None]
+    ) -> None:
         size, count = stack.layout.bytes, len(stack.matrices)
         self.stack = stack
         self.order = list(range(count))
         self.near = zeros((count - away, size), torch.uint8, device)
         self.far = zeros((away, size), torch.uint8, _HOST)
-        self.far_address = pin(self.far, device)
+        self.far_address = pin(self.far)
         # A table is read a row at a time, so it is never staged.
         self.staging = self.far if staging is None else staging[: away * size].view(away, size)
         stack.memory = self.staging
-        self.direct_places, self.staged_places = zeros((2, count), torch.int64, device)
+        self.direct_places, self.staged_places = (zeros((count,), torch.int64, device) for _ in range(2))
         self._write_places()
 
     def memories(self) -> list[Tensor]:
@@ -78,7 +84,9 @@ class SplitStack:
 
 
 class Offload:
-    def __init__(self, staging_bytes: int, device: torch.device) -> None:
+    """Copies run on `side`. Without `may_pin`, the kernels never read the host's memory."""
+
+    def __init__(self, staging_bytes: int, device: torch.device, side: Stream | None, may_pin: bool) -> None:
         self.splits: dict[Stack, SplitStack] = {}
         self.uses: dict[Stack, Tensor] = {}  # by a layer's first stack, how many steps have used each expert
         self._device = device
@@ -86,16 +94,24 @@ class Offload:
         self._staged: list[SplitStack] = []  # in the order of a step
         self._mixtures: list[tuple[SplitStack, SplitStack]] = []
         self._streams: Any = None if device.type == "cpu" else torch.get_device_module(device)
-        self._side = self._streams and self._streams.Stream(device)
+        self._side = side
+        self._may_pin = may_pin
+        self._pins = contextlib.ExitStack()
         self._arrived: dict[SplitStack, Any] = {}
         self._steps = 0
 
     def add(self, stack: Stack, away: int, is_table: bool) -> SplitStack:
         """In the order in which a step uses them."""
         staging = None if is_table else self._staging[len(self._staged) % 2]
-        split = self.splits[stack] = SplitStack(stack, away, staging, self._device)
+        split = self.splits[stack] = SplitStack(stack, away, staging, self._device, self._pin)
         self._staged += [] if is_table else [split]
         return split
+
+    def _pin(self, memory: Tensor) -> int | None:
+        try:
+            return self._pins.enter_context(pinned(memory, self._device)) if self._may_pin else None
+        except driver.DriverError:  # WSL2 and some containers refuse
+            return None
 
     def add_mixture(self, up: Stack, down: Stack) -> None:
         self._mixtures.append((self.splits[up], self.splits[down]))
@@ -105,20 +121,22 @@ class Offload:
     def is_pinned(self) -> bool:
         return all(split.far_address for split in self.splits.values())
 
-    def copies(self, tokens: int) -> bool:
-        """Whether a step of this size has copies among its launches."""
-        return bool(self.splits) and (tokens > MOST_ROWS_DIRECT or not self.is_pinned)
-
     def prepare(self, stack: Stack, tokens: int, counts: Tensor) -> tuple[list[Callable[[], None]], Tensor | None]:
         """What must run before a product, and the places of its matrices then."""
         split = self.splits.get(stack)
         if not split:
             return [], None
-        if not self.copies(tokens):
+        if tokens <= MOST_ROWS_DIRECT and self.is_pinned:
             return [], split.direct_places
         if tokens > MOST_ROWS_DIRECT:
             return [partial(self._await_and_start_next, self._staged.index(split))], split.staged_places
         return [partial(self._copy_used, split, counts)], split.staged_places
+
+    def stage(self, places: Tensor | None) -> None:
+        """Outside a step, makes sure that the matrices are at these places."""
+        for split in self._staged:
+            if split.staged_places is places:
+                split.staging.copy_(split.far)
 
     def _start(self, split: SplitStack) -> None:
         if not self._side:
@@ -154,6 +172,6 @@ class Offload:
                     down.exchange(idle, busy)
             self.uses[up.stack].floor_divide_(2)
 
-    def finish(self) -> None:
-        if self._side:
-            self._side.synchronize()
+    def close(self) -> None:
+        """The device must have finished."""
+        self._pins.close()

@@ -7,13 +7,14 @@ import torch
 import triton
 
 from ...sizes import ceil_div
+from ..driver import is_nvidia
 from ..stacks import SLAB, Stack
 from ..weights import Matrix
 from .common import INTERPRETED
 
 Tile: TypeAlias = dict[str, int]
 _MEASURED_CARDS = ("H100", "H200")
-_BUSY_PROGRAMS = 96  # with fewer, a smaller tile is quicker
+_BUSY_SHARE = 0.72  # of the multiprocessors. With fewer programs, a smaller tile is quicker.
 _PARTS_PROGRAMS = 768  # enough to keep one row's product bound by memory
 MOST_ROWS_APART = 128
 # Rows, outputs, depth, warps and stages, from the largest down.
@@ -31,32 +32,36 @@ class Target:
     name: str = ""
     shared_bytes: int = 64 * 1024  # for one program
     capability: int = 0  # of an NVIDIA card: 90 for sm_90
+    multiprocessors: int = 132
+    # The self-test may turn these off.
+    has_dependent_launch: bool = False
+    has_paired_arithmetic: bool = False  # subtraction and multiplication of two bfloat16 at once
 
     @property
     def is_measured(self) -> bool:
         return any(card in self.name for card in _MEASURED_CARDS)
-
-    @property
-    def has_dependent_launch(self) -> bool:
-        return self.capability >= 90
-
-    @property
-    def has_paired_arithmetic(self) -> bool:
-        """Subtraction and multiplication of two bfloat16 at once."""
-        return self.capability >= 90
 
     def registers(self, count: int) -> dict[str, int]:
         """Left to itself, ptxas would spill a few registers to fit one more program on a multiprocessor."""
         return {"maxnreg": count} if self.capability else {}
 
     @classmethod
+    def nvidia(cls, name: str, shared_bytes: int, capability: int, multiprocessors: int) -> "Target":
+        is_recent = capability >= 90
+        return cls(
+            name, shared_bytes, capability, multiprocessors,
+            has_dependent_launch=is_recent, has_paired_arithmetic=is_recent,
+        )  # fmt: skip
+
+    @classmethod
     def of(cls, device: torch.device) -> "Target":
         if device.type == "cpu":
             return cls()
-        properties: Any = torch.get_device_module(device).get_device_properties(device)
-        if device.type != "cuda" or torch.version.hip:
-            return cls(properties.name)
-        return cls(properties.name, properties.shared_memory_per_block_optin, 10 * properties.major + properties.minor)
+        card: Any = torch.get_device_module(device).get_device_properties(device)
+        if not is_nvidia(device):
+            return cls(card.name)
+        capability = 10 * card.major + card.minor
+        return cls.nvidia(card.name, card.shared_memory_per_block_optin, capability, card.multi_processor_count)
 
 
 def power_of_two(size: int, least: int = 16) -> int:
@@ -87,8 +92,27 @@ def runs_apart(stack: Stack, rows: int) -> bool:
     return depth_parts(stack) > 1 and rows <= MOST_ROWS_APART
 
 
+def has_plain_nibbles(matrix: Matrix, item: int) -> bool:
+    """Whether its weights can be unpacked two at a time."""
+    encoding = matrix.encoding
+    return bool(encoding and encoding.bits == 4 and encoding.zero is None and item == 2)
+
+
 def matmul_tiles(target: Target, stack: Stack, rows: int, item: int) -> list[Tile]:
-    """Those that may serve, which all give the same bits: the likeliest to be quick first, and the smallest last."""
+    """Those that may serve, which should all give the same bits. The likeliest to be quick is first."""
+    ways = {
+        "APART": runs_apart(stack, rows),
+        "ASSEMBLY": target.has_paired_arithmetic and has_plain_nibbles(stack.like, item),
+    }
+    return [tile | ways for tile in _matmul_sizes(target, stack, rows, item)]
+
+
+def plain_matmul_tile(target: Target, stack: Stack, item: int) -> Tile:
+    """The others are checked against this one, and it serves where they fail."""
+    return _matmul_sizes(target, stack, 1, item)[-1] | {"APART": False, "ASSEMBLY": False}
+
+
+def _matmul_sizes(target: Target, stack: Stack, rows: int, item: int) -> list[Tile]:
     like = stack.like
     if INTERPRETED:
         tile_k = min(power_of_two(stack.depth), 256)
@@ -122,7 +146,8 @@ def matmul_tiles(target: Target, stack: Stack, rows: int, item: int) -> list[Til
             )
 
     def is_busy(tile: Tile) -> bool:
-        return copies * ceil_div(rows, tile["TILE_M"]) * ceil_div(like.outputs, tile["TILE_N"]) >= _BUSY_PROGRAMS
+        programs = copies * ceil_div(rows, tile["TILE_M"]) * ceil_div(like.outputs, tile["TILE_N"])
+        return programs >= _BUSY_SHARE * target.multiprocessors
 
     best = next((at for at, tile in enumerate(tiles) if is_busy(tile)), len(tiles) - 1)
     return [tiles[at] for at in dict.fromkeys([best, max(best - 1, 0), best + 1, len(tiles) - 1]) if at < len(tiles)]

@@ -1,0 +1,85 @@
+"""Decides which risky features a card may use. Each is compared there with its plain form, the first time."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, TypeAlias, get_args
+
+import torch
+from torch import Tensor
+
+from ..backend import KernelError
+from ..driver import DriverError
+from ..findings import Finding
+from ..memory import is_out_of_memory
+from .remembered import Remembered, forget
+from .tiles import Target
+
+Feature: TypeAlias = Literal[
+    "tall tiles", "graphs", "dependent launch", "inline assembly", "tuned tiles", "pinned reads"
+]
+FEATURES: tuple[Feature, ...] = get_args(Feature)
+_SUBJECT = "self-test"
+logger = logging.getLogger("headrace")
+_warned: set[tuple[Path, Feature]] = set()  # so that a draft model or a wake does not repeat a warning
+
+
+def same_bits(one: Tensor, other: Tensor) -> bool:
+    return torch.equal(one.view(torch.uint8), other.view(torch.uint8))
+
+
+def forget_results() -> None:
+    """The next start tests again."""
+    forget(_SUBJECT)
+
+
+class SelfTest:
+    def __init__(self, target: Target, device: torch.device) -> None:
+        self._card = target.name
+        self._device = device
+        self._remembered = Remembered(_SUBJECT, target, device)
+        self._findings = {each: Finding(each, "skipped", "not used by this model on this card") for each in FEATURES}
+
+    @property
+    def findings(self) -> list[Finding]:
+        return list(self._findings.values())
+
+    def knows(self, feature: Feature, case: str) -> bool:
+        return f"{feature} {case}" in self._remembered.entries
+
+    def passes(self, feature: Feature, agrees: Callable[[], bool], case: str = "") -> bool:
+        """`agrees` says whether the feature gives the bits of its plain form. Each `case` has its own result."""
+        key = f"{feature} {case}"
+        fault = self._remembered.entries[key] if self.knows(feature, case) else self._try(key, agrees)
+        if fault:
+            self.turn_off(feature, fault)
+        elif self._findings[feature].status == "skipped":
+            self._findings[feature] = Finding(feature, "passed", "the same bits as the plain form")
+        return not fault
+
+    def _try(self, key: str, agrees: Callable[[], bool]) -> str:
+        """Returns what is wrong, if anything."""
+        try:
+            fault, will_recur = "" if agrees() else "the result differed from the plain form's", True
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            fault = str(error)
+            will_recur = not isinstance(
+                error.__cause__ if isinstance(error, KernelError) else error, DriverError | OSError
+            )
+        if will_recur:
+            self._remembered.add(key, fault)
+        # After some faults the device fails every call. Then this start ends here, and the next avoids the feature.
+        torch.get_device_module(self._device).current_stream().synchronize()
+        return fault
+
+    def turn_off(self, feature: Feature, fault: str) -> None:
+        if self._findings[feature].status != "failed":
+            self._findings[feature] = Finding(feature, "failed", f"turned off, since {fault}")
+        if (self._remembered.file, feature) not in _warned:
+            _warned.add((self._remembered.file, feature))
+            logger.warning(
+                "The self-test turned off %s on %s, since %s. The engine goes on, and may be slower.",
+                feature, self._card, fault,
+            )  # fmt: skip
