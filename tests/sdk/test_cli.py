@@ -92,7 +92,7 @@ def test_chat_keeps_its_turns_until_it_is_cleared(tiny, capsys, monkeypatch):
     assert shown.splitlines() == [*expected, expected[0]]
 
 
-@pytest.mark.parametrize("command", ["generate", "chat", "serve", "plan", "batch", "bench"])
+@pytest.mark.parametrize("command", ["generate", "chat", "serve", "plan", "batch", "bench", "doctor"])
 def test_every_option_has_help(command):
     (commands,) = (action for action in make_parser()._actions if action.choices)
     parser = commands.choices[command]

@@ -67,8 +67,8 @@ async def measure(engine: AsyncEngine, conversations: list[Conversation], **opti
     }
 
 
-def _fit(conversations: list[Conversation], context: int) -> list[Conversation]:
-    """Shortens any that the model's context can't hold."""
+def fit(conversations: list[Conversation], context: int) -> list[Conversation]:
+    """Shortens any conversation that the model's context can't hold."""
     result = []
     for turns in conversations:
         share = min(1, context / sum(len(turn.tokens) + turn.output + 2 for turn in turns))
@@ -101,9 +101,9 @@ async def bench(
     chosen = (
         await _from_file(engine, dataset, requests or MIXES["chat"]) if dataset else mix(name, vocabulary, requests)
     )
-    chosen = _fit(chosen, context)
+    chosen = fit(chosen, context)
     await measure(
-        engine, _fit([[Turn(turns[0].tokens, 4)] for turns in mix("chat", vocabulary, 4, seed=1)], context), **options
+        engine, fit([[Turn(turns[0].tokens, 4)] for turns in mix("chat", vocabulary, 4, seed=1)], context), **options
     )
     report = await measure(engine, chosen, **options)
     machine = measure_machine(backend)

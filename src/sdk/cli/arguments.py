@@ -117,6 +117,7 @@ def make_parser() -> argparse.ArgumentParser:
     bench.add_argument("--mix", choices=list(MIXES), default="chat", help="a built-in workload (default: chat)")
     bench.add_argument("--dataset", type=Path, help="a ShareGPT file to use instead")
     bench.add_argument("--requests", type=_count, help="how many to send")
+    doctor = command("doctor", "MODEL", "Test this machine with a model, and print what a bug report needs.")
     commands.add_parser("eval", help="Run lm-eval, with its own arguments, where --model headrace is known.")
     for each in (generate, batch):
         each.add_argument(
@@ -124,9 +125,9 @@ def make_parser() -> argparse.ArgumentParser:
         )
         _add_options(each, SamplingParams, "sampling options")
     _add_options(bench, SamplingParams, "sampling options", leave_out=("max_tokens", "ignore_eos"))
-    for each in (generate, planning, bench):
+    for each in (generate, planning, bench, doctor):
         each.add_argument("--json", action="store_true", help="print the result as JSON")
-    for each in (generate, chat, serve, planning, batch, bench):
+    for each in (generate, chat, serve, planning, batch, bench, doctor):
         _add_options(each, EngineConfig, "engine options")
     return parser
 

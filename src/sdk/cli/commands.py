@@ -19,6 +19,7 @@ from ..engine import AsyncEngine, plan
 from ..integrations import lm_eval_model
 from .arguments import given, make_parser
 from .chat import chat
+from .doctor import doctor
 from .serve import serve
 from .terminal import harmless
 
@@ -90,6 +91,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         arguments = make_parser().parse_args(words)
         if arguments.command == "chat":  # it waits for the keyboard, and takes Ctrl-C itself
             return chat(arguments)
+        if arguments.command == "doctor":  # it sets the exit status itself
+            return doctor(arguments)
         asyncio.run(_COMMANDS[arguments.command](arguments))
     except KeyboardInterrupt:
         sys.exit(130)
