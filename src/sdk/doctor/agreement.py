@@ -1,35 +1,54 @@
-"""Checks the back end's numbers against those of the reference back end, which is plain torch."""
+"""Checks the back end's numbers against those of the reference back end, which is plain torch.
 
-from collections.abc import Iterator
+Rounding moves some models ten times as far as others. So an error above the fixed tolerance is judged again, against
+the error that the reference back end itself makes on this model in bfloat16. docs/troubleshooting.md has the
+measurements behind both.
+"""
+
+import itertools
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...errors import InsufficientMemory
 from ...memory_plan import MemoryPlan
-from ..engine import AsyncEngine
 from .outcome import Outcome
 from .subject import Subject
 from .tasks import Answer
 
-_TOLERANCES = {"float32": 1e-3, "native 16 bits": 0.02, "float16": 0.03, "bfloat16": 0.2, "int8": 0.2}
+
+class Tolerance(NamedTuple):
+    fixed: float
+    times_bfloat16: float  # as a multiple of the reference's own error in bfloat16
 
 
-def tolerance(plan: MemoryPlan) -> float:
-    """The mean error that rounding explains, given the coarsest format in which this engine computes."""
-    formats = ["native 16 bits" if plan.backend == "native" and plan.dtype != "float32" else plan.dtype]
-    # Both engines read the same quantized weights, but the native kernels also round their inputs to int8.
-    if plan.kv_dtype == "int8" or (plan.quantization and plan.backend == "native" and plan.dtype != "float32"):
-        formats.append("int8")
-    return max(_TOLERANCES[each] for each in formats)
+_TOLERANCES = {
+    "float32": Tolerance(0.001, 0),
+    "float16": Tolerance(0.02, 1),
+    "bfloat16": Tolerance(0.05, 3),
+    "int8": Tolerance(0.15, 6),
+}
+_ASSUMED_BFLOAT16_ERROR = 0.1  # for a model too large to measure it on, since that takes a float32 run
 
 
-def mean_errors(ours: list[Answer], reference: list[Answer]) -> dict[str, float]:
-    """The mean, since rounding may send one token to another expert. A broken kernel moves nearly every number."""
+class _Review(NamedTuple):
+    plan: MemoryPlan
+    answers: list[Answer]
+
+
+def _tolerance(plan: MemoryPlan) -> Tolerance:
+    """The coarsest format in which the engine computes decides it."""
+    # Both engines read the same quantized weights, but the native kernels also round a matmul's inputs to int8.
+    rounds_inputs = plan.quantization and plan.backend == "native" and plan.dtype != "float32"
+    return _TOLERANCES["int8" if rounds_inputs or plan.kv_dtype == "int8" else plan.dtype]
+
+
+def _mean_errors(answers: list[Answer], reference: list[Answer]) -> dict[str, float]:
+    """Rounding may send a token to another expert, so the largest error says little. A broken kernel moves the mean."""
     errors = {}
-    for name in ours[0].numbers:
+    for name in answers[0].numbers:
         pairs = [
             pair
-            for one, other in zip(ours, reference, strict=True)
+            for one, other in zip(answers, reference, strict=True)
             for pair in zip(one.numbers[name], other.numbers[name], strict=True)
         ]
         if pairs:
@@ -39,25 +58,38 @@ def mean_errors(ours: list[Answer], reference: list[Answer]) -> dict[str, float]
     return errors
 
 
-def _settings(plan: MemoryPlan) -> Iterator[dict[str, Any]]:
-    """The most exact and independent reference comes first, and then those that need less of the device's memory."""
-    yield {"dtype": "float32", "device": plan.device, "tensor_parallel": 1}
-    yield {"dtype": plan.dtype, "device": plan.device, "tensor_parallel": plan.tensor_parallel}
+async def _review(subject: Subject, dtypes: list[str]) -> _Review | None:
+    """The numbers of the first reference engine that fits in memory, for the tokens that the subject generated."""
+    import torch
+
+    from ...engine.devices.hardware import has_bfloat16
+
+    plan, answers = subject.plan, await subject.alone()
+    options: dict[str, Any] = {"backend": "reference", "speculation": "off", "preemption": "recompute"}
+    if subject.generates:  # a smaller KV cache would cut a pooled text shorter
+        longest = max(len(probe.prompt) + probe.output + 1 for probe in subject.probes)
+        options["kv_cache_tokens"] = max(subject.engines.config.max_context or 0, longest, 16)
+    # One device comes first, so that a fault in the sharding is not shared by the reference.
+    places: list[dict[str, Any]] = [
+        {"device": plan.device, "tensor_parallel": ranks} for ranks in sorted({1, plan.tensor_parallel})
+    ]
     if plan.device != "cpu":
-        yield {"dtype": plan.dtype, "device": "cpu", "tensor_parallel": 1, "memory_limit": None}
-
-
-async def _reference(subject: Subject) -> AsyncEngine | InsufficientMemory:
-    longest = max(len(probe.prompt) + probe.output + 1 for probe in subject.probes)
-    common: dict[str, Any] = {"backend": "reference", "speculation": "off", "preemption": "recompute"}
-    if subject.generates:  # a smaller KV cache would cut a pooled text elsewhere
-        common["kv_cache_tokens"] = max(subject.engines.config.max_context or 0, longest, 16)
-    for settings in _settings(subject.plan):
+        places.append({"device": "cpu", "tensor_parallel": 1, "memory_limit": subject.engines.config.host_memory_limit})
+    for place, dtype in itertools.product(places, dict.fromkeys(dtypes)):
+        if dtype == "bfloat16" and not has_bfloat16(torch.device(place["device"])):
+            continue
         try:
-            return await subject.engines.running(**common, **settings)
-        except InsufficientMemory as error:
-            refusal = error
-    return refusal
+            engine = await subject.engines.running(**options, **place, dtype=dtype)
+        except InsufficientMemory:
+            continue
+        pairs = zip(subject.probes, answers)
+        return _Review(engine.plan, [await subject.task.review(engine, probe, answer) for probe, answer in pairs])
+    return None
+
+
+async def _bfloat16_error(subject: Subject, exact: _Review) -> float:
+    rounded = await _review(subject, ["bfloat16"]) if exact.plan.dtype == "float32" else None
+    return max(_mean_errors(rounded.answers, exact.answers).values()) if rounded else _ASSUMED_BFLOAT16_ERROR
 
 
 async def agreement(subject: Subject) -> Outcome:
@@ -65,15 +97,16 @@ async def agreement(subject: Subject) -> Outcome:
         return Outcome("skipped", "This engine runs on the reference back end itself.")
     if subject.plan.backend == "transformers":
         return Outcome("skipped", "This model runs through transformers, so the reference back end can't run it.")
-    ours = await subject.alone()
-    engine = await _reference(subject)
-    if isinstance(engine, InsufficientMemory):
-        return Outcome("skipped", f"The reference back end does not fit: {str(engine).splitlines()[0]}")
-    reference = [await subject.task.review(engine, probe, answer) for probe, answer in zip(subject.probes, ours)]
-    errors, allowed = mean_errors(ours, reference), max(tolerance(subject.plan), tolerance(engine.plan))
-    measured = " and ".join(f"{error:.2g} in {name}" for name, error in errors.items())
+    reference = await _review(subject, ["float32", subject.plan.dtype])
+    if not reference:
+        return Outcome("skipped", "The reference back end needs more memory for this model than it may use here.")
+    errors = _mean_errors(await subject.alone(), reference.answers)
+    allowed, times_bfloat16 = _tolerance(subject.plan)
+    if max(errors.values()) > allowed and times_bfloat16:
+        allowed = max(allowed, times_bfloat16 * await _bfloat16_error(subject, reference))
+    measured = ", ".join(f"{error:.2g} in {name}" for name, error in errors.items())
     return Outcome(
         "passed" if all(error <= allowed for error in errors.values()) else "failed",
-        f"The mean error is {measured}, against the reference back end in {engine.plan.dtype} on "
-        f"{engine.plan.device}. The tolerance is {allowed:g}.",
+        f"Mean error: {measured}.\n"
+        f"The tolerance is {allowed:.2g}, against the reference in {reference.plan.dtype} on {reference.plan.device}.",
     )

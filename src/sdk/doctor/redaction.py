@@ -3,8 +3,8 @@
 import os
 import re
 
-_SECRET_NAME = re.compile(r"TOKEN|KEY|SECRET|PASSWORD|CREDENTIAL", re.IGNORECASE)
-_SHORTEST_SECRET = 8  # a shorter value is a setting, as in TOKENIZERS_PARALLELISM=false
+_SECRET_NAME = re.compile(r"(TOKEN|KEY|SECRET|PASSWORD|CREDENTIALS?)(_|$)", re.IGNORECASE)
+_SHORTEST_SECRET = 8  # a shorter value is a setting, as in HF_HUB_DISABLE_IMPLICIT_TOKEN=1
 _SECRETS = re.compile(
     r"""
     \bhf_[A-Za-z0-9]{20,}                # a Hugging Face token
