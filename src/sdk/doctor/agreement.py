@@ -58,7 +58,7 @@ def _mean_errors(answers: list[Answer], reference: list[Answer]) -> dict[str, fl
     return errors
 
 
-async def _review(subject: Subject, dtypes: list[str]) -> _Review | None:
+async def _review(subject: Subject, dtypes: list[str], chosen: slice = slice(None)) -> _Review | None:
     """The numbers of the first reference engine that fits in memory, for the tokens that the subject generated."""
     import torch
 
@@ -82,14 +82,15 @@ async def _review(subject: Subject, dtypes: list[str]) -> _Review | None:
             engine = await subject.engines.running(**options, **place, dtype=dtype)
         except InsufficientMemory:
             continue
-        pairs = zip(subject.probes, answers)
+        pairs = zip(subject.probes[chosen], answers[chosen])
         return _Review(engine.plan, [await subject.task.review(engine, probe, answer) for probe, answer in pairs])
     return None
 
 
 async def _bfloat16_error(subject: Subject, exact: _Review) -> float:
-    rounded = await _review(subject, ["bfloat16"]) if exact.plan.dtype == "float32" else None
-    return max(_mean_errors(rounded.answers, exact.answers).values()) if rounded else _ASSUMED_BFLOAT16_ERROR
+    short = slice(1, None)  # torch's bfloat16 matmul is very slow on some CPUs, so the long probe is left out
+    rounded = await _review(subject, ["bfloat16"], short) if exact.plan.dtype == "float32" else None
+    return max(_mean_errors(rounded.answers, exact.answers[short]).values()) if rounded else _ASSUMED_BFLOAT16_ERROR
 
 
 async def agreement(subject: Subject) -> Outcome:

@@ -104,7 +104,8 @@ async def _under_one_policy(subject: Subject, policy: str) -> Outcome:
     for _ in range(1 if subject.interpreted else _PREEMPTION_ATTEMPTS):
         found, stats = await _preempted(engine, subject), engine.stats()
         if stats.preemptions or found != alone:
-            counts = f"{stats.preemptions} preempted, {stats.swap_outs} swapped, {stats.recomputed_tokens:,} tokens recomputed"
+            counts = f"{stats.preemptions} preempted, {stats.swap_outs} swapped"
+            counts += f", {stats.recomputed_tokens:,} tokens recomputed"
             return _compare(alone, found, f"in a KV cache of {tokens:,} tokens ({counts})")
     return Outcome("skipped", f"No request was preempted in a KV cache of {tokens:,} tokens, so this was not tested.")
 
