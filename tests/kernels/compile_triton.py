@@ -1,12 +1,12 @@
 """Compiles, without a GPU, every launch that real models would make, and checks what comes out.
 
-python -m tests.kernels.compile_triton [MODEL...] [TARGET...] [quick]
+python -m tests.kernels.compile_triton [MODEL...] [TARGET...] [quick] [report]
 """
 
+import collections
+import itertools
 import json
 import os
-import re
-import subprocess
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -14,10 +14,6 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import get_ptxas
-from triton.compiler import ASTSource
 
 from headrace.kernels.backend import Numerics
 from headrace.kernels.reference.backend import ReferenceBackend
@@ -26,25 +22,21 @@ from headrace.kernels.triton.backend import buckets
 from headrace.kernels.triton.launch import Launch
 from headrace.kernels.triton.launches import Launcher
 from headrace.kernels.triton.offload import Offload
-from headrace.kernels.triton.tiles import Target
+from headrace.kernels.triton.tiles import Target, plain_matmul_tile
 from headrace.kernels.weights import Matrix, Vector
 from headrace.models.builder import Shard
 from headrace.models.source import ModelSource
+from tests.kernels import compiled_rules
+from tests.kernels.compiled import Compiled, specialization
 from tests.real_configs import CONFIGS
+from tests.standin.card import SHARED_BYTES
 
-SHARED_KIB = {"80": 163, "86": 99, "89": 99, "90": 227, "100": 227, "120": 99, "gfx942": 64}
-TYPES = {
-    torch.float32: "fp32",
-    torch.float16: "fp16",
-    torch.bfloat16: "bf16",
-    torch.int32: "i32",
-    torch.int64: "i64",
-    torch.int16: "i16",
-    torch.int8: "i8",
-    torch.uint8: "u8",
-}
+MULTIPROCESSORS = {75: 40, 80: 108, 86: 82, 89: 128, 90: 132, 100: 148, 120: 170}
+TARGETS = {str(each): Target.nvidia("", SHARED_BYTES[each], each, count) for each, count in MULTIPROCESSORS.items()}
+TARGETS["gfx942"] = Target()
 SETUPS = {
     "llama-3.2-1b": {},
+    "llama-3.1-8b": {},
     "llama-3.1-70b": {"ranks": 4, "quantization": "int8", "int8_cache": True},
     "mistral-7b-awq": {"dtype": torch.float16},
     "mixtral-8x7b": {"quantization": "int4"},
@@ -64,9 +56,10 @@ SETUPS = {
     "mpnet-base": {},
 }
 LIMITS = Limits(tokens=2048, logit_rows=256, context=4096, blocks=20_000)
+LARGEST_LIMITS = Limits(tokens=65536, logit_rows=4096, context=4096, blocks=20_000)
 
 
-def launches(name, arch, quick=False):
+def launcher_for(name, target, limits=LIMITS):
     setup = {
         "ranks": 1,
         "quantization": None,
@@ -86,84 +79,57 @@ def launches(name, arch, quick=False):
         recording, Numerics(torch.device("meta"), setup["dtype"], setup["int8_cache"], setup["deterministic"])
     )
     with mock.patch.object(Matrix, "chunks", return_value=[]):
-        backend.load(LIMITS, lambda size: None)
-    launcher = Launcher(
-        backend,
-        Target("", 1024 * SHARED_KIB[arch], int(arch) if arch.isdigit() else 0),
-        Offload(0, torch.device("cpu")),
-    )
-    adapters = launcher.make_adapters() if setup.get("adapted") else None
-    calls = [
-        call
-        for tokens in ([1, LIMITS.tokens] if quick else buckets(LIMITS.tokens))
-        for kernels, _ in recording.segments()
-        for call in launcher.calls(kernels, tokens, adapters)
+        backend.load(limits, lambda size: None)
+    return Launcher(backend, target, Offload(0, torch.device("cpu"), None, may_pin=False))
+
+
+def launches_by_operation(name, target, quick, limits=LIMITS):
+    """Lists of launches. Those in one list may compute the same token, in steps of different sizes."""
+    launcher = launcher_for(name, target, limits)
+    recording, products = launcher.backend.recording, launcher.products
+    adapters = launcher.make_adapters() if SETUPS[name].get("adapted") else None
+    groups = collections.defaultdict(list)
+    for tokens in [1, limits.tokens] if quick else buckets(limits.tokens):
+        for index, op in enumerate(op for kernels, _ in recording.segments() for op in kernels):
+            for call in launcher.calls([op], tokens, adapters):
+                if isinstance(call, Launch) and call.kernel.__name__ != "matmul":
+                    groups[index, call.kernel.__name__].append(call)
+    for product in products.asked.values():
+        tiles = products.candidates(product)
+        tiles = tiles[:1] if quick else [*tiles, plain_matmul_tile(target, product.stack, product.x.itemsize)]
+        groups[product.kind] += [products.with_tile(product, tile)[0] for tile in tiles]
+    others = launcher.sample(launcher.own["step"], 1) if recording.logits else []
+    others += [launcher.copy_blocks(launcher.own["step"], 1), launcher.find_blocks()]
+    return [*groups.values(), *([each] for each in others)]
+
+
+def check(name, arch, quick):
+    """Returns a line on each kernel, and the problems."""
+    target, kernels, problems = TARGETS[arch], {}, []
+    is_16_bit = SETUPS[name].get("dtype") != torch.float32
+    for launches in launches_by_operation(name, target, quick):
+        distinct = {(each.kernel.__name__, repr(specialization(each))): each for each in launches}
+        for key in distinct.keys() - kernels.keys():
+            kernel = kernels[key] = Compiled(distinct[key], arch)
+            problems += [f"{problem}: {kernel}" for problem in compiled_rules.of_one(kernel, target, is_16_bit)]
+        variants = [kernels[key] for key in distinct]
+        problems += [f"{problem}: {variants[0]}" for problem in compiled_rules.of_variants(variants, is_16_bit)]
+    for launch in itertools.chain(*launches_by_operation(name, target, quick=True, limits=LARGEST_LIMITS)):
+        problems += [f"{problem}: {launch.kernel.__name__}" for problem in compiled_rules.of_grid(launch.grid)]
+    report = [
+        f"{each.registers} registers, {each.shared_bytes} shared bytes, {each.pipeline_buffers} buffers, "
+        f"{each.dot_instruction}: {each}"
+        for each in kernels.values()
     ]
-    calls += launcher.sample(launcher.own["step"], 1) if recording.logits else []
-    calls += [launcher.copy_blocks(launcher.own["step"], 1), launcher.find_blocks()]
-    return [call for call in calls if isinstance(call, Launch)]
-
-
-def describe(launch):
-    """The specialization that a real launch would get."""
-    signature, attributes = {}, {}
-    constants = {name: value for name, value in launch.constants.items() if name.isupper()}
-    for index, (name, value) in enumerate(zip(launch.kernel.arg_names, launch.arguments)):
-        if value is None:
-            constants[name] = None
-        elif isinstance(value, float):
-            signature[name] = "fp32"
-        elif isinstance(value, int):
-            signature[name] = "i32"
-        else:
-            signature[name] = "*" + TYPES[value.dtype]
-            if value.storage_offset() * value.itemsize % 16 == 0:
-                attributes[(index,)] = [["tt.divisibility", 16]]
-    signature = {name: signature.get(name, "constexpr") for name in launch.kernel.arg_names}
-    options = {name: value for name, value in launch.constants.items() if name.islower()}
-    return signature, constants, attributes, options
-
-
-def spilled_bytes(ptx, arch):
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel.ptx").write_text(ptx)
-        target = re.search(r"\.target (\w+)", ptx)[1]
-        command = [get_ptxas(int(arch)).path, "-v", "--fmad=false", f"--gpu-name={target}", "kernel.ptx"]
-        report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
-    return sum(map(int, re.findall(r"(\d+) bytes spill stores", report)))
-
-
-def check(name, arch, quick=False):
-    problems, instructions = [], {}
-    distinct = {(launch.kernel.__name__, repr(describe(launch))): launch for launch in launches(name, arch, quick)}
-    for (kernel, _), launch in distinct.items():
-        signature, constants, attributes, options = describe(launch)
-        target = GPUTarget("cuda", int(arch), 32) if arch.isdigit() else GPUTarget("hip", arch, 64)
-        compiled = triton.compile(ASTSource(launch.kernel, signature, constants, attributes), target, options)
-        code, found = compiled.asm["ptx" if arch.isdigit() else "amdgcn"], []
-        if compiled.metadata.shared > 1024 * SHARED_KIB[arch]:
-            found.append(f"needs {compiled.metadata.shared} bytes of shared memory")
-        if kernel in ("matmul", "attention") and SETUPS[name].get("dtype") != torch.float32:
-            used = next((name for name in ("tcgen05.mma", "wgmma.mma", "mma.sync", "v_mfma") if name in code), None)
-            # Attention's two heights of tile may differ, since each start checks that their bits agree.
-            if not used or (kernel == "matmul" and instructions.setdefault(kernel, used) != used):
-                found.append(f"uses {used}, where every tile must use one tensor-core instruction")
-        if arch.isdigit() and (spilled := spilled_bytes(code, arch)):
-            found.append(f"spills {spilled} bytes")
-        shown = {key: value for key, value in launch.constants.items() if value}
-        problems += [f"{arch} {name} {kernel} {problem}: {shown}" for problem in found]
-    return len(distinct), problems
+    return [[f"{arch} {name} {line}" for line in lines] for lines in (report, dict.fromkeys(problems))]
 
 
 if __name__ == "__main__":
-    names = [word for word in sys.argv[1:] if word in SETUPS] or SETUPS
-    jobs = [
-        (name, arch, "quick" in sys.argv)
-        for name in names
-        for arch in [word for word in sys.argv[1:] if word in SHARED_KIB] or SHARED_KIB
-    ]
-    with ProcessPoolExecutor(min(8, os.cpu_count())) as pool:
-        results = list(pool.map(check, *zip(*jobs)))
-    problems = [problem for _, found in results for problem in found]
-    print(*problems, f"{sum(count for count, _ in results)} kernels compiled, {len(problems)} problems", sep="\n")
+    words = sys.argv[1:]
+    names, arches = ([word for word in words if word in known] or known for known in (SETUPS, TARGETS))
+    jobs = [(name, arch, "quick" in words) for name in names for arch in arches]
+    with ProcessPoolExecutor(min(8, len(os.sched_getaffinity(0)))) as pool:
+        report, problems = (sum(lines, []) for lines in zip(*pool.map(check, *zip(*jobs))))
+    print(*report if "report" in words else [], *problems, sep="\n")
+    print(f"{len(report)} kernels compiled, {len(problems)} problems")
     sys.exit(bool(problems))

@@ -24,6 +24,6 @@ def save_models(folder):
     dense = checkpoints.save_random("llama", made("dense"), **sizes)
     checkpoints.variant(dense, made("other"), lambda weights: [each.mul_(0.8) for each in weights.values()])
     checkpoints.save_random("mixtral", made("experts"), num_local_experts=4, hidden_size=96, head_dim=32)
-    save_hybrid("qwen3_5_text", made("hybrid"))
+    save_hybrid("qwen3_5_text", made("hybrids")).rename(folder / "hybrid")
     save_adapter(dense, folder / "adapter")
     return folder

@@ -27,7 +27,13 @@ def _split_end(position: tl.tensor) -> tl.tensor:
     """As `attention_work.split_end`. The exponent of a float is the power of two below it."""
     coarse = (position // _SPLITS_A_DOUBLING).to(tl.float32).to(tl.int32, bitcast=True) & 0x7F800000
     size = tl.maximum(coarse.to(tl.float32, bitcast=True).to(tl.int32), _SHORTEST_SPLIT)
-    return (position // size + 1) * size
+    return (position | (size - 1)) + 1
+
+
+@triton.jit
+def _nothing(ROWS: tl.constexpr, TILE_D: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The peak, total and result before any key."""
+    return tl.full((ROWS,), _NO_PEAK, tl.float32), tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, TILE_D), tl.float32)
 
 
 @triton.jit
@@ -60,18 +66,19 @@ def _row_sums(weights: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _read_cache(
-    entries: tl.tensor, entry_scales: tl.tensor, places: tl.tensor, slots: tl.tensor, present: tl.tensor,
+    entries: tl.tensor, entry_scales: tl.tensor, places: tl.tensor, head: tl.tensor, present: tl.tensor,
     SIZE: tl.constexpr, STRIDE: tl.constexpr, TILE_D: tl.constexpr, EDGE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """SIZE elements of entries STRIDE apart. Slots past a request's end may hold anything, so they are never read."""
-    elements = tl.arange(0, TILE_D)[None, :]
-    at = (moved(entries, places) + slots * STRIDE)[:, None] + elements
+    slots, elements = tl.arange(0, places.shape[0]) % BLOCK, tl.arange(0, TILE_D)[None, :]
+    at = moved(entries + head * (BLOCK * STRIDE), places)[:, None] + (slots[:, None] * STRIDE + elements)
     if EDGE:
         tile = tl.load(at, mask=present[:, None] & (elements < SIZE), other=0)
     else:
         tile = tl.load(at) if SIZE == TILE_D else tl.load(at, mask=elements < SIZE, other=0)
     if entry_scales is not None:
-        tile = tile.to(tl.float32) * tl.load(moved(entry_scales, places) + slots, mask=present, other=0)[:, None]
+        scales = tl.load(moved(entry_scales + head * BLOCK, places) + slots, mask=present, other=0)
+        tile = tile.to(tl.float32) * scales[:, None]
     return tile
 
 
@@ -87,16 +94,16 @@ def _sum_keys(
     """One tile of them. Unless it is at an EDGE, every query sees every key."""
     TILE_D: tl.constexpr = query.shape[1]
     seen = tl.multiple_of(first, TILE_N) + tl.arange(0, TILE_N)
-    present, slots = seen < end, stored_head * BLOCK + tl.arange(0, TILE_N) % BLOCK
+    present = seen < end
     places = tl.load(table + seen // BLOCK, mask=present, other=0) if EDGE else tl.load(table + seen // BLOCK)
     scores = tl.zeros((query.shape[0], TILE_N), tl.float32)
     if FRONT > 0:
         fronts = _read_cache(
-            cached_keys, key_scales, places, slots, present, FRONT, KEY_SIZE, query_front.shape[1], EDGE
+            cached_keys, key_scales, places, stored_head, present, FRONT, KEY_SIZE, query_front.shape[1], EDGE
         )
         scores = dot(query_front, tl.trans(fronts.to(query.dtype)), scores)
     keys = _read_cache(
-        cached_keys + FRONT, key_scales, places, slots, present, KEY_SIZE - FRONT, KEY_SIZE, TILE_D, EDGE
+        cached_keys + FRONT, key_scales, places, stored_head, present, KEY_SIZE - FRONT, KEY_SIZE, TILE_D, EDGE
     )
     scores = dot(query, tl.trans(keys.to(query.dtype)), scores)
     distance = positions[:, None] - seen[None, :]
@@ -118,7 +125,9 @@ def _sum_keys(
     if FRONT > 0:
         values = keys
     else:
-        values = _read_cache(cached_values, value_scales, places, slots, present, VALUE_SIZE, VALUE_SIZE, TILE_D, EDGE)
+        values = _read_cache(
+            cached_values, value_scales, places, stored_head, present, VALUE_SIZE, VALUE_SIZE, TILE_D, EDGE
+        )
     result = dot(weights.to(query.dtype), values.to(query.dtype), result * decay[:, None])
     return highest, tl.fma(total, decay, _row_sums(weights)), result
 
@@ -163,13 +172,11 @@ def attention(
             begin = tl.maximum(begin, tl.maximum(first_position - WINDOW + 1, 0) // TILE_N * TILE_N)
             clear_begin = tl.cdiv(tl.maximum(first_position + tokens - WINDOW, 0), TILE_N) * TILE_N
 
-        peak, total = tl.full((TILE_M,), _NO_PEAK, tl.float32), tl.zeros((TILE_M,), tl.float32)
-        result = tl.zeros((TILE_M, TILE_D), tl.float32)
-        while begin < end:
-            stop = tl.minimum(_split_end(begin), end)
-            own_peak, own_total = tl.full((TILE_M,), _NO_PEAK, tl.float32), tl.zeros((TILE_M,), tl.float32)
-            own_result = tl.zeros((TILE_M, TILE_D), tl.float32)
-            if TALL:
+        peak, total, result = _nothing(TILE_M, TILE_D)
+        if TALL:  # it is bound by arithmetic, so most of its tiles go without a mask
+            while begin < end:
+                stop = tl.minimum(_split_end(begin), end)
+                own_peak, own_total, own_result = _nothing(TILE_M, TILE_D)
                 clear_stop = tl.where(begin < clear_begin, begin, tl.minimum(stop, clear_end))
                 for first in tl.range(begin, clear_stop, TILE_N, disable_licm=True):
                     own_peak, own_total, own_result = _sum_keys(
@@ -177,15 +184,25 @@ def attention(
                         kv_head // PARTS, cached_keys, cached_values, key_scales, value_scales, scale, cap,
                         KEY_SIZE, VALUE_SIZE, FRONT, WINDOW, AHEAD, CAPPED, TILE_N, False,
                     )  # fmt: skip
-                begin = tl.maximum(begin, clear_stop)
-            for first in tl.range(begin, stop, TILE_N, num_stages=3 if TALL else None, disable_licm=TALL):
+                for first in tl.range(tl.maximum(begin, clear_stop), stop, TILE_N, num_stages=1, disable_licm=True):
+                    own_peak, own_total, own_result = _sum_keys(
+                        own_peak, own_total, own_result, first, end, query, query_front, positions, slope, bias, table,
+                        kv_head // PARTS, cached_keys, cached_values, key_scales, value_scales, scale, cap,
+                        KEY_SIZE, VALUE_SIZE, FRONT, WINDOW, AHEAD, CAPPED, TILE_N, True,
+                    )  # fmt: skip
+                peak, total, result = _merge(peak, total, result, own_peak, own_total, own_result)
+                begin = stop
+        else:  # it is bound by memory, so one loop keeps its loads going from one split into the next
+            own_peak, own_total, own_result = _nothing(TILE_M, TILE_D)
+            for first in tl.range(begin, end, TILE_N, disable_licm=True):
                 own_peak, own_total, own_result = _sum_keys(
                     own_peak, own_total, own_result, first, end, query, query_front, positions, slope, bias, table,
                     kv_head // PARTS, cached_keys, cached_values, key_scales, value_scales, scale, cap,
                     KEY_SIZE, VALUE_SIZE, FRONT, WINDOW, AHEAD, CAPPED, TILE_N, True,
                 )  # fmt: skip
-            peak, total, result = _merge(peak, total, result, own_peak, own_total, own_result)
-            begin = stop
+                if first + TILE_N >= tl.minimum(_split_end(first), end):
+                    peak, total, result = _merge(peak, total, result, own_peak, own_total, own_result)
+                    own_peak, own_total, own_result = _nothing(TILE_M, TILE_D)
 
         # Read again, so that they take no registers meanwhile.
         slot, first_row = tl.load(item + _ITEM.slot), tl.load(item + _ITEM.first_row, volatile=True)
@@ -217,8 +234,7 @@ def merge_splits(
         live = queries // GROUP < tl.load(entry + _MERGE.tokens)
         first_slot = tl.load(entry + _MERGE.first_slot)
         last_slot = first_slot + tl.load(entry + _MERGE.slots)
-        peak, total = tl.full((SLOT_ROWS,), _NO_PEAK, tl.float32), tl.zeros((SLOT_ROWS,), tl.float32)
-        result = tl.zeros((SLOT_ROWS, TILE_D), tl.float32)
+        peak, total, result = _nothing(SLOT_ROWS, TILE_D)
         for slot in range(first_slot, last_slot, 4):
             for more in tl.static_range(4):  # unrolled, so that the loads overlap
                 places = ((slot + more) * KV_HEADS + kv_head) * SLOT_ROWS + queries

@@ -25,6 +25,7 @@ from .tiles import AttentionTiles, Target, attention_tiles, power_of_two, rows_a
 from .workspace import Workspace
 
 _MOST_ROWS_WITHOUT_VENDOR = 128
+_MOST_PROGRAMS = 65535  # along a grid's second or third axis
 
 
 class Launcher:
@@ -250,19 +251,19 @@ class Launcher:
         def attend(programs: int, count: int, items: int, tall: bool) -> Launch:
             """Programs stride over the list, and leave at once if it has nothing for them."""
             return self._launch(
-                attention.attention, (heads.kv_heads, 1 if INTERPRETED else programs),
+                attention.attention, (heads.kv_heads, 1 if INTERPRETED else min(programs, _MOST_PROGRAMS)),
                 *self._tensors(op.out, op.qkv), *pages, *self._tensors(op.slopes, op.sinks, op.biases),
                 *self._tables(op.pages), work[count:], work[items:], *partial_results, float(op.scale), float(op.cap),
                 AHEAD=op.sees_ahead, BIASES=op.biases_a_head,
                 KV_HEADS=heads.kv_heads, PARTS=heads.kv_heads // op.pages.kv_heads, **sizes, GROUP=heads.group,
                 QKV_WIDTH=op.qkv.width, WINDOW=heads.window, CAPPED=bool(op.cap), SLOT_ROWS=layout.slot_rows,
                 TALL=tall and tiles.tall != tiles.short, **(tiles.tall if tall else tiles.short),
-                TILE_FRONT=power_of_two(op.pages.key_size - heads.size), **self.target.registers(255),
+                TILE_FRONT=power_of_two(op.pages.key_size - heads.size),
             )  # fmt: skip
 
         if tokens > layout.short_tokens:
             yield attend(ceil_div(tokens, layout.tall_tokens) + 8, layout.tall_count, layout.tall, tall=True)
-        yield attend(spans + ceil_div(256, heads.kv_heads), layout.short_count, layout.short, tall=False)
+        yield attend(spans + ceil_div(3 * self.target.multiprocessors, heads.kv_heads), layout.short_count, layout.short, tall=False)
         yield self._launch(
             attention.merge_splits, (heads.kv_heads, 1 if INTERPRETED else min(spans, 32)),
             self._tensor(op.out), work[layout.merge_count :], work[layout.merges :], *partial_results,

@@ -96,7 +96,7 @@ class Products:
             OUTPUTS=like.outputs, COLUMNS=like.columns, **constants, STRIDE=stack.layout.bytes // UNIT_BYTES,
             GATED=like.gated, ACTIVATION=product.activation, MEMBERS=0 if members is None else members.shape[1],
             SHARING=product.sharing, HEADS=len(stack.matrices) if members is None else 1, PARTS=parts,
-            **tile, **self.target.registers(255),
+            **tile, **self.target.registers(),
         )  # fmt: skip
         return [multiply, self.finish(product, self._parts, parts)] if apart else [multiply]
 

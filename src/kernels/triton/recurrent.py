@@ -23,7 +23,7 @@ def _state_at(
     return moved(cache, tl.load(table + indices // BLOCK_FLOATS, mask=inside, other=0)) + indices % BLOCK_FLOATS
 
 
-@triton.jit(do_not_specialize=["offset"])
+@triton.jit
 def convolve(
     out: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor, token_spans: tl.tensor, counts: tl.tensor,
     cache: tl.tensor, spans: tl.tensor, read_starts: tl.tensor, write_starts: tl.tensor, tables: tl.tensor, offset: int,
@@ -85,7 +85,7 @@ def prepare_scan(
         tl.store(strengths + HEADS, decay, mask=present)
 
 
-@triton.jit(do_not_specialize=["offset"])
+@triton.jit
 def scan(
     out: tl.tensor, qkv: tl.tensor, gates: tl.tensor, skips: tl.tensor, span_count: tl.tensor, cache: tl.tensor,
     spans: tl.tensor, read_starts: tl.tensor, write_starts: tl.tensor, tables: tl.tensor, offset: int,

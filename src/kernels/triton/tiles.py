@@ -17,6 +17,8 @@ _MEASURED_CARDS = ("H100", "H200")
 _BUSY_SHARE = 0.72  # of the multiprocessors. With fewer programs, a smaller tile is quicker.
 _PARTS_PROGRAMS = 768  # enough to keep one row's product bound by memory
 MOST_ROWS_APART = 128
+_MOST_REGISTERS = 255
+_REGISTERS_FOR_THREE_PROGRAMS = 168  # of four warps each, on one multiprocessor
 # Rows, outputs, depth, warps and stages, from the largest down.
 _FLOAT_TILES = [
     (256, 128, 64, 8, 4), (128, 128, 64, 8, 4), (64, 128, 64, 4, 5),
@@ -41,7 +43,22 @@ class Target:
     def is_measured(self) -> bool:
         return any(card in self.name for card in _MEASURED_CARDS)
 
-    def registers(self, count: int) -> dict[str, int]:
+    @property
+    def has_tensor_cores(self) -> bool:
+        """Triton does not use those of cards before sm_80, such as the T4."""
+        return not 0 < self.capability < 80
+
+    @property
+    def has_warp_groups(self) -> bool:
+        """Whether a dot of 64 rows or more is `wgmma`, which reads its operands from shared memory."""
+        return self.capability == 90
+
+    @property
+    def has_tensor_memory(self) -> bool:
+        """Whether a dot of 64 rows or more is `tcgen05.mma`."""
+        return 100 <= self.capability < 120
+
+    def registers(self, count: int = _MOST_REGISTERS) -> dict[str, int]:
         """Left to itself, ptxas would spill a few registers to fit one more program on a multiprocessor."""
         return {"maxnreg": count} if self.capability else {}
 
@@ -118,29 +135,33 @@ def _matmul_sizes(target: Target, stack: Stack, rows: int, item: int) -> list[Ti
         tile_k = min(power_of_two(stack.depth), 256)
         tile_n = min(power_of_two(like.outputs), 2**20 // tile_k)
         return [{"TILE_M": tile_m, "TILE_N": tile_n, "TILE_K": tile_k} for tile_m in (64, 32)]
-    if item == 4:
-        return [{"TILE_M": min(power_of_two(rows), 32), "TILE_N": 32, "TILE_K": 32, "num_warps": 4, "num_stages": 1}]
+    if item == 4 or not target.has_tensor_cores:
+        sizes = {"TILE_M": min(power_of_two(rows), 32), "TILE_N": 32, "TILE_K": 32}
+        return [sizes | {"num_warps": 8 if like.encoding else 4, "num_stages": 1}]
     halves, apart = 2 if like.gated else 1, runs_apart(stack, rows)
     sums = halves * (1 if apart else min(2, depth_parts(stack)))
     copies = depth_parts(stack) if apart else len(stack.matrices)
     weight_bits = like.encoding.bits if like.encoding else 16
     # Without warp groups the operands take registers too, the more so if they are unpacked or their rows gathered.
-    is_crowded = (like.encoding or len(stack.matrices) > 1) and target.capability != 90
+    is_crowded = (like.encoding or len(stack.matrices) > 1) and not target.has_warp_groups
     sums_a_thread = 64 if is_crowded else 128
-    sums_a_thread //= 2 if like.encoding and like.encoding.group < 32 and target.capability != 90 else 1
+    sums_a_thread //= 2 if like.encoding and like.encoding.group < 32 and not target.has_warp_groups else 1
+    reserved = 8192 if like.encoding or not target.capability else 2048  # for scales, and for changes of layout
+    # `mma.sync` takes its operands in registers, so its last stage needs no shared memory.
+    stages_in_registers = int(bool(target.capability) and not (target.has_warp_groups or target.has_tensor_memory))
     tiles = []
     for tile_m, tile_n, tile_k, warps, stages in _PACKED_TILES if like.encoding else _FLOAT_TILES:
         if is_crowded and like.gated and not like.encoding:
             tile_k = min(tile_k, 64)
         stage_bytes = (halves * tile_n * weight_bits // 8 + tile_m * item) * tile_k
-        fitting = (target.shared_bytes - 8192) // stage_bytes
+        fitting = (target.shared_bytes - reserved) // stage_bytes
         if fitting < 2 and not like.encoding:
-            tile_k, fitting = tile_k // 2, (target.shared_bytes - 8192) // (stage_bytes // 2)
+            tile_k, fitting = tile_k // 2, (target.shared_bytes - reserved) // (stage_bytes // 2)
         in_registers = sums * tile_m * tile_n <= sums_a_thread * 32 * warps
-        in_registers &= tile_m < 256 or target.capability == 90
+        in_registers &= tile_m < 256 or target.has_warp_groups
         wide = tile_n > 64
         if in_registers and tile_m <= power_of_two(rows) and (not wide or (rows > 64 and fitting > 1)):
-            stages = max(1, min(stages, fitting, 4 if like.gated else 8))
+            stages = max(1, min(stages, fitting + stages_in_registers, 4 if like.gated else 8))
             tiles.append(
                 {"TILE_M": tile_m, "TILE_N": tile_n, "TILE_K": tile_k, "num_warps": warps, "num_stages": stages}
             )
@@ -166,23 +187,29 @@ class AttentionTiles(NamedTuple):
 
 
 def attention_tiles(target: Target, head_size: int, group: int, item: int, int8_cache: bool) -> AttentionTiles:
+    """Each is the largest that spills no register. Keys are found through a table, so five stages load two ahead."""
     tile_d = power_of_two(head_size)
-    short = {"TILE_M": power_of_two(group), "TILE_D": tile_d}
+
+    def tile(rows: int, keys: int, warps: int, stages: int, registers: int = _MOST_REGISTERS) -> Tile:
+        sizes = {"TILE_M": power_of_two(group, rows), "TILE_N": keys, "TILE_D": tile_d}
+        return sizes if INTERPRETED else sizes | {"num_warps": warps, "num_stages": stages, **target.registers(registers)}
+
     if INTERPRETED:
-        return AttentionTiles(short | {"TILE_N": 128}, short | {"TILE_M": power_of_two(group, 128), "TILE_N": 128})
-    if item == 4:
-        short |= {"TILE_N": 16, "num_warps": 8, "num_stages": 1}
-        return AttentionTiles(short, short)
-    if tile_d > 128:
-        short |= {"TILE_N": 32 if tile_d == 256 else 16, "num_warps": 8, "num_stages": 3 if tile_d == 256 else 1}
-        return AttentionTiles(short, short)
-    if int8_cache:  # one tile for every step, until a GPU has shown that this path keeps its bits
-        short |= {"TILE_N": 32, "num_warps": 4, "num_stages": 2}
-        return AttentionTiles(short, short)
-    short |= {"TILE_N": 64, "num_warps": 4, "num_stages": 3 if target.capability else 1}
-    if target.capability != 90:  # elsewhere the taller tile spills, or has no room
-        return AttentionTiles(short, short | {"TILE_M": power_of_two(group, 32), "num_stages": 2})
-    return AttentionTiles(short, short | {"TILE_M": power_of_two(group, 64), "num_stages": 5 if group < 16 else 3})
+        return AttentionTiles(tile(16, 128, 1, 1), tile(128, 128, 1, 1))
+    if item == 4 or not target.has_tensor_cores or tile_d > 256:
+        return AttentionTiles(tile(16, 16, 8, 1), tile(16, 16, 8, 1))
+    if tile_d == 256:
+        return AttentionTiles(tile(16, 32, 8, 3), tile(32 if target.capability else 16, 32, 8, 3))
+    if int8_cache:  # with 64 rows, sm_90 would group the terms of a dot otherwise than with 16
+        return AttentionTiles(tile(16, 32, 4, 2), tile(32, 32, 4, 2))
+    if not target.capability:
+        return AttentionTiles(tile(16, 64, 4, 1), tile(32, 64, 4, 2))
+    keys = 64 if tile_d <= 64 or target.has_warp_groups else 32
+    is_lean = group <= 16 and keys * tile_d <= 64 * 64
+    short = tile(16, keys, 4, 5, _REGISTERS_FOR_THREE_PROGRAMS if is_lean else _MOST_REGISTERS)
+    if target.has_warp_groups:
+        return AttentionTiles(short, tile(64, keys, 4, 5 if group < 16 else 3))
+    return AttentionTiles(short, tile(32, keys, 4, 5) if target.has_tensor_memory else tile(128, keys, 8, 5))
 
 
 def scan_tiles(key_size: int, value_size: int) -> Tile:
