@@ -2,8 +2,6 @@
 
 import time
 from array import array
-from collections.abc import Callable
-from functools import partial
 
 import torch
 
@@ -11,19 +9,18 @@ from headrace.kernels import ops
 from headrace.kernels.step import DRAW, Draw, Draws, Span
 from headrace.kernels.storage import BLOCK_TOKENS
 from headrace.kernels.triton.backend import TritonBackend, buckets
-from headrace.kernels.triton.graphs import Graph
+from headrace.kernels.triton.graphs import as_graphs
 from headrace.kernels.triton.launch import Call, run_all
 from headrace.sdk.bench.roofline import measure_machine
 
 
 def _seconds(backend: TritonBackend, calls: list[Call], repeats: int) -> float:
     """As a graph, so that the time is the device's and not Python's."""
-    run: Callable[[], None] = partial(run_all, calls * repeats)
-    run = Graph(run) if backend.has_graphs else run
-    run()
+    calls = as_graphs(calls * repeats, backend.capture_stream) if backend.capture_stream else calls * repeats
+    run_all(calls)
     backend.reset()  # waits for the device
     started = time.perf_counter()
-    run()
+    run_all(calls)
     backend.reset()
     return (time.perf_counter() - started) / repeats
 

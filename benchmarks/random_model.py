@@ -31,11 +31,11 @@ def _awq(layer: str, outputs: int, inputs: int, generator: torch.Generator) -> d
     return {f"{layer}.qweight": codes(inputs), f"{layer}.qzeros": codes(inputs // 128), f"{layer}.scales": scales}
 
 
-def make(name: str, folder: Path, tokenizer_from: Path | None = None) -> Path:
+def make(name: str, folder: Path, tokenizer_from: Path | None = None, **changes: object) -> Path:
     index = folder / "model.safetensors.index.json"
     if index.exists():
         return folder
-    config = transformers.AutoConfig.for_model(**CONFIGS[name])
+    config = transformers.AutoConfig.for_model(**CONFIGS[name] | changes)
     with torch.device("meta"):
         outline = transformers.AutoModelForCausalLM.from_config(config)
     config.architectures = [type(outline).__name__]

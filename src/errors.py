@@ -13,6 +13,7 @@ HeadraceError
 """
 
 import pickle
+import traceback
 from typing import Any, TypeVar
 
 
@@ -72,6 +73,16 @@ def caused_by(error: _Error, cause: BaseException | None) -> _Error:
     """`raise error from cause`, for an error that is handed over instead of raised."""
     error.__cause__ = cause
     return error
+
+
+def clear_locals(error: BaseException) -> None:
+    """An error that is kept would otherwise keep what its frames, and those of its causes, refer to."""
+    pending, seen = [error], set()
+    while pending:
+        if id(each := pending.pop()) not in seen:
+            seen.add(id(each))
+            traceback.clear_frames(each.__traceback__)
+            pending += filter(None, (each.__cause__, each.__context__))
 
 
 def describe(error: BaseException | None) -> str:

@@ -1,9 +1,9 @@
+import contextlib
 import dataclasses
 import gc
 import importlib.util
 import os
 
-import numpy
 import pytest
 import torch
 
@@ -11,6 +11,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are first imported
 
 from headrace import AsyncEngine
+from headrace.sdk.doctor.interpreter import batch_invariant_dot
 from tests import checkpoints
 from tests.models.hybrids import save_hybrid
 from tests.thorough import is_thorough
@@ -61,17 +62,10 @@ def guarded_buffers(request, monkeypatch):
 
 
 @pytest.fixture
-def dot_as_on_a_gpu(monkeypatch):
-    """A GPU sums every row of a tile alike. Triton's interpreter calls BLAS, which on some CPUs does not."""
-    if torch.cuda.is_available() or not importlib.util.find_spec("triton"):
-        return
-    from triton.runtime import interpreter
-
-    def dot(builder, a, b, start, *_):
-        product = numpy.einsum("...ik,...kj->...ij", a.data, b.data, dtype=start.data.dtype)
-        return interpreter.TensorHandle(product + start.data, start.dtype.scalar)
-
-    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
+def dot_as_on_a_gpu():
+    is_interpreted = not torch.cuda.is_available() and importlib.util.find_spec("triton")
+    with batch_invariant_dot() if is_interpreted else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """Ways to watch and disturb a running engine."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -8,9 +9,11 @@ import textwrap
 import threading
 import time
 from contextlib import contextmanager
+from pathlib import Path
 from unittest import mock
 
 import anyio
+import pytest
 
 from headrace.sdk.waiting import run_blocking
 
@@ -123,3 +126,13 @@ def save_eval_tasks(folder, rows, tasks):
         shared = {"task": name, "dataset_path": "json", "dataset_kwargs": data, "test_split": "test"}
         (folder / f"{name}.yaml").write_text(json.dumps(shared | task))
     return folder
+
+
+def with_triton(version, environment):
+    """For a process that compiles with the "newest" Triton, or with the "oldest", which scripts/setup installs."""
+    environment = {name: value for name, value in environment.items() if name != "TRITON_INTERPRET"}
+    if version == "newest":
+        return environment
+    if not (folder := Path(sys.prefix, "oldest-triton")).exists():
+        pytest.skip("the oldest Triton is not installed")
+    return environment | {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), environment.get("PYTHONPATH")]))}

@@ -13,7 +13,7 @@ SAMPLES = {
     "test_float32_matches_the_reference": r"plain|alibi|int8|act-order|fp8\]|mxfp4|Q4_K|odd sizes|sinks|unlike",
     "test_it_matches_transformers_in_float32": "qwen3_5_text",
     "test_it_matches_transformers_under_preemption": "gemma4 with shared|gpt_oss|deepseek_v3|nemotron_h-|lfm2_moe",
-    "test_kernels_compile_for_tensor_cores_without_spills": "gpt-oss-20b|mpnet",
+    "test_kernels_compile_as_intended": "gpt-oss-20b|mpnet|8b-90-oldest|8b-80-newest",
     "test_scores_match_the_cross_encoder": r"\[bert",
     "test_sixteen_bits_stay_near_the_reference": r"plain|int4\]|nvfp4|latent, odd",
     "test_the_real_model_runs_on_triton_with_preemption": None,

@@ -5,14 +5,13 @@ import logging
 import os
 import queue
 import threading
-import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 from ..config import EngineConfig
-from ..errors import EngineClosed, HeadraceError, InvalidRequest, caused_by, describe
+from ..errors import EngineClosed, HeadraceError, InvalidRequest, caused_by, clear_locals, describe
 from ..histogram import Latencies
 from ..memory_plan import MemoryPlan
 from ..params import shapes_in
@@ -212,15 +211,14 @@ class Service:
             return
         if self.loaded:
             logger.error("The engine has failed.", exc_info=error)
-        for each in filter(None, (error, error.__cause__)):
-            traceback.clear_frames(each.__traceback__)  # their locals hold the weights
+        clear_locals(error)  # which hold the weights
         self.error = error
         self.register.refuse(f"The engine has failed ({describe(error)}). Start a new one.", error)
         self.state = "failed"
 
 
 def as_request_error(error: BaseException) -> Exception:
-    traceback.clear_frames(error.__traceback__)
+    clear_locals(error)
     if isinstance(error, HeadraceError):
         return error
     return caused_by(InvalidRequest(f"The request could not be prepared ({describe(error)})."), error)

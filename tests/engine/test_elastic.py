@@ -16,7 +16,7 @@ from tests.support import bits, step_loop
 backend = pytest.importorskip("headrace.kernels.triton.backend")
 pytestmark = pytest.mark.usefixtures("dot_as_on_a_gpu")
 OPTIONS = TRITON | {"kv_cache_tokens": 2048, "speculation": "off"}
-SAMPLING = {"max_tokens": 6, "ignore_eos": True, "logprobs": 0, "seed": 1}
+SAMPLING = {"max_tokens": 6, "ignore_eos": True, "logprobs": True, "seed": 1}
 
 
 @pytest.fixture
@@ -69,8 +69,9 @@ async def test_triton_fails_only_the_request_that_can_no_longer_fit(tiny, alloca
         assert await answers(engine, short) == crowded
 
 
-async def test_two_triton_engines_with_default_options_start_on_one_device(tiny):
+async def test_two_triton_engines_with_default_options_start_on_one_device(tiny, monkeypatch):
+    monkeypatch.setattr(backend, "SLAB_BYTES", 65_536)
     async with AsyncEngine(tiny, **TRITON) as first, AsyncEngine(tiny, **TRITON) as second:
         assert await answers(first, ["The"]) == await answers(second, ["The"])
         for engine in (first, second):
-            assert engine.stats().kv_bytes_held <= 1.01 * backend.SLAB_BYTES
+            assert 0 < engine.stats().kv_bytes_held <= 65_536 < engine.plan.kv_cache_bytes

@@ -10,7 +10,7 @@ from headrace.kernels.native.backend import NativeBackend
 from tests.checkpoints import BACKENDS, random_prompts, save_random, variant
 from tests.support import bits, slowed, step_loop, until
 
-SAMPLING = {"max_tokens": 12, "ignore_eos": True, "logprobs": 0, "seed": 1}
+SAMPLING = {"max_tokens": 12, "ignore_eos": True, "logprobs": True, "seed": 1}
 SETUPS = BACKENDS | {
     "sharded": {"device": "cpu", "tensor_parallel": 2},
     "quantized": {"device": "cpu", "quantization": "int4"},

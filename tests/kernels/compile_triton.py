@@ -129,7 +129,7 @@ if __name__ == "__main__":
     names, arches = ([word for word in words if word in known] or known for known in (SETUPS, TARGETS))
     jobs = [(name, arch, "quick" in words) for name in names for arch in arches]
     with ProcessPoolExecutor(min(8, len(os.sched_getaffinity(0)))) as pool:
-        report, problems = (sum(lines, []) for lines in zip(*pool.map(check, *zip(*jobs))))
+        report, problems = (list(itertools.chain(*lines)) for lines in zip(*pool.map(check, *zip(*jobs))))
     print(*report if "report" in words else [], *problems, sep="\n")
     print(f"{len(report)} kernels compiled, {len(problems)} problems")
     sys.exit(bool(problems))

@@ -61,7 +61,7 @@ class Compiled:
         self.threads = self._kernel.metadata.num_warps * target.warp_size
 
     def __str__(self):
-        return f"{self.name} {({name: value for name, value in self.constants.items() if value})}"
+        return f"{self.name} { ({name: value for name, value in self.constants.items() if value}) }"
 
     @cached_property
     def _operations(self):
@@ -104,7 +104,9 @@ class Compiled:
 
     @property
     def dot_instruction(self):
-        return next((name for name in ("tcgen05.mma", "wgmma.mma", "mma.sync", "v_mfma") if name in self.assembly), None)
+        return next(
+            (name for name in ("tcgen05.mma", "wgmma.mma", "mma.sync", "v_mfma") if name in self.assembly), None
+        )
 
     @property
     def k_widths(self):

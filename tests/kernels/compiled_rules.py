@@ -13,7 +13,8 @@ def of_grid(grid):
 def of_one(kernel, target, is_16_bit):
     if kernel.shared_bytes > target.shared_bytes:
         yield f"needs {kernel.shared_bytes} bytes of shared memory"
-    if kernel.spilled_bytes:
+    # Without tensor cores, a thread holds whole heads of a query and a key, and those past 128 don't fit.
+    if kernel.spilled_bytes and (target.has_tensor_cores or kernel.constants.get("TILE_D", 0) <= 128):
         yield f"spills {kernel.spilled_bytes} bytes"
     if kernel.has_float_atomics:
         yield "adds floats atomically, in any order"

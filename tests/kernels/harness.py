@@ -183,8 +183,6 @@ def record(case, context):
 def open_backend(kernels, case=Case(), dtype=torch.float32, threads=2, limits=LIMITS, excess=0):
     device = torch.device(TRITON["device"] if kernels == "triton" else "cpu")
     numerics = Numerics(device, dtype, case.int8_cache, case.deterministic, kernels, threads)
-    if device.type == "cuda":
-        torch.cuda.set_stream(torch.cuda.Stream())  # as the engine does: the default stream can't be captured
     if kernels == "triton":
         from headrace.kernels.triton.backend import TritonBackend as kind
     else:
@@ -192,7 +190,7 @@ def open_backend(kernels, case=Case(), dtype=torch.float32, threads=2, limits=LI
     backend = kind(record(case, limits.context), numerics)
     backend.excess_bytes = excess
     backend.load(limits, lambda size: None)
-    assert backend.device.type != "cuda" or backend.has_graphs
+    assert backend.device.type != "cuda" or not [each for each in backend.findings if each.status == "failed"]
     for slab in backend.slabs.parts:
         slab.fill_(255)  # NaN in every float format
     return backend

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
+from headrace.kernels.driver import DriverError
 from headrace.kernels.encoding import Encoding
 from headrace.kernels.placement import place
 from tests.kernels.harness import Case, open_backend, run, sequences
@@ -39,7 +40,7 @@ def same(found, expected):
 def test_triton_gives_the_same_bits_with_weights_on_the_host(name, away, pinned, monkeypatch, caplog):
     expected = run(open_backend("triton", CASES[name]), TOKENS, SCHEDULE)
     if not pinned:
-        monkeypatch.setattr(offload, "pin", lambda memory, device: None)
+        monkeypatch.setattr(offload, "pinned", mock.Mock(side_effect=DriverError("cuMemHostRegister returned 801")))
     backend = offloaded(CASES[name], away)
     assert len(backend.offload.splits) >= 3
     assert ("could not be pinned" in caplog.text) != pinned

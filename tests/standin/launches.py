@@ -107,7 +107,7 @@ class Launch:
             )
         return "pinned reads" in defects
 
-    def load(self, shape, element, addresses, mask=np.True_, other=np.int8(0)):
+    def load(self, shape, element, addresses, mask=np.True_, other=0):
         addresses, mask = np.broadcast_to(addresses, shape), np.broadcast_to(mask, shape)
         wanted = addresses[mask]
         found = np.empty(wanted.shape, arithmetic.STORED[element])

@@ -5,12 +5,12 @@ python -m tests.standin 90 python -m tests.standin.scenarios MODELS NAME [ARGUME
 
 import contextlib
 import gc
+import io
 import logging
 import logging.handlers
 import random
 import sys
 import tempfile
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -20,6 +20,7 @@ import torch
 from safetensors.torch import load_file
 
 from headrace import Engine, EngineClosed, InvalidConfig, plan
+from headrace.sdk.cli.commands import main
 from tests.standin.card import Refusal
 from tests.standin.process import card
 from tests.support import bits, paused, step_loop
@@ -97,7 +98,8 @@ def batch_invariance(dtype="float16", kv_dtype=None):
     with start(dtype=dtype, kv_dtype=kv_dtype) as engine:
         found = assert_load_changes_no_bit(engine, (3, 290, 40, 141), prompt_logprobs=True)
         drafted = [
-            engine.generate(each.prompt_token_ids + each.token_ids, max_tokens=1, prompt_logprobs=True) for each in found
+            engine.generate(each.prompt_token_ids + each.token_ids, max_tokens=1, prompt_logprobs=True)
+            for each in found
         ]
         assert [each.prompt_logprobs[-4:] for each in drafted] == [each.logprobs for each in found]
     assert card.calls["GraphLaunch"] and not warnings()
@@ -113,13 +115,15 @@ def cache_growth():
     assert_right(found)
 
 
-def swap(model="dense", store="memory"):
-    with tempfile.TemporaryDirectory() as folder:
-        with start(model, **SWAPPING, swap_dir=folder if store == "disk" else None) as engine:
-            found = answers_with_preemption(engine)
-            assert bits(found) == bits(answers(engine, [60]) + answers(engine, [90]))
-            assert engine.stats().swap_outs
-    assert_right(found, model)
+def swap(model="dense", store="memory", dtype="float16"):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        start(model, **SWAPPING, dtype=dtype, swap_dir=folder if store == "disk" else None) as engine,
+    ):
+        found = answers_with_preemption(engine)
+        assert bits(found) == bits(answers(engine, [60]) + answers(engine, [90]))
+        assert engine.stats().swap_outs
+    assert_right(found, model, tolerance=1e-4 if dtype == "float32" else 0.03)
 
 
 def a_step_fails_while_blocks_are_swapped():
@@ -221,10 +225,12 @@ def offload(model="dense", pinning="allowed"):
         expected = bits(answers(engine))
     if pinning == "refused":
         card.hooks["MemHostRegister"] = refuse("NOT_SUPPORTED")
-    with mock.patch("headrace.kernels.triton.offload.REBALANCING_STEPS", 3):
-        with start(model, **offloading(model, 0.3)) as engine:
-            assert engine.plan.offloaded_bytes
-            assert bits(answers(engine)) == bits(answers(engine)) == expected
+    with (
+        mock.patch("headrace.kernels.triton.offload.REBALANCING_STEPS", 3),
+        start(model, **offloading(model, 0.3)) as engine,
+    ):
+        assert engine.plan.offloaded_bytes
+        assert bits(answers(engine)) == bits(answers(engine)) == expected
 
 
 def offloaded_embeddings_keep_graphs():
@@ -324,10 +330,11 @@ def triton_does_not_import():
 
 def a_feature_is_faulty(defect, feature):
     """On a card of its own, since the result is remembered."""
-    card.name = f"Stand-in {random.random()}"
+    defect, feature = defect.replace("_", " "), feature.replace("_", " ")
+    card.name = f"Stand-in H100 {random.random()}"
     options = {"quantization": "int4"} if feature == "inline assembly" else {}
     options |= offloading("dense", 0.3) if feature == "pinned reads" else {}
-    if defect == "large tiles don't load":
+    if defect == "unloadable tiles":
         card.hooks["ModuleLoadData"] = refuse(
             "INVALID_IMAGE", lambda kernel: "tensor<64x64xf32>" in kernel.text and kernel.name == "matmul"
         )
@@ -364,10 +371,68 @@ def the_self_test_is_remembered_by_device_driver_and_version():
         assert launches() == first
 
 
+def the_doctor_tests_again():
+    """A result that was remembered from a bad day must not stay in its report, nor turn a feature off for good."""
+    options = ["--dtype=float16", "--max-step-tokens=144", "--max-context=400", "--max-running=4"]
+    with (
+        tempfile.TemporaryDirectory() as folder,  # so that other scenarios keep their results
+        mock.patch("headrace.kernels.triton.remembered._folder", lambda: Path(folder)),
+        mock.patch.multiple("headrace.sdk.bench.roofline", PROBE_FLOATS=1024, GPU_MATRIX_SIDE=16),
+        contextlib.redirect_stdout(io.StringIO()) as report,
+    ):
+        card.defects.add("graphs")
+        with start():
+            assert warnings()
+        card.defects.clear()
+        main(["doctor", str(MODELS / "dense"), *options])
+    print(report.getvalue())
+    assert "CUDA 12.8" in report.getvalue() and "turned off" not in report.getvalue()
+
+
+def the_rules_catch_faults():
+    """Each is made on purpose, with our own kernels and graphs."""
+    from headrace.kernels.triton.graphs import Graph
+    from headrace.kernels.triton.launch import launch_on
+    from headrace.kernels.triton.probes import relay
+    from headrace.kernels.triton.tiles import Target
+
+    def launch(grid=(1,)):
+        return launch_on(Target(), relay, grid, out, x, place, TILE=16)
+
+    def assert_caught(words, *steps):
+        for step in steps:
+            with contextlib.suppress(RuntimeError):
+                step()
+        assert any(words in each for each in card.violations), (words, card.violations)
+        torch.cuda.synchronize()
+        card.violations.clear()
+
+    def on_the_side(step):
+        with torch.cuda.stream(side):
+            step()
+
+    out, x, place = (torch.zeros(16, dtype=dtype, device="cuda") for dtype in (torch.int32, torch.int32, torch.int64))
+    side = torch.cuda.Stream()
+    launch()()
+    graph = Graph([launch()], side)
+    assert not card.violations
+    assert_caught("on another stream, in no order", x.zero_, lambda: on_the_side(graph))
+    assert_caught("allocated during a capture", lambda: Graph([lambda: torch.empty(1, device="cuda")], side))
+    assert_caught("waited for the device during", lambda: Graph([torch.cuda.current_stream().synchronize], side))
+    assert_caught("torch does not know of the capture", lambda: Graph([x.zero_], side))
+    assert_caught("has a grid of", launch((1, 65536)))
+    assert_caught("outside every live allocation", launch((2,)))
+    on_the_side(launch())
+    out = None
+    assert_caught("freed while relay may still be using it", card.leftovers)
+    assert_caught("argument outside every live allocation", graph)
+    assert card.leftovers()
+
+
 if __name__ == "__main__":
     MODELS = Path(sys.argv[1])
     logging.getLogger("headrace").addHandler(log)
     globals()[sys.argv[2]](*sys.argv[3:])
     log.buffer.clear()
     gc.collect()
-    assert (card.leftovers(), card.busy_streams) == ([], [])
+    assert not card.leftovers() and not card.busy_streams, (card.leftovers(), card.busy_streams)

@@ -263,7 +263,12 @@ class Launcher:
 
         if tokens > layout.short_tokens:
             yield attend(ceil_div(tokens, layout.tall_tokens) + 8, layout.tall_count, layout.tall, tall=True)
-        yield attend(spans + ceil_div(3 * self.target.multiprocessors, heads.kv_heads), layout.short_count, layout.short, tall=False)
+        yield attend(
+            spans + ceil_div(3 * self.target.multiprocessors, heads.kv_heads),
+            layout.short_count,
+            layout.short,
+            tall=False,
+        )
         yield self._launch(
             attention.merge_splits, (heads.kv_heads, 1 if INTERPRETED else min(spans, 32)),
             self._tensor(op.out), work[layout.merge_count :], work[layout.merges :], *partial_results,

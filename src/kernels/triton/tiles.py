@@ -192,7 +192,9 @@ def attention_tiles(target: Target, head_size: int, group: int, item: int, int8_
 
     def tile(rows: int, keys: int, warps: int, stages: int, registers: int = _MOST_REGISTERS) -> Tile:
         sizes = {"TILE_M": power_of_two(group, rows), "TILE_N": keys, "TILE_D": tile_d}
-        return sizes if INTERPRETED else sizes | {"num_warps": warps, "num_stages": stages, **target.registers(registers)}
+        return (
+            sizes if INTERPRETED else sizes | {"num_warps": warps, "num_stages": stages, **target.registers(registers)}
+        )
 
     if INTERPRETED:
         return AttentionTiles(tile(16, 128, 1, 1), tile(128, 128, 1, 1))

@@ -22,6 +22,9 @@ from ...kernels.storage import BLOCK_TOKENS, CacheLayout
 from ...kernels.weights import Matrix
 from ...sizes import MiB
 
+PROBE_FLOATS = 256 * MiB  # far more than any cache holds
+GPU_MATRIX_SIDE = 8192
+
 
 class Machine(NamedTuple):
     bytes_per_second: float
@@ -40,7 +43,7 @@ def _best_rate(amount: float, run: Callable[[], object]) -> float:
 def measure_machine(backend: Backend) -> Machine:
     """For the native kernels, the arithmetic is that of their tile on data in the first-level cache."""
     numerics = backend.numerics
-    memory = zeros((256 * MiB,), torch.float32, numerics.device).fill_(1)
+    memory = zeros((PROBE_FLOATS,), torch.float32, numerics.device).fill_(1)
     if native := numerics.cpu_variant and library.load(numerics.cpu_variant):
         first = next(op.weight for op in backend.recording.ops if isinstance(op, ops.Linear))
         packed = first.encoding if numerics.dtype != torch.float32 else None
@@ -50,7 +53,7 @@ def measure_machine(backend: Backend) -> Machine:
         )
         operations = native.headrace_multiply(bits, numerics.threads)
         return Machine(bandwidth, _best_rate(operations, lambda: native.headrace_multiply(bits, numerics.threads)))
-    side, repeats = (512, 1) if numerics.device.type == "cpu" else (8192, 8)
+    side, repeats = (512, 1) if numerics.device.type == "cpu" else (GPU_MATRIX_SIDE, 8)
     square = torch.ones((side, side), dtype=numerics.dtype, device=numerics.device)
     bandwidth = _best_rate(repeats * memory.nbytes, lambda: [memory.sum() for _ in range(repeats)][-1].item())
     return Machine(

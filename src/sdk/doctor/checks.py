@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 
 from ...config import EngineConfig
@@ -39,6 +39,17 @@ def _causes(error: BaseException) -> str:
     if cause and str(cause) not in str(error):
         return f"{describe(error)}\nCaused by {describe(cause)}"
     return describe(error)
+
+
+def _forget_self_test() -> None:
+    """The report is of the card as it is now, so nothing is taken from an earlier start."""
+    from ...engine.devices.hardware import device_count
+
+    if device_count("cuda") or device_count("xpu"):
+        with suppress(ImportError):  # loading the model reports a Triton that does not import
+            from ...kernels.triton.self_test import forget_results
+
+            forget_results()
 
 
 class Doctor:
@@ -90,6 +101,7 @@ class Doctor:
         return partial(_known, Outcome("skipped", "The model did not load."))
 
     async def _load(self) -> Outcome:
+        _forget_self_test()
         started = time.perf_counter()
         engine = await self._engines.running()
         seconds = time.perf_counter() - started

@@ -48,6 +48,7 @@ def _gpus() -> list[str]:
     import torch
 
     from ...engine.devices.hardware import device_count
+    from ...kernels import driver
 
     lines = ["mps: Apple GPU"] if device_count("mps") else []
     for kind in ("cuda", "xpu"):
@@ -57,7 +58,7 @@ def _gpus() -> list[str]:
             if kind == "cuda":
                 runtime = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
                 line += f", compute capability {gpu.major}.{gpu.minor}, torch built for {runtime}"
-            lines.append(line)
+            lines.append(f"{line}, driver {driver.version(torch.device(kind, index))}")
     return lines or ["GPU: none that torch can use"]
 
 
