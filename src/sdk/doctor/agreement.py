@@ -1,8 +1,7 @@
 """Checks the back end's numbers against those of the reference back end, which is plain torch.
 
 Rounding moves some models ten times as far as others. So an error above the fixed tolerance is judged again, against
-the error that the reference back end itself makes on this model in bfloat16. docs/troubleshooting.md has the
-measurements behind both.
+the error that the reference back end itself makes on this model in bfloat16.
 """
 
 import itertools
