@@ -31,6 +31,8 @@ OTHERS = (
     r"misspellings_do_not\[pyright",
     r"its_batch\[mpnet-triton",
     r"mixed_precision\[triton",
+    r"stand_in\[(batch_invariance(-75|-120| bfloat16)|the_self_test|the_doctor|offload dense|swap experts)",
+    r"stand_in\[a_feature_is_faulty (assembly|unloadable)",
     "test_a_pages_snippets_run",
     "test_ray_data",
     "test_ray_serve",

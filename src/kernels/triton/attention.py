@@ -25,7 +25,7 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 @triton.jit
 def _split_end(position: tl.tensor) -> tl.tensor:
     """As `attention_work.split_end`. The exponent of a float is the power of two below it."""
-    coarse = (position // _SPLITS_A_DOUBLING).to(tl.float32).to(tl.int32, bitcast=True) & 0x7F800000
+    coarse = tl.cast(position // _SPLITS_A_DOUBLING, tl.float32).to(tl.int32, bitcast=True) & 0x7F800000
     size = tl.maximum(coarse.to(tl.float32, bitcast=True).to(tl.int32), _SHORTEST_SPLIT)
     return (position | (size - 1)) + 1
 
