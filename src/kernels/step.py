@@ -2,6 +2,7 @@
 
 import struct
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import attrgetter
@@ -73,7 +74,12 @@ class SpanHeader(NamedTuple):
 _FIRST_ROW, _FIRST_POSITION = map(SpanHeader._fields.index, ("first_row", "first_position"))
 
 
-def _by_token(spans: list[Span]) -> tuple[list[int], list[int], list[int], list[int]]:
+def _words(values: Sequence[int]) -> "array[int]":
+    """Packs integers as int32. `struct` converts them about three times as quickly as `array` does."""
+    return array("i", struct.Struct(f"{len(values)}i").pack(*values))
+
+
+def _by_token(spans: list[Span]) -> "tuple[array[int], ...]":
     """Each token's position and span, the rows of logits, and the spans' headers."""
     positions: list[int] = []
     token_spans: list[int] = []
@@ -85,7 +91,7 @@ def _by_token(spans: list[Span]) -> tuple[list[int], list[int], list[int], list[
         positions += range(span.start, span.start + count)
         token_spans += [index] * count
         logit_rows += range(row + count - span.logit_rows, row + count)
-    return positions, token_spans, logit_rows, headers
+    return _words(positions), _words(token_spans), _words(logit_rows), _words(headers)
 
 
 def uses_adapters(spans: list[Span]) -> bool:
@@ -121,6 +127,7 @@ class StepLayout:
     def __init__(self, limits: Limits, cache: CacheLayout) -> None:
         self._cache = cache
         self._groups = [group for group in cache.groups for _ in range(group.tables)]
+        self._rows = array("i", range(limits.logit_rows))
         self.table_stride = round_up(limits.logit_rows, 4)
         self.counts = 0
         self.tokens = round_up(len(Counts._fields), 4)
@@ -137,28 +144,31 @@ class StepLayout:
     def fill(self, buffer: memoryview, spans: list[Span]) -> int:
         """Writes a step without letting go of the GIL, and returns how many entries it reaches."""
         tokens = [token for span in spans for token in span.tokens]
-        if len(tokens) == len(spans):
-            # One token each, which is most steps. Columns are far quicker to write than spans.
-            positions = [span.start for span in spans]
-            token_spans = logit_rows = list(range(len(spans)))
-            headers = [*SpanHeader(0, 1, 0, 1, NO_SECOND_PART)] * len(spans)
-            headers[_FIRST_ROW :: len(SpanHeader._fields)] = token_spans
-            headers[_FIRST_POSITION :: len(SpanHeader._fields)] = positions
-        else:
-            positions, token_spans, logit_rows, headers = _by_token(spans)
+        one_each = len(tokens) == len(spans)
+        positions, token_spans, logit_rows, headers = self._by_column(spans) if one_each else _by_token(spans)
         entries = self._fill_tables(buffer, spans)
         tiles = _adapter_tiles(spans) if uses_adapters(spans) else []
-        for offset, values in (
-            (self.counts, Counts(len(tokens), len(spans), len(logit_rows), entries, len(tiles) // (1 + ADAPTER_TILE))),
-            (self.adapter_tiles, tiles),
-            (self.tokens, tokens),
+        counts = Counts(len(tokens), len(spans), len(logit_rows), entries, len(tiles) // (1 + ADAPTER_TILE))
+        for offset, words in (
+            (self.counts, _words(counts)),
+            (self.adapter_tiles, _words(tiles)),
+            (self.tokens, _words(tokens)),
             (self.positions, positions),
             (self.token_spans, token_spans),
             (self.logit_rows, logit_rows),
             (self.spans, headers),
         ):
-            buffer[offset : offset + len(values)] = array("i", values)
+            buffer[offset : offset + len(words)] = words
         return self.tables + entries
+
+    def _by_column(self, spans: list[Span]) -> "tuple[array[int], ...]":
+        """What `_by_token` gives for spans of one token each, which is most steps. Columns are far quicker to write."""
+        positions = _words([span.start for span in spans])
+        rows = self._rows[: len(spans)]
+        headers = _words(SpanHeader(0, 1, 0, 1, NO_SECOND_PART)) * len(spans)
+        headers[_FIRST_ROW :: len(SpanHeader._fields)] = rows
+        headers[_FIRST_POSITION :: len(SpanHeader._fields)] = positions
+        return positions, rows, rows, headers
 
     def _fill_tables(self, buffer: memoryview, spans: list[Span]) -> int:
         blocks = array("i")
@@ -169,7 +179,7 @@ class StepLayout:
             if table < len(self._groups) and (group := self._groups[table]).window:
                 starts = [start - group.first_page(span.start) for start, span in zip(starts, spans)]
             offset = self.table_starts + table * self.table_stride
-            buffer[offset : offset + len(starts)] = array("i", starts)
+            buffer[offset : offset + len(starts)] = _words(starts)
         buffer[self.tables : self.tables + len(blocks)] = blocks
         return len(blocks)
 

@@ -17,6 +17,20 @@ def test_invariants_hold_under_load_and_faults():
     assert all(seen[event] > 10 for event in EVENTS), seen
 
 
+def test_the_quick_bound_on_growth_is_never_below_the_exact_sum():
+    margins = []
+
+    class Checked(Cache):
+        def most_growth(self, sequences, tokens):
+            for headroom in (tokens, 512):
+                exact = sum(self.growth(each, headroom) for each in sequences)
+                margins.append(super().most_growth(sequences, headroom) - exact)
+            return super().most_growth(sequences, tokens)
+
+    simulate(10_000, cache=Checked)
+    assert min(margins) >= 0
+
+
 class ReleasesInFlight(Scheduler):
     def end(self, sequence, poisoned=False):
         super().end(sequence, poisoned)

@@ -10,7 +10,8 @@ from ...params import SamplingParams
 from .token_filter import TokenFilter
 
 _UNIFORM = Draw._fields.index("uniform")
-_DRAWS_AT_ONCE = 64
+_DRAWS_AT_ONCE = 256
+_DRAW_BYTES = DRAW.size
 _GOLDEN = 0x9E3779B97F4A7C15
 _MASK = 2**64 - 1
 _NEARLY_GREEDY = 1e-30  # the reciprocal of a lower temperature may overflow
@@ -25,6 +26,11 @@ def _scramble(bits: Any) -> Any:
 
 class Sampler:
     """A draw's random number depends only on the seed and the position. Stored batch jobs rely on the formula."""
+
+    __slots__ = (
+        "_adjustments", "_banned", "_counts", "_filter", "_filters", "_generated", "_greedy", "_key", "_params",
+        "_penalized", "_places", "_plain", "_ready", "_ready_from", "_repeated", "_repetition", "_top_count", "_top_k",
+    )  # fmt: skip
 
     def __init__(
         self, params: SamplingParams, prompt: list[int], end_tokens: frozenset[int], token_filter: TokenFilter | None
@@ -46,10 +52,16 @@ class Sampler:
         self._places: dict[int, int] = {}
         for token in {*self._repeated, *self._banned, *(params.logit_bias or ())}:
             self._adjust(token)
-        self._plain = Draw(*self._filters, 0.0, self._repetition, self._top_k, top_count=self._top_count)
+        self._greedy = greedy
+        self._plain = DRAW.pack(*Draw(*self._filters, 0.0, self._repetition, self._top_k, top_count=self._top_count))
         # Draws without a mask or adjustments, made many at a time, and the position of the first.
-        self._ready: list[bytes] = []
-        self._ready_from = 0
+        self._ready = b""
+        self._ready_from = -_DRAWS_AT_ONCE
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether `plain_draw` is all that `add_draw` would add, where there is no mask."""
+        return not (self._filter or self._places or self._penalized or self._top_count > 0)
 
     @property
     def depends_on_output(self) -> bool:
@@ -67,20 +79,27 @@ class Sampler:
         at = self._places.setdefault(token, len(self._adjustments))
         self._adjustments[at : at + ADJUSTMENT.size] = entry
 
-    def _plain_draw(self, position: int) -> bytes:
-        if not 0 <= position - self._ready_from < len(self._ready):
-            self._ready_from = position
-            self._ready = [DRAW.pack(*self._plain)] * _DRAWS_AT_ONCE
-            if self._plain.temperature:
-                bits = numpy.arange(position, position + _DRAWS_AT_ONCE, dtype=numpy.uint64) * numpy.uint64(_GOLDEN)
-                bits += numpy.uint64(self._key)
-                words = numpy.frombuffer(bytearray().join(self._ready), numpy.float32).reshape(_DRAWS_AT_ONCE, -1)
-                words[:, _UNIFORM] = (_scramble(bits) >> 40) / 2**24
-                self._ready = words.view(f"V{DRAW.size}").ravel().tolist()
-        return self._ready[position - self._ready_from]
+    def plain_draw(self, position: int) -> bytes:
+        """The packed `Draw` for the token at `position`, without a mask or adjustments."""
+        if self._greedy:
+            return self._plain
+        index = position - self._ready_from
+        if not 0 <= index < _DRAWS_AT_ONCE:
+            self._make_ready(position)
+            index = 0
+        return self._ready[index * _DRAW_BYTES : (index + 1) * _DRAW_BYTES]
+
+    def _make_ready(self, position: int) -> None:
+        bits = numpy.arange(position, position + _DRAWS_AT_ONCE, dtype=numpy.uint64) * numpy.uint64(_GOLDEN)
+        bits += numpy.uint64(self._key)
+        packed = bytearray(self._plain * _DRAWS_AT_ONCE)
+        words = numpy.frombuffer(packed, numpy.float32).reshape(_DRAWS_AT_ONCE, -1)
+        words[:, _UNIFORM] = (_scramble(bits) >> 40) / 2**24
+        self._ready = bytes(packed)
+        self._ready_from = position
 
     def add_draw(self, draws: Draws, position: int, allowed: bytearray | None) -> None:
-        packed = self._plain_draw(position)
+        packed = self.plain_draw(position)
         if self._top_count > 0:
             draws.wants_top = True
         if self._filter:

@@ -6,6 +6,7 @@ A sequence that runs alone never needs more than `CacheLayout.most_blocks`, so a
 import bisect
 from array import array
 from collections.abc import Iterable
+from operator import attrgetter
 
 from ...kernels.step import Span
 from ...kernels.storage import BLOCK_TOKENS, CacheLayout, pages_for
@@ -35,6 +36,9 @@ class Cache:
         self._states = states if layout.state_blocks else 0
         self._reuses = reuses
         self._has_windows = any(group.window for group in layout.groups)
+        # Without windows or states, a decoded token changes the cache only when it begins or fills a page.
+        self.has_only_pages = not (self._has_windows or self._states)
+        self._page_tables = layout.page_tables
         self._snapshots: dict[Sequence, Snapshots] = {}
 
     # Admission
@@ -144,6 +148,11 @@ class Cache:
             held = layout.most_blocks(known, self._span_tokens, self._states)
         return max(0, most - held)
 
+    def most_growth(self, sequences: list[Sequence], tokens: int) -> int:
+        """An upper bound on the total `growth` of the sequences, which is far quicker to compute than the total."""
+        longest = max(map(len, map(attrgetter("tokens"), sequences)))
+        return len(sequences) * self.layout.most_blocks(longest + tokens, self._span_tokens, self._states)
+
     # Spans
 
     def cut(self, sequence: Sequence, start: int, end: int) -> int:
@@ -179,7 +188,8 @@ class Cache:
         if not holding.copies:
             moves = [table.group.moves_at(start) for table in holding.tables if table.group.window]
             holding.ready_tables = list(tables)
-            holding.ready = range(end, min([pages * BLOCK_TOKENS, *moves]))
+            holding.ready_from = end
+            holding.ready_until = min([pages * BLOCK_TOKENS, *moves])
         if self._states:
             if not holding.states.spare:
                 holding.states.spare.append(self.pool.allocate(self.layout.state_blocks))
@@ -189,21 +199,23 @@ class Cache:
         return tables
 
     def go_on(self, sequence: Sequence, position: int) -> "list[array[int]] | None":
-        """What `grow` would give for one token, if that takes no block. Most steps of a reply take none."""
+        """A fast path of `grow` for one decoded token. It may take free blocks, and returns None if `grow` must run."""
         holding = self.holdings[sequence]
-        if position not in holding.ready:
-            return None
-        if not self._states:
+        if holding.ready_from <= position < holding.ready_until:
+            if not self._states:
+                return holding.ready_tables
+            return holding.ready_tables + holding.states.advance() if holding.states.spare else None
+        if position == holding.ready_until and self.has_only_pages and self._page_tables <= self.pool.free:
+            # The tables grow in place, so all that `grow` would do is add a page to each.
+            for table in holding.tables:
+                self._extend(table, position // BLOCK_TOKENS + 1)
+            holding.ready_until += BLOCK_TOKENS
             return holding.ready_tables
-        return holding.ready_tables + holding.states.advance() if holding.states.spare else None
+        return None
 
     def _extend(self, table: PageTable, pages: int) -> None:
         for _ in range(table.end, pages):
             table.append(self.pool.allocate(table.group.tables))
-
-    def only_counts(self, end: int) -> bool:
-        """Whether committing one more token of a reply, up to `end`, changes nothing here."""
-        return end % BLOCK_TOKENS != 0 and not (self._has_windows or self._states)
 
     def commit(self, sequence: Sequence, span: Span, confirmed: int) -> None:
         """The span has succeeded, and its tokens up to `confirmed` were the right ones."""

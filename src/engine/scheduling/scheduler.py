@@ -20,7 +20,7 @@ from functools import partial
 from operator import attrgetter
 
 from ...kernels.step import Span
-from ...kernels.storage import pages_for
+from ...kernels.storage import BLOCK_TOKENS, pages_for
 from .cache import Cache
 from .prefixes import Match
 from .sequence import Schedule, Sequence, Share, Status
@@ -89,10 +89,15 @@ class Scheduler:
             self.cache.expect(head, self.running)
         propose = None if self._uncollected else propose
         # Evictions shorten the list from its end, so a victim is never one that has been scheduled.
-        for index, sequence in enumerate(self.running):
-            is_due = sequence.status is _RUNNING and (only is None or only is sequence)
-            if is_due and (propose or not self._go_on(step, sequence)):
+        index = 0
+        while index < len(self.running):
+            if not (propose or only) and (served := self._go_on(step, index)):
+                index += served
+                continue
+            sequence = self.running[index]
+            if sequence.status is _RUNNING and (only is None or only is sequence):
                 self._give_tokens(step, sequence, propose, len(self.running) - index)
+            index += 1
         if not only:
             self._admit_others(step)
         if step:
@@ -103,7 +108,7 @@ class Scheduler:
     def commit(self, share: Share, new_tokens: list[int]) -> None:
         sequence, span = share.sequence, share.span
         sequence.tokens += new_tokens
-        if share.decodes and new_tokens and self.cache.only_counts(end := span.start + 1):
+        if share.decodes and new_tokens and (end := span.start + 1) % BLOCK_TOKENS and self.cache.has_only_pages:
             sequence.computed = sequence.furthest = sequence.first_logit = end
             self.computed_tokens += 1
             return
@@ -135,7 +140,7 @@ class Scheduler:
             elif sequence.status is Status.SWAPPING_IN:
                 self.running.remove(sequence)
                 self._requeue(sequence)
-        for sequence in step.swapping + [share.sequence for share in step.shares]:
+        for sequence in itertools.chain(step.swapping, map(attrgetter("sequence"), step.shares)):
             sequence.flights -= 1
             if sequence.status is _ENDED:
                 self._release_if_done(sequence)
@@ -179,28 +184,33 @@ class Scheduler:
         growing = layout.page_tables * (2 * len(self.running) + pages_for(self.max_tokens)) + 2 * layout.state_blocks
         return growing + (self.cache.blocks_alone(head) if head and len(self.running) < self.max_running else 0)
 
-    def _go_on(self, step: Schedule, sequence: Sequence) -> bool:
-        """The usual case of `_give_tokens`, quickly: the next token of a reply, in blocks that it already has."""
-        start, row = sequence.scheduled, step.rows
-        known = len(sequence.tokens)
-        if start + 1 < known or start < sequence.prompt_length or start + 1 >= sequence.limit:
-            return False
-        if (
-            row >= self.max_rows
-            or step.tokens >= self.max_tokens
-            or (tables := self.cache.go_on(sequence, start)) is None
-        ):
-            return False
-        tokens = [sequence.tokens[start]] if start < known else self._sampled[sequence.sampled_row]
-        span = Span(start, tokens, tables, 1, 0, sequence.adapter)
-        step.work.spans.append(span)
-        step.shares.append(Share(sequence, span, row, _NO_DRAFTS, True))
-        step.tokens += 1
-        step.rows = row + 1
-        sequence.scheduled = start + 1
-        sequence.sampled_row = row
-        sequence.flights += 1
-        return True
+    def _go_on(self, step: Schedule, first: int) -> int:
+        """A fast path of `_give_tokens`, for sequences that decode one token and need no eviction.
+
+        It schedules the running sequences from index `first` until one needs the general path, and returns how many.
+        """
+        running, cache, spans, shares, row = self.running, self.cache, step.work.spans, step.shares, step.rows
+        room = min(len(running) - first, self.max_rows - row, self.max_tokens - step.tokens)
+        for index in range(first, first + room):
+            sequence = running[index]
+            start, known = sequence.scheduled, len(sequence.tokens)
+            end = start + 1
+            if end < known or start < sequence.prompt_length or end >= sequence.limit:
+                break
+            if sequence.status is not _RUNNING or (tables := cache.go_on(sequence, start)) is None:
+                break
+            tokens = [sequence.tokens[start]] if start < known else self._sampled[sequence.sampled_row]
+            span = Span(start, tokens, tables, 1, 0, sequence.adapter)
+            spans.append(span)
+            shares.append(Share(sequence, span, row, _NO_DRAFTS, True))
+            sequence.scheduled = end
+            sequence.sampled_row = row
+            sequence.flights += 1
+            row += 1
+        served = row - step.rows
+        step.tokens += served
+        step.rows = row
+        return served
 
     def _give_tokens(self, step: Schedule, sequence: Sequence, propose: Propose | None, unserved: int) -> None:
         """`unserved` counts this sequence and those behind it, for which drafts must leave room."""
@@ -324,8 +334,10 @@ class Scheduler:
 
     def _fits_with_headroom(self, newcomer: Sequence, match: Match) -> bool:
         left = self.cache.pool.free - self.cache.blocks_to_admit(newcomer, match)
-        growths = (self.cache.growth(each, int(self._headroom)) for each in (newcomer, *self.running))
-        return left >= 0 and left >= sum(growths)
+        sequences, tokens = [newcomer, *self.running], int(self._headroom)
+        if left >= self.cache.most_growth(sequences, tokens):
+            return True
+        return left >= 0 and left >= sum(self.cache.growth(each, tokens) for each in sequences)
 
     def _admit(self, step: Schedule, head: Sequence, match: Match) -> None:
         heapq.heappop(self._queue)

@@ -21,6 +21,11 @@ class Status(Enum):
 class Sequence:
     """Some of its known `tokens` are `computed`, and more are `scheduled` in steps not yet collected."""
 
+    __slots__ = (
+        "adapter", "cached", "computed", "first_logit", "flights", "furthest", "indivisible", "keys", "limit",
+        "preemptions", "prompt_length", "rank", "sampled_row", "scheduled", "second_part", "status", "tokens",
+    )  # fmt: skip
+
     def __init__(self, prompt: list[int], limit: int, salt: object = None, score_from: int | None = None) -> None:
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)

@@ -74,7 +74,8 @@ class Holding:
     published: int = 0  # whole pages offered for reuse
     # The page tables of its last span, and the positions at which they would serve for one more token.
     ready_tables: "list[array[int]]" = field(default_factory=list)
-    ready: range = range(0)
+    ready_from: int = 0
+    ready_until: int = 0
 
     def __iter__(self) -> Iterator[Extent]:
         """In the order in which they are best evicted: each is of no use without those after it."""
