@@ -1,5 +1,6 @@
 """A model's tokenizer and chat template, read without transformers where the files allow it."""
 
+import json
 import os
 import re
 import secrets
@@ -18,6 +19,7 @@ from .spm import read_sentencepiece
 
 _NAMED = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_BYTE_TOKEN = re.compile("<0x[0-9A-Fa-f]{2}>")
 _MARKERS = re.compile(r"</?(think|tool_call|tool_response|arg_key|arg_value)>|<\|.+>|<.+\|>|<｜.+｜>|\[/?[A-Z_]{4,}\]")
 
 
@@ -62,6 +64,10 @@ class Tokenizer:
         self.opening: list[int] = framed[:start]
         self.closing: list[int] = framed[start + len(plain) :]
         self.ordinary = plain  # a token that stands in for the text before an output
+        # This caches, by id, the text that a token always adds after a whole character. Detokenizers fill it in.
+        self.known_texts: list[str | None] = []
+        if _decodes_tokens_apart(self.fast):
+            self.known_texts = [None] * self.fast.get_vocab_size(with_added_tokens=False)
         self._nonce = "q" + secrets.token_hex(12)
         self._added = {token.content: index for index, token in added.items()}
         longest_first = sorted(self._controls, key=len, reverse=True)
@@ -92,6 +98,12 @@ class Tokenizer:
     def decode(self, ids: list[int], skip_special_tokens: bool = True) -> str:
         text: str = self.fast.decode(ids, skip_special_tokens=skip_special_tokens)
         return text
+
+    def has_fixed_text(self, token: int) -> bool:
+        """Whether `known_texts` may hold this token. A byte token is decoded together with the bytes around it."""
+        if token >= len(self.known_texts) or token in self.special:
+            return False
+        return not _BYTE_TOKEN.fullmatch(self.fast.id_to_token(token) or "")
 
     def added_in(self, text: str) -> dict[str, int]:
         """The added tokens that this text spells."""
@@ -145,6 +157,17 @@ class Tokenizer:
         }
         self._aliased.add_tokens(list(renamed.values()))
         self._real_ids = {self._aliased.token_to_id(token.content): index for index, token in renamed.items()}
+
+
+def _decodes_tokens_apart(tokenizer: tokenizers.Tokenizer) -> bool:
+    """Whether the decoder is byte-level BPE's or SentencePiece's. In others a token's text may depend on the next."""
+    if tokenizer.decoder is None:
+        return False
+    decoder = json.loads(tokenizer.decoder.__getstate__())
+    stages = decoder.get("decoders", [decoder])
+    if stages[-1:] == [{"type": "Strip", "content": " ", "start": 1, "stop": 0}]:  # only of the text's first space
+        stages = stages[:-1]
+    return [stage["type"] for stage in stages] in (["ByteLevel"], ["Replace", "ByteFallback", "Fuse"])
 
 
 def _byte_alphabet() -> dict[str, int]:
