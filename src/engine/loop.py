@@ -7,9 +7,10 @@ import logging
 import queue
 import time
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import TypeAlias
 
 from ..errors import RequestFailed, RequestTimeout, caused_by, describe
@@ -24,7 +25,7 @@ from .elastic import ElasticCache
 from .jobs.drafts import Drafter
 from .jobs.protocol import Job
 from .scheduling.scheduler import Scheduler
-from .scheduling.sequence import Schedule, Sequence, Share
+from .scheduling.sequence import Schedule, Sequence
 from .scheduling.swap_policy import SwapPolicy
 from .tickets import Register, Signal, Ticket, ring
 
@@ -79,8 +80,6 @@ class StepLoop:
         self._flights: list[_Flight] = []
         self._ended: list[tuple[Ticket, Completion]] = []
         self._signals: list[Signal] = []
-        # Requests by when their last token came, and how many they have now. In a step nearly all are alike.
-        self._gaps: defaultdict[tuple[float, int], int] = defaultdict(int)
         self._suspects: list[Sequence] = []  # of a failed step. Each runs alone next.
         self._after_begun: list[Callable[[], None]] = []
         self._full_budget = scheduler.max_tokens
@@ -189,15 +188,8 @@ class StepLoop:
         schedule, handle = flight.schedule, flight.handle
         assert handle
         sampled = self.runner.collect(handle)
-        now = time.monotonic()
         generated_before = self._generated_tokens
-        for share in schedule.shares:
-            if job := self.jobs.get(share.sequence):
-                self._take(job, share, sampled, now)
-        for (last_token, count), requests in self._gaps.items():
-            self._generated_tokens += count * requests
-            self.latencies.between_tokens.observe((now - last_token) / count, count * requests)
-        self._gaps.clear()
+        self._take_all(schedule, sampled, time.monotonic())
         del self._flights[0]
         self.scheduler.settle(schedule, swapped=handle.swap_error is None)
         seconds = time.perf_counter() - handle.started - handle.swap_seconds
@@ -208,33 +200,47 @@ class StepLoop:
         if self.drafter:
             self.drafter.account(schedule, self._generated_tokens - generated_before, seconds)
 
-    def _take(self, job: Job, share: Share, sampled: Sampled, now: float) -> None:
-        try:
-            new = job.take(share, sampled)
-        except Exception as error:
-            return self._end(job, _failed(error), poisoned=True)
-        self.scheduler.commit(share, new)
-        if share.drafts and self.drafter:
-            self.drafter.judge(job, len(share.drafts), len(new) - 1)
-        if new:
-            self._note_tokens(job, len(new), now)
-        if job.finished:
-            self._end(job)
+    def _take_all(self, schedule: Schedule, sampled: Sampled, now: float) -> None:
+        """Gives each job its sampled tokens, and ends those that have finished."""
+        jobs, commit = self.jobs, self.scheduler.commit
+        # Nearly all requests get the same number of tokens in a step, so they are accounted for in groups.
+        by_count: defaultdict[int, list[Ticket]] = defaultdict(list)
+        for share in schedule.shares:
+            if (job := jobs.get(share.sequence)) is None:
+                continue
+            try:
+                new = job.take(share, sampled)
+            except Exception as error:
+                self._end(job, _failed(error), poisoned=True)
+                continue
+            commit(share, new)
+            by_count[len(new)].append(ticket := job.ticket)
+            if not share.decodes:  # a plain decode has no drafts, and never yields a request's first token
+                if share.drafts and self.drafter:
+                    self.drafter.judge(job, len(share.drafts), len(new) - 1)
+                if new and ticket.first_token is None:
+                    ticket.first_token = now
+                    self.latencies.first_token.observe(now - ticket.created)
+            if job.finished:
+                self._end(job)
+        for count, tickets in by_count.items():
+            if count:
+                self._note_tokens(tickets, count, now)
 
-    def _note_tokens(self, job: Job, count: int, now: float) -> None:
-        ticket = job.ticket
-        if ticket.first_token is None:
-            self._generated_tokens += count
-            ticket.first_token = now
-            self.latencies.first_token.observe(now - ticket.created)
-        else:
-            self._gaps[ticket.last_token, count] += 1
-        ticket.last_token = now
-        if ticket.tokens is not None:
-            self._signals.append(ticket.signal)
-            if ticket.signal.deserted and not job.finished:
-                ticket.abandoned = True
-                self.inbox.put(ticket)
+    def _note_tokens(self, tickets: list[Ticket], count: int, now: float) -> None:
+        """Records that each of the tickets has `count` new tokens, and marks their streams to be woken."""
+        self._generated_tokens += count * len(tickets)
+        for last_token, requests in Counter(map(attrgetter("last_token"), tickets)).items():
+            if last_token:  # a first token has no gap before it
+                self.latencies.between_tokens.observe((now - last_token) / count, count * requests)
+        signals = self._signals
+        for ticket in tickets:
+            ticket.last_token = now
+            if ticket.tokens is not None:
+                signals.append(signal := ticket.signal)
+                if signal.deserted and ticket in self._by_ticket:
+                    ticket.abandoned = True
+                    self.inbox.put(ticket)
 
     def _end(self, job: Job, error: Exception | None = None, poisoned: bool = False) -> None:
         self.scheduler.end(job.sequence, poisoned)

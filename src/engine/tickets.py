@@ -5,10 +5,12 @@ import itertools
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import msgspec
 
 from ..errors import EngineClosed, EngineOverloaded, InvalidRequest, caused_by
 from ..params import OWN_ADAPTER, Request, SamplingParams
@@ -29,6 +31,8 @@ class Waiter(Protocol):
 class Signal:
     """Callers put a waiter here before they sleep, so that nobody is woken who is not waiting."""
 
+    __slots__ = ("deserted", "waiters")
+
     def __init__(self) -> None:
         self.waiters: set[Waiter] = set()
         self.deserted = False  # its caller's event loop has closed
@@ -37,24 +41,34 @@ class Signal:
 def ring(signals: Iterable[Signal]) -> None:
     """Wakes each event loop at most once, and never waits for it."""
     loops: dict[Callable[..., Any], dict[Waiter, Signal]] = {}
+    call_soon = None
     for signal in signals:
         try:
             while signal.waiters:
                 waiter = signal.waiters.pop()
-                loops.setdefault(waiter.call_soon, {})[waiter] = signal
+                if waiter.call_soon != call_soon:  # most waiters share one event loop
+                    call_soon = waiter.call_soon
+                    waiters = loops.setdefault(call_soon, {})
+                waiters[waiter] = signal
         except KeyError:  # the last one left by itself
             pass
     for call_soon, waiters in loops.items():
         try:
-            call_soon(_wake, list(waiters))
+            call_soon(_wake, iter(waiters))
         except RuntimeError:
             for signal in waiters.values():
                 signal.deserted = True
 
 
-def _wake(waiters: list[Waiter]) -> None:
+def _wake(waiters: Iterator[Waiter]) -> None:
     for waiter in waiters:
-        waiter.wake()
+        try:
+            waiter.wake()
+        except BaseException:
+            # Waking may run a task, which lets KeyboardInterrupt and SystemExit through. The loop may run again
+            # afterwards, and no later step would wake the rest.
+            waiter.call_soon(_wake, waiters)
+            raise
 
 
 class Adapter:
@@ -74,8 +88,27 @@ class ToPool(NamedTuple):
     query: str | None = None
 
 
+class PlainToken(msgspec.Struct, gc=False):
+    """A streamed token that has only text. The stream turns it into a `Token` when the caller reads it.
+
+    A `Token` holds two lists, so making a whole batch of them at once would trigger garbage collection at every step.
+    """
+
+    id: int
+    text: str
+    reasoning: str
+    finish_reason: ClassVar[None] = None
+
+
 class Ticket:
     """One request, from the call to its completion. The engine writes it, and the caller reads it."""
+
+    __slots__ = (
+        "__weakref__", "abandoned", "accepted", "adapter", "arrival", "awaits_acceptance", "completion", "continuation",
+        "created", "deliver", "finish", "first_token", "greedy", "index", "last_token", "max_context", "now",
+        "outlasts_drain", "params", "place", "prompt", "request", "signal", "size", "started", "to_pool", "tokens",
+        "vector",
+    )  # fmt: skip
 
     def __init__(self, request: Request, params: SamplingParams, signal: Signal, index: int | None = None) -> None:
         self.request = request
@@ -95,8 +128,7 @@ class Ticket:
         self.accepted = False  # it is valid, and in the queue
         self.awaits_acceptance = False
         self.abandoned = False
-        self.tokens: deque[Token] | None = None  # if it is streamed
-        self.write_token: Callable[[], object] | None = None  # adds the next to those, if that is left to the reader
+        self.tokens: deque[Token | PlainToken] | None = None  # if it is streamed
         self.deliver: Callable[[Ticket], None] | None = None  # told when it ends
         self.finish: Callable[[], None] | None = None  # the rest of its work, which may run the user's code
         self.outlasts_drain = False  # it belongs to a call that was accepted before

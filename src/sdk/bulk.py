@@ -90,6 +90,15 @@ class CompletionStream(Stream[Completion[Parsed]]):
         oldest = feed.outstanding.get(self._taken)
         return oldest if oldest and oldest.completion else None
 
+    async def _read(self, iterator: object) -> Completion[Parsed]:
+        try:
+            if self._left:
+                raise StopAsyncIteration
+            return await self._next()
+        except BaseException:
+            self.abandon()
+            raise
+
     async def _next(self) -> Completion[Parsed]:
         feed = self._feed
         session = feed.session

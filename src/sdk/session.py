@@ -1,5 +1,6 @@
 """The one door to a running engine. Engines, streams, bulk calls, batches and integrations all go through it."""
 
+import asyncio
 import contextlib
 import copy
 import time
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import anyio
 import anyio.lowlevel
+import sniffio
 
 from ..config import EngineConfig
 from ..engine.service import EngineState, Service, as_request_error
@@ -19,6 +21,7 @@ from ..histogram import Latencies
 from ..memory_plan import MemoryPlan
 from ..params import OWN_ADAPTER
 from ..results import Completion, Stats
+from .parking import ParkingSpot
 from .waiting import wait_until
 
 if TYPE_CHECKING:
@@ -194,6 +197,13 @@ class Session:
             self._service.check_process()
             if not await wait_until(signal, ready, self.blocking, self._patience):
                 raise TimeoutError("The engine did not answer in time.")
+
+    def parking_spot(self) -> ParkingSpot | None:
+        """Returns a waiter that is cheaper than `wait`, or None unless the caller is on asyncio with no time limit."""
+        self._service.check_process()
+        if self.blocking or self._patience is not None or sniffio.current_async_library() != "asyncio":
+            return None
+        return ParkingSpot(asyncio.get_running_loop())
 
     async def checkpoint(self) -> None:
         """Gives the caller's other tasks a turn."""

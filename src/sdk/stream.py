@@ -2,11 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Callable, Coroutine
 from typing import Any, Generic, TypeVar
 
-from ..engine.tickets import Ticket
+from ..engine.tickets import PlainToken, Ticket
 from ..keywords import Parsed
 from ..results import Completion, Token
+from .parking import ParkingSpot
 from .session import Session
 
 Item = TypeVar("Item")
@@ -17,7 +19,12 @@ class Stream(ABC, Generic[Item]):
     _left = False
 
     @abstractmethod
-    async def _next(self) -> Item: ...
+    async def _read(self, iterator: object) -> Item:
+        """Returns the next item. It must abandon the stream if it raises, and end at once if the stream was left.
+
+        `__anext__` returns this coroutine unwrapped, because each wrapper would cost time for every token.
+        `iterator` is passed only to keep it alive, since its finalizer would abandon the stream during the read.
+        """
 
     @abstractmethod
     def _release(self) -> None:
@@ -32,17 +39,11 @@ class Stream(ABC, Generic[Item]):
             self._left = True
             self._release()
 
-    async def __anext__(self) -> Item:
-        try:
-            if self._left:
-                raise StopAsyncIteration
-            return await self._next()
-        except BaseException:
-            self.abandon()
-            raise
+    def __anext__(self) -> Coroutine[Any, Any, Item]:
+        return self._read(None)
 
     def __aiter__(self) -> "_Loop[Item]":
-        return _Loop(self)
+        return _Loop(self, self._read)
 
     async def aclose(self) -> None:
         """Cancels what is unfinished, and returns once the engine has let go of it."""
@@ -64,14 +65,17 @@ class Stream(ABC, Generic[Item]):
 class _Loop(Generic[Item]):
     """What an `async for` holds. Its release is the only sign of a `break`."""
 
-    def __init__(self, stream: Stream[Item]) -> None:
+    __slots__ = ("_read", "_stream")
+
+    def __init__(self, stream: Stream[Item], read: Callable[[object], Coroutine[Any, Any, Item]]) -> None:
         self._stream = stream
+        self._read = read
 
     def __aiter__(self) -> "_Loop[Item]":
         return self
 
-    async def __anext__(self) -> Item:
-        return await self._stream.__anext__()
+    def __anext__(self) -> Coroutine[Any, Any, Item]:
+        return self._read(self)
 
     async def aclose(self) -> None:
         await self._stream.aclose()
@@ -90,6 +94,8 @@ class TokenStream(Stream[Token], Generic[Parsed]):
         self._submitted = submitted
         assert ticket.tokens is not None
         self._tokens = ticket.tokens
+        self._waiters = ticket.signal.waiters
+        self._spot: ParkingSpot | None = None
 
     @classmethod
     async def submitted(cls, session: Session, ticket: Ticket) -> "TokenStream[Any]":
@@ -108,22 +114,42 @@ class TokenStream(Stream[Token], Generic[Parsed]):
 
     def _has_news(self) -> bool:
         ticket, tokens = self._ticket, self._tokens
-        if not tokens and ticket.write_token:
-            ticket.write_token()
         # The last token waits for the completion, so that whoever has one can read the other.
         return bool(ticket.completion or (tokens and not tokens[0].finish_reason))
 
-    async def _next(self) -> Token:
-        ticket, tokens = self._ticket, self._tokens
-        if not self._submitted:
-            await self._session.submit(ticket)
-            self._submitted = True
-        await self._session.wait(ticket.signal, self._has_news)
-        if tokens:
-            return tokens.popleft()
-        if ticket.completion and ticket.completion.error and not ticket.abandoned:
-            raise ticket.completion.error
-        raise StopAsyncIteration
+    async def _read(self, iterator: object) -> Token:
+        try:
+            if self._left:
+                raise StopAsyncIteration
+            if not self._submitted:
+                await self._session.submit(self._ticket)
+                self._submitted = True
+            ticket, tokens = self._ticket, self._tokens
+            # This loop runs for every token, so `_has_news` is inlined and the wait is not a coroutine of its own.
+            while not ((tokens and not tokens[0].finish_reason) or ticket.completion):
+                spot = self._spot
+                if not (spot and spot.is_usable()):
+                    spot = self._spot = self._session.parking_spot()
+                if not spot:  # the caller is on trio, is blocking, or has a time limit
+                    await self._session.wait(ticket.signal, self._has_news)
+                    break
+                self._waiters.add(spot)
+                # The engine wakes only the waiters that it finds, so look again for a token that came just before.
+                if (tokens or ticket.completion) and self._has_news():
+                    self._waiters.discard(spot)
+                else:
+                    await spot
+            if tokens:
+                token = tokens.popleft()
+                if isinstance(token, PlainToken):
+                    return Token(id=token.id, text=token.text, reasoning=token.reasoning)
+                return token
+            if ticket.completion and ticket.completion.error and not ticket.abandoned:
+                raise ticket.completion.error
+            raise StopAsyncIteration
+        except BaseException:
+            self.abandon()
+            raise
 
     def _release(self) -> None:
         if self._submitted:

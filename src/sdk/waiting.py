@@ -63,7 +63,7 @@ class _LoopWaiter:
 
 
 class _FutureWaiter:
-    """For asyncio without a timeout. A stream waits once for every token, and this takes a third of the time."""
+    """A waiter for asyncio without a timeout, which takes a third of the time of `_LoopWaiter`."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.call_soon: Callable[..., Any] = loop.call_soon_threadsafe

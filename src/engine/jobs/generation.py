@@ -38,6 +38,12 @@ class Prepared:
 
 
 class Generation:
+    __slots__ = (
+        "_draws_plainly", "_end_tokens", "_follows_text", "_ids", "_is_streamed", "_last_start", "_needs_only_ids",
+        "_prepared", "_prompt_scores", "_stop_reason", "_stops", "_transcript", "_wants_logprobs", "finish_reason",
+        "finished", "params", "sampler", "sequence", "ticket",
+    )  # fmt: skip
+
     def __init__(self, ticket: Ticket, prepared: Prepared, tokenizer: Tokenizer) -> None:
         params = self.params = ticket.params
         score_from = 1 if params.prompt_logprobs else None
@@ -54,14 +60,15 @@ class Generation:
         reading = Reading(detokenizer, prepared.end_tokens, prepared.reply, prepared.marker_tokens, prepared.begun_call)
         self._transcript = Transcript(reading, ticket.tokens)
         # Whether its text may end it, or change what it may write.
-        self._follows_text = bool(self._stops or prepared.steering or (prepared.reply and prepared.reply.tools))
-        self._needs_only_ids = not (self._follows_text or self._wants_logprobs or self.sampler.depends_on_output)
+        depends_on_text = bool(self._stops or prepared.steering or (prepared.reply and prepared.reply.tools))
+        self._is_streamed = ticket.tokens is not None
+        self._follows_text = depends_on_text or self._is_streamed  # otherwise the reply is detokenized at its end
+        self._needs_only_ids = not (depends_on_text or self._wants_logprobs or self.sampler.depends_on_output)
+        self._draws_plainly = self.sampler.is_plain and not prepared.steering
         # Kept at hand for the usual token, whose cost is mostly that of following references.
         self._ids = self._transcript.ids
         self._end_tokens = prepared.end_tokens
         self._last_start = prepared.limit - 2
-        if ticket.tokens is not None and not self._follows_text:
-            ticket.write_token = self._transcript.write_next
         self._prompt_scores = PromptScores(prepared.prompt, score_from, params.top_logprobs)
 
     @property
@@ -73,6 +80,9 @@ class Generation:
         return bool(self._prepared.steering and self._prepared.steering.mask_may_change)
 
     def add_draws(self, draws: Draws, share: Share) -> None:
+        if share.decodes and self._draws_plainly:
+            draws.rows += self.sampler.plain_draw(share.span.start + 1)
+            return
         if share.decodes and self._needs_only_ids:
             return self.sampler.add_draw(draws, share.span.start + 1, None)
         known, limit = len(self.sequence.tokens), self.sequence.limit
@@ -88,7 +98,10 @@ class Generation:
         if share.decodes and self._needs_only_ids:
             token = sampled.tokens[share.row]
             if token >= 0 and share.span.start < self._last_start and token not in self._end_tokens:
-                self._ids.append(token)
+                if self._is_streamed:
+                    self._transcript.stream_plain(token)
+                else:
+                    self._ids.append(token)
                 return [token]
         known, limit = len(self.sequence.tokens), self.sequence.limit
         new: list[int] = []
@@ -131,8 +144,6 @@ class Generation:
             self._finish("stop", token_id)
         elif at_limit:
             self._reach_limit()
-        if self.finish_reason:
-            transcript.ending = len(transcript.ids) + 1, self.finish_reason
         transcript.ids.append(token_id)
         if self._follows_text:
             self._follow_text()
@@ -163,7 +174,7 @@ class Generation:
 
     def complete(self, error: Exception | None = None) -> Completion:
         transcript = self._transcript
-        transcript.write_rest()
+        transcript.write_rest(ended=self.finished)
         params = self.params
         sequence = self.sequence
         completion = self.ticket.outcome(

@@ -1,11 +1,11 @@
 """A reply's tokens, and the text, reasoning and calls that they come to."""
 
 import itertools
-import threading
 from collections import deque
 from dataclasses import dataclass, field
 
-from ...results import FinishReason, Token, ToolCall, ToolCallDelta
+from ...results import Token, ToolCall, ToolCallDelta
+from ..tickets import PlainToken
 from .replies.parser import ReplyParser
 from .text import Detokenizer
 
@@ -23,23 +23,20 @@ class Reading:
 
 @dataclass(slots=True)
 class Transcript:
-    """The step thread adds ids. A `Token` is made only for a stream, or where the text decides what comes next."""
+    """A `Token` is made only for a stream, or where the text decides what comes next. Other replies are read whole."""
 
     reading: Reading
-    stream: "deque[Token] | None"
+    stream: "deque[Token | PlainToken] | None"
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     tops: list[dict[int, float]] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
     reasonings: list[str] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)
-    ending: tuple[int, FinishReason | None] = (0, None)  # how many tokens there are in all. It is set before the last.
-    _written: int = 0
-    _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def begin_token(self) -> Token:
-        """The first that has not been written, with its text."""
-        index, reading = self._written, self.reading
+        """Makes a `Token` of the newest id, with its text."""
+        index, reading = len(self.ids) - 1, self.reading
         token = Token(id=self.ids[index])
         if self.logprobs:
             token.logprob = self.logprobs[index]
@@ -55,7 +52,6 @@ class Transcript:
         self._split(self.reading.detokenizer.flush(), token, last=True)
 
     def add_token(self, token: Token) -> None:
-        self._written += 1
         self.texts.append(token.text)
         if self.reading.reply:
             self.reasonings.append(token.reasoning)
@@ -63,29 +59,28 @@ class Transcript:
         if self.stream is not None:
             self.stream.append(token)
 
-    def write_next(self) -> bool:
-        """Returns whether there was one to write. A stream's reader calls this, from its own thread."""
-        if self._written == len(self.ids):
-            return False
-        with self._lock:
-            if self._written == len(self.ids):  # the step thread has finished the reply meanwhile
-                return False
-            token = self.begin_token()
-            count, reason = self.ending
-            if self._written + 1 == count:
-                token.finish_reason = reason
-                self.end_text(token)
-            self.add_token(token)
-            return True
+    def stream_plain(self, token_id: int) -> None:
+        """Adds and streams a token that has no log-probabilities or calls, and is neither the first nor the last."""
+        assert self.stream is not None
+        reading = self.reading
+        text, reasoning = reading.detokenizer.push(token_id), ""
+        if reply := reading.reply:
+            text += reading.marker_tokens.get(token_id, "")
+            if not reply.only_content_follows:
+                reply.feed(text, parts := Token(id=token_id))
+                text, reasoning = parts.text, parts.reasoning
+                self.reasonings.append(reasoning)
+        self.ids.append(token_id)
+        self.texts.append(text)
+        self.stream.append(PlainToken(token_id, text, reasoning))
 
-    def write_rest(self) -> None:
-        if self.stream is None and self.ending[1] and not self._written:
-            self._write_whole()
-        while self.write_next():
-            pass
+    def write_rest(self, ended: bool) -> None:
+        """Detokenizes and parses the reply in one piece, unless that was done token by token.
 
-    def _write_whole(self) -> None:
-        """In one piece, which the parser reads as it would many."""
+        A reply that failed has not `ended`, so its incomplete characters and markers are left out.
+        """
+        if self.texts or not self.ids:
+            return
         reading, pieces = self.reading, []
         ids = self.ids[:-1] if self.ids[-1] in reading.end_tokens else self.ids
         for are_markers, run in itertools.groupby(ids, reading.marker_tokens.__contains__):
@@ -95,9 +90,9 @@ class Transcript:
             )
         whole = Token(id=self.ids[-1])
         self._split("".join(pieces), whole)
-        self.end_text(whole)
+        if ended:
+            self.end_text(whole)
         self.add_token(whole)
-        self._written = len(self.ids)
 
     def _split(self, text: str, token: Token, last: bool = False) -> None:
         if self.reading.reply:

@@ -32,6 +32,7 @@ class ReplyParser:
         self.in_call = False
         self.calls = 0
         self.done = False  # it has the one call that it may make
+        self.only_content_follows = False  # once this is set, `feed` would pass all further text on unchanged
         # The text that followed, in the same piece, the end of the reasoning or the family's own opening of calls.
         self.after_reasoning: str | None = None
         self.after_opening: str | None = None
@@ -89,6 +90,7 @@ class ReplyParser:
             else:
                 self._add_content(("" if separated else space) + "".join(reader.log))
                 separated = False
+                self.only_content_follows = not (self._within_content or self.tools)
                 if not (yield from reader.until(self._within_content, self._add_content)):
                     self._token.text += self._space
                     return
