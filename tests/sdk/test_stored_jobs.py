@@ -4,16 +4,20 @@ import json
 import shutil
 from pathlib import Path
 
+import pyarrow.parquet
 import pytest
 
 from headrace import Engine, InvalidConfig
-from tests.sdk.stored_jobs.calls import CALLS, ENGINE
+from tests.sdk.stored_jobs.calls import CALLS, ENGINE, FORMAT_2_CALLS, prepare_engine
 
 STORED = Path(__file__).parent / "stored_jobs"
 
 
 def rows(path):
-    found = sorted(map(json.loads, path.read_bytes().splitlines()), key=lambda row: row["index"])
+    if path.suffix == ".parquet":
+        found = pyarrow.parquet.read_table(path).to_pylist()
+    else:
+        found = sorted(map(json.loads, path.read_bytes().splitlines()), key=lambda row: row["index"])
     for row in found:
         del row["usage"]["cached_tokens"]  # it depends on what ran before
     return found
@@ -64,3 +68,24 @@ def test_a_job_whose_rows_were_misread_is_refused_and_left_as_it_is(name, job):
         resume(name, job)
     for file in ("out.jsonl", "out.jsonl.job"):
         assert (job / file).read_bytes() == (STORED / name / file).read_bytes()
+
+
+def resume_format_2(name, tmp_path, prepared_as=None):
+    source, output, options = FORMAT_2_CALLS[name]
+    job = shutil.copytree(STORED / "format_2" / name, tmp_path / name)
+    with Engine(STORED / "models/llama", **ENGINE) as engine:
+        prepare_engine(prepared_as or name, engine)
+        return job / output, engine.run_batch(job / source, job / output, **options)
+
+
+@pytest.mark.parametrize("name", FORMAT_2_CALLS)
+def test_a_half_done_job_of_format_2_gives_the_rows_that_its_release_gave(name, tmp_path):
+    output, summary = resume_format_2(name, tmp_path)
+    assert (summary.resumed, summary.rows, summary.errors) == (3, 6, 0)
+    assert rows(output) == rows(output.with_stem("whole"))
+
+
+@pytest.mark.parametrize(("name", "prepared_as"), [("updated_weights", "tools"), ("tools", "updated_weights")])
+def test_a_job_of_format_2_is_refused_on_other_weights(name, prepared_as, tmp_path):
+    with pytest.raises(InvalidConfig, match="other weights"):
+        resume_format_2(name, tmp_path, prepared_as)

@@ -5,8 +5,10 @@ Each folder has a job's input, its first rows, its job file, and the whole outpu
 
 from decimal import Decimal
 from functools import partial
+from pathlib import Path
 
 from pydantic import BaseModel
+from safetensors.torch import load_file
 
 
 class Price(BaseModel):
@@ -30,3 +32,26 @@ CALLS = {
     "misread_header": ("llama", "in.csv", {"keep_columns": True, **SHORT}),
     "fallback_model": ("olmo2", "in.jsonl", {"temperature": 0, **SHORT}),
 }
+
+# Of format 2: the input, the output, and the options of run_batch. The model is llama.
+FORMAT_2_CALLS = {
+    "template": (
+        "in.csv",
+        "out.jsonl",
+        {"template": "Price of {item}?", "system": "Be brief.", "id_column": "sku", "keep_columns": True}
+        | {"schema": Price, "max_tokens": 40, "seed": 5},
+    ),
+    "tools": ("in.jsonl", "out.jsonl", {"tools": [partial(convert, rate=1.1)], "chat": True, "top_k": 9, **SHORT}),
+    "parquet": ("in.parquet", "out.parquet", {"keep_columns": True, "logprobs": True, "stop": ["zq"], **SHORT}),
+    "adapter": ("in.jsonl", "out.jsonl", {"adapter": "one", **SHORT}),
+    "updated_weights": ("in.jsonl", "out.jsonl", SHORT),
+}
+
+
+def prepare_engine(name, engine):
+    """What was done to the engine before the job began."""
+    if name == "adapter":
+        engine.load_adapter("one", Path(__file__).parent / "models/adapter")
+    if name == "updated_weights":
+        stored = load_file(Path(__file__).parent / "models/llama/model.safetensors")
+        engine.update_weights({"model.norm.weight": 2 * stored["model.norm.weight"]})
