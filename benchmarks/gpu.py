@@ -13,7 +13,7 @@ from benchmarks.supervisor import Part, Supervisor
 from tests.real_configs import CONFIGS
 
 MODELS = ("llama-3.1-8b", "llama-3.1-8b-awq", "qwen3-0.6b", "gpt-oss-20b-4-layers", "qwen3.5-0.8b")
-TESTS = ["tests/kernels", "tests/engine/test_invariance.py", "tests/engine/test_elastic.py"]
+TESTS = ["tests/kernels", "tests/engine/test_invariance.py", "tests/engine/test_cache_size.py"]
 TESTS += ["tests/engine/test_sleep.py", "tests/models/test_quantization.py", "tests/models/test_hybrids.py"]
 # The shares of the whole time by which each part must have ended.
 PREPARED, TESTED, VLLM_TIMED = 0.3, 0.5, 0.7

@@ -17,7 +17,7 @@ def resident(field: str = "VmRSS") -> int:
 
 
 def full_cache(model: str, options: str) -> None:
-    import headrace.engine.loading  # noqa: F401  (the limit counts what the process gains beyond its imports)
+    import headrace.engine.runtime.loading  # noqa: F401  (the limit counts what the process gains beyond its imports)
 
     before = resident()
     with Engine(model, **json.loads(options)) as engine:

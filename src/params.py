@@ -144,12 +144,12 @@ with warnings.catch_warnings():
         def _consistent(self) -> "SamplingParams":
             if self.max_tokens is not None and self.min_tokens > self.max_tokens:
                 raise ValueError(f"min_tokens={self.min_tokens} exceeds max_tokens={self.max_tokens}")
-            if len(shapes := shapes_in(self)) > 1:
+            if len(shapes := constraints_in(self)) > 1:
                 raise ValueError(f"{' and '.join(shapes)} each fix the output's shape: give only one")
             return self
 
 
-def shapes_in(params: SamplingParams) -> list[str]:
+def constraints_in(params: SamplingParams) -> list[str]:
     return [name for name in ("schema", "regex", "choices", "grammar") if getattr(params, name) is not None]
 
 

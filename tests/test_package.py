@@ -15,9 +15,9 @@ from headrace.validation import described
 from tests.support import run_python
 
 ROOT = Path(__file__).parents[1]
-ROOMS = ["service", "loading", "adapters", "updates", "rest", "loop", "elastic"]
-ROOMS += ["prompts", "jobs", "tickets", "workers", "devices", "scheduling"]
-LAYERS = ["sdk", *(f"engine.{room}" for room in ROOMS), "models", "kernels"]
+# From the top down. Each may import only those after it.
+ENGINE_PACKAGES = ["runtime", "weights", "prompts", "jobs", "requests", "devices", "scheduling"]
+LAYERS = ["sdk", *(f"engine.{package}" for package in ENGINE_PACKAGES), "models", "kernels"]
 
 
 def test_importing_and_validating_leave_torch_alone():

@@ -73,7 +73,7 @@ class Backend(ABC):
     @property
     def reuses_pages(self) -> bool:
         """Whether a later step may go on from them. Only then is there a use for prefixes, swap or drafts."""
-        return self.has_paged_cache and not self.recording.sees_ahead
+        return self.has_paged_cache and not self.recording.bidirectional
 
     @cached_property
     def storage(self) -> list[Storage]:
@@ -115,7 +115,7 @@ class Backend(ABC):
     def buffer_dtype(self, buffer: Buffer) -> torch.dtype:
         if buffer.indices:
             return torch.int32
-        return torch.float32 if buffer.wide else self.numerics.dtype
+        return torch.float32 if buffer.fp32 else self.numerics.dtype
 
     def load(self, limits: Limits, loaded: Callable[[int], None]) -> None:
         """Allocates and reads everything. `loaded` hears each weight's size, and may raise to give up."""

@@ -32,7 +32,7 @@ class Buffer:
     """
 
     width: int
-    wide: bool = False
+    fp32: bool = False
     per_logit_row: bool = False
     indices: bool = False
 
@@ -120,7 +120,7 @@ class Copy:
 
 
 @dataclass(eq=False)
-class Angles:
+class RopeTable:
     """out = scale * [cos(position * frequencies), sin(position * frequencies)]."""
 
     out: Buffer
@@ -178,7 +178,7 @@ class Attention:
     A row of qkv begins with the queries. A score is cap * tanh(q . k * scale / cap), less slope * distance.
     Softmax runs online over fixed ranges of absolute positions. A head's sink is one more score, with no value.
 
-    It is causal unless it `sees_ahead`, to the end of its span. Then a `reach` is how far it sees each way, and
+    It is causal unless it `bidirectional`, to the end of its span. Then a `reach` is how far it sees each way, and
     `biases` is [heads, 2 n]: a score gains the entry n + key - query. n is whole pages, and at least the context.
     """
 
@@ -190,7 +190,7 @@ class Attention:
     cap: float = 0.0
     slopes: Vector | None = None
     sinks: Vector | None = None
-    sees_ahead: bool = False
+    bidirectional: bool = False
     reach: int = 0
     biases: Vector | None = None
 
@@ -301,7 +301,7 @@ class SumShards:
 
 
 Kernel: TypeAlias = (
-    Embed | Norm | Pool | Linear | HeadLinear | Copy | Angles | Gate
+    Embed | Norm | Pool | Linear | HeadLinear | Copy | RopeTable | Gate
     | WriteCache | Attention | Convolve | Scan | Route | Experts
 )  # fmt: skip
 _Part = TypeVar("_Part", Buffer, Matrix, Vector)
@@ -321,9 +321,9 @@ class Recording:
         return self.logits.width if self.logits else 0
 
     @property
-    def sees_ahead(self) -> bool:
+    def bidirectional(self) -> bool:
         """If so, a text must be one span, and has no prefix to share."""
-        return any(isinstance(op, Attention) and op.sees_ahead for op in self.ops)
+        return any(isinstance(op, Attention) and op.bidirectional for op in self.ops)
 
     def storage(self) -> list[Storage]:
         """All that the operations keep between steps, once each."""
@@ -332,7 +332,7 @@ class Recording:
 
     def last_to_keep(self) -> Kernel | None:
         """After this operation, a row that yields no logits affects nothing. None, if every row counts to the end."""
-        if self.sees_ahead or any(isinstance(op, Pool) for op in self.ops):
+        if self.bidirectional or any(isinstance(op, Pool) for op in self.ops):
             return None
         for op in reversed(self.ops):
             if isinstance(op, Convolve | Scan) or (isinstance(op, WriteCache) and op.written_heads):

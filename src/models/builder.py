@@ -82,10 +82,10 @@ class Builder:
         self.norm_offset = 0.0  # added to every norm's stored weight
         self.layer_norms = self.norm_biases = False
         self.delta_scale = 1.0  # of every block's output
-        self.recording = ops.Recording(Buffer(self.vocabulary, wide=True, per_logit_row=True) if generates else None)
+        self.recording = ops.Recording(Buffer(self.vocabulary, fp32=True, per_logit_row=True) if generates else None)
         self.record = self.recording.ops.append
         self._buffers: dict[tuple[str, int], Buffer] = {}
-        self._stream = Buffer(self.width, wide=True)
+        self._stream = Buffer(self.width, fp32=True)
         self._delta: Buffer | None = None
         self._rescale: Vector | None = None
 
@@ -108,14 +108,14 @@ class Builder:
     def has(self, name: str) -> bool:
         return name in self.tensors
 
-    def buffer(self, role: str, width: int, wide: bool = False, indices: bool = False) -> Buffer:
+    def buffer(self, role: str, width: int, fp32: bool = False, indices: bool = False) -> Buffer:
         """Layers take turns with one buffer for each role."""
-        return self._buffers.setdefault((role, width), Buffer(width, wide, indices=indices))
+        return self._buffers.setdefault((role, width), Buffer(width, fp32, indices=indices))
 
     def linear(
-        self, role: str, x: Buffer, weight: Matrix, activation: Activation = "none", wide: bool = False
+        self, role: str, x: Buffer, weight: Matrix, activation: Activation = "none", fp32: bool = False
     ) -> Buffer:
-        out = self.buffer(role, weight.outputs, wide)
+        out = self.buffer(role, weight.outputs, fp32)
         self.record(ops.Linear(out, x, weight, activation))
         return out
 
@@ -172,7 +172,7 @@ class Builder:
         self.record(ops.Embed(self._stream, table, by="part"))
 
     def normalize_embedding(self) -> None:
-        embedded, self._stream = self._stream, Buffer(self.width, wide=True)
+        embedded, self._stream = self._stream, Buffer(self.width, fp32=True)
         self.record(ops.Norm(self._stream, embedded, None, Vector.full(self.width, 1.0), self.eps))
 
     def norm_weight(self, name: str, size: int | None = None, scale: float = 1.0) -> Vector:
@@ -192,9 +192,9 @@ class Builder:
         """The next block's input."""
         return self._read_stream(self.buffer("normed", self.width), self.norm_weight(name), self.norm_bias(name))
 
-    def norm_stream(self, name: str, wide: bool = False) -> Buffer:
+    def norm_stream(self, name: str, fp32: bool = False) -> Buffer:
         """The same, where the stream itself goes on normalized. Two buffers take turns to be it."""
-        one, other = (self.buffer(f"{role}, wide: {wide}", self.width, wide) for role in ("stream", "next stream"))
+        one, other = (self.buffer(f"{role}, fp32: {fp32}", self.width, fp32) for role in ("stream", "next stream"))
         out = other if self._stream is one else one
         self._stream = self._read_stream(out, self.norm_weight(name), self.norm_bias(name))
         return out
@@ -203,16 +203,16 @@ class Builder:
         """The next block's input, where no stored norm makes it."""
         return self._read_stream(self.buffer("normed", self.width), norm)
 
-    def normalized(self, role: str, x: Buffer, name: str, eps: float | None = None, wide: bool = False) -> Buffer:
+    def normalized(self, role: str, x: Buffer, name: str, eps: float | None = None, fp32: bool = False) -> Buffer:
         """Any buffer but the stream."""
-        out = self.buffer(role, x.width, wide)
+        out = self.buffer(role, x.width, fp32)
         self.record(ops.Norm(out, x, None, self.norm_weight(name, x.width), self.eps if eps is None else eps))
         return out
 
     def norm_output(self, name: str, eps: float | None = None) -> None:
         """Normalizes the last block's output before it joins the stream."""
         assert self._delta
-        self._delta = self.normalized("normed delta", self._delta, name, eps, wide=True)
+        self._delta = self.normalized("normed delta", self._delta, name, eps, fp32=True)
 
     def head(self, norm: str, cap: float = 0.0, unit_rows: bool = False, scale: float = 1.0) -> None:
         """`scale` multiplies the logits, before the cap."""

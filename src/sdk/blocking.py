@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from typing_extensions import Unpack
 
 from ..config import EngineConfig
-from ..engine.service import EngineState
+from ..engine.runtime.service import EngineState
 from ..keywords import BatchOptions, BulkOptions, EngineOptions, Parsed, SamplingOptions
 from ..memory_plan import MemoryPlan
 from ..params import Prompt, SamplingParams

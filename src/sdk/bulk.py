@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..engine.prompts.intake import as_request, is_one_prompt, is_table, snapshot, snapshot_options
-from ..engine.tickets import Ticket, ring
+from ..engine.requests.ticket import Ticket, wake_waiters
 from ..errors import EngineClosed, InvalidRequest
 from ..keywords import Parsed
 from ..params import Prompt, Request, SamplingParams, derive_seed, merge
@@ -138,7 +138,7 @@ class CompletionStream(Stream[Completion[Parsed]]):
             feed.finished.popleft()
         del feed.outstanding[ticket.place]
         self._taken += 1
-        ring([feed.room])
+        wake_waiters([feed.room])
         if self._bar:
             self._bar.advance(tokens=completion.usage.completion_tokens)
         if completion.error and (self._raises or isinstance(completion.error, EngineClosed | BadInput)):

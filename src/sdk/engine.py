@@ -9,7 +9,7 @@ from typing_extensions import Unpack
 
 from ..config import EngineConfig
 from ..engine.prompts.intake import make_ticket
-from ..engine.service import EngineState
+from ..engine.runtime.service import EngineState
 from ..errors import InvalidConfig
 from ..keywords import BatchOptions, BulkOptions, EngineOptions, Parsed, SamplingOptions
 from ..memory_plan import MemoryPlan
@@ -46,7 +46,7 @@ def plan(
 ) -> MemoryPlan:
     """Where an engine's memory would go. It reads no weights, and downloads none."""
     name, config = _settings(model, config, options)
-    from ..engine.loading import make_plan
+    from ..engine.runtime.loading import make_plan
 
     return make_plan(name, config)
 

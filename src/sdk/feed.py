@@ -12,7 +12,7 @@ import anyio
 import anyio.lowlevel
 
 from ..engine.prompts.intake import as_request, snapshot, snapshot_options
-from ..engine.tickets import Signal, Ticket, ring
+from ..engine.requests.ticket import Signal, Ticket, wake_waiters
 from ..errors import InvalidRequest
 from ..params import SamplingParams, derive_seed, merge
 from .session import Session
@@ -103,7 +103,7 @@ class Feed:
         elif not self.exhausted:
             self.error = self.session.refusal()
             self._cancel_producer()
-        ring([self.signal])
+        wake_waiters([self.signal])
 
     def stop(self) -> None:
         """Cancels what is unfinished. It takes no lock, since a finalizer may call it."""
@@ -158,4 +158,4 @@ class Feed:
                 raise
         finally:
             self.exhausted = True
-            ring([self.signal])
+            wake_waiters([self.signal])

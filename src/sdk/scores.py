@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ..engine.prompts.intake import as_request, snapshot
-from ..engine.tickets import Ticket
+from ..engine.requests.ticket import Ticket
 from ..errors import InvalidRequest
 from ..params import Prompt, Request, SamplingParams, merge
 from ..results import Score

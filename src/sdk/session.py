@@ -14,8 +14,8 @@ import anyio.lowlevel
 import sniffio
 
 from ..config import EngineConfig
-from ..engine.service import EngineState, Service, as_request_error
-from ..engine.tickets import Signal, Ticket, ring
+from ..engine.requests.ticket import Signal, Ticket, wake_waiters
+from ..engine.runtime.service import EngineState, Service, as_request_error
 from ..errors import EngineClosed
 from ..histogram import Latencies
 from ..memory_plan import MemoryPlan
@@ -25,7 +25,8 @@ from .parking import ParkingSpot
 from .waiting import wait_until
 
 if TYPE_CHECKING:
-    from ..engine.loading import Loaded
+    from ..engine.runtime.loading import Loaded
+    from ..models.tokenizers.tokenizer import Tokenizer
 
 _Result = TypeVar("_Result")
 
@@ -126,6 +127,9 @@ class Session:
         await self.wait(self._service.changed, lambda: self.state != "starting")
         return self._service.require()
 
+    async def tokenizer(self) -> "Tokenizer":
+        return (await self.loaded()).preparer.encoder.tokenizer
+
     async def submit(self, ticket: Ticket) -> None:
         await self.checkpoint()
         await self.loaded()
@@ -220,7 +224,7 @@ class Session:
             raise self.refusal()
         self._may_be_asleep = True
         await self.between_steps(loaded.rest.sleep)
-        ring(list(loaded.updates.signals))
+        wake_waiters(list(loaded.updates.signals))
 
     async def wake(self) -> None:
         await self.between_steps((await self.loaded()).rest.wake)
@@ -248,7 +252,7 @@ class Session:
                 results.append(function())
             except BaseException as error:
                 errors.append(as_request_error(error))
-            ring([signal])
+            wake_waiters([signal])
 
         start(task)
         await self.wait_while_running(signal, lambda: results or errors)

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, TypeVar
 
-from ..engine.tickets import PlainToken, Ticket
+from ..engine.requests.ticket import PlainToken, Ticket
 from ..keywords import Parsed
 from ..results import Completion, Token
 from .parking import ParkingSpot

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, Protocol, TypeAlias
 
 from ..engine.prompts.intake import as_python, is_table
-from ..engine.tickets import Ticket
+from ..engine.requests.ticket import Ticket
 from ..errors import InvalidRequest
 from ..params import Prompt
 from .feed import BadInput

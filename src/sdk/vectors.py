@@ -6,7 +6,7 @@ from collections.abc import AsyncIterable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ..engine.prompts.intake import check_length
-from ..engine.tickets import Ticket, ToPool
+from ..engine.requests.ticket import Ticket, ToPool
 from ..errors import InvalidRequest
 from ..params import SamplingParams
 from ..results import Ranked

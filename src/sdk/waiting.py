@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import anyio
 import sniffio
 
-from ..engine.tickets import Signal
+from ..engine.requests.ticket import Signal
 
 _Result = TypeVar("_Result")
 

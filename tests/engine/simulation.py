@@ -132,7 +132,7 @@ class Simulation:
                 return self.fail()
         for flight in previous:
             self.collect(*flight)
-        drafts = any(share.drafts for share in schedule.shares)
+        drafts = any(scheduled.drafts for scheduled in schedule.batch)
         if schedule and (not self.runs_ahead or self.rng.random() < 0.2 or drafts):
             self.collect(*self.flights[0])
 
@@ -148,7 +148,7 @@ class Simulation:
                     self.memory[block][slot] = "garbage"
                 for block in self.state_tables(span)[1]:
                     self.memory[block] = GARBAGE[:]
-        self.suspects = [share.sequence for schedule, *_ in self.flights for share in schedule.shares]
+        self.suspects = [scheduled.sequence for schedule, *_ in self.flights for scheduled in schedule.batch]
         self.scheduler.abandon([schedule for schedule, *_ in self.flights])
         self.flights.clear()
         self.last_progress = self.time + 2 * len(self.suspects)
@@ -170,7 +170,7 @@ class Simulation:
         written += [block for block, _ in work.swap_ins]
         assert len(set(written)) == len(written), "a block has two writers"
         assert not set(written) & {block for block, _ in work.swap_outs}, "a block is written while it is swapped out"
-        self.sampled = [token for share in schedule.shares for token in self.forward(share)]
+        self.sampled = [token for scheduled in schedule.batch for token in self.forward(scheduled)]
         return self.sampled, swapped
 
     def slots_of(self, span, start, end):
@@ -185,8 +185,8 @@ class Simulation:
     def written_blocks(self, span):
         return [*{block for _, block, _ in self.slots_of(span, span.start, span.end)}, *self.state_tables(span)[1]]
 
-    def forward(self, share):
-        request, span = share.sequence, share.span
+    def forward(self, scheduled):
+        request, span = scheduled.sequence, scheduled.span
         assert request.status is Status.RUNNING, "a victim is still in the step"
         for table, (group, blocks) in enumerate(zip(self.groups, span.tables)):
             assert len(blocks) <= group.most_pages(self.context, self.scheduler.max_tokens), "a table is too long"
@@ -211,8 +211,8 @@ class Simulation:
         return [next_token(digest) for digest in digests[-span.logit_rows :]]
 
     def collect(self, schedule, sampled, swapped):
-        for share in schedule.shares:
-            request, span, row, drafts = share.sequence, share.span, share.row, share.drafts
+        for scheduled in schedule.batch:
+            request, span, row, drafts = scheduled.sequence, scheduled.span, scheduled.row, scheduled.drafts
             if request.status is Status.ENDED:
                 continue
             if self.rng.random() < self.faults / 4:
@@ -225,7 +225,7 @@ class Simulation:
                 new = rows[: next((i for i, (a, b) in enumerate(zip(rows, drafts)) if a != b), len(drafts)) + 1]
             right = request.digests[len(request.tokens) :][: len(new)]
             assert new == [next_token(digest) for digest in right], "load changed an answer"
-            self.scheduler.commit(share, new)
+            self.scheduler.commit(scheduled, new)
             if len(new) > 1:
                 self.seen["accepted drafts"] += 1
             if request is min(self.live, key=lambda each: each.rank):
@@ -240,11 +240,13 @@ class Simulation:
         self.scheduler.settle(schedule, swapped)
 
     def check(self):
-        in_flight = {share.sequence for schedule, *_ in self.flights for share in schedule.shares}
+        in_flight = {scheduled.sequence for schedule, *_ in self.flights for scheduled in schedule.batch}
         in_flight |= {request for schedule, *_ in self.flights for request in schedule.swapping}
         placed = {request for request in self.live if request.status is not Status.WAITING}
-        assert self.cache.holdings.keys() == placed | in_flight, "blocks were released under a step, or kept too long"
-        held = Counter(extent for holding in self.cache.holdings.values() for extent in holding)
+        assert self.cache.allocations.keys() == placed | in_flight, (
+            "blocks were released under a step, or kept too long"
+        )
+        held = Counter(extent for allocation in self.cache.allocations.values() for extent in allocation)
         assert all(extent.holders == count for extent, count in held.items()), "holders are miscounted"
         blocks = [block for extent in held for block in extent.blocks]
         assert len(set(blocks)) == len(blocks) == self.pool.used, "blocks not conserved"

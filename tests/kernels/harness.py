@@ -120,9 +120,9 @@ def record(case, context):
 
     def delta_net(key_heads, heads, key_size, value_size):
         channels = 2 * key_heads * key_size + heads * value_size
-        unmixed, mixed = ops.Buffer(channels), ops.Buffer(channels, wide=True)
-        controls, recalled = ops.Buffer(2 * heads, wide=True), ops.Buffer(heads * value_size, wide=True)
-        gate, gated, opening = ops.Buffer(recalled.width), ops.Buffer(recalled.width), ops.Buffer(1, wide=True)
+        unmixed, mixed = ops.Buffer(channels), ops.Buffer(channels, fp32=True)
+        controls, recalled = ops.Buffer(2 * heads, fp32=True), ops.Buffer(heads * value_size, fp32=True)
+        gate, gated, opening = ops.Buffer(recalled.width), ops.Buffer(recalled.width), ops.Buffer(1, fp32=True)
         rates = Vector(heads, lambda: torch.logspace(-3, 0.5, heads))
         skips = vector(heads, 1) if case.mamba else None
         memory = State((heads, key_size, value_size))
@@ -140,9 +140,9 @@ def record(case, context):
         ]
 
     width, size, pairs = case.width, case.head_size, (case.rotated or case.head_size) // 2
-    stream, delta, normed = ops.Buffer(width, wide=True), ops.Buffer(width, wide=True), ops.Buffer(width)
-    angles, hidden, last = ops.Buffer(2 * pairs, wide=True), ops.Buffer(300), ops.Buffer(width, per_logit_row=True)
-    logits = ops.Buffer(VOCABULARY, wide=True, per_logit_row=True)
+    stream, delta, normed = ops.Buffer(width, fp32=True), ops.Buffer(width, fp32=True), ops.Buffer(width)
+    angles, hidden, last = ops.Buffer(2 * pairs, fp32=True), ops.Buffer(300), ops.Buffer(width, per_logit_row=True)
+    logits = ops.Buffer(VOCABULARY, fp32=True, per_logit_row=True)
     table = matrix(VOCABULARY, width, shuffled=False)
     head_norms = (vector(size, 1), vector(size, 1)) if case.head_norms else (None, None)
     slopes = Vector(case.heads, lambda: 2.0 ** -torch.arange(2.0, case.heads + 2)) if case.alibi else None
@@ -150,7 +150,7 @@ def record(case, context):
     steps = [
         ops.Embed(stream, table, 3.0),
         ops.Embed(stream, matrix(context, width, encoding=None), by="position"),
-        ops.Angles(angles, Vector(pairs, lambda: 0.7 ** torch.arange(pairs)), 1.1),
+        ops.RopeTable(angles, Vector(pairs, lambda: 0.7 ** torch.arange(pairs)), 1.1),
         norm(normed, None),
         *attention(Pages(case.kv_heads, size, case.value_size or size, case.window, case.latent)),
     ]
@@ -160,8 +160,8 @@ def record(case, context):
     if case.delta_rule:
         steps += delta_net(*case.delta_rule) + delta_net(*case.delta_rule)
     if case.experts:
-        router = ops.Buffer(case.experts, wide=True)
-        chosen, shares = ops.Buffer(2, indices=True), ops.Buffer(2, wide=True)
+        router = ops.Buffer(case.experts, fp32=True)
+        chosen, shares = ops.Buffer(2, indices=True), ops.Buffer(2, fp32=True)
         up = [matrix(2 * 40, width, gated=True) for _ in range(case.experts)]
         down = [matrix(width, 40) for _ in range(case.experts)]
         steps += [

@@ -90,7 +90,7 @@ def test_the_largest_codes_and_inputs_overflow_no_integer_sum(kernels, bits, sig
         torch.ones(stop - start, 2, dtype=torch.float16),
         torch.zeros(stop - start, 2, dtype=torch.uint8),
     )
-    x, out = ops.Buffer(256, wide=True), ops.Buffer(64, wide=True, per_logit_row=True)
+    x, out = ops.Buffer(256, fp32=True), ops.Buffer(64, fp32=True, per_logit_row=True)
     recording = ops.Recording(out, [ops.Embed(x, table, 1.0), ops.Linear(out, x, weights)])
     monkeypatch.setattr("tests.kernels.harness.record", lambda *_: recording)
     with closing(open_backend(kernels, dtype=torch.float16)) as backend:

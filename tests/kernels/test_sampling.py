@@ -15,7 +15,7 @@ COUNT = 5003
 
 @pytest.fixture(params=[*harness.KERNELS, "reference"])
 def sample(request, monkeypatch):
-    empty = ops.Recording(ops.Buffer(COUNT, wide=True, per_logit_row=True))
+    empty = ops.Recording(ops.Buffer(COUNT, fp32=True, per_logit_row=True))
     monkeypatch.setattr(harness, "record", lambda case, context: empty)
     (tokens,) = harness.sequences([16])
 

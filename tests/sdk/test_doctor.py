@@ -6,9 +6,9 @@ import re
 import pytest
 
 import headrace
-from headrace.engine import loading
 from headrace.engine.devices.draft_model import DraftModel
 from headrace.engine.devices.swap import Swap
+from headrace.engine.runtime import loading
 from headrace.kernels import ops
 from headrace.kernels.findings import Finding
 from headrace.kernels.native import backend as native

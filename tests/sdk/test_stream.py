@@ -9,7 +9,7 @@ import pytest
 import uvloop
 
 from headrace import AsyncEngine, Request, RequestFailed, SamplingParams, Token, TokenStream
-from headrace.engine.tickets import PlainToken, Signal, Ticket, ring
+from headrace.engine.requests.ticket import PlainToken, Signal, Ticket, wake_waiters
 from tests.checkpoints import random_prompts
 from tests.support import before_forward, saying, start_together, step_loop
 
@@ -27,7 +27,7 @@ class Source:
 
     def send(self, *ids):
         self.ticket.tokens.extend(PlainToken(token, "", "") for token in ids)
-        ring([self.ticket.signal])
+        wake_waiters([self.ticket.signal])
 
     async def read(self):
         return (await anext(self.stream)).id
@@ -149,7 +149,7 @@ def test_a_reader_that_is_interrupted_does_not_keep_the_others_waiting(engine, l
     loop.run_until_complete(settle())
     for source in sources:
         source.ticket.tokens.append(PlainToken(5, "", ""))
-    ring([source.ticket.signal for source in sources])
+    wake_waiters([source.ticket.signal for source in sources])
     with pytest.raises(KeyboardInterrupt):
         loop.run_forever()
     loop.run_until_complete(settle())

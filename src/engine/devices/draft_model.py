@@ -118,10 +118,10 @@ class DraftModel:
         greedy.rows += UNUSED_DRAW * step.rows
         runner.sample(handle := runner.launch(step.work), greedy)
         tokens = runner.collect(handle).tokens
-        for share in step.shares:
-            fork, token = share.sequence, tokens[share.row]
+        for scheduled in step.batch:
+            fork, token = scheduled.sequence, tokens[scheduled.row]
             is_sound = 0 <= token < self._vocabulary
-            scheduler.commit(share, [token] if is_sound and share.span.end == len(fork.tokens) else [])
+            scheduler.commit(scheduled, [token] if is_sound and scheduled.span.end == len(fork.tokens) else [])
             if not is_sound or len(fork.tokens) == fork.limit:
                 scheduler.end(fork, poisoned=token < 0)
         scheduler.settle(step)

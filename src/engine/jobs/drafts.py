@@ -110,12 +110,12 @@ class Drafter:
         guessing, self._guessing_seconds = self._guessing_seconds, 0.0
         for account in (self._repeats, self._guesses):
             account.resting = max(0, account.resting - 1)
-        batch = len(step.shares)
+        batch = len(step.batch)
         if not self._cautious or not 0 < batch <= MOST_DRAFTED:
             return
         plain = max(self._plain_seconds.get(batch, seconds), 1e-9)
         saved = -guessing / plain
-        reads_prompt = any(share.span.start + 1 < share.sequence.prompt_length for share in step.shares)
+        reads_prompt = any(scheduled.span.start + 1 < scheduled.sequence.prompt_length for scheduled in step.batch)
         if step.tokens == batch and not reads_prompt:
             self._plain_seconds[batch] = 0.7 * plain + 0.3 * seconds
         elif not reads_prompt:

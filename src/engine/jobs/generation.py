@@ -9,12 +9,12 @@ from ...errors import RequestFailed, describe
 from ...kernels.step import NOTHING_ALLOWED, Draws, Sampled
 from ...models.tokenizers.tokenizer import Tokenizer
 from ...results import Completion, FinishReason, Token, ToolCallDelta, Usage
-from ..scheduling.sequence import Share
-from ..tickets import Ticket
+from ..requests.ticket import Ticket
+from ..scheduling.sequence import ScheduledSequence
+from .constraints import Constraints
 from .replies.parser import ReplyParser
 from .sampler import Sampler
 from .scoring import PromptScores, check_finite, likeliest, predicted_positions
-from .steering import Steering
 from .text import Detokenizer, Markers
 from .token_filter import TokenFilter
 from .transcript import Reading, Transcript
@@ -29,7 +29,7 @@ class Prepared:
     end_tokens: frozenset[int]
     truncated: int = 0
     continues_text: bool = True
-    steering: Steering | None = None
+    constraints: Constraints | None = None
     token_filter: TokenFilter | None = None
     parse: Callable[[str], Any] | None = None  # it may run the user's validators
     reply: ReplyParser | None = None
@@ -60,11 +60,11 @@ class Generation:
         reading = Reading(detokenizer, prepared.end_tokens, prepared.reply, prepared.marker_tokens, prepared.begun_call)
         self._transcript = Transcript(reading, ticket.tokens)
         # Whether its text may end it, or change what it may write.
-        depends_on_text = bool(self._stops or prepared.steering or (prepared.reply and prepared.reply.tools))
+        depends_on_text = bool(self._stops or prepared.constraints or (prepared.reply and prepared.reply.tools))
         self._is_streamed = ticket.tokens is not None
         self._follows_text = depends_on_text or self._is_streamed  # otherwise the reply is detokenized at its end
         self._needs_only_ids = not (depends_on_text or self._wants_logprobs or self.sampler.depends_on_output)
-        self._draws_plainly = self.sampler.is_plain and not prepared.steering
+        self._draws_plainly = self.sampler.is_plain and not prepared.constraints
         # Kept at hand for the usual token, whose cost is mostly that of following references.
         self._ids = self._transcript.ids
         self._end_tokens = prepared.end_tokens
@@ -77,27 +77,27 @@ class Generation:
 
     @property
     def _mask_may_change(self) -> bool:
-        return bool(self._prepared.steering and self._prepared.steering.mask_may_change)
+        return bool(self._prepared.constraints and self._prepared.constraints.mask_may_change)
 
-    def add_draws(self, draws: Draws, share: Share) -> None:
-        if share.decodes and self._draws_plainly:
-            draws.rows += self.sampler.plain_draw(share.span.start + 1)
+    def add_draws(self, draws: Draws, scheduled: ScheduledSequence) -> None:
+        if scheduled.decodes and self._draws_plainly:
+            draws.rows += self.sampler.plain_draw(scheduled.span.start + 1)
             return
-        if share.decodes and self._needs_only_ids:
-            return self.sampler.add_draw(draws, share.span.start + 1, None)
+        if scheduled.decodes and self._needs_only_ids:
+            return self.sampler.add_draw(draws, scheduled.span.start + 1, None)
         known, limit = len(self.sequence.tokens), self.sequence.limit
-        for position in predicted_positions(share):
+        for position in predicted_positions(scheduled):
             if known <= position < limit:
-                steering = self._prepared.steering
-                self.sampler.add_draw(draws, position, steering.mask() if steering else None)
+                constraints = self._prepared.constraints
+                self.sampler.add_draw(draws, position, constraints.mask() if constraints else None)
             else:
                 self._prompt_scores.add_draw(draws, position)
 
-    def take(self, share: Share, sampled: Sampled) -> list[int]:
+    def take(self, scheduled: ScheduledSequence, sampled: Sampled) -> list[int]:
         """The new tokens end at a stop, or after a wrong draft."""
-        if share.decodes and self._needs_only_ids:
-            token = sampled.tokens[share.row]
-            if token >= 0 and share.span.start < self._last_start and token not in self._end_tokens:
+        if scheduled.decodes and self._needs_only_ids:
+            token = sampled.tokens[scheduled.row]
+            if token >= 0 and scheduled.span.start < self._last_start and token not in self._end_tokens:
                 if self._is_streamed:
                     self._transcript.stream_plain(token)
                 else:
@@ -105,7 +105,7 @@ class Generation:
                 return [token]
         known, limit = len(self.sequence.tokens), self.sequence.limit
         new: list[int] = []
-        for row, position in enumerate(predicted_positions(share), share.row):
+        for row, position in enumerate(predicted_positions(scheduled), scheduled.row):
             token = sampled.tokens[row]
             check_finite(token, position)
             if position < known:
@@ -118,7 +118,7 @@ class Generation:
                 raise RequestFailed("No token is allowed: the options that each forbid some together forbid all.")
             new.append(token)
             self._emit(token, sampled, row, position + 1 == limit)
-            if self.finish_reason or len(new) > len(share.drafts) or token != share.drafts[len(new) - 1]:
+            if self.finish_reason or len(new) > len(scheduled.drafts) or token != scheduled.drafts[len(new) - 1]:
                 break
             if self._mask_may_change:  # the later rows were drawn without it
                 break
@@ -149,11 +149,11 @@ class Generation:
             self._follow_text()
 
     def _follow_text(self) -> None:
-        transcript, reply, steering = self._transcript, self._prepared.reply, self._prepared.steering
+        transcript, reply, constraints = self._transcript, self._prepared.reply, self._prepared.constraints
         was_reasoning = bool(reply and reply.reasoning)
         token = transcript.begin_token()
         is_text = token.id not in self._end_tokens
-        if is_text and ((steering and steering.advance(token.id, was_reasoning)) or (reply and reply.done)):
+        if is_text and ((constraints and constraints.advance(token.id, was_reasoning)) or (reply and reply.done)):
             self._finish("stop", "grammar")
         if self.finish_reason:
             transcript.end_text(token)
@@ -204,8 +204,8 @@ class Generation:
             count = len(transcript.ids)
             completion.parse_error = f"The output was cut off by {self._stop_reason} after {count:,} tokens."
         elif self._prepared.parse and completion.finish_reason == "stop":
-            steering = self._prepared.steering
-            if steering and not steering.may_end and not isinstance(self._stop_reason, str):
+            constraints = self._prepared.constraints
+            if constraints and not constraints.may_end and not isinstance(self._stop_reason, str):
                 completion.parse_error = f"The end token {self._stop_reason} came before the output was complete."
             else:
                 self.ticket.finish = partial(_parse, self._prepared.parse, completion)

@@ -5,8 +5,8 @@ import numpy
 from ...errors import RequestFailed
 from ...kernels.step import UNUSED_DRAW, Draws, Sampled
 from ...results import Completion, Usage
-from ..scheduling.sequence import Sequence, Share
-from ..tickets import Ticket
+from ..requests.ticket import Ticket
+from ..scheduling.sequence import ScheduledSequence, Sequence
 
 
 class PoolingJob:
@@ -18,19 +18,19 @@ class PoolingJob:
         self.finished = False
         self._truncated = truncated
 
-    def add_draws(self, draws: Draws, share: Share) -> None:
-        draws.rows += UNUSED_DRAW * share.span.logit_rows
+    def add_draws(self, draws: Draws, scheduled: ScheduledSequence) -> None:
+        draws.rows += UNUSED_DRAW * scheduled.span.logit_rows
         draws.wants_pooled = True
 
-    def take(self, share: Share, sampled: Sampled) -> list[int]:
+    def take(self, scheduled: ScheduledSequence, sampled: Sampled) -> list[int]:
         assert sampled.pooled is not None
-        vector = sampled.pooled[share.row + share.span.logit_rows - 1]
+        vector = sampled.pooled[scheduled.row + scheduled.span.logit_rows - 1]
         if not numpy.isfinite(vector).all():
             raise RequestFailed(
                 'The model\'s output is NaN or infinite. If it runs in float16, try dtype="bfloat16" or "float32"; '
                 "otherwise check its weights."
             )
-        if share.span.end == self.sequence.limit:
+        if scheduled.span.end == self.sequence.limit:
             self.ticket.vector = vector
             self.finished = True
         return []

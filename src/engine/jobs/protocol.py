@@ -4,8 +4,8 @@ from typing import Protocol
 
 from ...kernels.step import Draws, Sampled
 from ...results import Completion
-from ..scheduling.sequence import Sequence, Share
-from ..tickets import Ticket
+from ..requests.ticket import Ticket
+from ..scheduling.sequence import ScheduledSequence, Sequence
 
 
 class Job(Protocol):
@@ -21,10 +21,10 @@ class Job(Protocol):
     def may_draft(self) -> bool:
         """Whether it can draw for later positions before the earlier ones are known."""
 
-    def add_draws(self, draws: Draws, share: Share) -> None:
+    def add_draws(self, draws: Draws, scheduled: ScheduledSequence) -> None:
         """One for each of the share's rows."""
 
-    def take(self, share: Share, sampled: Sampled) -> list[int]:
+    def take(self, scheduled: ScheduledSequence, sampled: Sampled) -> list[int]:
         """Reads its rows of a step, and returns its new tokens."""
 
     def complete(self, error: Exception | None = None) -> Completion:

@@ -4,14 +4,14 @@ from ...errors import RequestFailed
 from ...kernels.step import DRAW, NOT_FINITE, UNUSED_DRAW, Draw, Draws, Sampled
 from ...params import MAX_TOP_LOGPROBS
 from ...results import Completion, Usage
-from ..scheduling.sequence import Share
-from ..tickets import Ticket
+from ..requests.ticket import Ticket
+from ..scheduling.sequence import ScheduledSequence
 
 
-def predicted_positions(share: Share) -> range:
+def predicted_positions(scheduled: ScheduledSequence) -> range:
     """Of the token that each of a share's rows predicts."""
-    end = share.span.start + len(share.span.tokens)
-    return range(end - share.span.logit_rows + 1, end + 1)
+    end = scheduled.span.start + len(scheduled.span.tokens)
+    return range(end - scheduled.span.logit_rows + 1, end + 1)
 
 
 def check_finite(token: int, position: int) -> None:
@@ -67,15 +67,15 @@ class Scoring:
         self._scores = PromptScores(prompt, first)
         self._truncated = truncated
 
-    def add_draws(self, draws: Draws, share: Share) -> None:
-        for position in predicted_positions(share):
+    def add_draws(self, draws: Draws, scheduled: ScheduledSequence) -> None:
+        for position in predicted_positions(scheduled):
             self._scores.add_draw(draws, position)
 
-    def take(self, share: Share, sampled: Sampled) -> list[int]:
-        for row, position in enumerate(predicted_positions(share), share.row):
+    def take(self, scheduled: ScheduledSequence, sampled: Sampled) -> list[int]:
+        for row, position in enumerate(predicted_positions(scheduled), scheduled.row):
             check_finite(sampled.tokens[row], position)
             self._scores.take(position, sampled, row)
-        self.finished = share.span.end == self.sequence.limit
+        self.finished = scheduled.span.end == self.sequence.limit
         return []
 
     def complete(self, error: Exception | None = None) -> Completion:

@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from ...results import Token, ToolCall, ToolCallDelta
-from ..tickets import PlainToken
+from ..requests.ticket import PlainToken
 from .replies.parser import ReplyParser
 from .text import Detokenizer
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from ...errors import ContextTooLong, InvalidRequest
 from ...params import Request, SamplingParams, merge
-from ..tickets import Signal, Ticket
+from ..requests.ticket import Signal, Ticket
 
 MAX_CHARACTERS = 2**24
 MAX_TOKEN_IDS = 2**22

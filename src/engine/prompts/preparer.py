@@ -14,7 +14,7 @@ from ..jobs.generation import Generation, Prepared
 from ..jobs.protocol import Job
 from ..jobs.scoring import Scoring
 from ..jobs.token_filter import TokenFilter
-from ..tickets import Ticket
+from ..requests.ticket import Ticket
 from .encoding import Encoded, PromptEncoder
 from .reply_rules import ReplyRules
 from .texts import TextPreparer

@@ -8,16 +8,16 @@ from typing import Any
 
 from ...errors import InvalidRequest
 from ...models.tokenizers.tokenizer import Tokenizer
-from ...params import SamplingParams, shapes_in
+from ...params import SamplingParams, constraints_in
+from ..jobs.constraints import Constraints, Rules
 from ..jobs.generation import Prepared
 from ..jobs.grammar import Grammar, Grammars
 from ..jobs.lark import Lark
 from ..jobs.replies.calls import Schema
 from ..jobs.replies.formats import EVERY_MARKER
 from ..jobs.replies.parser import Expected, ReplyParser
-from ..jobs.steering import Rules, Steering
 from .chats import ChatWriter, Written
-from .output_shapes import answer_grammar, calls_grammar, parser_of, reply_grammar
+from .structured_output import answer_grammar, calls_grammar, parser_of, reply_grammar
 from .tools import Tool
 
 
@@ -39,11 +39,11 @@ class ReplyRules:
         self._closings = {each: tokenizer.encode(each.closing) for each in format.reasonings}
 
     def for_text(self, prepared: Prepared, params: SamplingParams) -> None:
-        if shapes_in(params):
+        if constraints_in(params):
             lark = Lark({})
             shape = self._compile_shape(prepared, lark.finish(answer_grammar(lark, params)))
             rules = Rules(self._grammars.mask_size, prepared.end_tokens, shape)
-            prepared.steering = Steering(rules, None, shape.after(""))
+            prepared.constraints = Constraints(rules, None, shape.after(""))
             prepared.parse = parser_of(params, shape, "")
 
     def for_chat(
@@ -51,7 +51,7 @@ class ReplyRules:
     ) -> None:
         """`params` are as they were given, but for the seed."""
         format = self._format
-        shaped = must_call or bool(shapes_in(params))
+        shaped = must_call or bool(constraints_in(params))
         parameters = {tool.name: tool.parameters for tool in tools}
         several = not must_call if params.parallel_tool_calls is None else params.parallel_tool_calls
         several &= not any(stop in format.calls[0].markers for stop in params.stop)  # a stop at the end of a call
@@ -83,7 +83,7 @@ class ReplyRules:
         elif tools:
             rules.calls = self._held_calls(parameters, several)
         if shaped or rules.calls or rules.reasoning_tokens is not None:
-            prepared.steering = Steering(rules, reply, matcher)
+            prepared.constraints = Constraints(rules, reply, matcher)
 
     def _may_reason_before_shape(self, params: SamplingParams, written: Written) -> bool:
         """A program that asks for a short answer must get one, so with a max_tokens reasoning is never assumed."""

@@ -6,7 +6,7 @@ from ...errors import ContextTooLong, InvalidRequest
 from ...kernels.step import NO_SECOND_PART
 from ...models.pooling import Pooling
 from ..jobs.pooling import PoolingJob
-from ..tickets import Ticket, ToPool
+from ..requests.ticket import Ticket, ToPool
 from .encoding import PromptEncoder
 
 

@@ -14,7 +14,7 @@ from .blocks import BlockPool, Content, Extent, SwapSlots
 from .prefixes import Match, find_prefix
 from .sequence import Sequence, Work
 from .snapshots import Snapshots
-from .tables import Holding, PageTable, StatePlaces
+from .tables import Allocation, PageTable, StatePlaces
 
 
 def state_places(runs_ahead: bool) -> int:
@@ -30,7 +30,7 @@ class Cache:
         self.layout = layout
         self.pool = pool
         self.swap = SwapSlots(swap_slots)
-        self.holdings: dict[Sequence, Holding] = {}
+        self.allocations: dict[Sequence, Allocation] = {}
         self.swapped: dict[Sequence, list[int]] = {}  # the slots of each one's filled blocks
         self._span_tokens = span_tokens
         self._states = states if layout.state_blocks else 0
@@ -111,24 +111,24 @@ class Cache:
             pool.hold(extent)
         sequence.computed = sequence.scheduled = match.tokens
         tables = [PageTable(group, group.first_page(match.tokens)) for group in layout.groups]
-        holding = self.holdings[sequence] = Holding(tables)
+        allocation = self.allocations[sequence] = Allocation(tables)
         for table, pages in zip(tables, match.pages):
             for page in pages:
                 table.append(page or pool.allocate(table.group.tables))
             self._extend(table, self._first_reach(sequence, match, table.group.window))
         last = match.tokens // BLOCK_TOKENS
-        holding.copies = [(source, table.pages[last - table.first]) for source, table in zip(match.sources, tables)]
+        allocation.copies = [(source, table.pages[last - table.first]) for source, table in zip(match.sources, tables)]
         if self._states:
             self._admit_states(sequence, match)
         if match.from_swap:
             kept = {block for extent in shared for block in extent.blocks}
-            pairs = zip(_blocks(holding.filled(match.tokens)), self.swapped[sequence], strict=True)
+            pairs = zip(_blocks(allocation.filled(match.tokens)), self.swapped[sequence], strict=True)
             work.swap_ins += [(block, slot) for block, slot in pairs if block not in kept]
         else:
             self.drop_swapped(sequence)
 
     def _admit_states(self, sequence: Sequence, match: Match) -> None:
-        states, size = self.holdings[sequence].states, self.layout.state_blocks
+        states, size = self.allocations[sequence].states, self.layout.state_blocks
         if self._reuses:
             snapshots = self._snapshots[sequence] = Snapshots(self.pool, self.layout, sequence)
             snapshots.ask(match.paged_tokens)
@@ -141,9 +141,9 @@ class Cache:
         layout, known = self.layout, len(sequence.tokens)
         length = min(known + tokens, sequence.limit - 1)
         most = layout.most_blocks(length, min(self._span_tokens, length - sequence.computed), self._states)
-        if holding := self.holdings.get(sequence):
-            held = sum(table.group.tables * len(table.pages) for table in holding.tables)
-            held += layout.state_blocks * len(holding.states)
+        if allocation := self.allocations.get(sequence):
+            held = sum(table.group.tables * len(table.pages) for table in allocation.tables)
+            held += layout.state_blocks * len(allocation.states)
         else:
             held = layout.most_blocks(known, self._span_tokens, self._states)
         return max(0, most - held)
@@ -162,9 +162,9 @@ class Cache:
 
     def needs(self, sequence: Sequence, end: int) -> int:
         """The blocks that its next span lacks, in order to reach `end`."""
-        holding, pages = self.holdings[sequence], pages_for(end)
-        blocks = self.layout.state_blocks if not holding.states.spare else 0
-        for table in holding.tables:
+        allocation, pages = self.allocations[sequence], pages_for(end)
+        blocks = self.layout.state_blocks if not allocation.states.spare else 0
+        for table in allocation.tables:
             if pages > table.end:
                 blocks += table.group.tables * (pages - table.end)
         return blocks
@@ -173,44 +173,44 @@ class Cache:
         """How far a span that reaches `end` could go on, with `blocks` more than it `needs`."""
         if not self.layout.groups:
             return sequence.limit
-        held = min(table.end for table in self.holdings[sequence].tables)
+        held = min(table.end for table in self.allocations[sequence].tables)
         return (max(held, pages_for(end)) + blocks // self.layout.page_tables) * BLOCK_TOKENS
 
     def grow(self, sequence: Sequence, start: int, end: int, work: Work) -> "list[array[int]]":
         """Takes the blocks for a span, and returns its tables."""
-        holding = self.holdings[sequence]
+        allocation = self.allocations[sequence]
         pages = pages_for(end)
         tables = []
-        for table in holding.tables:
+        for table in allocation.tables:
             if pages > table.end:
                 self._extend(table, pages)
             tables += table.tables_for(start, end)
-        if not holding.copies:
-            moves = [table.group.moves_at(start) for table in holding.tables if table.group.window]
-            holding.ready_tables = list(tables)
-            holding.ready_from = end
-            holding.ready_until = min([pages * BLOCK_TOKENS, *moves])
+        if not allocation.copies:
+            moves = [table.group.moves_at(start) for table in allocation.tables if table.group.window]
+            allocation.ready_tables = list(tables)
+            allocation.ready_from = end
+            allocation.ready_until = min([pages * BLOCK_TOKENS, *moves])
         if self._states:
-            if not holding.states.spare:
-                holding.states.spare.append(self.pool.allocate(self.layout.state_blocks))
-            tables += holding.states.advance()
-        if holding.copies and start == sequence.computed:
-            work.copies += [pair for source, own in holding.copies for pair in zip(source.blocks, own.blocks)]
+            if not allocation.states.spare:
+                allocation.states.spare.append(self.pool.allocate(self.layout.state_blocks))
+            tables += allocation.states.advance()
+        if allocation.copies and start == sequence.computed:
+            work.copies += [pair for source, own in allocation.copies for pair in zip(source.blocks, own.blocks)]
         return tables
 
     def go_on(self, sequence: Sequence, position: int) -> "list[array[int]] | None":
         """A fast path of `grow` for one decoded token. It may take free blocks, and returns None if `grow` must run."""
-        holding = self.holdings[sequence]
-        if holding.ready_from <= position < holding.ready_until:
+        allocation = self.allocations[sequence]
+        if allocation.ready_from <= position < allocation.ready_until:
             if not self._states:
-                return holding.ready_tables
-            return holding.ready_tables + holding.states.advance() if holding.states.spare else None
-        if position == holding.ready_until and self.has_only_pages and self._page_tables <= self.pool.free:
+                return allocation.ready_tables
+            return allocation.ready_tables + allocation.states.advance() if allocation.states.spare else None
+        if position == allocation.ready_until and self.has_only_pages and self._page_tables <= self.pool.free:
             # The tables grow in place, so all that `grow` would do is add a page to each.
-            for table in holding.tables:
+            for table in allocation.tables:
                 self._extend(table, position // BLOCK_TOKENS + 1)
-            holding.ready_until += BLOCK_TOKENS
-            return holding.ready_tables
+            allocation.ready_until += BLOCK_TOKENS
+            return allocation.ready_tables
         return None
 
     def _extend(self, table: PageTable, pages: int) -> None:
@@ -219,23 +219,23 @@ class Cache:
 
     def commit(self, sequence: Sequence, span: Span, confirmed: int) -> None:
         """The span has succeeded, and its tokens up to `confirmed` were the right ones."""
-        holding = self.holdings[sequence]
+        allocation = self.allocations[sequence]
         sequence.computed = min(confirmed, span.state_end) if self._states else confirmed
-        if holding.copies:
-            self.pool.release(source for source, _ in holding.copies)
-            holding.copies = []
+        if allocation.copies:
+            self.pool.release(source for source, _ in allocation.copies)
+            allocation.copies = []
         ends_prompt = span.start < sequence.prompt_length <= sequence.computed
-        if ends_prompt or sequence.computed // BLOCK_TOKENS > holding.published:
+        if ends_prompt or sequence.computed // BLOCK_TOKENS > allocation.published:
             self._publish_pages(sequence, partial=ends_prompt)
         if self._has_windows:
-            for table in holding.tables:
+            for table in allocation.tables:
                 if behind := table.trim(sequence.computed):
                     self.pool.release(behind)
         if self._states:
             self._commit_state(sequence)
 
     def _commit_state(self, sequence: Sequence) -> None:
-        states = self.holdings[sequence].states
+        states = self.allocations[sequence].states
         old = states.committed
         states.committed = states.pending.popleft()
         if old:
@@ -252,7 +252,7 @@ class Cache:
 
     def rewind(self, sequence: Sequence) -> None:
         """Takes back its uncollected spans."""
-        states = self.holdings[sequence].states
+        states = self.allocations[sequence].states
         while states.pending:
             self._recycle(states, states.pending.pop())
         sequence.scheduled = sequence.computed
@@ -261,32 +261,32 @@ class Cache:
 
     def publish(self, sequence: Sequence) -> None:
         """Offers all that it has computed, as it stops."""
-        holding = self.holdings[sequence]
-        if not holding.copies:
+        allocation = self.allocations[sequence]
+        if not allocation.copies:
             self._publish_pages(sequence, partial=True)
-            if holding.states.committed and (snapshots := self._snapshots.get(sequence)):
-                snapshots.finish(holding.states.committed)
+            if allocation.states.committed and (snapshots := self._snapshots.get(sequence)):
+                snapshots.finish(allocation.states.committed)
 
     def _publish_pages(self, sequence: Sequence, partial: bool) -> None:
-        holding, computed = self.holdings[sequence], sequence.computed
+        allocation, computed = self.allocations[sequence], sequence.computed
         whole = computed // BLOCK_TOKENS
-        for kind, table in enumerate(holding.tables if self._reuses else ()):
-            for page in range(max(holding.published, table.first), pages_for(computed) if partial else whole):
+        for kind, table in enumerate(allocation.tables if self._reuses else ()):
+            for page in range(max(allocation.published, table.first), pages_for(computed) if partial else whole):
                 key = sequence.key(page + 1) if page < whole else None
                 content = Content(kind, sequence.key(page), array("i", sequence.page_tokens(page, computed)), key)
                 self.pool.publish(table.pages[page - table.first], content)
-        holding.published = whole
+        allocation.published = whole
 
     def forget(self, sequence: Sequence) -> None:
         """Nothing that it holds will be reused."""
-        for extent in self.holdings.get(sequence, ()):
+        for extent in self.allocations.get(sequence, ()):
             self.pool.forget(extent)
 
     def swap_out(self, sequence: Sequence, work: Work) -> bool:
         """Returns whether it could. Its blocks are held until it is released."""
-        holding = self.holdings[sequence]
-        blocks = _blocks(holding.filled(sequence.computed))
-        if holding.copies or not 0 < len(blocks) <= self.swap.free:
+        allocation = self.allocations[sequence]
+        blocks = _blocks(allocation.filled(sequence.computed))
+        if allocation.copies or not 0 < len(blocks) <= self.swap.free:
             return False
         slots = self.swapped[sequence] = [self.swap.take() for _ in blocks]
         work.swap_outs += zip(blocks, slots)
@@ -297,11 +297,11 @@ class Cache:
 
     def own_blocks(self, sequence: Sequence) -> int:
         """How many its release would free."""
-        return sum(len(extent.blocks) for extent in self.holdings[sequence] if extent.holders == 1)
+        return sum(len(extent.blocks) for extent in self.allocations[sequence] if extent.holders == 1)
 
     def release(self, sequence: Sequence) -> None:
         self._snapshots.pop(sequence, None)
-        self.pool.release(self.holdings.pop(sequence, ()))
+        self.pool.release(self.allocations.pop(sequence, ()))
 
 
 def _blocks(extents: list[Extent]) -> list[int]:

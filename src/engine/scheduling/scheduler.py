@@ -23,7 +23,7 @@ from ...kernels.step import Span
 from ...kernels.storage import BLOCK_TOKENS, pages_for
 from .cache import Cache
 from .prefixes import Match
-from .sequence import Schedule, Sequence, Share, Status
+from .sequence import Schedule, ScheduledSequence, Sequence, Status
 
 PRIORITY_STEPS = 256  # how many steps later a request counts as having arrived, for each unit of priority
 _LEAST_HEADROOM = 16
@@ -105,10 +105,10 @@ class Scheduler:
             self._uncollected += 1
         return step
 
-    def commit(self, share: Share, new_tokens: list[int]) -> None:
-        sequence, span = share.sequence, share.span
+    def commit(self, scheduled: ScheduledSequence, new_tokens: list[int]) -> None:
+        sequence, span = scheduled.sequence, scheduled.span
         sequence.tokens += new_tokens
-        if share.decodes and new_tokens and (end := span.start + 1) % BLOCK_TOKENS and self.cache.has_only_pages:
+        if scheduled.decodes and new_tokens and (end := span.start + 1) % BLOCK_TOKENS and self.cache.has_only_pages:
             sequence.computed = sequence.furthest = sequence.first_logit = end
             self.computed_tokens += 1
             return
@@ -122,7 +122,7 @@ class Scheduler:
             sequence.furthest = end
         if confirmed > sequence.first_logit:
             sequence.first_logit = confirmed
-        if share.drafts:
+        if scheduled.drafts:
             sequence.scheduled = end
 
     def settle(self, step: Schedule, swapped: bool = True) -> None:
@@ -140,7 +140,7 @@ class Scheduler:
             elif sequence.status is Status.SWAPPING_IN:
                 self.running.remove(sequence)
                 self._requeue(sequence)
-        for sequence in itertools.chain(step.swapping, map(attrgetter("sequence"), step.shares)):
+        for sequence in itertools.chain(step.swapping, map(attrgetter("sequence"), step.batch)):
             sequence.flights -= 1
             if sequence.status is _ENDED:
                 self._release_if_done(sequence)
@@ -148,8 +148,8 @@ class Scheduler:
     def abandon(self, steps: list[Schedule]) -> None:
         """Takes back every uncollected step, trusting nothing that they wrote."""
         for step in steps:
-            for share in step.shares:
-                self.cache.rewind(share.sequence)
+            for scheduled in step.batch:
+                self.cache.rewind(scheduled.sequence)
             self.settle(step, swapped=False)
 
     def preempt_all(self) -> None:
@@ -189,7 +189,7 @@ class Scheduler:
 
         It schedules the running sequences from index `first` until one needs the general path, and returns how many.
         """
-        running, cache, spans, shares, row = self.running, self.cache, step.work.spans, step.shares, step.rows
+        running, cache, spans, batch, row = self.running, self.cache, step.work.spans, step.batch, step.rows
         room = min(len(running) - first, self.max_rows - row, self.max_tokens - step.tokens)
         for index in range(first, first + room):
             sequence = running[index]
@@ -202,7 +202,7 @@ class Scheduler:
             tokens = [sequence.tokens[start]] if start < known else self._sampled[sequence.sampled_row]
             span = Span(start, tokens, tables, 1, 0, sequence.adapter)
             spans.append(span)
-            shares.append(Share(sequence, span, row, _NO_DRAFTS, True))
+            batch.append(ScheduledSequence(sequence, span, row, _NO_DRAFTS, True))
             sequence.scheduled = end
             sequence.sampled_row = row
             sequence.flights += 1
@@ -256,7 +256,7 @@ class Scheduler:
             start, tokens + drafts, tables, rows + len(drafts), len(drafts), sequence.adapter, sequence.second_part
         )
         step.work.spans.append(span)
-        step.shares.append(Share(sequence, span, step.rows, drafts))
+        step.batch.append(ScheduledSequence(sequence, span, step.rows, drafts))
         step.tokens += end - start
         step.rows += span.logit_rows
         sequence.scheduled = end

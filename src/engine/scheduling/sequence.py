@@ -70,7 +70,7 @@ class Work(msgspec.Struct):
     swap_ins: list[tuple[int, int]] = []
 
 
-class Share(msgspec.Struct, gc=False):
+class ScheduledSequence(msgspec.Struct, gc=False):
     """One sequence's part in a step. Its span ends with its drafts, and its logits start at `row`."""
 
     sequence: Sequence
@@ -83,7 +83,7 @@ class Share(msgspec.Struct, gc=False):
 @dataclass
 class Schedule:
     work: Work = field(default_factory=Work)
-    shares: list[Share] = field(default_factory=list)
+    batch: list[ScheduledSequence] = field(default_factory=list)
     swapping: list[Sequence] = field(default_factory=list)
     tokens: int = 0
     rows: int = 0
@@ -92,4 +92,4 @@ class Schedule:
     short_of_blocks: bool = False
 
     def __bool__(self) -> bool:
-        return bool(self.shares or self.swapping)
+        return bool(self.batch or self.swapping)

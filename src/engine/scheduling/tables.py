@@ -66,7 +66,7 @@ class StatePlaces:
 
 
 @dataclass(slots=True)
-class Holding:
+class Allocation:
     tables: list[PageTable]
     states: StatePlaces = field(default_factory=StatePlaces)
     # Others' pages and its own last ones. They are copied with its first span, and again if that fails.

@@ -26,7 +26,7 @@ def fields_of(op: ops.Kernel, fetching: Fetching, expert_scratch: dict[str, obje
             return own | {"heads": len(op.weights)}
         case ops.Copy():
             return own | {"out_width": op.out.width, "x_width": op.x.width}
-        case ops.Angles():
+        case ops.RopeTable():
             return own | {"count": op.frequencies.size}
         case ops.Gate():
             sizes = {"gate_width": op.gate.width if op.gate else 0, "norm_size": op.norm.size if op.norm else 0}

@@ -108,7 +108,7 @@ class ReferenceBackend(RowMajorBackend):
                 columns = op.start + op.step * torch.arange(op.runs)[:, None] + torch.arange(op.size)
                 out, copied = self._rows(op.out), self._rows(op.x)[:, op.source : op.source + op.runs * op.size]
                 out[:, columns.flatten()] = copied.to(out.dtype)
-            case ops.Angles():
+            case ops.RopeTable():
                 angles = self.positions[:, None].float() * self.vectors[op.frequencies]
                 self._rows(op.out).copy_(torch.cat([angles.cos(), angles.sin()], dim=1) * op.scale)
             case ops.Gate():
@@ -119,7 +119,7 @@ class ReferenceBackend(RowMajorBackend):
                 queries = self._rows(op.qkv)[:, : op.heads * op.pages.key_size].unflatten(1, (op.heads, -1))
                 by_head = map(self._vector, (op.slopes, op.sinks, op.biases))
                 behind = op.reach + 1 if op.reach else op.pages.window
-                ahead = (op.reach or self.limits.context) if op.sees_ahead else 0
+                ahead = (op.reach or self.limits.context) if op.bidirectional else 0
                 attended = self.paged(op.pages).attend(queries, Scoring(op.scale, behind, ahead, op.cap, *by_head))
                 self._rows(op.out).copy_(attended.flatten(1))
             case ops.Convolve():

@@ -39,7 +39,7 @@ class Heads(NamedTuple):
     group: int
     size: int
     window: int
-    sees_ahead: bool = False  # as far as it sees behind
+    bidirectional: bool = False  # as far as it sees behind
 
     @classmethod
     def of(cls, op: ops.Attention) -> "Heads":
@@ -48,7 +48,7 @@ class Heads(NamedTuple):
         size = pages.value_size if pages.latent else max(pages.key_size, pages.value_size)
         sharing = op.heads // pages.kv_heads
         group = max(count for count in range(1, largest_group(size) + 1) if sharing % count == 0)
-        return cls(op.heads // group, group, size, op.reach + 1 if op.reach else pages.window, op.sees_ahead)
+        return cls(op.heads // group, group, size, op.reach + 1 if op.reach else pages.window, op.bidirectional)
 
 
 def split_end(position: int) -> int:
@@ -106,7 +106,7 @@ class WorkList:
 
     def _end(self, span: Span, end_of_queries: int) -> int:
         """Of the keys that they see."""
-        if not self.heads.sees_ahead:
+        if not self.heads.bidirectional:
             return end_of_queries
         return min(span.end, end_of_queries + self.heads.window - 1) if self.heads.window else span.end
 

@@ -122,7 +122,7 @@ class Launcher:
                     sources, count, float(op.eps), float(op.delta_scale),
                     WIDTH=op.out.width, CENTERED=op.centered, ROWS=at_once, TILE=tile, num_warps=_warps_for_row(tile),
                 )  # fmt: skip
-            case ops.Angles():
+            case ops.RopeTable():
                 yield self._launch(
                     rowwise.angles, (programs,), tensor(op.out), tensor(op.frequencies), self._step("positions"), count,
                     float(op.scale), PAIRS=op.frequencies.size, ROWS=at_once, TILE=power_of_two(op.frequencies.size),
@@ -254,7 +254,7 @@ class Launcher:
                 attention.attention, (heads.kv_heads, 1 if INTERPRETED else min(programs, _MOST_PROGRAMS)),
                 *self._tensors(op.out, op.qkv), *pages, *self._tensors(op.slopes, op.sinks, op.biases),
                 *self._tables(op.pages), work[count:], work[items:], *partial_results, float(op.scale), float(op.cap),
-                AHEAD=op.sees_ahead, BIASES=op.biases_a_head,
+                AHEAD=op.bidirectional, BIASES=op.biases_a_head,
                 KV_HEADS=heads.kv_heads, PARTS=heads.kv_heads // op.pages.kv_heads, **sizes, GROUP=heads.group,
                 QKV_WIDTH=op.qkv.width, WINDOW=heads.window, CAPPED=bool(op.cap), SLOT_ROWS=layout.slot_rows,
                 TALL=tall and tiles.tall != tiles.short, **(tiles.tall if tall else tiles.short),

@@ -38,7 +38,7 @@ def record(model: Builder, names: Names, first_position: int, has_parts: bool = 
     model.embed_positions("embeddings.position_embeddings", config.count("max_position_embeddings"), first_position)
     if has_parts:
         model.embed_parts("embeddings.token_type_embeddings", config.count("type_vocab_size"))
-    scores = Scores(sees_ahead=True, biases=None if has_parts else _distance_biases(model))
+    scores = Scores(bidirectional=True, biases=None if has_parts else _distance_biases(model))
     x = model.norm_stream("embeddings.LayerNorm")
     for layer in range(model.layers):
         at = f"encoder.layer.{layer}"

@@ -66,7 +66,7 @@ def _beside_experts(model: Builder, at: str, dense: Buffer) -> Buffer:
     weights = expert_weights(model, f"{at}.experts", config.count("moe_intermediate_size"))
     x = model.norm(f"{at}.pre_feedforward_layernorm_2")
     sparse = model.summed(experts(model, x, choice, weights, model.activation("hidden_activation")))
-    out = model.normalized("both", dense, f"{at}.post_feedforward_layernorm_1", wide=True)
+    out = model.normalized("both", dense, f"{at}.post_feedforward_layernorm_1", fp32=True)
     norm = model.norm_weight(f"{at}.post_feedforward_layernorm_2")
     model.record(ops.Gate(out, sparse, None, norm=norm, group=model.width, eps=model.eps, add=True))
     return out
@@ -93,7 +93,7 @@ def _add_layer_input(model: Builder, at: str, inputs: Buffer, layer: int) -> Non
     opening = model.linear("gate", model.stream(), opener)
     model.record(ops.Gate(gated, own, opening, model.activation("hidden_activation")))
     output = join([whole(Projection(f"{at}.per_layer_projection", model.width, size))])
-    model.end_whole_block(model.linear("delta", gated, output, wide=True))
+    model.end_whole_block(model.linear("delta", gated, output, fp32=True))
     model.norm_output(f"{at}.post_per_layer_input_norm")
 
 

@@ -21,11 +21,11 @@ def record(model: Builder) -> None:
     near = rotary_for_kind(model, "sliding_attention", rope_theta=config.get("local_rope_theta"))
     far = rotary_for_kind(model, "full_attention", rope_theta=config.get("global_rope_theta"))
     scores = {
-        "sliding_attention": Scores(near, sees_ahead=True, reach=max(1, config.count("local_attention") // 2)),
-        "full_attention": Scores(far, sees_ahead=True),
+        "sliding_attention": Scores(near, bidirectional=True, reach=max(1, config.count("local_attention") // 2)),
+        "full_attention": Scores(far, bidirectional=True),
     }
     model.embed("embeddings.tok_embeddings")
-    model.norm_stream("embeddings.norm", wide=True)
+    model.norm_stream("embeddings.norm", fp32=True)
     for layer in range(model.layers):
         at = f"layers.{layer}"
         fused = whole(Projection(f"{at}.attn.Wqkv", 3 * width, width, bias))

@@ -45,7 +45,7 @@ def _experts(model: Builder, x: Buffer, at: str) -> None:
         narrow = model.linear("latent", x, join([whole(Projection(f"{at}.fc1_latent_proj", latent, model.width))]))
         model.record(ops.Copy(narrow, experts(model, narrow, choice, weights, activation), latent))
         widen = join([whole(Projection(f"{at}.fc2_latent_proj", model.width, latent))])
-        out = model.linear("widened", narrow, widen, wide=True)
+        out = model.linear("widened", narrow, widen, fp32=True)
     else:
         out = experts(model, x, choice, weights, activation)
     shared = _mlp_weights(model, f"{at}.shared_experts", config.count("moe_shared_expert_intermediate_size"))

@@ -44,7 +44,7 @@ class PagedModel(ReferenceBackend):
 
     def __init__(self, text: Any, vocabulary: int, numerics: Numerics, slides: bool) -> None:
         """`slides` is whether a `sliding_window` in the config means what it says."""
-        super().__init__(Recording(Buffer(vocabulary, wide=True, per_logit_row=True)), numerics)
+        super().__init__(Recording(Buffer(vocabulary, fp32=True, per_logit_row=True)), numerics)
         self._text = text
         self._slides = slides
         kv_heads, size = head_shape(text)

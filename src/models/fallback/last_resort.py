@@ -42,7 +42,7 @@ class LastResortBackend(ReferenceBackend):
 
     def __init__(self, outline: Outline, numerics: Numerics, obstacle: str) -> None:
         super().__init__(
-            Recording(Buffer(outline.vocabulary, wide=True, per_logit_row=True)), replace(numerics, int8_cache=False)
+            Recording(Buffer(outline.vocabulary, fp32=True, per_logit_row=True)), replace(numerics, int8_cache=False)
         )
         self._outline = outline
         self.storage = _estimate_storage(outline.text)

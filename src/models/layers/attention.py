@@ -36,7 +36,7 @@ class Scores(NamedTuple):
     sinks: Vector | None = None
     growth: float = 0.0
     period: int = 1
-    sees_ahead: bool = False
+    bidirectional: bool = False
     reach: int = 0
     biases: Vector | None = None
 
@@ -69,7 +69,7 @@ def attention(
     own, own_kv = slice(heads.start, heads.stop), slice(kv_heads.start, kv_heads.stop)
     size = model.config.at_most("head_dim", len(weights.keys[0].rows), ops.MAX_HEAD)
     pages = shared or Pages(len(kv_heads), size, size, scores.window)
-    if scores.sees_ahead:  # no later step reads them, so every layer writes over the last one's
+    if scores.bidirectional:  # no later step reads them, so every layer writes over the last one's
         pages = next((op.pages for op in model.recording.ops if isinstance(op, ops.Attention)), pages)
     if shared:
         qkv = model.linear("qkv", x, join(weights.queries[own]))
@@ -85,7 +85,7 @@ def attention(
         for vector in (scores.slopes, scores.sinks, scores.biases)
     )
     attended = model.buffer("attended", len(heads) * size)
-    weighing = (scores.scale or size**-0.5, scores.cap, slopes, sinks, scores.sees_ahead, scores.reach, biases)
+    weighing = (scores.scale or size**-0.5, scores.cap, slopes, sinks, scores.bidirectional, scores.reach, biases)
     model.record(ops.Attention(attended, qkv, pages, len(heads), *weighing))
     if weights.gates:
         gated = model.buffer("gated", attended.width)
@@ -104,7 +104,7 @@ def project_heads(model: Builder, x: Buffer, output: Projection, heads: range) -
     """What the heads in x add to the block's output."""
     size = x.width // len(heads)
     weight = model.matrices.join([whole(output)], range(heads.start * size, heads.stop * size))
-    return model.linear("delta", x, weight, wide=True)
+    return model.linear("delta", x, weight, fp32=True)
 
 
 def _project_with_row_norms(

@@ -33,7 +33,7 @@ def convolve(
 
     weight = picked(model.matrices.vector(f"{at}.weight", (channels, 1, taps)))
     biases = picked(model.matrices.vector(f"{at}.bias", channels)) if bias else None
-    out = model.buffer("mixed", x.width, wide=True)
+    out = model.buffer("mixed", x.width, fp32=True)
     model.record(ops.Convolve(out, x, State((taps - 1, x.width)), weight, activation, biases))
     return out
 
@@ -50,4 +50,4 @@ def gated_convolution(model: Builder, x: Buffer, at: str, taps: int, bias: bool)
     gated = model.buffer("gated", len(own))
     model.record(ops.Gate(gated, mixed, model.linear("gate", x, join([after]))))
     output = join([whole(Projection(f"{at}.out_proj", width, width, bias))], own)
-    model.end_block(model.linear("delta", gated, output, wide=True))
+    model.end_block(model.linear("delta", gated, output, fp32=True))

@@ -66,8 +66,8 @@ def delta_net(model: Builder, x: Buffer, at: str, sizes: DeltaNetSizes, key_head
     mixed = convolve(model, projected, f"{at}.conv1d", shape, channels, model.activation("hidden_act"), bias=False)
 
     # A decay compounds over thousands of tokens, so its projection is never quantized by us.
-    controls = model.linear("controls", x, matrices.join(strengths + decays, role="small"), wide=True)
-    recalled = model.buffer("recalled", len(heads) * sizes.value_size, wide=True)
+    controls = model.linear("controls", x, matrices.join(strengths + decays, role="small"), fp32=True)
+    recalled = model.buffer("recalled", len(heads) * sizes.value_size, fp32=True)
     memory = State((len(heads), sizes.key_size, sizes.value_size))
     model.record(ops.Scan(recalled, mixed, controls, memory, len(own), *decay_rule(model, at, sizes.heads, heads)))
 

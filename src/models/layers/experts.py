@@ -20,8 +20,8 @@ def route(model: Builder, x: Buffer, router: str, router_bias: bool = False, **r
     config = model.config
     count, top_k = config.count("num_local_experts"), config.count("num_experts_per_tok")
     scorer = model.matrices.join([whole(Projection(router, count, model.width, router_bias))], role="small")
-    chosen, shares = model.buffer("chosen", top_k, indices=True), model.buffer("shares", top_k, wide=True)
-    op = ops.Route(chosen, shares, model.linear("scores", x, scorer, wide=True), **rule)
+    chosen, shares = model.buffer("chosen", top_k, indices=True), model.buffer("shares", top_k, fp32=True)
+    op = ops.Route(chosen, shares, model.linear("scores", x, scorer, fp32=True), **rule)
     if count % op.groups or count // op.groups < op.group_leaders or op.top_groups > op.groups:
         raise config.error("n_group", f"the {count} experts don't make such groups, of which {op.top_groups} are open")
     if top_k > (available := count // op.groups * op.top_groups):
@@ -89,7 +89,7 @@ def experts(
     if len({(up.encoding, down.encoding) for up, down in pairs}) > 1:  # the kernels take one format for them all
         pairs = [mlp_matrices(model, weights(expert), "widened") for expert in range(len(pairs))]
     up, down = map(list, zip(*pairs))
-    out = model.buffer("experts", x.width, wide=True)
+    out = model.buffer("experts", x.width, fp32=True)
     model.record(ops.Experts(out, x, choice.chosen, choice.shares, up, down, activation, cap))
     return out
 
@@ -101,5 +101,5 @@ def add_shared_expert(
     opening = None
     if gate:
         opener = model.matrices.join([whole(Projection(gate, 1, model.width))], role="small")
-        opening = model.linear("shared gate", x, opener, wide=True)
+        opening = model.linear("shared gate", x, opener, fp32=True)
     model.record(ops.Gate(out, feed_forward(model, x, weights, activation), opening, "sigmoid", add=True))

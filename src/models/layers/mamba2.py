@@ -46,14 +46,14 @@ def mamba2(model: Builder, x: Buffer, at: str, layer: Mamba2) -> None:
     mixed = convolve(model, projected, f"{at}.conv1d", shape, channels, layer.activation, layer.convolution_bias)
 
     # A decay compounds over thousands of tokens, so its projection is never quantized by us.
-    controls = model.linear("controls", x, join([steps.part(heads)] * 2, role="small"), wide=True)
-    recalled = model.buffer("recalled", len(own), wide=True)
+    controls = model.linear("controls", x, join([steps.part(heads)] * 2, role="small"), fp32=True)
+    recalled = model.buffer("recalled", len(own), fp32=True)
     memory = State((len(heads), config.at_most("ssm_state_size", layer.key_size, ops.MAX_SCAN_KEY), layer.head_size))
     rates, biases = decay_rule(model, at, layer.heads, heads)
     skips = model.matrices.vector(f"{at}.D", layer.heads).part(heads)
     model.record(ops.Scan(recalled, mixed, controls, memory, len(groups), rates, biases, skips))
 
-    opened, normed = model.buffer("opened", len(own), wide=True), model.buffer("gated", len(own))
+    opened, normed = model.buffer("opened", len(own), fp32=True), model.buffer("gated", len(own))
     model.record(ops.Gate(opened, recalled, model.linear("gate", x, join([gates.part(own)])), "silu"))
     norm = model.norm_weight(f"{at}.norm", inner).part(own)
     model.record(ops.Gate(normed, opened, None, norm=norm, group=inner // layer.groups, eps=model.eps))

@@ -44,7 +44,7 @@ def mlp_matrices(model: Builder, weights: MlpWeights, role: Role = "layer") -> t
 def feed_forward(model: Builder, x: Buffer, weights: MlpWeights, activation: Activation) -> Buffer:
     """This rank's share of the output."""
     up, down = mlp_matrices(model, weights)
-    return model.linear("delta", model.linear("hidden", x, up, activation), down, wide=True)
+    return model.linear("delta", model.linear("hidden", x, up, activation), down, fp32=True)
 
 
 def mlp(model: Builder, x: Buffer, weights: MlpWeights, activation: Activation) -> None:

@@ -24,7 +24,7 @@ def end_with(model: Builder, x: Buffer) -> None:
     assert model.pooling
     for layer in model.pooling.dense:
         x = dense(model, x, f"{layer.folder}.linear", layer.outputs, layer.bias, "soft_cap" if layer.tanh else "none")
-    x.wide = True
+    x.fp32 = True
     model.recording.pooled = x
 
 

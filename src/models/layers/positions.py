@@ -14,8 +14,8 @@ from ..config import ModelConfig
 
 def rotary(model: Builder, settings: ModelConfig, head_size: int = 0) -> Buffer:
     frequencies, scale = rotary_frequencies(settings, head_size or model.head_size, model.context)
-    angles = Buffer(2 * len(frequencies), wide=True)
-    model.record(ops.Angles(angles, Vector(len(frequencies), lambda: frequencies), scale))
+    angles = Buffer(2 * len(frequencies), fp32=True)
+    model.record(ops.RopeTable(angles, Vector(len(frequencies), lambda: frequencies), scale))
     return angles
 
 

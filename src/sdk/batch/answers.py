@@ -11,7 +11,7 @@ from ...results import Completion
 from ..http.errors import error_body
 
 if TYPE_CHECKING:
-    from ...engine.loading import Loaded
+    from ...engine.runtime.loading import Loaded
 
 EXTRAS = ("reasoning", "tool_calls", "parsed", "parse_error", "logprobs", "prompt_logprobs", "top_logprobs")
 

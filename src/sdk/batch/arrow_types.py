@@ -9,7 +9,7 @@ import pyarrow
 from pydantic import TypeAdapter
 
 from ...engine.jobs.grammar_limits import resolve
-from ...engine.prompts.output_shapes import json_schema
+from ...engine.prompts.structured_output import json_schema
 from ...engine.prompts.typed_schemas import is_struct
 
 JSON, NOTHING = pyarrow.json_(), pyarrow.null()

@@ -5,7 +5,7 @@ import secrets
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ...engine.prompts.output_shapes import json_schema
+from ...engine.prompts.structured_output import json_schema
 from ...engine.prompts.tools import read_tools
 from ...errors import InvalidConfig
 from ...params import OWN_ADAPTER, SamplingParams
@@ -15,7 +15,7 @@ from .store import VERSION, Store
 from .text_input import TextInput
 
 if TYPE_CHECKING:
-    from ...engine.loading import Loaded
+    from ...engine.runtime.loading import Loaded
 
 JobFile = dict[str, Any]
 _NUMERICS = ("backend", "cpu_variant", "dtype", "quantization", "kv_dtype", "tensor_parallel")

@@ -18,7 +18,7 @@ import pyarrow
 import pyarrow.parquet
 
 from ...errors import InvalidConfig
-from ...params import shapes_in
+from ...params import constraints_in
 from ...results import Usage
 from .answers import Columns, output_names
 from .arrow_types import JSON, NOTHING, fitted, parsed_type, storage_of, widened
@@ -38,8 +38,8 @@ def _answer_types(columns: Columns, any_extra: bool) -> dict[str, Any]:
     types = {"text": _TEXT, "finish_reason": _TEXT, "usage": usage, "error": _TEXT, "reasoning": _TEXT}
     if params.schema is not None:
         types |= {"parsed": parsed_type(params.schema), "parse_error": _TEXT}
-    elif shapes_in(params) or any_extra:
-        types |= {"parsed": _TEXT if shapes_in(params) else JSON, "parse_error": _TEXT}
+    elif constraints_in(params) or any_extra:
+        types |= {"parsed": _TEXT if constraints_in(params) else JSON, "parse_error": _TEXT}
     extras = {
         "tool_calls": (params.tools, pyarrow.list_(pyarrow.struct({"id": _TEXT, "name": _TEXT, "arguments": JSON}))),
         "logprobs": (params.logprobs or params.top_logprobs, _FLOATS),

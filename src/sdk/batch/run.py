@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio.to_thread
 
-from ...engine.tickets import Ticket
+from ...engine.requests.ticket import Ticket
 from ...errors import InvalidConfig, InvalidRequest
 from ...kernels.native.library import usable_variants
 from ...params import OWN_ADAPTER, Request, SamplingParams, merge
@@ -33,7 +33,7 @@ from .store import Store
 from .text_input import TextInput
 
 if TYPE_CHECKING:
-    from ...engine.loading import Loaded
+    from ...engine.runtime.loading import Loaded
 
 _Result = TypeVar("_Result")
 logger = logging.getLogger("headrace")

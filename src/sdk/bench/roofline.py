@@ -147,7 +147,7 @@ def bound_seconds(
         operations += sum(count * layer.operations(span) for layer, count in attention.items() for span in spans)
         moved = costs.weight_bytes + _blocks_moved(layout, spans) * layout.block_bytes
         seconds += max(operations / machine.operations_per_second, moved / machine.bytes_per_second)
-        for share in step.shares:
+        for share in step.batch:
             request = share.sequence
             scheduler.commit(share, [0] if request.scheduled == len(request.tokens) else [])
             if len(request.tokens) == request.limit:

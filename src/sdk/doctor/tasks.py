@@ -3,7 +3,7 @@
 import uuid
 from typing import NamedTuple, Protocol
 
-from ...engine.tickets import ToPool
+from ...engine.requests.ticket import ToPool
 from ...params import SamplingParams
 from ...results import Stats
 from ..engine import AsyncEngine

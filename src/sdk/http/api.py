@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...engine.prompts.intake import make_ticket
-from ...engine.tickets import Ticket
+from ...engine.requests.ticket import Ticket
 from ...errors import HeadraceError, InvalidRequest
 from ...params import Request
 from ...results import Token
@@ -132,7 +132,7 @@ async def _stream(
 
 async def _completions(session: Session, body: dict[str, Any], route: str) -> Reply:
     call = Call(route, body)
-    tokenizer = (await session.loaded()).preparer.encoder.tokenizer
+    tokenizer = await session.tokenizer()
     call.answer_as(call.params.adapter or session.model, tokenizer, secrets.token_hex(12), int(time.time()))
     tickets = await _tickets(session, call)
     if call.streams:
@@ -144,7 +144,7 @@ async def _completions(session: Session, body: dict[str, Any], route: str) -> Re
 
 async def _responses(session: Session, body: dict[str, Any], route: str) -> Reply:
     call = chat_call(body)
-    tokenizer = (await session.loaded()).preparer.encoder.tokenizer
+    tokenizer = await session.tokenizer()
     writer = ResponseWriter(
         body, call.params.adapter or session.model, tokenizer, secrets.token_hex(12), int(time.time())
     )

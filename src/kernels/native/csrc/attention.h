@@ -14,7 +14,7 @@ struct Attention {
     int64_t qkv_width, heads;
     double scale, cap;
     const float *slopes, *sinks;
-    int64_t sees_ahead, reach;
+    int64_t bidirectional, reach;
     const float* biases;
     int64_t biases_a_head;
 };
@@ -212,7 +212,7 @@ public:
         int64_t group = op.heads / layer.kv_heads;
         int64_t last = step.spans[span].first_position + step.spans[span].rows - 1;
         int64_t behind = op.reach ? op.reach : layer.window ? layer.window - 1 : last;
-        int64_t ahead = !op.sees_ahead ? 0 : op.reach ? op.reach : last;
+        int64_t ahead = !op.bidirectional ? 0 : op.reach ? op.reach : last;
         count = std::min<int64_t>(QUERIES, step.spans[span].rows * group - first);
         for (int64_t row = 0; row < count; row++) {
             int64_t token = step.spans[span].first_row + (first + row) / group;

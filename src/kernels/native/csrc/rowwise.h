@@ -126,14 +126,14 @@ inline void copy(const Step& step, const Copy& op) {
     });
 }
 
-struct Angles {
+struct RopeTable {
     float* out;
     const float* frequencies;
     int64_t count;
     double scale;
 };
 
-inline void angles(const Step& step, const Angles& op) {
+inline void rope_table(const Step& step, const RopeTable& op) {
     step.team->for_rows(step.rows(), 32 * op.count, [&](int64_t row) {
         float* out = op.out + row * 2 * op.count;
         for (int64_t i = 0; i < op.count; i++) {

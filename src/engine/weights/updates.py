@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..errors import HeadraceError, ModelError, describe
-from ..kernels.ops import Recording
-from ..models.new_weights import NewWeights, overlay
-from ..models.source import ModelSource
-from .loop import StepLoop
-from .rest import Rest
-from .tickets import Signal, ring
+from ...errors import HeadraceError, ModelError, describe
+from ...kernels.ops import Recording
+from ...models.new_weights import NewWeights, overlay
+from ...models.source import ModelSource
+from ..requests.ticket import Signal, wake_waiters
+from ..runtime.loop import StepLoop
+from ..runtime.sleep import Rest
 
 
 @dataclass
@@ -83,7 +83,7 @@ class Updates:
                 pending.error = error
             pending.new = None
             self.signals.discard(pending.signal)
-            ring([pending.signal])
+            wake_waiters([pending.signal])
 
         self.signals.add(pending.signal)
         self._loop.after_begun(finish)

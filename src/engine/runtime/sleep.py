@@ -4,10 +4,10 @@ import contextlib
 import gc
 from pathlib import Path
 
-from ..errors import InsufficientMemory, ModelError, describe
-from ..kernels.memory import is_out_of_memory
-from ..models.source import ModelSource
-from .devices.hardware import return_freed_memory
+from ...errors import InsufficientMemory, ModelError, describe
+from ...kernels.memory import is_out_of_memory
+from ...models.source import ModelSource
+from ..devices.hardware import return_freed_memory
 from .loop import StepLoop
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from headrace import AsyncEngine, InsufficientMemory
-from headrace.engine import elastic
+from headrace.engine.runtime import cache_size
 from headrace.kernels import slabs
 from tests.checkpoints import TRITON, random_prompts
 from tests.support import bits, step_loop
@@ -55,7 +55,7 @@ async def test_triton_gives_the_same_answers_when_slabs_are_refused_at_random(re
 
 
 async def test_triton_fails_only_the_request_that_can_no_longer_fit(tiny, allocator, monkeypatch, caplog):
-    monkeypatch.setattr(elastic, "PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(cache_size, "PATIENCE_SECONDS", 0.1)
     short, (long,) = random_prompts(3, 12, 20), random_prompts(1, 200, 200)
     async with AsyncEngine(tiny, **OPTIONS) as engine:
         allocator.refuses = lambda: True

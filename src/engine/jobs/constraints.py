@@ -25,7 +25,7 @@ class Rules:
     closings: dict[Reasoning, list[int]] | None = None
 
 
-class Steering:
+class Constraints:
     def __init__(self, rules: Rules, reply: ReplyParser | None, matcher: Matcher | None) -> None:
         self._rules = rules
         self._reply = reply

@@ -10,14 +10,14 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import TYPE_CHECKING, Literal
 
-from ..config import EngineConfig
-from ..errors import EngineClosed, HeadraceError, InvalidRequest, caused_by, clear_locals, describe
-from ..histogram import Latencies
-from ..memory_plan import MemoryPlan
-from ..params import shapes_in
-from ..results import Completion, Stats
-from .tickets import Register, Signal, Ticket, ring
-from .workers import Workers
+from ...config import EngineConfig
+from ...errors import EngineClosed, HeadraceError, InvalidRequest, caused_by, clear_locals, describe
+from ...histogram import Latencies
+from ...memory_plan import MemoryPlan
+from ...params import constraints_in
+from ...results import Completion, Stats
+from ..requests.ticket import OpenRequests, Signal, Ticket, wake_waiters
+from .thread_pool import ThreadPool
 
 if TYPE_CHECKING:
     from .loading import Loaded
@@ -29,9 +29,9 @@ _QUICK_SIZE = 32768  # larger prompts, and grammars, are prepared apart so that 
 
 
 class Service:
-    _quick_lane: Workers
-    _slow_lane: Workers
-    _validators: Workers
+    _quick_lane: ThreadPool
+    _slow_lane: ThreadPool
+    _validators: ThreadPool
 
     def __init__(self, model: str, config: EngineConfig) -> None:
         self.model = model
@@ -41,7 +41,7 @@ class Service:
         self.finished = False  # everything has been given back
         self.changed = Signal()
         self.watchers: set[Signal] = set()  # also rung at the end
-        self.register = Register(config.max_queued, self._dispatch)
+        self.register = OpenRequests(config.max_queued, self._dispatch)
         self.loaded: Loaded | None = None
         self.plan: MemoryPlan | None = None  # the last, once it has started
         self.latencies = Latencies()
@@ -129,7 +129,7 @@ class Service:
 
     def _dispatch(self, ticket: Ticket) -> None:
         params = ticket.params
-        slow = bool(shapes_in(params) or params.tools or params.bad_words or params.allowed_token_ids)
+        slow = bool(constraints_in(params) or params.tools or params.bad_words or params.allowed_token_ids)
         self.run_aside(partial(self._prepare, ticket), ticket.size, slow)
 
     def _prepare(self, ticket: Ticket) -> None:
@@ -140,19 +140,19 @@ class Service:
         try:
             job = loaded.preparer.prepare(ticket)
         except BaseException as error:  # a panic in a Rust library is no Exception
-            ring(self.register.close(ticket, ticket.failure(as_request_error(error))))
+            wake_waiters(self.register.close(ticket, ticket.failure(as_request_error(error))))
         else:
             self._inbox.put(job)
             ticket.accepted = True
             if ticket.awaits_acceptance:
-                ring([ticket.signal])
+                wake_waiters([ticket.signal])
 
     def _finish(self, ticket: Ticket, completion: Completion) -> None:
         def task() -> None:
             if ticket.finish and not ticket.completion:
                 ticket.finish()
             ticket.finish = None
-            ring(self.register.close(ticket, completion))
+            wake_waiters(self.register.close(ticket, completion))
 
         self._validators.run(task)
 
@@ -182,7 +182,7 @@ class Service:
                 self._inbox.get()
             atexit.unregister(self._stop_at_exit)
             self.finished = True
-            ring([self.changed, *list(self.watchers)])
+            wake_waiters([self.changed, *list(self.watchers)])
 
     def _load_and_run(self, resources: ExitStack) -> None:
         from . import loading
@@ -195,15 +195,15 @@ class Service:
             raise
         except Exception as error:
             raise loading.explain(self.model, error) from error
-        self._quick_lane = resources.enter_context(closing(Workers("headrace-prepare", most=1)))
-        self._slow_lane = resources.enter_context(closing(Workers("headrace-prepare-large", most=4)))
-        self._validators = resources.enter_context(closing(Workers("headrace-validate", most=64)))
+        self._quick_lane = resources.enter_context(closing(ThreadPool("headrace-prepare", most=1)))
+        self._slow_lane = resources.enter_context(closing(ThreadPool("headrace-prepare-large", most=4)))
+        self._validators = resources.enter_context(closing(ThreadPool("headrace-validate", most=64)))
         self.loaded = loaded
         self.plan = loaded.plan
         self.latencies = loaded.loop.latencies
         with self._lock:
             self.state = "running" if self.state == "starting" else self.state
-        ring([self.changed])
+        wake_waiters([self.changed])
         loaded.loop.run()
 
     def _fail(self, error: BaseException) -> None:

@@ -13,21 +13,21 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import TypeAlias
 
-from ..errors import RequestFailed, RequestTimeout, caused_by, describe
-from ..histogram import Latencies
-from ..kernels.memory import is_out_of_memory
-from ..kernels.step import UNUSED_DRAW, Draws, Sampled
-from ..kernels.storage import BLOCK_TOKENS
-from ..results import Completion, Stats
-from ..sizes import round_up
-from .devices.runner import Handle, Runner
-from .elastic import ElasticCache
-from .jobs.drafts import Drafter
-from .jobs.protocol import Job
-from .scheduling.scheduler import Scheduler
-from .scheduling.sequence import Schedule, Sequence
-from .scheduling.swap_policy import SwapPolicy
-from .tickets import Register, Signal, Ticket, ring
+from ...errors import RequestFailed, RequestTimeout, caused_by, describe
+from ...histogram import Latencies
+from ...kernels.memory import is_out_of_memory
+from ...kernels.step import UNUSED_DRAW, Draws, Sampled
+from ...kernels.storage import BLOCK_TOKENS
+from ...results import Completion, Stats
+from ...sizes import round_up
+from ..devices.runner import Handle, Runner
+from ..jobs.drafts import Drafter
+from ..jobs.protocol import Job
+from ..requests.ticket import OpenRequests, Signal, Ticket, wake_waiters
+from ..scheduling.scheduler import Scheduler
+from ..scheduling.sequence import Schedule, Sequence
+from ..scheduling.swap_policy import SwapPolicy
+from .cache_size import CacheGrowth
 
 logger = logging.getLogger("headrace")
 
@@ -56,7 +56,7 @@ class StepLoop:
         self,
         runner: Runner,
         scheduler: Scheduler,
-        register: Register,
+        register: OpenRequests,
         finish: Callable[[Ticket, Completion], None],
         inbox: "queue.SimpleQueue[Message]",
         swap_policy: SwapPolicy,
@@ -71,7 +71,7 @@ class StepLoop:
         self._swap_policy = swap_policy
         self.drafter = drafter
         self.asleep = False
-        self._elastic = ElasticCache(runner, scheduler)
+        self._cache_growth = CacheGrowth(runner, scheduler)
         self._was_short = False  # of blocks, in the last step
         self.jobs: dict[Sequence, Job] = {}
         self._by_ticket: dict[Ticket, Job] = {}
@@ -129,7 +129,7 @@ class StepLoop:
 
     def step(self) -> None:
         scheduler = self.scheduler
-        if hopeless := self._elastic.grow(self._was_short):
+        if hopeless := self._cache_growth.grow(self._was_short):
             return self._end(self.jobs[hopeless[0]], hopeless[1])
         drafting = self.drafter is not None and self.drafter.active(len(scheduler.running))
         alone = self._suspects[-1] if self._suspects else None
@@ -162,26 +162,26 @@ class StepLoop:
         """Drafts need the newest tokens, so the engine does not run a step ahead while they are likely."""
         if self.drafter and self.drafter.may_guess:
             return True
-        return any(share.drafts or self._propose(share.sequence, 1) for share in schedule.shares)
+        return any(scheduled.drafts or self._propose(scheduled.sequence, 1) for scheduled in schedule.batch)
 
     def _note_starts(self, schedule: Schedule) -> None:
-        for share in schedule.shares:
-            if not share.decodes and (ticket := self.jobs[share.sequence].ticket).started is None:
+        for scheduled in schedule.batch:
+            if not scheduled.decodes and (ticket := self.jobs[scheduled.sequence].ticket).started is None:
                 ticket.started = time.monotonic()
-                self._prompt_tokens += share.sequence.prompt_length
-                self._cached_tokens += share.sequence.cached or 0
+                self._prompt_tokens += scheduled.sequence.prompt_length
+                self._cached_tokens += scheduled.sequence.cached or 0
                 self.register.leave_queue(ticket)
 
     def _draws(self, schedule: Schedule) -> Draws:
         draws = Draws()
-        for share in schedule.shares:
-            if job := self.jobs.get(share.sequence):
+        for scheduled in schedule.batch:
+            if job := self.jobs.get(scheduled.sequence):
                 try:
-                    job.add_draws(draws, share)
+                    job.add_draws(draws, scheduled)
                     continue
                 except Exception as error:
                     self._end(job, _failed(error))
-            draws.rows += UNUSED_DRAW * (share.row + share.span.logit_rows - len(draws))
+            draws.rows += UNUSED_DRAW * (scheduled.row + scheduled.span.logit_rows - len(draws))
         return draws
 
     def _collect(self, flight: _Flight) -> None:
@@ -205,19 +205,19 @@ class StepLoop:
         jobs, commit = self.jobs, self.scheduler.commit
         # Nearly all requests get the same number of tokens in a step, so they are accounted for in groups.
         by_count: defaultdict[int, list[Ticket]] = defaultdict(list)
-        for share in schedule.shares:
-            if (job := jobs.get(share.sequence)) is None:
+        for scheduled in schedule.batch:
+            if (job := jobs.get(scheduled.sequence)) is None:
                 continue
             try:
-                new = job.take(share, sampled)
+                new = job.take(scheduled, sampled)
             except Exception as error:
                 self._end(job, _failed(error), poisoned=True)
                 continue
-            commit(share, new)
+            commit(scheduled, new)
             by_count[len(new)].append(ticket := job.ticket)
-            if not share.decodes:  # a plain decode has no drafts, and never yields a request's first token
-                if share.drafts and self.drafter:
-                    self.drafter.judge(job, len(share.drafts), len(new) - 1)
+            if not scheduled.decodes:  # a plain decode has no drafts, and never yields a request's first token
+                if scheduled.drafts and self.drafter:
+                    self.drafter.judge(job, len(scheduled.drafts), len(new) - 1)
                 if new and ticket.first_token is None:
                     ticket.first_token = now
                     self.latencies.first_token.observe(now - ticket.created)
@@ -266,7 +266,7 @@ class StepLoop:
 
     def _tell_callers(self) -> None:
         self._close_ended()
-        ring(self._signals)
+        wake_waiters(self._signals)
         self._signals.clear()
 
     def _read_inbox(self) -> bool:
@@ -324,7 +324,7 @@ class StepLoop:
         self._flights.clear()
         self.scheduler.abandon(schedules)
         self.runner.check(error)
-        sequences = dict.fromkeys(share.sequence for each in schedules for share in each.shares)
+        sequences = dict.fromkeys(scheduled.sequence for each in schedules for scheduled in each.batch)
         tokens = max(each.tokens for each in schedules)
         may_shrink = len(sequences) > 1 or not any(sequence.indivisible for sequence in sequences)
         if is_out_of_memory(error) and tokens > 1 and may_shrink:

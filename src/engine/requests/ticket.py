@@ -12,11 +12,11 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 import msgspec
 
-from ..errors import EngineClosed, EngineOverloaded, InvalidRequest, caused_by
-from ..params import OWN_ADAPTER, Request, SamplingParams
-from ..results import Completion, Timings, Token
-from .scheduling.scheduler import PRIORITY_STEPS
-from .scheduling.sequence import Sequence
+from ...errors import EngineClosed, EngineOverloaded, InvalidRequest, caused_by
+from ...params import OWN_ADAPTER, Request, SamplingParams
+from ...results import Completion, Timings, Token
+from ..scheduling.scheduler import PRIORITY_STEPS
+from ..scheduling.sequence import Sequence
 
 _DRAINING = ("The engine is draining, and takes no more requests.", None)
 
@@ -38,7 +38,7 @@ class Signal:
         self.deserted = False  # its caller's event loop has closed
 
 
-def ring(signals: Iterable[Signal]) -> None:
+def wake_waiters(signals: Iterable[Signal]) -> None:
     """Wakes each event loop at most once, and never waits for it."""
     loops: dict[Callable[..., Any], dict[Waiter, Signal]] = {}
     call_soon = None
@@ -158,7 +158,7 @@ class Ticket:
         return self.outcome(finish_reason="error", error=error, timings=Timings(total=time.monotonic() - self.created))
 
 
-class Register:
+class OpenRequests:
     """Every open ticket. Any thread may call it, and each ticket is closed exactly once.
 
     A ticket holds one of `max_queued` places until its first step. Those beyond enter by rank.
@@ -250,7 +250,7 @@ class Register:
         """Fails a ticket that was never added."""
         with self._lock:
             self.open.add(ticket)
-        ring(self.close(ticket, ticket.failure(error)))
+        wake_waiters(self.close(ticket, ticket.failure(error)))
 
     def refuse(self, reason: str, cause: BaseException | None = None) -> None:
         """Takes no more."""
@@ -270,4 +270,4 @@ class Register:
         with self._lock:
             self._outside.clear()
             tickets = list(self.open)
-        ring([signal for ticket in tickets for signal in self.close(ticket, ticket.failure(self.refusal()))])
+        wake_waiters([signal for ticket in tickets for signal in self.close(ticket, ticket.failure(self.refusal()))])

@@ -3,19 +3,19 @@
 import logging
 import time
 
-from ..errors import InsufficientMemory
-from ..kernels.memory import is_out_of_memory
-from ..sizes import format_size
-from .devices.runner import Runner
-from .scheduling.scheduler import Scheduler
-from .scheduling.sequence import Sequence
+from ...errors import InsufficientMemory
+from ...kernels.memory import is_out_of_memory
+from ...sizes import format_size
+from ..devices.runner import Runner
+from ..scheduling.scheduler import Scheduler
+from ..scheduling.sequence import Sequence
 
 logger = logging.getLogger("headrace")
 PATIENCE_SECONDS = 2.0  # of refusals, before a request that needs more is given up
 _RETRY_SECONDS = 0.02
 
 
-class ElasticCache:
+class CacheGrowth:
     """The scheduler knows only the blocks that are held, so a refusal is to it a full cache like any other."""
 
     def __init__(self, runner: Runner, scheduler: Scheduler) -> None:

@@ -12,35 +12,35 @@ from functools import partial
 
 import torch
 
-from ..config import EngineConfig
-from ..errors import HeadraceError, InsufficientMemory, InvalidConfig, ModelError, describe
-from ..kernels.backend import KernelError
-from ..kernels.memory import is_out_of_memory
-from ..memory_plan import MemoryPlan
-from ..models.builder import Shard
-from ..models.files import ModelFiles
-from ..models.source import ModelSource
-from ..models.tokenizers.tokenizer import Tokenizer
-from ..progress import ProgressBar, on_terminal
-from ..results import Completion
-from .adapters import Adapters
-from .devices.backends import fall_back, recorder
-from .devices.draft_model import DraftModel
-from .devices.hardware import return_freed_memory
-from .devices.planner import Blueprint, make_blueprint
-from .devices.runner import Runner
-from .devices.triton_support import explain_failure
-from .jobs.drafts import Drafter
+from ...config import EngineConfig
+from ...errors import HeadraceError, InsufficientMemory, InvalidConfig, ModelError, describe
+from ...kernels.backend import KernelError
+from ...kernels.memory import is_out_of_memory
+from ...memory_plan import MemoryPlan
+from ...models.builder import Shard
+from ...models.files import ModelFiles
+from ...models.source import ModelSource
+from ...models.tokenizers.tokenizer import Tokenizer
+from ...progress import ProgressBar, on_terminal
+from ...results import Completion
+from ..devices.backends import fall_back, recorder
+from ..devices.draft_model import DraftModel
+from ..devices.hardware import return_freed_memory
+from ..devices.planner import Blueprint, make_blueprint
+from ..devices.runner import Runner
+from ..devices.triton_support import explain_failure
+from ..jobs.drafts import Drafter
+from ..prompts.encoding import PromptEncoder
+from ..prompts.preparer import Preparer
+from ..requests.ticket import OpenRequests, Ticket
+from ..scheduling.blocks import BlockPool
+from ..scheduling.cache import Cache
+from ..scheduling.scheduler import Scheduler
+from ..scheduling.swap_policy import SwapPolicy
+from ..weights.adapters import Adapters
+from ..weights.updates import Updates
 from .loop import Message, StepLoop
-from .prompts.encoding import PromptEncoder
-from .prompts.preparer import Preparer
-from .rest import Rest
-from .scheduling.blocks import BlockPool
-from .scheduling.cache import Cache
-from .scheduling.scheduler import Scheduler
-from .scheduling.swap_policy import SwapPolicy
-from .tickets import Register, Ticket
-from .updates import Updates
+from .sleep import Rest
 
 logger = logging.getLogger("headrace")
 
@@ -113,7 +113,7 @@ def make_plan(model: str, config: EngineConfig) -> MemoryPlan:
 def load(
     model: str,
     config: EngineConfig,
-    register: Register,
+    register: OpenRequests,
     finish: Callable[[Ticket, Completion], None],
     inbox: "queue.SimpleQueue[Message]",
     resources: ExitStack,
@@ -142,7 +142,7 @@ def load(
 def _load(
     model: str,
     config: EngineConfig,
-    register: Register,
+    register: OpenRequests,
     finish: Callable[[Ticket, Completion], None],
     inbox: "queue.SimpleQueue[Message]",
     checkpoint: Callable[[], None],
@@ -251,6 +251,6 @@ def _runner(
 ) -> Runner:
     if config.tensor_parallel == 1:
         return Runner(blueprint.backend, recorder(source, blueprint.choice, Shard()))
-    from .devices.shards import ShardedRunner
+    from ..devices.shards import ShardedRunner
 
     return ShardedRunner(blueprint.backend, source, blueprint.choice, config.tensor_parallel, inbox.put)

@@ -7,18 +7,18 @@ from typing import NamedTuple
 
 import msgspec
 
-from ..config import EngineConfig
-from ..errors import InsufficientMemory, InvalidConfig, describe
-from ..kernels.backend import Packed
-from ..kernels.memory import is_out_of_memory
-from ..kernels.weights import MAX_ADAPTERS
-from ..models.lora import Lora
-from ..models.source import ModelSource
-from ..sizes import ceil_div, format_size
-from .devices.planner import Blueprint
-from .loop import Command, StepLoop
-from .rest import Rest
-from .tickets import Adapter, Signal, ring
+from ...config import EngineConfig
+from ...errors import InsufficientMemory, InvalidConfig, describe
+from ...kernels.backend import Packed
+from ...kernels.memory import is_out_of_memory
+from ...kernels.weights import MAX_ADAPTERS
+from ...models.lora import Lora
+from ...models.source import ModelSource
+from ...sizes import ceil_div, format_size
+from ..devices.planner import Blueprint
+from ..requests.ticket import Adapter, Signal, wake_waiters
+from ..runtime.loop import Command, StepLoop
+from ..runtime.sleep import Rest
 
 
 class Ready(NamedTuple):
@@ -81,7 +81,7 @@ class Adapters:
         def remove(adapter: Adapter) -> None:
             self._remove(adapter.slot)
             removed.append(adapter)
-            ring([signal])
+            wake_waiters([signal])
 
         self._loop.register.withdraw(name, lambda adapter: self._loop.inbox.put(Command(partial(remove, adapter))))
         return signal, lambda: removed

@@ -9,7 +9,7 @@ from collections.abc import Callable
 _GRACE_SECONDS = 0.5
 
 
-class Workers:
+class ThreadPool:
     """A task that takes long delays no other: when the last idle thread takes one, another is started, up to `most`."""
 
     def __init__(self, name: str, most: int) -> None:

@@ -1,0 +1,1 @@
+"""What the weights are, where they are, and every change to them."""
