@@ -14,6 +14,7 @@ from headrace import AsyncEngine
 from headrace.sdk.bench.roofline import Machine, bound_seconds, measure_machine
 from headrace.sdk.bench.timing import measure, percentiles
 from headrace.sdk.bench.workloads import Conversation, Turn, mix
+from tests.support import step_loop
 
 
 class Timing(NamedTuple):
@@ -34,7 +35,7 @@ def started(model: Path, **options: Any) -> Iterator[tuple[Any, Timer]]:
     """With the engine's back end."""
     engine = AsyncEngine(model, speculation="off", progress=False, **options)
     asyncio.run(engine.start())
-    backend = asyncio.run(engine.session.loaded()).loop.runner.backend
+    backend = step_loop(engine).runner.backend
     readings = [measure_machine(backend)]
 
     def timer(name: str, conversations: list[Conversation]) -> Timing:

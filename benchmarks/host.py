@@ -16,6 +16,7 @@ from headrace import AsyncEngine
 from headrace.kernels.backend import Backend
 from headrace.kernels.step import Draws, Sampled, Span, StepLayout
 from headrace.kernels.triton.attention_work import Heads, WorkList
+from tests.support import step_loop
 
 RUNNING, PROMPT_TOKENS, OUTPUT_TOKENS = 256, 100, 500
 
@@ -57,8 +58,7 @@ class Idle:
 async def idle_engine(model: str) -> AsyncIterator[tuple[AsyncEngine, Idle]]:
     options = {"max_running": RUNNING, "max_step_tokens": 2048, "max_context": 1024, "speculation": "off"}
     async with AsyncEngine(model, device="cpu", kv_cache_tokens=RUNNING * 1024, **options) as engine:
-        loaded = await engine.session.loaded()
-        runner, decode = loaded.loop.runner, loaded.preparer.encoder.tokenizer.decode
+        runner, decode = step_loop(engine).runner, (await engine.session.model_info()).tokenizer.decode
         idle = Idle(runner.backend, [token for token in range(300, 20_000) if decode([token]).isascii()])
         runner.backend.forward, runner.backend.sample, runner.runs_ahead = idle.forward, idle.sample, True
         yield engine, idle

@@ -9,6 +9,7 @@ from benchmarks.peers import SMALL
 from headrace import AsyncEngine
 from headrace.sdk.bench.workloads import mix
 from headrace.sizes import round_up
+from tests.support import step_loop
 
 VOCABULARY = 49152
 ENDLESS = {"max_tokens": 4000, "ignore_eos": True}
@@ -40,7 +41,7 @@ async def demand(label: str, fed_as_fits: bool = False, **options: Any) -> float
 async def step_cost(waiting: int) -> None:
     """64 requests run, and sample with top-p from the whole vocabulary."""
     async with AsyncEngine(SMALL, speculation="off") as engine:
-        backend, inside = (await engine.session.loaded()).loop.runner.backend, []
+        backend, inside = step_loop(engine).runner.backend, []
         flush = backend.flush
 
         def timed() -> None:
@@ -52,7 +53,7 @@ async def step_cost(waiting: int) -> None:
         streams = [await engine.submit([1000 + n] * 8, top_p=0.9, temperature=1, **ENDLESS) for n in range(64)]
         queue = engine.map(([n % VOCABULARY, 7] for n in range(waiting)), window=waiting, priority=100)
         feeding = asyncio.create_task(anext(queue))
-        while engine.stats().waiting < waiting or (await engine.session.loaded()).loop.scheduler.waiting < waiting:
+        while engine.stats().waiting < waiting or step_loop(engine).scheduler.waiting < waiting:
             await asyncio.sleep(0.2)
 
         async def read(stream: Any) -> None:

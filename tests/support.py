@@ -15,8 +15,6 @@ from unittest import mock
 import anyio
 import pytest
 
-from headrace.sdk.waiting import run_blocking
-
 LONG = {"max_tokens": 8000, "ignore_eos": True}
 
 
@@ -25,7 +23,7 @@ def bits(completions):
 
 
 def loaded(engine):
-    return run_blocking(engine.session.loaded())
+    return engine.session._service.require()
 
 
 def step_loop(engine):

@@ -1,4 +1,4 @@
-"""`map`: the stream of a bulk call's results."""
+"""The stream of a bulk call's results, such as those of `map`."""
 
 import logging
 from collections.abc import AsyncIterable, Iterable, Iterator, Mapping, Sized
@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from ..engine.prompts.intake import as_request, is_one_prompt, is_table, snapshot, snapshot_options
-from ..engine.requests.ticket import Ticket, wake_waiters
+from ..engine.requests.tasks import Result
+from ..engine.requests.ticket import Ticket
 from ..errors import EngineClosed, InvalidRequest
 from ..keywords import Parsed
 from ..params import Prompt, Request, SamplingParams, derive_seed, merge
@@ -39,25 +40,20 @@ class Samples:
             yield replace(self._request, params=self._params.model_copy(update={"seed": seed}))
 
 
-class CompletionStream(Stream[Completion[Parsed]]):
-    """A completion for each prompt, with its `index`."""
-
+class ResultStream(Stream[Result]):
     _bar: ProgressBar | None = None
 
     def __init__(
         self,
-        feed: Feed,
+        feed: Feed[Result],
         prompts: Iterable[Any] | AsyncIterable[Any],
-        ordered: bool = False,
         on_error: str = "return",
         progress: bool = False,
     ) -> None:
         self._feed = feed
         self._prompts = prompts
-        self._ordered = ordered
         self._raises = on_error == "raise"
         self._progress = progress
-        self._taken = 0
         self._started = self._logged = False
         if is_table(prompts):
             raise InvalidRequest("This call takes an iterable of prompts. Pass the table's column of them.")
@@ -75,40 +71,33 @@ class CompletionStream(Stream[Completion[Parsed]]):
     async def _start(self) -> None:
         feed, prompts = self._feed, self._prompts
         self._started = True
-        plan = (await feed.session.loaded()).plan
+        await feed.session.until_running()
+        if self._left:
+            raise self._end()
         # In order, one long request holds up delivery, so more must be ready to run behind it.
-        feed.window = feed.window or max(16, plan.max_running * (8 if self._ordered else 4))
+        feed.window = feed.window or max(16, feed.session.plan.max_running * (8 if feed.ordered else 4))
         feed.start(prompts)
         if self._progress:
             self._bar = ProgressBar("Generating", len(prompts) if isinstance(prompts, Sized) else None)
 
-    def _ready(self) -> Ticket | None:
-        feed = self._feed
-        if not self._ordered:
-            return feed.finished[0] if feed.finished else None
-        feed.finished.clear()
-        oldest = feed.outstanding.get(self._taken)
-        return oldest if oldest and oldest.completion else None
-
-    async def _read(self, iterator: object) -> Completion[Parsed]:
+    async def _read(self, iterator: object) -> Result:
         try:
             if self._left:
-                raise StopAsyncIteration
-            return await self._next()
-        except BaseException:
-            self.abandon()
+                raise self._end()
+            return self._take(await self._next_ended())
+        except BaseException as error:
+            self._read_failed(error)
             raise
 
-    async def _next(self) -> Completion[Parsed]:
-        feed = self._feed
-        session = feed.session
+    async def _next_ended(self) -> Ticket[Result]:
+        feed, session = self._feed, self._feed.session
         if not self._started:
             await self._start()
         while True:
             feed.read()
             await session.checkpoint()
-            if ticket := self._ready():
-                return self._take(ticket)
+            if ticket := feed.next_ended():
+                return ticket
             if feed.exhausted and not feed.outstanding:
                 raise feed.error or StopAsyncIteration
             if session.finished and not feed.outstanding:
@@ -116,37 +105,34 @@ class CompletionStream(Stream[Completion[Parsed]]):
             if not feed.can_read:
                 await session.wait(feed.signal, self._can_go_on)
 
-    def take_finished(self) -> list[Completion[Parsed]]:
-        """Those that have succeeded and are next, without a wait."""
-        taken = []
-        while (ticket := self._ready()) and ticket.completion and not ticket.completion.error:
-            taken.append(self._take(ticket))
-        return taken
-
     def _can_go_on(self) -> object:
         feed = self._feed
-        return (
-            self._ready()
-            or (feed.exhausted and not feed.outstanding)
-            or (feed.session.finished and not feed.outstanding)
-        )
+        return feed.next_ended() or (not feed.outstanding and (feed.exhausted or feed.session.finished))
 
-    def _take(self, ticket: Ticket) -> Completion:
-        feed, completion = self._feed, ticket.completion
-        assert completion
-        if not self._ordered:
-            feed.finished.popleft()
-        del feed.outstanding[ticket.place]
-        self._taken += 1
-        wake_waiters([feed.room])
+    async def ended_tickets(self) -> list[Ticket[Result]]:
+        """Reads the next result and the successes that are ready behind it, as tickets. At the end it reads none."""
+        try:
+            self._take(ticket := await self._next_ended())
+        except StopAsyncIteration:
+            return []
+        tickets = [ticket]
+        while (following := self._feed.next_ended()) and following.result and not following.result.error:
+            self._take(following)
+            tickets.append(following)
+        return tickets
+
+    def _take(self, ticket: Ticket[Result]) -> Result:
+        result = ticket.result
+        assert result
+        self._feed.take()
         if self._bar:
-            self._bar.advance(tokens=completion.usage.completion_tokens)
-        if completion.error and (self._raises or isinstance(completion.error, EngineClosed | BadInput)):
-            raise completion.error
-        if completion.error and not self._logged:
+            self._bar.advance(tokens=result.usage.completion_tokens)
+        if result.error and (self._raises or isinstance(result.error, EngineClosed | BadInput)):
+            raise result.error
+        if result.error and not self._logged:
             self._logged = True
-            logger.warning("Item %s failed, and the rest go on: %s", completion.index, completion.error)
-        return completion
+            logger.warning("Item %s failed, and the rest go on: %s", ticket.task.index, result.error)
+        return result
 
     def _release(self) -> None:
         self._feed.stop()
@@ -155,6 +141,10 @@ class CompletionStream(Stream[Completion[Parsed]]):
 
     async def _released(self) -> None:
         feed = self._feed
-        for ticket in list(feed.outstanding.values()):
-            await feed.session.wait(feed.signal, lambda: ticket.completion)  # noqa: B023
+        for ticket in list(feed.outstanding):
+            await feed.session.wait(feed.signal, lambda: ticket.result)  # noqa: B023
         await feed.session.wait(feed.signal, lambda: feed.is_quiet)
+
+
+class CompletionStream(ResultStream[Completion[Parsed]]):
+    """A completion for each prompt, with its `index`."""

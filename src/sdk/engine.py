@@ -1,14 +1,13 @@
 """The engine, as applications use it."""
 
 import os
-from collections import deque
 from collections.abc import AsyncIterable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from typing_extensions import Unpack
 
 from ..config import EngineConfig
-from ..engine.prompts.intake import make_ticket
+from ..engine.prompts.intake import generate_task
 from ..engine.runtime.service import EngineState
 from ..errors import InvalidConfig
 from ..keywords import BatchOptions, BulkOptions, EngineOptions, Parsed, SamplingOptions
@@ -16,9 +15,9 @@ from ..memory_plan import MemoryPlan
 from ..params import Prompt, SamplingParams, merge
 from ..results import BatchSummary, Completion, Ranked, Score, Stats
 from ..validation import given_options
-from . import scores, training, vectors
+from . import scores, vectors
 from .bulk import CompletionStream, Samples
-from .feed import Feed
+from .feed import Feed, TaskMaker
 from .framing import Framing
 from .session import Session
 from .stream import TokenStream
@@ -44,11 +43,15 @@ def _settings(model: Any, config: EngineConfig | None, options: Mapping[str, Any
 def plan(
     model: str | os.PathLike[str], config: EngineConfig | None = None, **options: Unpack[EngineOptions]
 ) -> MemoryPlan:
-    """Where an engine's memory would go. It reads no weights, and downloads none."""
+    """Returns the memory plan that an engine would have. This reads no weights, and downloads none."""
     name, config = _settings(model, config, options)
     from ..engine.runtime.loading import make_plan
 
     return make_plan(name, config)
+
+
+async def _in_input_order(stream: CompletionStream[Parsed]) -> list[Completion[Parsed]]:
+    return sorted([completion async for completion in stream], key=lambda completion: completion.index or 0)
 
 
 class AsyncEngine:
@@ -75,7 +78,7 @@ class AsyncEngine:
 
     @property
     def plan(self) -> MemoryPlan:
-        """Where the memory goes, once the engine has started."""
+        """The memory plan, once the engine has started."""
         return self.session.plan
 
     def stats(self) -> Stats:
@@ -90,24 +93,28 @@ class AsyncEngine:
         await self.session.drain(timeout)
 
     async def sleep(self) -> None:
-        """Gives the device's memory back. Running requests are preempted, and they and new ones wait for `wake`."""
+        """Frees the device's memory. Running requests are preempted, and they and new ones wait for `wake`."""
         await self.session.sleep()
 
     async def wake(self) -> None:
-        """Takes the memory again. If that fails, the engine is still asleep."""
+        """Loads the weights and allocates the KV cache again. If that fails, the engine is still asleep."""
         await self.session.wake()
 
     async def load_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
-        """A PEFT LoRA from a folder or the hub, which requests then name as their `adapter`."""
-        await training.load_adapter(self.session, name, source)
+        """Loads a PEFT LoRA from a folder or the hub. Requests then name it as their `adapter`."""
+        if not isinstance(name, str) or not name:
+            raise InvalidConfig(f"An adapter's name must be a string that is not empty, not {name!r}.")
+        if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+            raise InvalidConfig(f"An adapter's source must be a hub name or a folder, not {source!r}.")
+        await self.session.load_adapter(name, os.fspath(source))
 
     async def unload_adapter(self, name: str) -> None:
-        """New requests can't name it. This returns when those that did have ended."""
-        await training.unload_adapter(self.session, name)
+        """Unloads an adapter. New requests can't name it, and this returns when those that did have ended."""
+        await self.session.unload_adapter(name)
 
     async def update_weights(self, named_tensors: "Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]") -> None:
-        """Requests that have begun end on the old weights, and the others get the new. A refusal changes nothing."""
-        await training.update_weights(self.session, named_tensors)
+        """Replaces weights. Requests that have begun finish on the old ones. If this raises, nothing has changed."""
+        await self.session.update_weights(named_tensors)
 
     async def aclose(self) -> None:
         """Fails what is pending with `EngineClosed`, and gives back all memory and threads."""
@@ -123,22 +130,20 @@ class AsyncEngine:
     async def generate(
         self, prompt: Prompt, params: SamplingParams | None = None, **options: Unpack[SamplingOptions[Parsed]]
     ) -> Completion[Parsed]:
-        """The whole reply. Cancelling this frees the request."""
-        return (await self.session.complete(make_ticket(prompt, params, options)))[0]
+        """Returns the whole reply. Cancelling this frees the request."""
+        return (await self.session.complete(generate_task(prompt, params, options)))[0]
 
     def stream(
         self, prompt: Prompt, params: SamplingParams | None = None, **options: Unpack[SamplingOptions[Parsed]]
     ) -> TokenStream[Parsed]:
-        """The reply, token by token. The request is queued when the first is asked for."""
-        ticket = make_ticket(prompt, params, options)
-        ticket.tokens = deque()
-        return TokenStream(self.session, ticket, submitted=False)
+        """Streams the reply, token by token. The request is queued at the first read."""
+        return TokenStream(self.session, generate_task(prompt, params, options))
 
     async def submit(
         self, prompt: Prompt, params: SamplingParams | None = None, **options: Unpack[SamplingOptions[Parsed]]
     ) -> TokenStream[Parsed]:
         """Like `stream`, but validates and queues now, so that a refusal comes before any response is sent."""
-        return await TokenStream.submitted(self.session, make_ticket(prompt, params, options))
+        return await self.stream(prompt, params, **options).accepted()
 
     def map(
         self,
@@ -155,10 +160,10 @@ class AsyncEngine:
         progress: bool = False,
         **options: Unpack[SamplingOptions[Parsed]],
     ) -> CompletionStream[Parsed]:
-        """A completion for each prompt. At most `window` prompts are read ahead of the results taken."""
+        """Streams a completion for each prompt. At most `window` prompts are read ahead of the results taken."""
         rows = RowPrompts(prompts, Framing(template, system, chat), id_column)
-        feed = Feed(self.session, merge(params, options), window, rows.amend)
-        return CompletionStream(feed, rows.items, ordered, on_error, progress)
+        feed = Feed(self.session, merge(params, options), rows, ordered=ordered, window=window)
+        return CompletionStream(feed, rows.items, on_error, progress)
 
     async def generate_many(
         self,
@@ -166,15 +171,15 @@ class AsyncEngine:
         params: SamplingParams | None = None,
         **options: Unpack[BulkOptions[Parsed]],
     ) -> list[Completion[Parsed]]:
-        """`map`, as a list in input order."""
-        results = [completion async for completion in self.map(prompts, params, **options)]
-        return sorted(results, key=lambda completion: completion.index or 0)
+        """Returns the completions of `map` as a list, in input order."""
+        return await _in_input_order(self.map(prompts, params, **options))
 
     async def sample(
         self, prompt: Prompt, n: int, params: SamplingParams | None = None, **options: Unpack[SamplingOptions[Parsed]]
     ) -> list[Completion[Parsed]]:
-        """`n` completions of one prompt, each with its own seed. The prompt is computed once."""
-        return await self.generate_many(Samples(prompt, n, params, options), on_error="raise")
+        """Returns `n` completions of one prompt, each with its own seed. The prompt is computed once."""
+        feed = Feed[Completion[Parsed]](self.session, merge(), TaskMaker(), ordered=False, holds_weights=True)
+        return await _in_input_order(CompletionStream(feed, Samples(prompt, n, params, options), on_error="raise"))
 
     async def score(
         self,
@@ -183,7 +188,7 @@ class AsyncEngine:
         params: SamplingParams | None = None,
         **options: Unpack[SamplingOptions[Any]],
     ) -> list[Score]:
-        """How likely each continuation is after the prompt. The prompt is computed once."""
+        """Returns each continuation's log-probability after the prompt. The prompt is computed once."""
         return await scores.score(self.session, prompt, continuations, params, options)
 
     async def classify(
@@ -193,7 +198,7 @@ class AsyncEngine:
         params: SamplingParams | None = None,
         **options: Unpack[SamplingOptions[Any]],
     ) -> dict[str, float]:
-        """Each label's probability among the labels, likeliest first. The prompt is computed once."""
+        """Returns each label's probability among the labels, likeliest first. The prompt is computed once."""
         return await scores.classify(self.session, prompt, labels, params, options)
 
     async def embed(
@@ -204,7 +209,7 @@ class AsyncEngine:
         prompt_name: str | None = None,
         truncate: bool = False,
     ) -> "NDArray[numpy.float32]":
-        """A row for each text, or one vector for a string. `truncate` keeps the start of a text that is too long."""
+        """Returns a row for each text, or one vector for a string. `truncate` keeps the start of a long text."""
         is_one = isinstance(texts, str)
         params = SamplingParams(truncate=truncate, priority=0 if is_one else None)
         rows, _ = await vectors.embed(self.session, [texts] if is_one else texts, dimensions, prompt_name, params)
@@ -218,24 +223,18 @@ class AsyncEngine:
         top_n: int | None = None,
         truncate: bool = False,
     ) -> list[Ranked]:
-        """The documents' places and scores, best first."""
+        """Returns the documents' indices and scores, best first."""
         params = SamplingParams(truncate=truncate, priority=0)
         return (await vectors.rerank(self.session, query, documents, top_n, params))[0]
 
     async def tokenize(
         self, prompt: Prompt, params: SamplingParams | None = None, **options: Unpack[SamplingOptions[Any]]
     ) -> list[int]:
-        """Exactly the ids that this prompt would run as, even if they are too many to run."""
-        ticket = make_ticket(prompt, params, options)
-        preparer = (await self.session.loaded()).preparer
-        return await self.session.aside(lambda: preparer.tokenize(ticket.prompt, ticket.params), ticket.size)
+        """Returns exactly the ids that this prompt would run as, even if they are too many to run."""
+        return await self.session.tokenize(generate_task(prompt, params, options))
 
     async def detokenize(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
-        tokens = list(ids)
-        encoder = (await self.session.loaded()).preparer.encoder
-        return await self.session.aside(
-            lambda: encoder.tokenizer.decode(encoder.check_ids(tokens, "The list"), skip_special_tokens), len(tokens)
-        )
+        return await self.session.detokenize(list(ids), skip_special_tokens)
 
     async def run_batch(
         self,

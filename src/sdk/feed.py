@@ -6,15 +6,18 @@ import threading
 import time
 from collections import deque
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Sized
-from typing import Any
+from typing import Any, Generic
 
 import anyio
 import anyio.lowlevel
+from msgspec.structs import replace
 
 from ..engine.prompts.intake import as_request, snapshot, snapshot_options
-from ..engine.requests.ticket import Signal, Ticket, wake_waiters
+from ..engine.requests.signals import Signal, wake_waiters
+from ..engine.requests.tasks import GenerateTask, Result, Task
+from ..engine.requests.ticket import Call, Ticket
 from ..errors import InvalidRequest
-from ..params import SamplingParams, derive_seed, merge
+from ..params import Request, SamplingParams, derive_seed, merge
 from .session import Session
 from .waiting import loop_caller, spawn
 
@@ -26,27 +29,47 @@ class BadInput(InvalidRequest):
     """What is wrong with this item would be wrong with every other, so no more are read."""
 
 
-class Feed:
-    """It does not hold its stream, so that dropping the stream can end it."""
+class TaskMaker(Generic[Result]):
+    """Turns the items of a bulk call into tasks. Unless a subclass says otherwise, each is a prompt to generate from."""
+
+    def task(self, request: Request, params: SamplingParams, index: int) -> Task[Result]:
+        """This must not raise, since the task is also what the item's failure is reported with."""
+        task: Task[Any] = GenerateTask(
+            prompt=request.prompt, params=params, index=index, id=request.id, metadata=request.metadata
+        )
+        return task
+
+    def prompt(self, task: Task[Result]) -> Any:
+        """Returns the prompt to run. An InvalidRequest fails only this item."""
+        return task.prompt
+
+
+class Feed(Generic[Result]):
+    """A feed does not refer to its stream, so that dropping the stream can end it."""
 
     def __init__(
         self,
         session: Session,
         params: SamplingParams,
-        window: int | None,
-        amend: Callable[[Ticket], None] | None = None,
+        maker: TaskMaker[Result],
+        *,
+        ordered: bool,
+        window: int | None = None,
+        holds_weights: bool = False,
     ) -> None:
-        """`amend` may change each ticket before it is submitted, or raise InvalidRequest."""
         self.session = session
+        self.ordered = ordered
         self.window = window
-        self.signal = Signal()
-        self.room = Signal()
-        self.outstanding: dict[int, Ticket] = {}  # read and not yet taken, oldest first
-        self.finished: deque[Ticket] = deque()
-        self.count = 0
+        self.outstanding: set[Ticket[Result]] = set()  # read and not yet taken
+        # Tickets join this as they are read if results are taken in order, and otherwise as they end.
+        self._deliverable: deque[Ticket[Result]] = deque()
+        self._call = Call(True, holds_weights, on_close=None if ordered else self._deliverable.append)
+        self.signal = self._call.signal
+        self._room = Signal()
+        self._count = 0
         self.exhausted = False
         self.error: BaseException | None = None  # raised once all that was taken in is delivered
-        self._amend = amend
+        self._maker = maker
         self._params = snapshot_options(params)
         if params.priority is None:
             self._params = self._params.model_copy(update={"priority": BULK_PRIORITY})
@@ -65,7 +88,7 @@ class Feed:
         elif isinstance(prompts, Iterable):
             self._plain = iter(prompts)
             self._is_sized = isinstance(prompts, Sized)
-        self.session.open_bulk_call(self.signal, self._wind_up)
+        self.session.open_bulk_call(self._call, self._wind_up)
 
     @property
     def can_read(self) -> bool:
@@ -73,8 +96,16 @@ class Feed:
 
     @property
     def is_quiet(self) -> bool:
-        """Whether no producer of its is running."""
+        """Whether no task is still reading the caller's async iterable."""
         return self.exhausted or not self._stop_producer
+
+    def next_ended(self) -> Ticket[Result] | None:
+        return self._deliverable[0] if self._deliverable and self._deliverable[0].result else None
+
+    def take(self) -> None:
+        """Takes the ticket that `next_ended` gave, which makes room for another."""
+        self.outstanding.remove(self._deliverable.popleft())
+        wake_waiters([self._room])
 
     def _has_room(self) -> bool:
         return not self.exhausted and len(self.outstanding) < (self.window or 0)
@@ -108,8 +139,8 @@ class Feed:
     def stop(self) -> None:
         """Cancels what is unfinished. It takes no lock, since a finalizer may call it."""
         self._stopped = True
-        self.session.close_bulk_call(self.signal)
-        for ticket in list(self.outstanding.values()):
+        self.session.close_bulk_call(self._call)
+        for ticket in list(self.outstanding):
             self.session.cancel(ticket)
         self._cancel_producer()
 
@@ -118,24 +149,22 @@ class Feed:
             with contextlib.suppress(RuntimeError):  # its event loop has closed
                 self._stop_producer()
 
-    def _add(self, prompt: Any) -> None:
-        request = as_request(prompt)
-        ticket = Ticket(request, self._params, self.signal, self.count)
-        ticket.deliver = self.finished.append
-        ticket.outlasts_drain = True  # it has been read, so refusing it would lose it
-        ticket.place = self.count
-        self.outstanding[self.count] = ticket
-        self.count += 1
+    def _add(self, item: Any) -> None:
+        request = as_request(item)
+        task = self._maker.task(request, self._params, self._count)
+        self._count += 1
+        ticket = Ticket(task, self._call)
+        self.outstanding.add(ticket)
+        if self.ordered:
+            self._deliverable.append(ticket)
         try:
             own = snapshot_options(merge(request.params))
-            ticket.params = merge(self._params, own) if request.params is not None else self._params
-            if self._amend:
-                self._amend(ticket)
+            params = self._params if request.params is None else merge(self._params, own)
             if self._params.seed is not None and own.seed is None:
-                seed = derive_seed(self._params.seed, ticket.index or 0)
-                ticket.params = ticket.params.model_copy(update={"seed": seed})
-            ticket.prompt, ticket.size = snapshot(ticket.request.prompt)
-            self.session.submit_in_bulk(ticket)
+                params = params.model_copy(update={"seed": derive_seed(self._params.seed, task.index or 0)})
+            prompt, size = snapshot(self._maker.prompt(task))
+            ticket.task = replace(task, params=params, prompt=prompt, size=size)
+            self.session.submit(ticket)
         except Exception as error:
             self.session.turn_away(ticket, error.with_traceback(None))
             if isinstance(error, BadInput) or not isinstance(error, InvalidRequest):
@@ -149,7 +178,7 @@ class Feed:
                         break
                     self._add(prompt)
                     await anyio.lowlevel.checkpoint()
-                    await self.session.wait(self.room, self._has_room)
+                    await self.session.wait(self._room, self._has_room)
                     if self.session.state != "running":
                         raise self.session.refusal()
         except BaseException as error:

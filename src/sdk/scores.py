@@ -1,20 +1,32 @@
-"""`score` and `classify`: bulk calls that weigh the continuations of one prompt."""
+"""`score` and `classify`: bulk calls that score the continuations of one prompt."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ..engine.prompts.intake import as_request, snapshot
-from ..engine.requests.ticket import Ticket
+from ..engine.requests.tasks import Scored, ScoreTask, Task
 from ..errors import InvalidRequest
 from ..params import Prompt, Request, SamplingParams, merge
 from ..results import Score
-from .bulk import CompletionStream
-from .feed import Feed
+from .bulk import ResultStream
+from .feed import Feed, TaskMaker
 from .session import Session
 
 _Options = SamplingParams | Mapping[str, Any] | None
 _FIXED = {"max_tokens": 0, "min_tokens": 0, "prompt_logprobs": False}
+
+
+class _Continuations(TaskMaker[Scored]):
+    def __init__(self, continuations: Iterable[str | Sequence[int]]) -> None:
+        self._continuations = []
+        for index, each in enumerate(continuations):
+            if not each:
+                raise InvalidRequest(f"Continuation {index} is empty.")
+            self._continuations.append(snapshot(each)[0])
+
+    def task(self, request: Request, params: SamplingParams, index: int) -> Task[Scored]:
+        return ScoreTask(prompt=request.prompt, params=params, index=index, continuation=self._continuations[index])
 
 
 async def score(
@@ -30,21 +42,11 @@ async def score(
 async def score_pairs(
     session: Session, pairs: Sequence[tuple[Any, str | Sequence[int]]], params: SamplingParams, progress: bool = False
 ) -> list[Score]:
-    """Each is a prompt and its continuation."""
-    tickets: dict[int | None, Ticket] = {}
-
-    def amend(ticket: Ticket) -> None:
-        if not (ending := pairs[ticket.place][1]):
-            raise InvalidRequest(f"Continuation {ticket.place} is empty.")
-        ticket.continuation = snapshot(ending)[0]
-        tickets[ticket.index] = ticket
-
-    feed, prompts = Feed(session, merge(params, _FIXED), None, amend), [Request(prompt) for prompt, _ in pairs]
-    scores: list[Score] = []
-    async for result in CompletionStream(feed, prompts, ordered=True, on_error="raise", progress=progress):
-        logprobs = [value for value in result.prompt_logprobs or () if value is not None]
-        scores.append(Score(logprob=sum(logprobs), tokens=len(logprobs), is_greedy=tickets.pop(result.index).greedy))
-    return scores
+    """Each pair is a prompt and its continuation. All are scored on one set of weights."""
+    maker = _Continuations(continuation for _, continuation in pairs)
+    feed = Feed(session, merge(params, _FIXED), maker, ordered=True, holds_weights=True)
+    results = ResultStream(feed, [Request(prompt) for prompt, _ in pairs], on_error="raise", progress=progress)
+    return [each.score async for each in results]
 
 
 async def classify(session: Session, prompt: Prompt, labels: Iterable[str], *options: _Options) -> dict[str, float]:

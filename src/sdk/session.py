@@ -1,51 +1,64 @@
-"""The one door to a running engine. Engines, streams, bulk calls, batches and integrations all go through it."""
+"""Every operation on a running engine. The public engines, streams, batches and integrations all go through it."""
 
 import asyncio
 import contextlib
 import copy
-import time
 import weakref
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import anyio
 import anyio.lowlevel
 import sniffio
 
 from ..config import EngineConfig
-from ..engine.requests.ticket import Signal, Ticket, wake_waiters
-from ..engine.runtime.service import EngineState, Service, as_request_error
+from ..engine.requests.signals import Signal, wake_waiters
+from ..engine.requests.tasks import GenerateTask, Result, Task
+from ..engine.requests.ticket import Call, Ticket
+from ..engine.runtime.service import EngineState, Service, for_the_caller
 from ..errors import EngineClosed
 from ..histogram import Latencies
 from ..memory_plan import MemoryPlan
-from ..params import OWN_ADAPTER
-from ..results import Completion, Stats
+from ..results import Stats
 from .parking import ParkingSpot
 from .waiting import wait_until
 
 if TYPE_CHECKING:
-    from ..engine.runtime.loading import Loaded
-    from ..models.tokenizers.tokenizer import Tokenizer
+    from ..engine.runtime.loading import Loaded, ModelInfo
+    from ..kernels.backend import Backend
 
 _Result = TypeVar("_Result")
 
 
+class PoolingSettings(NamedTuple):
+    prefix: str
+    width: int
+    normalizes: bool
+    sigmoid: bool
+
+
+class Weights(NamedTuple):
+    """Which weights the engine serves at one moment."""
+
+    version: int
+    samples: dict[str, str]
+
+
 class Session:
-    """When it is `blocking`, its coroutines never yield. The engine stops once nothing holds its session."""
+    """A `blocking` session's coroutines never yield. The engine stops once nothing holds its session."""
 
     def __init__(self, model: str, config: EngineConfig, blocking: bool) -> None:
         self.model = model
         self.blocking = blocking
-        self._waits_for_room = config.when_full == "wait"
         self._may_be_asleep = False
         self._service = Service(model, config)
-        self._bulk_calls: dict[Signal, Callable[[], Awaitable[None]]] = {}
+        self._bulk_calls: dict[Call, Callable[[], Awaitable[None]]] = {}
         self._patience: float | None = None
         weakref.finalize(self, self._service.request_stop).atexit = False
 
     def view(self, blocking: bool, patience: float | None = None) -> "Session":
-        """The same engine, for a caller that waits another way. A wait longer than `patience` is a TimeoutError."""
+        """Returns the same engine, for a caller that waits another way. A wait past `patience` is a TimeoutError."""
         view = copy.copy(self)
         vars(view).update(blocking=blocking, _patience=patience, _original=self)  # which keeps the engine running
         return view
@@ -61,7 +74,16 @@ class Session:
 
     @property
     def adapter_names(self) -> list[str]:
-        return [name for name in list(self._service.register.adapters) if name != OWN_ADAPTER]
+        return self._service.adapters.names()
+
+    @property
+    def adapter_digests(self) -> dict[str, str]:
+        return self._service.adapters.digests()
+
+    @property
+    def weights_version(self) -> int | None:
+        loaded = self._service.loaded
+        return loaded.weights.version if loaded else None
 
     @property
     def latencies(self) -> Latencies:
@@ -76,8 +98,8 @@ class Session:
         return self._service.stats()
 
     def refusal(self) -> Exception:
-        """Why the engine takes no more requests."""
-        return self._service.register.refusal()
+        """Returns the error that says why the engine takes no more requests."""
+        return self._service.requests.refusal()
 
     async def start(self) -> None:
         service = self._service
@@ -96,14 +118,14 @@ class Session:
     async def drain(self, timeout: float | None) -> None:
         service = self._service
         if self.state == "starting":
-            await self.loaded()
+            await self._loaded()
         if self.state in ("running", "draining"):
             service.check_process()
             service.drain()
             await self._wake_for_drain()
             for wind_up in list(self._bulk_calls.values()):
                 await wind_up()
-            await wait_until(service.register.emptied, lambda: not service.register.open, self.blocking, timeout)
+            await wait_until(service.requests.emptied, lambda: not service.requests.open, self.blocking, timeout)
 
     async def _wake_for_drain(self) -> None:
         if self._may_be_asleep:
@@ -123,78 +145,129 @@ class Session:
         if service.finished:
             service.join()
 
-    async def loaded(self) -> "Loaded":
+    async def _loaded(self) -> "Loaded":
         await self.wait(self._service.changed, lambda: self.state != "starting")
         return self._service.require()
 
-    async def tokenizer(self) -> "Tokenizer":
-        return (await self.loaded()).preparer.encoder.tokenizer
+    async def model_info(self) -> "ModelInfo":
+        return (await self._loaded()).info
 
-    async def submit(self, ticket: Ticket) -> None:
-        await self.checkpoint()
-        await self.loaded()
-        if ticket.tokens is not None:
-            ticket.created = time.monotonic()  # a stream may have been made long before it was read
-        self._service.submit(ticket, self._waits_for_room)
+    async def weights(self) -> Weights:
+        store = (await self._loaded()).weights
+        return await self.between_steps(lambda: Weights(store.version, store.samples()))
 
-    async def submit_and_validate(self, ticket: Ticket) -> None:
-        """Returns once the request is in the queue, and raises if it was refused."""
-        ticket.awaits_acceptance = True
-        await self.submit(ticket)
+    async def check_generates(self) -> None:
+        (await self._loaded()).preparer.check_generates()
+
+    def check_adapter(self, name: str | None) -> None:
+        self._service.adapters.find(name)
+
+    async def pooling_settings(self, task: str, prompt_name: str | None) -> PoolingSettings:
+        """`task` is "embed" or "rerank". This raises unless the model was made for it."""
+        loaded = await self._loaded()
+        texts = loaded.preparer.texts(task)
+        prefix = texts.prompt_named(prompt_name)
+        return PoolingSettings(prefix, loaded.info.pooled_width, texts.pooling.normalizes, texts.pooling.sigmoid)
+
+    async def tokenize(self, task: GenerateTask) -> list[int]:
+        return await self.aside(partial((await self._loaded()).preparer.tokenize, task), task.size)
+
+    async def detokenize(self, ids: list[int], skip_special_tokens: bool) -> str:
+        encoder = (await self._loaded()).preparer.encoder
+        return await self.aside(
+            lambda: encoder.tokenizer.decode(encoder.check_ids(ids, "The list"), skip_special_tokens), len(ids)
+        )
+
+    async def measure_backend(self, measure: Callable[["Backend"], _Result]) -> _Result:
+        """Runs a benchmark's or a diagnosis's function on the step thread, which has the device and its stream."""
+        runner = (await self._loaded()).loop.runner
+        return await self.between_steps(lambda: measure(runner.backend))
+
+    async def draft_model_has_failed(self) -> bool:
+        drafter = (await self._loaded()).loop.drafter
+        return bool(drafter and drafter.model and drafter.model.has_failed)
+
+    async def sleep(self) -> None:
+        maintenance = (await self._loaded()).maintenance
+        if self.state == "draining":
+            raise self.refusal()
+        self._may_be_asleep = True
+        await self.between_steps(maintenance.sleep)
+
+    async def wake(self) -> None:
+        await self.between_steps((await self._loaded()).maintenance.wake)
+
+    async def load_adapter(self, name: str, source: str) -> None:
+        loaded = await self._loaded()
+        packed = await self.aside(partial(loaded.weights.pack_adapter, source), size=0, slow=True)
+        await self.between_steps(partial(loaded.maintenance.add_adapter, name, packed))
+
+    async def unload_adapter(self, name: str) -> None:
+        """If the wait is cancelled, the adapter is still unloaded once its last request has ended."""
+        change = (await self._loaded()).maintenance.withdraw_adapter(name)
+        await self._wait_while_running(change.signal, lambda: change.is_done)
+
+    async def update_weights(self, named_tensors: Any) -> None:
+        from ..engine.runtime.maintenance import Change
+
+        loaded, change = await self._loaded(), Change()
+        maintenance = loaded.maintenance
         try:
-            await self.wait(ticket.signal, lambda: ticket.accepted or ticket.completion)
-        except BaseException:
-            self.cancel(ticket)
-            raise
-        if ticket.completion and ticket.completion.error and not ticket.accepted:
-            raise ticket.completion.error
-
-    async def complete(self, *tickets: Ticket) -> list[Completion]:
-        """Runs them all. If one fails, or this is cancelled, the others are freed."""
-        submitted: list[Ticket] = []
-        completions = []
-        try:
-            for ticket in tickets:
-                await self.submit(ticket)
-                submitted.append(ticket)
-            for ticket in tickets:
-                await self.wait(ticket.signal, partial(getattr, ticket, "completion"))
-                assert ticket.completion
-                if ticket.completion.error:
-                    raise ticket.completion.error
-                completions.append(ticket.completion)
+            new = await self.aside(
+                partial(loaded.weights.stage, named_tensors, change.check_awaited), size=0, slow=True
+            )
+            await self.between_steps(partial(maintenance.begin_update, new, change))
+            await self._wait_while_running(change.signal, lambda: change.is_done or maintenance.updates_wait_for_waking)
         finally:
-            for ticket in submitted:
+            change.is_awaited = False
+        if change.error:
+            raise change.error
+
+    async def until_running(self) -> None:
+        """Gives other tasks a turn, and waits for an engine that is starting. This raises unless it then runs."""
+        await self.checkpoint()
+        await self._loaded()
+
+    def submit(self, ticket: Ticket[Any]) -> None:
+        self._service.submit(ticket)
+
+    async def complete(self, *tasks: Task[Result]) -> list[Result]:
+        """Runs all the tasks on one set of weights. If one fails, or this is cancelled, the others are freed."""
+        call, tickets, results = Call(holds_weights=len(tasks) > 1), [], []
+        try:
+            for task in tasks:
+                await self.until_running()
+                self.submit(ticket := Ticket(task, call))
+                tickets.append(ticket)
+            for ticket in tickets:
+                await self.wait(call.signal, partial(getattr, ticket, "result"))
+                assert ticket.result
+                if ticket.result.error:
+                    raise ticket.result.error
+                results.append(ticket.result)
+        finally:
+            for ticket in tickets:
                 self.cancel(ticket)
-        return completions
+            self._service.release_weights(call)
+        return results
 
-    def submit_in_bulk(self, ticket: Ticket) -> None:
-        """A bulk call's window bounds it, so a full queue is no refusal."""
-        self._service.submit(ticket, wait_for_room=True)
-
-    def turn_away(self, ticket: Ticket, error: Exception) -> None:
+    def turn_away(self, ticket: Ticket[Any], error: Exception) -> None:
         """Fails a ticket that was never submitted."""
-        self._service.register.turn_away(ticket, error)
+        self._service.requests.turn_away(ticket, error)
 
-    def cancel(self, ticket: Ticket) -> None:
+    def cancel(self, ticket: Ticket[Any]) -> None:
         """Takes no lock, so a finalizer may call it."""
         self._service.cancel(ticket)
 
-    def open_bulk_call(self, signal: Signal, wind_up: Callable[[], Awaitable[None]]) -> None:
+    def open_bulk_call(self, call: Call, wind_up: Callable[[], Awaitable[None]]) -> None:
         """`drain` awaits `wind_up` before it waits for the open requests."""
-        self._bulk_calls[signal] = wind_up
-        self._watch(signal)
+        self._bulk_calls[call] = wind_up
+        self._service.watchers.add(call.signal)
 
-    def close_bulk_call(self, signal: Signal) -> None:
-        self._bulk_calls.pop(signal, None)
-        self._unwatch(signal)
-
-    def _watch(self, signal: Signal) -> None:
-        """Has the signal rung when the engine has finished."""
-        self._service.watchers.add(signal)
-
-    def _unwatch(self, signal: Signal) -> None:
-        self._service.watchers.discard(signal)
+    def close_bulk_call(self, call: Call) -> None:
+        self._bulk_calls.pop(call, None)
+        self._service.watchers.discard(call.signal)
+        self._service.release_weights(call)
 
     async def wait(self, signal: Signal, ready: Callable[[], object]) -> None:
         if not ready():
@@ -218,27 +291,16 @@ class Session:
         """Runs a function on one of the engine's threads. `size` is that of its input, in characters or tokens."""
         return await self._call(function, partial(self._service.run_aside, size=size, slow=slow))
 
-    async def sleep(self) -> None:
-        loaded = await self.loaded()
-        if self.state == "draining":
-            raise self.refusal()
-        self._may_be_asleep = True
-        await self.between_steps(loaded.rest.sleep)
-        wake_waiters(list(loaded.updates.signals))
-
-    async def wake(self) -> None:
-        await self.between_steps((await self.loaded()).rest.wake)
-
     async def between_steps(self, function: Callable[[], _Result]) -> _Result:
         return await self._call(function, self._service.run_between_steps)
 
-    async def wait_while_running(self, signal: Signal, ready: Callable[[], object]) -> None:
-        """It raises if the engine ends first. No other wait may be on this signal."""
-        self._watch(signal)
+    async def _wait_while_running(self, signal: Signal, ready: Callable[[], object]) -> None:
+        """Raises if the engine ends first. No other wait may be on this signal."""
+        self._service.watchers.add(signal)
         try:
             await self.wait(signal, lambda: ready() or self.finished)
         finally:
-            self._unwatch(signal)
+            self._service.watchers.discard(signal)
         if not ready():
             raise self.refusal()
 
@@ -251,11 +313,11 @@ class Session:
             try:
                 results.append(function())
             except BaseException as error:
-                errors.append(as_request_error(error))
+                errors.append(for_the_caller(error))
             wake_waiters([signal])
 
         start(task)
-        await self.wait_while_running(signal, lambda: results or errors)
+        await self._wait_while_running(signal, lambda: results or errors)
         if errors:
             raise errors[0]
         return results[0]

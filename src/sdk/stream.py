@@ -1,26 +1,30 @@
 """Streams of results. However one is left, its requests are freed."""
 
+import time
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, TypeVar
 
+from ..engine.requests.tasks import GenerateTask
 from ..engine.requests.ticket import PlainToken, Ticket
+from ..errors import RequestFailed
 from ..keywords import Parsed
 from ..results import Completion, Token
 from .parking import ParkingSpot
 from .session import Session
 
 Item = TypeVar("Item")
+_TURN_SECONDS = 0.001
 _Self = TypeVar("_Self", bound="Stream")  # type: ignore[type-arg]
 
 
 class Stream(ABC, Generic[Item]):
     _left = False
+    _was_interrupted = False
 
     @abstractmethod
     async def _read(self, iterator: object) -> Item:
-        """Returns the next item. It must abandon the stream if it raises, and end at once if the stream was left.
+        """Returns the next item. If it raises, it must call `_read_failed`. If the stream was left, it ends at once.
 
         `__anext__` returns this coroutine unwrapped, because each wrapper would cost time for every token.
         `iterator` is passed only to keep it alive, since its finalizer would abandon the stream during the read.
@@ -38,6 +42,16 @@ class Stream(ABC, Generic[Item]):
         if not self._left:
             self._left = True
             self._release()
+
+    def _read_failed(self, error: BaseException) -> None:
+        self._was_interrupted |= not (self._left or isinstance(error, Exception))
+        self.abandon()
+
+    def _end(self) -> Exception:
+        """A loop that puts a timeout around each read must not take a reply that it has cut short for a whole one."""
+        if self._was_interrupted:
+            return RequestFailed("An earlier read of this stream was cancelled, and that cancelled the rest of it.")
+        return StopAsyncIteration()
 
     def __anext__(self) -> Coroutine[Any, Any, Item]:
         return self._read(None)
@@ -87,46 +101,64 @@ class _Loop(Generic[Item]):
 class TokenStream(Stream[Token], Generic[Parsed]):
     """One request's tokens. If nobody reads them, it runs on into a buffer."""
 
-    def __init__(self, session: Session, ticket: Ticket, submitted: bool) -> None:
-        """If the ticket has not been submitted, the first read does that."""
+    def __init__(self, session: Session, task: GenerateTask) -> None:
+        """The first read submits the request."""
         self._session = session
-        self._ticket = ticket
-        self._submitted = submitted
+        self._ticket = ticket = Ticket(task, streamed=True)
+        self._submitted = False
         assert ticket.tokens is not None
         self._tokens = ticket.tokens
         self._waiters = ticket.signal.waiters
         self._spot: ParkingSpot | None = None
+        self._turn_due = 0.0
 
-    @classmethod
-    async def submitted(cls, session: Session, ticket: Ticket) -> "TokenStream[Any]":
-        ticket.tokens = deque()
-        await session.submit_and_validate(ticket)
-        return cls(session, ticket, submitted=True)
+    async def accepted(self) -> "TokenStream[Parsed]":
+        """Submits the request, and returns once it is in the queue. This raises if the request was refused."""
+        ticket = self._ticket
+        await self._submit()
+        try:
+            await self._session.wait(ticket.signal, lambda: ticket.accepted or ticket.result)
+        except BaseException:
+            self.abandon()
+            raise
+        if ticket.result and ticket.result.error and not ticket.accepted:
+            raise ticket.result.error
+        return self
+
+    async def _submit(self) -> None:
+        await self._session.until_running()
+        if not (self._submitted or self._left):  # another task may have read or closed the stream meanwhile
+            self._ticket.created = time.monotonic()  # a stream may have been made long before it was read
+            self._session.submit(self._ticket)
+            self._submitted = True
 
     @property
     def completion(self) -> Completion[Parsed] | None:
         """The whole result, once the request has ended."""
-        return self._ticket.completion
+        return self._ticket.result
 
     def has_token(self) -> bool:
-        """Whether the next read would give one, without a wait."""
+        """Whether the next read would give a token without waiting for the engine."""
         return self._has_news() and bool(self._tokens)
 
     def _has_news(self) -> bool:
         ticket, tokens = self._ticket, self._tokens
         # The last token waits for the completion, so that whoever has one can read the other.
-        return bool(ticket.completion or (tokens and not tokens[0].finish_reason))
+        return bool(ticket.result or (tokens and not tokens[0].finish_reason))
 
     async def _read(self, iterator: object) -> Token:
         try:
-            if self._left:
-                raise StopAsyncIteration
-            if not self._submitted:
-                await self._session.submit(self._ticket)
-                self._submitted = True
             ticket, tokens = self._ticket, self._tokens
+            if not (self._submitted or self._left):
+                await self._submit()
+            elif tokens and (now := time.monotonic()) > self._turn_due:
+                # A reader that is slower than the engine never has to wait, and would starve the other tasks.
+                self._turn_due = now + _TURN_SECONDS
+                await self._session.checkpoint()
+            if self._left:
+                raise self._end()
             # This loop runs for every token, so `_has_news` is inlined and the wait is not a coroutine of its own.
-            while not ((tokens and not tokens[0].finish_reason) or ticket.completion):
+            while not ((tokens and not tokens[0].finish_reason) or ticket.result):
                 spot = self._spot
                 if not (spot and spot.is_usable()):
                     spot = self._spot = self._session.parking_spot()
@@ -135,7 +167,7 @@ class TokenStream(Stream[Token], Generic[Parsed]):
                     break
                 self._waiters.add(spot)
                 # The engine wakes only the waiters that it finds, so look again for a token that came just before.
-                if (tokens or ticket.completion) and self._has_news():
+                if (tokens or ticket.result) and self._has_news():
                     self._waiters.discard(spot)
                 else:
                     await spot
@@ -144,11 +176,11 @@ class TokenStream(Stream[Token], Generic[Parsed]):
                 if isinstance(token, PlainToken):
                     return Token(id=token.id, text=token.text, reasoning=token.reasoning)
                 return token
-            if ticket.completion and ticket.completion.error and not ticket.abandoned:
-                raise ticket.completion.error
-            raise StopAsyncIteration
-        except BaseException:
-            self.abandon()
+            if ticket.result and ticket.result.error and not ticket.abandoned:
+                raise ticket.result.error
+            raise self._end()
+        except BaseException as error:
+            self._read_failed(error)
             raise
 
     def _release(self) -> None:
@@ -157,4 +189,4 @@ class TokenStream(Stream[Token], Generic[Parsed]):
 
     async def _released(self) -> None:
         if self._submitted:
-            await self._session.wait(self._ticket.signal, lambda: self._ticket.completion)
+            await self._session.wait(self._ticket.signal, lambda: self._ticket.result)

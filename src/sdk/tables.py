@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any, Protocol, TypeAlias
 
 from ..engine.prompts.intake import as_python, is_table
-from ..engine.requests.ticket import Ticket
+from ..engine.requests.tasks import Task
 from ..errors import InvalidRequest
-from ..params import Prompt
-from .feed import BadInput
+from ..params import Prompt, Request, SamplingParams
+from ..results import Completion
+from .feed import BadInput, TaskMaker
 from .framing import Framing
 
 _ROWS_AT_ONCE = 256
@@ -50,8 +51,8 @@ def _column_names(items: Any) -> list[str] | None:
     return None if names is None or isinstance(names, Mapping) else list(names)
 
 
-class RowPrompts:
-    """`items` is what to feed, and `amend` makes each one's prompt."""
+class RowPrompts(TaskMaker[Completion[Any]]):
+    """Makes a prompt of each row by its template. `items` is what to feed."""
 
     def __init__(self, items: Any, framing: Framing, id_column: str | None) -> None:
         self._framing = framing
@@ -81,12 +82,13 @@ class RowPrompts:
         self._check(item, f"Item {number}", InvalidRequest if number else BadInput)
         return item
 
-    def amend(self, ticket: Ticket) -> None:
-        request = ticket.request
-        prompt: Any = request.prompt
-        if self._framing.template is not None:
-            row = self._row(prompt, ticket.index)
-            if self._id_column is not None:
-                ticket.request = request = replace(request, id=as_python(row[self._id_column]))
-            prompt = self._framing.fill(row.__getitem__)
-        ticket.request = replace(request, prompt=self._framing.frame(prompt))
+    def task(self, request: Request, params: SamplingParams, index: int) -> Task[Completion[Any]]:
+        row: Any = request.prompt
+        if self._id_column is not None and isinstance(row, Mapping) and self._id_column in row:
+            request = replace(request, id=as_python(row[self._id_column]))
+        return super().task(request, params, index)
+
+    def prompt(self, task: Task[Completion[Any]]) -> Any:
+        if self._framing.template is None:
+            return self._framing.frame(task.prompt)
+        return self._framing.frame(self._framing.fill(self._row(task.prompt, task.index).__getitem__))

@@ -6,12 +6,12 @@ from collections.abc import AsyncIterable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ..engine.prompts.intake import check_length
-from ..engine.requests.ticket import Ticket, ToPool
+from ..engine.requests.tasks import Pooled, PoolTask, Task
 from ..errors import InvalidRequest
-from ..params import SamplingParams
+from ..params import Request, SamplingParams
 from ..results import Ranked
-from .bulk import CompletionStream
-from .feed import Feed
+from .bulk import ResultStream
+from .feed import Feed, TaskMaker
 from .session import Session
 
 if TYPE_CHECKING:
@@ -21,43 +21,48 @@ if TYPE_CHECKING:
 Texts = Iterable[Any] | AsyncIterable[Any]
 
 
-class Pooler:
-    """What a call has settled before its first text."""
+class Pooler(TaskMaker[Pooled]):
+    """Makes the tasks of one `embed` call, or with a `query`, of one `rerank` call."""
 
-    def __init__(self, given: ToPool, width: int, normalizes: bool = False) -> None:
+    def __init__(self, width: int, prefix: str = "", query: str | None = None, normalizes: bool = False) -> None:
         self.width = width
-        self._given = given
+        self._prefix = prefix
+        self._query = query
         self._normalizes = normalizes
 
     @classmethod
     async def to_embed(cls, session: Session, dimensions: int | None, prompt_name: str | None) -> "Pooler":
-        loaded = await session.loaded()
-        texts = loaded.preparer.texts("embed")
-        _check_count("dimensions", dimensions, loaded.pooled_width)
-        return cls(ToPool(texts.prompt_named(prompt_name)), dimensions or loaded.pooled_width, texts.pooling.normalizes)
+        settings = await session.pooling_settings("embed", prompt_name)
+        _check_count("dimensions", dimensions, settings.width)
+        return cls(dimensions or settings.width, settings.prefix, normalizes=settings.normalizes)
 
-    def amend(self, ticket: Ticket) -> None:
-        text = ticket.request.prompt
+    def task(self, request: Request, params: SamplingParams, index: int) -> Task[Pooled]:
+        return PoolTask(
+            prompt=request.prompt,
+            params=params,
+            index=index,
+            id=request.id,
+            metadata=request.metadata,
+            prefix=self._prefix,
+            query=self._query,
+        )
+
+    def prompt(self, task: Task[Pooled]) -> Any:
+        text = task.prompt
         if not isinstance(text, str) and not (isinstance(text, list) and text and type(text[0]) is int):
-            raise InvalidRequest(f"Text {ticket.index:,} must be a string, not {type(text).__name__}.")
-        ticket.to_pool = self._given
+            raise InvalidRequest(f"Text {task.index:,} must be a string, not {type(text).__name__}.")
+        return text
 
-    def vector_of(self, ticket: Ticket) -> "NDArray[numpy.float32]":
+    def vector_of(self, result: Pooled) -> "NDArray[numpy.float32]":
         """A shortened vector is normalized after it is cut."""
-        vector: NDArray[numpy.float32] = ticket.vector[: self.width]
+        vector = result.vector[: self.width]
         return vector / max(math.sqrt((vector * vector).sum()), 1e-12) if self._normalizes else vector
 
     async def run(self, session: Session, texts: Texts, params: SamplingParams) -> "tuple[array[float], int]":
-        """The vectors end to end, and how many tokens were read."""
-        tickets: dict[int | None, Ticket] = {}
-
-        def amend(ticket: Ticket) -> None:
-            self.amend(ticket)
-            tickets[ticket.index] = ticket
-
+        """Returns the vectors end to end, and how many tokens were read."""
         values, tokens = array("f"), 0
-        async for result in CompletionStream(Feed(session, params, None, amend), texts, ordered=True, on_error="raise"):
-            values.frombytes(self.vector_of(tickets.pop(result.index)).tobytes())
+        async for result in ResultStream(Feed(session, params, self, ordered=True), texts, on_error="raise"):
+            values.frombytes(self.vector_of(result).tobytes())
             tokens += result.usage.prompt_tokens
         return values, tokens
 
@@ -76,7 +81,7 @@ def _check_count(name: str, value: Any, most: float = math.inf) -> None:
 async def embed(
     session: Session, texts: Texts, dimensions: int | None, prompt_name: str | None, params: SamplingParams
 ) -> "tuple[NDArray[numpy.float32], int]":
-    """The vectors, and how many tokens were read."""
+    """Returns the vectors, and how many tokens were read."""
     import numpy
 
     _check_texts(texts, "texts")
@@ -93,10 +98,10 @@ async def rerank(
     check_length(len(query))
     _check_texts(documents, "documents")
     _check_count("top_n", top_n)
-    texts = (await session.loaded()).preparer.texts("rerank")
-    logits, tokens = await Pooler(ToPool(texts.prompt_named(None), query), 1).run(session, documents, params)
+    settings = await session.pooling_settings("rerank", None)
+    logits, tokens = await Pooler(1, settings.prefix, query).run(session, documents, params)
     best = sorted(range(len(logits)), key=logits.__getitem__, reverse=True)[:top_n]
-    score = _sigmoid if texts.pooling.sigmoid else float
+    score = _sigmoid if settings.sigmoid else float
     return [Ranked(index=index, score=score(logits[index])) for index in best], tokens
 
 

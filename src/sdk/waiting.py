@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 import anyio
 import sniffio
 
-from ..engine.requests.ticket import Signal
+from ..engine.requests.signals import Signal
 
 _Result = TypeVar("_Result")
 
 
 def loop_caller() -> Callable[..., Any]:
-    """A way for any thread to have the current event loop call a function, without waiting for it."""
+    """Returns a way for any thread to have the current event loop call a function, without waiting for it."""
     if sniffio.current_async_library() == "trio":
         import trio
 

@@ -8,7 +8,7 @@ import pytest
 from headrace import AsyncEngine, Engine, EngineClosed, InsufficientMemory, ModelError
 from headrace.kernels.native.backend import NativeBackend
 from tests.checkpoints import BACKENDS, random_prompts, save_random, variant
-from tests.support import bits, slowed, step_loop, until
+from tests.support import bits, loaded, slowed, until
 
 SAMPLING = {"max_tokens": 12, "ignore_eos": True, "logprobs": True, "seed": 1}
 SETUPS = BACKENDS | {
@@ -90,7 +90,7 @@ async def test_an_engine_that_cannot_wake_stays_asleep(engine):
     refusing = mock.patch.object(NativeBackend, "load", side_effect=MemoryError)
     with refusing, pytest.raises(InsufficientMemory, match="still asleep"):
         await engine.wake()
-    assert step_loop(engine).asleep
+    assert loaded(engine).weights.asleep
     await engine.wake()
     assert await waiting == expected
 

@@ -58,7 +58,7 @@ async def test_bad_input_is_a_typed_error_for_that_request_alone(engine, prompt,
 
 @pytest.mark.parametrize("size", [10**6, 10**8])
 async def test_a_huge_prompt_is_refused_without_being_tokenized_whole(engine, monkeypatch, size):
-    tokenizer, seen = (await engine.session.loaded()).preparer.encoder.tokenizer, []
+    tokenizer, seen = (await engine.session.model_info()).tokenizer, []
     encode = tokenizer.encode
     monkeypatch.setattr(tokenizer, "encode", lambda text: seen.append(len(text)) or encode(text))
     for prompt in ("ab " * (size // 3), [{"role": "user", "content": "ab " * (size // 3)}]):

@@ -2,14 +2,14 @@
 
 import asyncio
 import contextvars
-from collections import deque
 
 import anyio
 import pytest
 import uvloop
 
-from headrace import AsyncEngine, Request, RequestFailed, SamplingParams, Token, TokenStream
-from headrace.engine.requests.ticket import PlainToken, Signal, Ticket, wake_waiters
+from headrace import AsyncEngine, RequestFailed, Token
+from headrace.engine.requests.signals import wake_waiters
+from headrace.engine.requests.ticket import PlainToken
 from tests.checkpoints import random_prompts
 from tests.support import before_forward, saying, start_together, step_loop
 
@@ -20,10 +20,9 @@ class Source:
     """Stands in for the step loop, so that a test decides when each token comes."""
 
     def __init__(self, engine, waiters=set):
-        self.ticket = Ticket(Request("x"), SamplingParams(), Signal())
-        self.ticket.tokens = deque()
-        self.ticket.signal.waiters = waiters()
-        self.stream = TokenStream(engine.session, self.ticket, submitted=True)
+        self.stream = engine.stream("x")
+        self.stream._submitted, self.ticket = True, self.stream._ticket
+        self.stream._waiters = self.ticket.signal.waiters = waiters()
 
     def send(self, *ids):
         self.ticket.tokens.extend(PlainToken(token, "", "") for token in ids)

@@ -113,14 +113,22 @@ class ShardedRunner(Runner):
     _is_closing = False
 
     def __init__(
-        self, backend: Backend, source: ModelSource, choice: Choice, ranks: int, on_death: Callable[[Exception], None]
+        self,
+        backend: Backend,
+        source: ModelSource,
+        choice: Choice,
+        ranks: int,
+        on_death: Callable[[Exception], None],
+        updates_descriptor: int,
     ) -> None:
+        """The workers inherit `updates_descriptor`, which is that of the file that holds updated weights."""
         super().__init__(backend, recorder(source, choice, Shard(0, ranks)))
         self.runs_ahead = runs_ahead(backend.device, ranks)
         self._files = source.files
         self._choice = choice
         self._ranks = ranks
         self._on_death = on_death
+        self._updates_descriptor = updates_descriptor
         self._workers: list[tuple[subprocess.Popen[bytes], threading.Thread]] = []
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._death: Exception | None = None
@@ -132,7 +140,7 @@ class ShardedRunner(Runner):
             # In a session of its own, so that Ctrl-C reaches only the application.
             process = subprocess.Popen(
                 [sys.executable, "-c", _WORKER], stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True,
-                env={"NCCL_SOCKET_IFNAME": "lo", **os.environ},
+                env={"NCCL_SOCKET_IFNAME": "lo", **os.environ}, pass_fds=[self._updates_descriptor],
             )  # fmt: skip
             watcher = threading.Thread(
                 target=self._watch, args=(process, rank), name=f"headrace-rank-{rank}", daemon=True

@@ -8,10 +8,12 @@ from typing import Any
 from ...errors import RequestFailed, describe
 from ...kernels.step import NOTHING_ALLOWED, Draws, Sampled
 from ...models.tokenizers.tokenizer import Tokenizer
+from ...params import SamplingParams
 from ...results import Completion, FinishReason, Token, ToolCallDelta, Usage
 from ..requests.ticket import Ticket
 from ..scheduling.sequence import ScheduledSequence
 from .constraints import Constraints
+from .protocol import Finished
 from .replies.parser import ReplyParser
 from .sampler import Sampler
 from .scoring import PromptScores, check_finite, likeliest, predicted_positions
@@ -24,6 +26,7 @@ from .transcript import Reading, Transcript
 class Prepared:
     """A valid request, ready to run."""
 
+    params: SamplingParams  # with the model's defaults and a seed filled in
     prompt: list[int]
     limit: int
     end_tokens: frozenset[int]
@@ -44,8 +47,8 @@ class Generation:
         "finished", "params", "sampler", "sequence", "ticket",
     )  # fmt: skip
 
-    def __init__(self, ticket: Ticket, prepared: Prepared, tokenizer: Tokenizer) -> None:
-        params = self.params = ticket.params
+    def __init__(self, ticket: Ticket[Completion[Any]], prepared: Prepared, tokenizer: Tokenizer) -> None:
+        params = self.params = prepared.params
         score_from = 1 if params.prompt_logprobs else None
         self.ticket = ticket
         self.sequence = ticket.sequence(prepared.prompt, prepared.limit, score_from)
@@ -59,13 +62,13 @@ class Generation:
         detokenizer = Detokenizer(tokenizer, prepared.continues_text, params.skip_special_tokens)
         reading = Reading(detokenizer, prepared.end_tokens, prepared.reply, prepared.marker_tokens, prepared.begun_call)
         self._transcript = Transcript(reading, ticket.tokens)
-        # Whether its text may end it, or change what it may write.
+        # The text matters at every token if it may end the request, or change which tokens are allowed.
         depends_on_text = bool(self._stops or prepared.constraints or (prepared.reply and prepared.reply.tools))
         self._is_streamed = ticket.tokens is not None
         self._follows_text = depends_on_text or self._is_streamed  # otherwise the reply is detokenized at its end
         self._needs_only_ids = not (depends_on_text or self._wants_logprobs or self.sampler.depends_on_output)
         self._draws_plainly = self.sampler.is_plain and not prepared.constraints
-        # Kept at hand for the usual token, whose cost is mostly that of following references.
+        # These are copied here because most of the cost of an ordinary token is that of following references.
         self._ids = self._transcript.ids
         self._end_tokens = prepared.end_tokens
         self._last_start = prepared.limit - 2
@@ -94,7 +97,7 @@ class Generation:
                 self._prompt_scores.add_draw(draws, position)
 
     def take(self, scheduled: ScheduledSequence, sampled: Sampled) -> list[int]:
-        """The new tokens end at a stop, or after a wrong draft."""
+        """The new tokens end at a stop, or after the first draft token that was rejected."""
         if scheduled.decodes and self._needs_only_ids:
             token = sampled.tokens[scheduled.row]
             if token >= 0 and scheduled.span.start < self._last_start and token not in self._end_tokens:
@@ -120,7 +123,7 @@ class Generation:
             self._emit(token, sampled, row, position + 1 == limit)
             if self.finish_reason or len(new) > len(scheduled.drafts) or token != scheduled.drafts[len(new) - 1]:
                 break
-            if self._mask_may_change:  # the later rows were drawn without it
+            if self._mask_may_change:  # the later rows were sampled without the mask
                 break
         return new
 
@@ -165,19 +168,24 @@ class Generation:
         transcript.add_token(token)
 
     def _apply_stops(self, stops: Markers, token: Token) -> None:
-        """They apply to the content alone."""
+        """Stop strings apply to the content, and not to reasoning or tool calls."""
         token.text, stop, _ = stops.scan(token.text)
         if stop:
             self._finish("stop", stop)
         elif self.finish_reason:
             token.text += stops.held
 
-    def complete(self, error: Exception | None = None) -> Completion:
+    def complete(self, error: Exception | None = None) -> Finished:
         transcript = self._transcript
         transcript.write_rest(ended=self.finished)
         params = self.params
         sequence = self.sequence
-        completion = self.ticket.outcome(
+        task, validate = self.ticket.task, None
+        completion: Completion[Any] = Completion(
+            params=params,
+            index=task.index,
+            id=task.id,
+            metadata=task.metadata,
             text="".join(transcript.texts),
             token_ids=transcript.ids,
             finish_reason="error" if error else self.finish_reason,
@@ -208,8 +216,8 @@ class Generation:
             if constraints and not constraints.may_end and not isinstance(self._stop_reason, str):
                 completion.parse_error = f"The end token {self._stop_reason} came before the output was complete."
             else:
-                self.ticket.finish = partial(_parse, self._prepared.parse, completion)
-        return completion
+                validate = partial(_parse, self._prepared.parse, completion)
+        return Finished(completion, validate)
 
 
 def _parse(parse: Callable[[str], Any], completion: Completion) -> None:

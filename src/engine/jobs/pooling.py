@@ -1,22 +1,25 @@
-"""A job that makes one vector of its tokens."""
+"""The job of embedding and reranking, which pools its tokens into one vector."""
 
 import numpy
 
 from ...errors import RequestFailed
 from ...kernels.step import UNUSED_DRAW, Draws, Sampled
-from ...results import Completion, Usage
+from ...results import Usage
+from ..requests.tasks import Pooled
 from ..requests.ticket import Ticket
 from ..scheduling.sequence import ScheduledSequence, Sequence
+from .protocol import Finished
 
 
 class PoolingJob:
     may_draft = False
 
-    def __init__(self, ticket: Ticket, sequence: Sequence, truncated: int) -> None:
+    def __init__(self, ticket: Ticket[Pooled], sequence: Sequence, truncated: int) -> None:
         self.ticket = ticket
         self.sequence = sequence
         self.finished = False
         self._truncated = truncated
+        self._vector = numpy.empty(0, numpy.float32)
 
     def add_draws(self, draws: Draws, scheduled: ScheduledSequence) -> None:
         draws.rows += UNUSED_DRAW * scheduled.span.logit_rows
@@ -31,14 +34,13 @@ class PoolingJob:
                 "otherwise check its weights."
             )
         if scheduled.span.end == self.sequence.limit:
-            self.ticket.vector = vector
+            self._vector = vector
             self.finished = True
         return []
 
-    def complete(self, error: Exception | None = None) -> Completion:
+    def complete(self, error: Exception | None = None) -> Finished:
         sequence = self.sequence
         usage = Usage(
             prompt_tokens=sequence.prompt_length, cached_tokens=sequence.cached or 0, truncated_tokens=self._truncated
         )
-        reason = "error" if error else "stop"
-        return self.ticket.outcome(finish_reason=reason, usage=usage, timings=self.ticket.timings(), error=error)
+        return Finished(Pooled(vector=self._vector, usage=usage, error=error))

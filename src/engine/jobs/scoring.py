@@ -3,13 +3,15 @@
 from ...errors import RequestFailed
 from ...kernels.step import DRAW, NOT_FINITE, UNUSED_DRAW, Draw, Draws, Sampled
 from ...params import MAX_TOP_LOGPROBS
-from ...results import Completion, Usage
+from ...results import Score, Usage
+from ..requests.tasks import Scored
 from ..requests.ticket import Ticket
 from ..scheduling.sequence import ScheduledSequence
+from .protocol import Finished
 
 
 def predicted_positions(scheduled: ScheduledSequence) -> range:
-    """Of the token that each of a share's rows predicts."""
+    """Returns the position of the token that each of the sequence's rows of logits predicts."""
     end = scheduled.span.start + len(scheduled.span.tokens)
     return range(end - scheduled.span.logit_rows + 1, end + 1)
 
@@ -28,7 +30,7 @@ def likeliest(sampled: Sampled, row: int, count: int) -> dict[int, float]:
 
 
 class PromptScores:
-    """Those of a prompt from position `first` on, or none. A position that is computed again is scored once."""
+    """A prompt's log-probabilities from position `first` on, if any. A recomputed position is scored only once."""
 
     def __init__(self, prompt: list[int], first: int | None, top_count: int = 0) -> None:
         self._top_count = top_count
@@ -60,7 +62,7 @@ class Scoring:
 
     may_draft = False
 
-    def __init__(self, ticket: Ticket, prompt: list[int], first: int, truncated: int) -> None:
+    def __init__(self, ticket: Ticket[Scored], prompt: list[int], first: int, truncated: int) -> None:
         self.ticket = ticket
         self.sequence = ticket.sequence(prompt[:-1], len(prompt) - 1, first)
         self.finished = False
@@ -78,18 +80,13 @@ class Scoring:
         self.finished = scheduled.span.end == self.sequence.limit
         return []
 
-    def complete(self, error: Exception | None = None) -> Completion:
+    def complete(self, error: Exception | None = None) -> Finished:
         sequence = self.sequence
-        self.ticket.greedy = self._scores.greedy
-        return self.ticket.outcome(
-            finish_reason="error" if error else "length",
-            usage=Usage(
-                prompt_tokens=sequence.prompt_length + 1,
-                cached_tokens=sequence.cached or 0,
-                truncated_tokens=self._truncated,
-            ),
-            prompt_logprobs=self._scores.logprobs,
-            timings=self.ticket.timings(),
-            preemptions=sequence.preemptions,
-            error=error,
+        logprobs = [each for each in self._scores.logprobs if each is not None]
+        score = Score(logprob=sum(logprobs), tokens=len(logprobs), is_greedy=self._scores.greedy)
+        usage = Usage(
+            prompt_tokens=sequence.prompt_length + 1,
+            cached_tokens=sequence.cached or 0,
+            truncated_tokens=self._truncated,
         )
+        return Finished(Scored(score=score, usage=usage, error=error))

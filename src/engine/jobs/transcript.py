@@ -1,4 +1,4 @@
-"""A reply's tokens, and the text, reasoning and calls that they come to."""
+"""A reply's tokens, and the text, reasoning and tool calls that they spell."""
 
 import itertools
 from collections import deque
@@ -12,7 +12,7 @@ from .text import Detokenizer
 
 @dataclass(slots=True)
 class Reading:
-    """How tokens become a reply's parts."""
+    """What it takes to turn tokens into a reply's text, reasoning and tool calls."""
 
     detokenizer: Detokenizer
     end_tokens: frozenset[int]

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from ...errors import ContextTooLong, InvalidRequest
 from ...params import Request, SamplingParams, merge
-from ..requests.ticket import Signal, Ticket
+from ..requests.tasks import GenerateTask
 
 MAX_CHARACTERS = 2**24
 MAX_TOKEN_IDS = 2**22
@@ -22,11 +22,11 @@ def as_request(prompt: Any) -> Request:
     return prompt if isinstance(prompt, Request) else Request(prompt)
 
 
-def make_ticket(prompt: Any, *options: SamplingParams | Mapping[str, Any] | None) -> Ticket:
+def generate_task(prompt: Any, *options: SamplingParams | Mapping[str, Any] | None) -> GenerateTask:
     request = as_request(prompt)
-    ticket = Ticket(request, snapshot_options(merge(request.params, *options)), Signal())
-    ticket.prompt, ticket.size = snapshot(request.prompt)
-    return ticket
+    params = snapshot_options(merge(request.params, *options))
+    copy, size = snapshot(request.prompt)
+    return GenerateTask(prompt=copy, size=size, params=params, id=request.id, metadata=request.metadata)
 
 
 def is_one_prompt(prompts: Any) -> bool:
@@ -42,7 +42,7 @@ def is_table(prompts: Any) -> bool:
 
 
 def snapshot(prompt: Any) -> tuple[str | list[Any], int]:
-    """The copy, and about how many characters or tokens it has."""
+    """Returns a copy of the prompt, and about how many characters or tokens it has."""
     if getattr(prompt, "ndim", 1) <= 1:
         prompt = as_python(prompt)
     if isinstance(prompt, str):
@@ -75,7 +75,7 @@ def check_length(characters: int) -> int:
 
 
 def snapshot_options(params: SamplingParams) -> SamplingParams:
-    """With copies of the dictionaries and lists in it."""
+    """Returns the options with copies of the dictionaries and lists in them."""
     copies = {
         name: map_strings(value, str, keep_objects=True)
         for name in ("schema", "tools", "tool_choice", "template_kwargs")
@@ -87,7 +87,7 @@ def snapshot_options(params: SamplingParams) -> SamplingParams:
 
 
 def as_python(value: Any) -> Any:
-    """The list or scalar that a value of numpy, torch, pandas or Arrow stands for."""
+    """Returns the list or scalar that a value of numpy, torch, pandas or Arrow stands for."""
     for method in ("as_py", "to_pylist", "tolist"):
         if hasattr(value, method) and not isinstance(value, type):
             return getattr(value, method)()
@@ -95,7 +95,7 @@ def as_python(value: Any) -> Any:
 
 
 def map_strings(root: Any, change: Callable[[str], str], keep_objects: bool = False) -> Any:
-    """A copy as JSON-like data, with `change` applied to each string.
+    """Returns a copy as JSON-like data, with `change` applied to each string.
 
     Any other object becomes its fields or its text, since a template would print it, unless `keep_objects`.
     """

@@ -1,4 +1,4 @@
-"""Makes a job of a ticket: fills in defaults, tokenizes, and compiles its grammar."""
+"""Turns a task into a job: fills in defaults, tokenizes the prompt, and compiles any output constraint."""
 
 import secrets
 from collections.abc import Callable
@@ -14,11 +14,12 @@ from ..jobs.generation import Generation, Prepared
 from ..jobs.protocol import Job
 from ..jobs.scoring import Scoring
 from ..jobs.token_filter import TokenFilter
+from ..requests.tasks import GenerateTask, PoolTask, ScoreTask, Task
 from ..requests.ticket import Ticket
 from .encoding import Encoded, PromptEncoder
 from .reply_rules import ReplyRules
 from .texts import TextPreparer
-from .tools import read_tools, tool_choice
+from .tools import Tool, read_tools, tool_choice
 
 BULK_MAX_TOKENS = 4096
 _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -48,7 +49,7 @@ class Preparer:
             self._replies = ReplyRules(tokenizer, encoder.chats, encoder.vocabulary, self._text_ends)
 
     def texts(self, task: str) -> TextPreparer:
-        """For "embed" or "rerank", if the model does that."""
+        """`task` is "embed" or "rerank". This raises unless the model was made for it."""
         if self._texts and self._texts.pooling.task == task:
             return self._texts
         raise self._wrong_call(task)
@@ -70,36 +71,53 @@ class Preparer:
     def _in_vocabulary(self, *tokens: int | None) -> frozenset[int]:
         return frozenset(token for token in tokens if token is not None and 0 <= token < self.encoder.vocabulary)
 
-    def tokenize(self, prompt: str | list[Any], params: SamplingParams) -> list[int]:
-        shown = [tool.shown for tool in read_tools(params)]
-        return self.encoder.encode(prompt, params, shown, datetime.now(), must_fit=False).ids
+    def tokenize(self, task: GenerateTask) -> list[int]:
+        shown = [tool.shown for tool in read_tools(task.params)]
+        return self.encoder.encode(task.prompt, task.params, shown, datetime.now(), must_fit=False).ids
 
-    def prepare(self, ticket: Ticket) -> Job:
-        if ticket.to_pool is not None and self._texts:
-            return self._texts.prepare(ticket, ticket.to_pool)
+    def prepare(self, ticket: Ticket[Any]) -> Job:
+        match task := ticket.task:
+            case GenerateTask():
+                return self._generation(ticket, task)
+            case ScoreTask():
+                return self._scoring(ticket, task)
+            case PoolTask():
+                return self.texts("embed" if task.query is None else "rerank").prepare(ticket, task)
+        raise TypeError(f"No job runs a {type(task).__name__}.")
+
+    def _encoding(
+        self, task: Task[Any], encoder: PromptEncoder, tools: list[Tool], now: datetime | None
+    ) -> Callable[[SamplingParams], Encoded]:
+        encoder.check_ids(list(task.params.logit_bias or ()), "logit_bias")
+        encoder.check_ids(list(task.params.stop_token_ids), "stop_token_ids")
+        shown = [tool.shown for tool in tools]
+        return partial(encoder.encode, task.prompt, tools=shown, now=now or datetime.now(), must_fit=True)
+
+    def _scoring(self, ticket: Ticket[Any], task: ScoreTask) -> Scoring:
         self.check_generates()
-        encoder = self.encoder.limited(ticket.max_context)
-        given = ticket.params
+        encoder, params = self.encoder, task.params
+        encode = self._encoding(task, encoder, read_tools(params), now=None)
+        encoded = encode(params)
+        ending = encoder.continuation(task.prompt, encoded, task.continuation)
+        if params.truncate and (encoded.truncated or len(encoded.ids) + len(ending) > encoder.max_context):
+            # The prompt is cut alike for all but very long continuations, so that their scores can be compared.
+            encoded = encode(params.model_copy(update={"max_tokens": max(len(ending), encoder.max_context // 4)}))
+            ending = encoder.continuation(task.prompt, encoded, task.continuation)
+        encoder.check_fits(len(encoded.ids) + len(ending) - 1, params)
+        return Scoring(ticket, encoded.ids + ending, len(encoded.ids), encoded.truncated)
+
+    def _generation(self, ticket: Ticket[Any], task: GenerateTask) -> Generation:
+        self.check_generates()
+        encoder, given = self.encoder.limited(task.max_context), task.params
         tools = read_tools(given)
-        encoder.check_ids(list(given.logit_bias or ()), "logit_bias")
-        encoder.check_ids(list(given.stop_token_ids), "stop_token_ids")
         callable_tools, must_call = tool_choice(given, tools)
-        encode = partial(
-            encoder.encode,
-            ticket.prompt,
-            tools=[tool.shown for tool in tools],
-            now=ticket.now or datetime.now(),
-            must_fit=True,
-        )
-        if ticket.continuation is not None:
-            return _scoring(ticket, ticket.continuation, encoder, encode)
-        encoded = encode(given)
-        params = ticket.params = self._resolve(given, bulk=ticket.index is not None)
+        encoded = self._encoding(task, encoder, tools, task.now)(given)
+        params = self._resolve(given, bulk=task.index is not None)
 
         limit = encoder.max_context
         if params.max_tokens is not None:
             limit = min(limit, len(encoded.ids) + params.max_tokens)
-        prepared = Prepared(encoded.ids, limit, self._end_tokens(params, bool(encoded.chat)), encoded.truncated)
+        prepared = Prepared(params, encoded.ids, limit, self._end_tokens(params, bool(encoded.chat)), encoded.truncated)
         prepared.token_filter = _token_filter(params, encoder)
         if encoded.chat:
             prepared.continues_text = params.continue_final_message
@@ -131,17 +149,3 @@ def _token_filter(params: SamplingParams, encoder: PromptEncoder) -> TokenFilter
     spellings.update(params.bad_words)
     words = [encoder.check_ids(encoder.beginning(text, len(text)), "bad_words") for text in spellings]
     return TokenFilter(encoder.vocabulary, allowed, list(filter(None, words)))
-
-
-def _scoring(
-    ticket: Ticket, continuation: str | list[Any], encoder: PromptEncoder, encode: Callable[[SamplingParams], Encoded]
-) -> Scoring:
-    params = ticket.params
-    encoded = encode(params)
-    ending = encoder.continuation(ticket.prompt, encoded, continuation)
-    if params.truncate and (encoded.truncated or len(encoded.ids) + len(ending) > encoder.max_context):
-        # Alike for all but very long continuations, so that their scores can be compared.
-        encoded = encode(params.model_copy(update={"max_tokens": max(len(ending), encoder.max_context // 4)}))
-        ending = encoder.continuation(ticket.prompt, encoded, continuation)
-    encoder.check_fits(len(encoded.ids) + len(ending) - 1, params)
-    return Scoring(ticket, encoded.ids + ending, len(encoded.ids), encoded.truncated)

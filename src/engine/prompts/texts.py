@@ -6,12 +6,13 @@ from ...errors import ContextTooLong, InvalidRequest
 from ...kernels.step import NO_SECOND_PART
 from ...models.pooling import Pooling
 from ..jobs.pooling import PoolingJob
-from ..requests.ticket import Ticket, ToPool
+from ..requests.tasks import Pooled, PoolTask
+from ..requests.ticket import Ticket
 from .encoding import PromptEncoder
 
 
 class PairFrame:
-    """What the tokenizer puts before, between and after two texts."""
+    """The special tokens that the tokenizer puts before, between and after two texts."""
 
     def __init__(self, encoder: PromptEncoder) -> None:
         fast = encoder.tokenizer.fast
@@ -47,34 +48,34 @@ class TextPreparer:
             raise InvalidRequest("This model leaves its prompts out of its pooling, which headrace does not implement.")
         return prompt
 
-    def prepare(self, ticket: Ticket, given: ToPool) -> PoolingJob:
+    def prepare(self, ticket: Ticket[Pooled], task: PoolTask) -> PoolingJob:
         second_part = NO_SECOND_PART
-        if self._pair and given.query is not None:
+        if self._pair and task.query is not None:
             pair = self._pair
-            query, document = self._tokens(given.prompt + given.query, ticket), self._tokens(ticket.prompt, ticket)
+            query, document = self._tokens(task.prefix + task.query, task), self._tokens(task.prompt, task)
             length = len(query) + len(document) + pair.size
-            kept = _shares(len(query), len(document), max(0, self._longest - pair.size))
+            kept = _kept_lengths(len(query), len(document), max(0, self._longest - pair.size))
             ids = pair.opening + query[: kept[0]] + pair.middle + document[: kept[1]] + pair.closing
             if pair.second_part is not None:
                 second_part = len(pair.opening) + kept[0] + pair.second_part
-        elif isinstance(ticket.prompt, str):
+        elif isinstance(task.prompt, str):
             tokenizer = self._encoder.tokenizer
             tokens, frame = (
-                self._tokens(given.prompt + ticket.prompt, ticket),
+                self._tokens(task.prefix + task.prompt, task),
                 len(tokenizer.opening + tokenizer.closing),
             )
             length = len(tokens) + frame
             ids = tokenizer.opening + tokens[: max(0, self._longest - frame)] + tokenizer.closing
         else:
-            length = len(ticket.prompt)
-            ids = self._framed(ticket.prompt)
-        if len(ids) > self._longest or (length > len(ids) and not ticket.params.truncate):
+            length = len(task.prompt)
+            ids = self._framed(task.prompt)
+        if len(ids) > self._longest or (length > len(ids) and not task.params.truncate):
             raise ContextTooLong(
-                f"Text {ticket.index or 0:,} has {length:,} tokens or more{' with the query' if self._pair else ''}, "
+                f"Text {task.index or 0:,} has {length:,} tokens or more{' with the query' if self._pair else ''}, "
                 f"and the model takes {self._longest:,}. Split it, or pass truncate=True to keep its start."
             )
         if not ids:
-            raise InvalidRequest(f"Text {ticket.index or 0:,} is empty, and this model adds no token to a text.")
+            raise InvalidRequest(f"Text {task.index or 0:,} is empty, and this model adds no token to a text.")
         sequence = ticket.sequence(self._encoder.check_ids(ids, "A text"), len(ids))
         sequence.indivisible = self._is_encoder
         sequence.second_part = second_part
@@ -90,15 +91,15 @@ class TextPreparer:
             )
         return ids[: min(len(ids), self._longest) - len(closing)] + closing
 
-    def _tokens(self, text: Any, ticket: Ticket) -> list[int]:
+    def _tokens(self, text: Any, task: PoolTask) -> list[int]:
         if not isinstance(text, str):
-            raise InvalidRequest(f"Document {ticket.index or 0:,} must be a string.")
+            raise InvalidRequest(f"Document {task.index or 0:,} must be a string.")
         return self._encoder.beginning(text.lower() if self.pooling.lowercase else text, self._longest)
 
 
-def _shares(first: int, second: int, room: int) -> tuple[int, int]:
+def _kept_lengths(first: int, second: int, room: int) -> tuple[int, int]:
     """The longer text loses tokens first. If both must, it keeps the odd one."""
     if first > second:
-        return _shares(second, first, room)[::-1]
+        return _kept_lengths(second, first, room)[::-1]
     kept = min(first, room // 2)
     return kept, min(second, room - kept)

@@ -1,22 +1,67 @@
-"""Grows the cache ahead of the scheduler, for as long as the device has memory to give."""
+"""The KV cache's size: how many blocks the plan allows it, and how it grows toward that ahead of the scheduler."""
 
 import logging
 import time
 
+import msgspec
+
+from ...config import EngineConfig
 from ...errors import InsufficientMemory
 from ...kernels.memory import is_out_of_memory
-from ...sizes import format_size
+from ...sizes import ceil_div, format_size
+from ..devices.planner import Blueprint
 from ..devices.runner import Runner
 from ..scheduling.scheduler import Scheduler
 from ..scheduling.sequence import Sequence
 
 logger = logging.getLogger("headrace")
-PATIENCE_SECONDS = 2.0  # of refusals, before a request that needs more is given up
+PATIENCE_SECONDS = 2.0  # for so long allocations may fail, before a request that needs more blocks is failed
 _RETRY_SECONDS = 0.02
 
 
+class CacheBudget:
+    """Adapters that the plan did not count take their memory from the KV cache."""
+
+    def __init__(self, config: EngineConfig, blueprint: Blueprint) -> None:
+        self.plan = self._first_plan = blueprint.plan
+        self.adapter_scratch_bytes = blueprint.backend.adapter_scratch_bytes(blueprint.limits)
+        self._config = config
+        self._capacity = blueprint.capacity
+        self._block_bytes = blueprint.capacity.layout.block_bytes
+        self._first_blocks = blueprint.limits.blocks - 1
+
+    @property
+    def swap_slots(self) -> int:
+        return self.plan.swap_bytes // self._block_bytes
+
+    def blocks_beside(self, adapter_bytes: int) -> int:
+        first, config = self._first_plan, self._config
+        unplanned = adapter_bytes - first.adapter_bytes - max(0, first.memory_limit - first.total_bytes)
+        blocks = self._first_blocks - max(0, ceil_div(unplanned, self._block_bytes))
+        least = self._first_blocks if config.kv_cache_tokens else self._capacity.blocks(first.max_context)
+        if blocks < least and config.memory_limit is not None:
+            raise InsufficientMemory(
+                f"The adapters would take {format_size(adapter_bytes)}, and within memory_limit the cache can't give up "
+                "that much. Unload one, lower max_context, or name them in adapters= so that the plan counts them."
+            )
+        return max(blocks, least)
+
+    def revise(self, adapter_bytes: int, blocks: int) -> None:
+        first = self._first_plan
+        swap_bytes = first.swap_bytes
+        if first.device == "cpu" and self._config.memory_limit:  # there, swap has what the plan left over
+            swap_bytes = max(0, swap_bytes - max(0, adapter_bytes - first.adapter_bytes))
+        self.plan = msgspec.structs.replace(
+            first,
+            adapter_bytes=adapter_bytes,
+            kv_cache_bytes=blocks * self._block_bytes,
+            kv_cache_tokens=first.kv_cache_tokens if blocks == self._first_blocks else self._capacity.tokens(blocks),
+            swap_bytes=swap_bytes,
+        )
+
+
 class CacheGrowth:
-    """The scheduler knows only the blocks that are held, so a refusal is to it a full cache like any other."""
+    """The scheduler knows only the blocks that are allocated, so to it a failed allocation is just a full KV cache."""
 
     def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
         self._runner = runner
@@ -26,7 +71,7 @@ class CacheGrowth:
         self._warned = False
 
     def grow(self, was_short: bool) -> tuple[Sequence, Exception] | None:
-        """Before a step. If the first in rank can't fit in what is to be had, it returns that one and its error."""
+        """Runs before a step. If the first request in rank can't get its blocks, this returns it and its error."""
         scheduler = self._scheduler
         pool = scheduler.cache.pool
         if pool.size == pool.planned:
@@ -57,7 +102,10 @@ class CacheGrowth:
                 logger.warning("The cache can't grow, since something else has taken the memory. Requests will wait.")
             self._warned = True
         pool.size = self._runner.blocks_held
-        self._refused_since = (self._refused_since or now) if pool.size == before else None
+        if pool.size != before:
+            self._refused_since = None
+        elif self._refused_since is None:
+            self._refused_since = now
         has_enough = pool.size >= min(blocks, pool.planned)
         if not has_enough:
             self._last_try = now

@@ -1,16 +1,14 @@
 """Loads a model and assembles the engine around it. This is where torch is first imported."""
 
 import gc
-import hashlib
-import json
 import logging
 import queue
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
-
-import torch
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from ...config import EngineConfig
 from ...errors import HeadraceError, InsufficientMemory, InvalidConfig, ModelError, describe
@@ -22,7 +20,6 @@ from ...models.files import ModelFiles
 from ...models.source import ModelSource
 from ...models.tokenizers.tokenizer import Tokenizer
 from ...progress import ProgressBar, on_terminal
-from ...results import Completion
 from ..devices.backends import fall_back, recorder
 from ..devices.draft_model import DraftModel
 from ..devices.hardware import return_freed_memory
@@ -30,68 +27,65 @@ from ..devices.planner import Blueprint, make_blueprint
 from ..devices.runner import Runner
 from ..devices.triton_support import explain_failure
 from ..jobs.drafts import Drafter
+from ..jobs.protocol import Finished
 from ..prompts.encoding import PromptEncoder
 from ..prompts.preparer import Preparer
-from ..requests.ticket import OpenRequests, Ticket
+from ..requests.admission import OpenRequests
+from ..requests.ticket import Ticket
 from ..scheduling.blocks import BlockPool
 from ..scheduling.cache import Cache
 from ..scheduling.scheduler import Scheduler
 from ..scheduling.swap_policy import SwapPolicy
-from ..weights.adapters import Adapters
-from ..weights.updates import Updates
+from ..weights.adapters import AdapterTable
+from ..weights.spool import Spool
+from ..weights.store import WeightStore
+from .cache_size import CacheBudget
 from .loop import Message, StepLoop
-from .sleep import Rest
+from .maintenance import Maintenance
 
 logger = logging.getLogger("headrace")
 
 
-@dataclass
+class Wiring(NamedTuple):
+    """The parts of the service that the loaded engine is connected to."""
+
+    requests: OpenRequests
+    adapters: AdapterTable
+    inbox: "queue.SimpleQueue[Message]"
+    validate: Callable[[Ticket[Any], Finished], None]
+    checkpoint: Callable[[], None]  # it raises if the caller has given up
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What is known of the model once it has loaded. Nothing here is read from its files again."""
+
+    model_type: str
+    revision: str | None  # of a model from the hub
+    config: dict[str, Any]
+    generation_config: dict[str, Any]
+    tokenizer: Tokenizer
+    vocabulary: int
+    is_encoder: bool
+    pooling_task: str | None  # "embed" or "rerank"
+    pooled_width: int
+
+
+@dataclass(frozen=True)
 class Loaded:
-    source: ModelSource
+    info: ModelInfo
     preparer: Preparer
+    weights: WeightStore
     loop: StepLoop
-    rest: Rest
-    adapters: Adapters
-    updates: Updates
+    maintenance: Maintenance
 
     @property
     def plan(self) -> MemoryPlan:
-        return self.adapters.plan
-
-    @property
-    def pooled_width(self) -> int:
-        pooled = self.loop.runner.unloaded.recording.pooled
-        return pooled.width if pooled else 0
-
-    @property
-    def revision(self) -> str | None:
-        return None if self.source.files.folder else self.source.files.revision
-
-    def fingerprints(self) -> dict[str, str]:
-        """Tell one model from another wherever its files lie. Stored batch jobs depend on these formulas."""
-        tokenizer, files = self.preparer.encoder.tokenizer, self.source.files
-        # Of all wrappers, only Gemma 3's has always been read as its text model.
-        source = self.source
-        tensors = source.usual_names(source.stored) if source.model_type == "gemma3_text" else source.stored
-        samples = {
-            name: tensor.read(slice(0, 1), slice(0, 256)).view(torch.uint8).numpy().tobytes().hex()
-            for name, tensor in tensors.items()
-            if all(tensor.shape)
-        }
-        parts = {
-            "weights": samples | self.updates.digests(),
-            "settings": [files.json("config.json"), files.json("generation_config.json")],
-            "tokens": tokenizer.fast.get_vocab(),
-            "chat templates": tokenizer.templates,
-            "additional chat templates": tokenizer.additional_templates,
-        }
-        return {
-            name: hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest() for name, part in parts.items()
-        }
+        return self.maintenance.plan
 
 
 def explain(model: str, error: Exception) -> HeadraceError:
-    """The error to raise, from `error`, for a failure to start."""
+    """Returns the error to raise for a failure to start."""
     if is_out_of_memory(error):
         return InsufficientMemory(
             f"Memory ran out while {model} loaded ({describe(error)}). Something else may be using it: set a lower "
@@ -110,18 +104,10 @@ def make_plan(model: str, config: EngineConfig) -> MemoryPlan:
         raise explain(model, error) from error
 
 
-def load(
-    model: str,
-    config: EngineConfig,
-    register: OpenRequests,
-    finish: Callable[[Ticket, Completion], None],
-    inbox: "queue.SimpleQueue[Message]",
-    resources: ExitStack,
-    checkpoint: Callable[[], None],
-) -> Loaded:
-    """`checkpoint` raises if the caller has given up. What must be closed goes on `resources`."""
+def load(model: str, config: EngineConfig, wiring: Wiring, resources: ExitStack) -> Loaded:
+    """What must be closed goes on `resources`. If Triton's kernels can't run, the reference back end is loaded."""
     resources.callback(return_freed_memory)
-    attempt = partial(_load, model, config, register, finish, inbox, checkpoint)
+    attempt = partial(_load, model, config, wiring)
     with ExitStack() as held:
         try:
             loaded = attempt(held, fallback=None)
@@ -139,22 +125,13 @@ def load(
         raise InsufficientMemory(f"{fallback} {error}") from error
 
 
-def _load(
-    model: str,
-    config: EngineConfig,
-    register: OpenRequests,
-    finish: Callable[[Ticket, Completion], None],
-    inbox: "queue.SimpleQueue[Message]",
-    checkpoint: Callable[[], None],
-    resources: ExitStack,
-    fallback: str | None,
-) -> Loaded:
+def _load(model: str, config: EngineConfig, wiring: Wiring, resources: ExitStack, fallback: str | None) -> Loaded:
     progress = on_terminal() if config.progress is None else config.progress
     source = ModelSource(model, config.revision, progress, config.gguf_file)
     draft = _draft_source(config, progress)
-    # It refuses before any weights are fetched.
+    # A model that cannot fit is refused here, before any weights are downloaded.
     blueprint = make_blueprint(source, draft, config, starting=True, fallback=fallback)
-    _check_swap_dir(config)
+    swap_dir = _swap_dir(config)
     files = ModelFiles(config.tokenizer, progress=progress) if config.tokenizer else None
     tokenizer = Tokenizer(
         files or source.tokenizer_files or source.files,
@@ -164,7 +141,7 @@ def _load(
     )
     if blueprint.draft:
         blueprint.draft.design.check_tokens(tokenizer, config.trust_remote_code)
-    checkpoint()
+    wiring.checkpoint()
     if unfetched := [each for each in (source, draft) if each and not each.tensors]:
         for each in unfetched:
             each.open_weights(download=True)
@@ -181,24 +158,26 @@ def _load(
     if blueprint.draft:
         draft_model = DraftModel(blueprint.draft, vocabulary)
         resources.callback(draft_model.runner.close)
-        draft_model.runner.load(blueprint.draft.limits, None, lambda size: checkpoint())
+        draft_model.runner.load(blueprint.draft.limits, None, lambda size: wiring.checkpoint())
         draft_model.runner.probe()
     blueprint.backend.grows_on_demand = True
-    runner = _runner(source, config, blueprint, inbox)
-    resources.callback(runner.close)
+    spool = resources.enter_context(closing(Spool(swap_dir)))
+    runner = resources.enter_context(closing(_runner(source, config, blueprint, wiring, spool)))
+    record = partial(blueprint.choice.record, shard=Shard(0, config.tensor_parallel))
+    weights = WeightStore(source, runner, record, spool, wiring.adapters)
     with ExitStack() as showing:
         bar = ProgressBar("Loading", plan.weights_bytes + plan.offloaded_bytes, percent=True) if progress else None
         if bar:
             showing.callback(bar.close)
 
         def loaded(size: int) -> None:
-            checkpoint()
+            wiring.checkpoint()
             if bar:
                 bar.advance(size)
 
-        runner.load(blueprint.limits, config.swap_dir, loaded)
+        weights.load(blueprint.limits, swap_dir, loaded)
     runner.probe()
-    # The imports leave a full collection due. Better now than as a stall in the first requests.
+    # The imports leave a full garbage collection due, which would otherwise stall the first requests.
     gc.collect()
     return_freed_memory()
 
@@ -207,17 +186,27 @@ def _load(
     scheduler.cache.pool.size = runner.blocks_held
     speculates = config.speculation != "off" and blueprint.backend.reuses_pages
     drafter = Drafter(config.speculation == "auto", draft_model) if speculates else None
-    loop = StepLoop(
-        runner, scheduler, register, finish, inbox, SwapPolicy(by_cost=config.preemption == "auto"), drafter
+    swap_policy = SwapPolicy(by_cost=config.preemption == "auto")
+    loop = StepLoop(runner, scheduler, weights, wiring.requests, wiring.validate, wiring.inbox, swap_policy, drafter)
+    maintenance = Maintenance(loop, weights, CacheBudget(config, blueprint))
+    for name, adapter in blueprint.adapters.items():
+        maintenance.add_adapter(name, weights.pack_adapter(adapter))
+    return Loaded(_describe(source, blueprint, preparer.encoder), preparer, weights, loop, maintenance)
+
+
+def _describe(source: ModelSource, blueprint: Blueprint, encoder: PromptEncoder) -> ModelInfo:
+    files, pooled = source.files, blueprint.backend.recording.pooled
+    return ModelInfo(
+        model_type=source.model_type,
+        revision=None if files.folder else files.revision,
+        config=files.json("config.json"),
+        generation_config=files.json("generation_config.json"),
+        tokenizer=encoder.tokenizer,
+        vocabulary=encoder.vocabulary,
+        is_encoder=source.is_encoder,
+        pooling_task=source.pooling.task if source.pooling else None,
+        pooled_width=pooled.width if pooled else 0,
     )
-    rest = Rest(loop, source)
-    adapters = Adapters(loop, rest, source, config, blueprint)
-    if blueprint.adapters:
-        adapters.load({name: adapters.prepare(each) for name, each in blueprint.adapters.items()})
-    record = partial(blueprint.choice.record, shard=Shard(0, config.tensor_parallel))
-    updates = Updates(loop, rest, source, record, config.swap_dir)
-    resources.callback(updates.close)
-    return Loaded(source, preparer, loop, rest, adapters, updates)
 
 
 def _draft_source(config: EngineConfig, progress: bool) -> ModelSource | None:
@@ -236,21 +225,23 @@ def _cache(config: EngineConfig, blueprint: Blueprint) -> Cache:
     return Cache(capacity.layout, pool, blueprint.swap_slots, capacity.span_tokens, capacity.states, reuses)
 
 
-def _check_swap_dir(config: EngineConfig) -> None:
-    if config.swap_dir:
-        try:
-            config.swap_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-        except OSError as error:
-            raise InvalidConfig(
-                f"swap_dir={str(config.swap_dir)!r} can't be used as a folder: {error.strerror}."
-            ) from error
+def _swap_dir(config: EngineConfig) -> Path | None:
+    """The path is absolute, since the application may change its working directory."""
+    if not config.swap_dir:
+        return None
+    try:
+        config.swap_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise InvalidConfig(
+            f"swap_dir={str(config.swap_dir)!r} can't be used as a folder: {error.strerror}."
+        ) from error
+    return config.swap_dir.absolute()
 
 
-def _runner(
-    source: ModelSource, config: EngineConfig, blueprint: Blueprint, inbox: "queue.SimpleQueue[Message]"
-) -> Runner:
+def _runner(source: ModelSource, config: EngineConfig, blueprint: Blueprint, wiring: Wiring, spool: Spool) -> Runner:
     if config.tensor_parallel == 1:
         return Runner(blueprint.backend, recorder(source, blueprint.choice, Shard()))
     from ..devices.shards import ShardedRunner
 
-    return ShardedRunner(blueprint.backend, source, blueprint.choice, config.tensor_parallel, inbox.put)
+    ranks, updates = config.tensor_parallel, spool.file().fileno()
+    return ShardedRunner(blueprint.backend, source, blueprint.choice, ranks, wiring.inbox.put, updates)

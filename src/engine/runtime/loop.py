@@ -1,4 +1,4 @@
-"""The step loop: it reads the inbox, schedules, runs and collects a step, and tells the callers."""
+"""The step loop reads its inbox, schedules a step, runs it, collects its tokens, and wakes the callers."""
 
 import contextlib
 import heapq
@@ -11,22 +11,25 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from ...errors import RequestFailed, RequestTimeout, caused_by, describe
 from ...histogram import Latencies
 from ...kernels.memory import is_out_of_memory
 from ...kernels.step import UNUSED_DRAW, Draws, Sampled
 from ...kernels.storage import BLOCK_TOKENS
-from ...results import Completion, Stats
+from ...results import Stats
 from ...sizes import round_up
 from ..devices.runner import Handle, Runner
 from ..jobs.drafts import Drafter
-from ..jobs.protocol import Job
-from ..requests.ticket import OpenRequests, Signal, Ticket, wake_waiters
+from ..jobs.protocol import Finished, Job
+from ..requests.admission import OpenRequests
+from ..requests.signals import Signal, wake_waiters
+from ..requests.ticket import Call, Ticket
 from ..scheduling.scheduler import Scheduler
 from ..scheduling.sequence import Schedule, Sequence
 from ..scheduling.swap_policy import SwapPolicy
+from ..weights.store import WeightStore
 from .cache_size import CacheGrowth
 
 logger = logging.getLogger("headrace")
@@ -39,14 +42,17 @@ class Command:
     run: Callable[[], None]
 
 
-# A job to run; a ticket that has a timeout or was abandoned; a command; an error that ends the engine; or None to stop.
-Message: TypeAlias = Job | Ticket | Command | Exception | None
+# A message is a job to run, a ticket that has a timeout or was abandoned, a call that no longer holds the weights, a
+# command, an error that ends the engine, or None to stop.
+Message: TypeAlias = Job | Ticket[Any] | Call | Command | Exception | None
 _STEPS_BEFORE_REGROWTH = 256
 _MESSAGES_A_STEP = 4096
 
 
 @dataclass
 class _Flight:
+    """A step that has been launched and not yet collected."""
+
     schedule: Schedule
     handle: Handle | None = None
 
@@ -56,32 +62,34 @@ class StepLoop:
         self,
         runner: Runner,
         scheduler: Scheduler,
-        register: OpenRequests,
-        finish: Callable[[Ticket, Completion], None],
+        weights: WeightStore,
+        requests: OpenRequests,
+        validate: Callable[[Ticket[Any], Finished], None],
         inbox: "queue.SimpleQueue[Message]",
         swap_policy: SwapPolicy,
         drafter: Drafter | None,
     ) -> None:
         self.runner = runner
         self.scheduler = scheduler
-        self.register = register
-        self._finish = finish  # closes a ticket on another thread
+        self._weights = weights
+        self._requests = requests
+        self._validate = validate  # it runs the user's validators on another thread, and then closes the ticket
         self.inbox = inbox
         self.latencies = Latencies()
         self._swap_policy = swap_policy
         self.drafter = drafter
-        self.asleep = False
         self._cache_growth = CacheGrowth(runner, scheduler)
-        self._was_short = False  # of blocks, in the last step
+        self._was_short = False  # whether the last step was short of blocks
         self.jobs: dict[Sequence, Job] = {}
-        self._by_ticket: dict[Ticket, Job] = {}
-        self._deadlines: list[tuple[float, int, weakref.ref[Ticket]]] = []
+        self._by_ticket: dict[Ticket[Any], Job] = {}
+        self._deadlines: list[tuple[float, int, weakref.ref[Ticket[Any]]]] = []
         self._serial = itertools.count()
         self._flights: list[_Flight] = []
-        self._ended: list[tuple[Ticket, Completion]] = []
+        self._ended: list[tuple[Ticket[Any], Finished]] = []
         self._signals: list[Signal] = []
-        self._suspects: list[Sequence] = []  # of a failed step. Each runs alone next.
+        self._suspects: list[Sequence] = []  # the sequences of a failed step, which are retried one at a time
         self._after_begun: list[Callable[[], None]] = []
+        self._holders: set[Call] = set()  # calls that hold the weights and have begun
         self._full_budget = scheduler.max_tokens
         self._regrow_at = 0
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
@@ -99,12 +107,24 @@ class StepLoop:
             self._tell_callers()  # some tickets are closed already, and nobody else would wake their callers
 
     def after_begun(self, command: Callable[[], None]) -> None:
-        """Runs it once every request that has begun has ended. The others wait. If it raises, the engine fails."""
+        """Runs `command` once every request that has begun has ended, and holds the others back until then.
+
+        A call that holds the weights counts as one request. If `command` raises, the engine fails.
+        """
         self._after_begun.append(command)
-        self.scheduler.hold_newcomers()
+        admitted = (job.ticket.call for job in self.jobs.values() if job.sequence.cached is not None)
+        self._holders |= {call for call in admitted if call.holds_weights}
+        holders = frozenset(self._holders)
+        self.scheduler.hold_newcomers(exempt=lambda sequence: self.jobs[sequence].ticket.call in holders)
+        self._requests.exempt(holders)
+
+    @property
+    def has_begun_requests(self) -> bool:
+        """Any thread may read this while the engine sleeps."""
+        return bool(self.scheduler.preempted or self._holders)
 
     def _run_after_begun(self) -> None:
-        if not self._after_begun or self.scheduler.first_in_rank():
+        if not self._after_begun or self._holders or self.scheduler.first_in_rank():
             return
         self._attempt(self._collect_all)
         if not self.scheduler.first_in_rank():  # one that was being swapped out may be back
@@ -112,10 +132,11 @@ class StepLoop:
             while self._after_begun:
                 self._after_begun.pop(0)()
             self.scheduler.release_newcomers()
+            self._requests.exempt(())
 
     @property
     def _has_work(self) -> bool:
-        return bool(self.jobs or self._flights) and not self.asleep
+        return bool(self.jobs or self._flights) and not self._weights.asleep
 
     def _attempt(self, action: Callable[[], None]) -> None:
         try:
@@ -170,7 +191,9 @@ class StepLoop:
                 ticket.started = time.monotonic()
                 self._prompt_tokens += scheduled.sequence.prompt_length
                 self._cached_tokens += scheduled.sequence.cached or 0
-                self.register.leave_queue(ticket)
+                self._requests.leave_queue(ticket)
+                if ticket.call.holds_weights:
+                    self._holders.add(ticket.call)
 
     def _draws(self, schedule: Schedule) -> Draws:
         draws = Draws()
@@ -204,7 +227,7 @@ class StepLoop:
         """Gives each job its sampled tokens, and ends those that have finished."""
         jobs, commit = self.jobs, self.scheduler.commit
         # Nearly all requests get the same number of tokens in a step, so they are accounted for in groups.
-        by_count: defaultdict[int, list[Ticket]] = defaultdict(list)
+        by_count: defaultdict[int, list[Ticket[Any]]] = defaultdict(list)
         for scheduled in schedule.batch:
             if (job := jobs.get(scheduled.sequence)) is None:
                 continue
@@ -227,7 +250,7 @@ class StepLoop:
             if count:
                 self._note_tokens(tickets, count, now)
 
-    def _note_tokens(self, tickets: list[Ticket], count: int, now: float) -> None:
+    def _note_tokens(self, tickets: list[Ticket[Any]], count: int, now: float) -> None:
         """Records that each of the tickets has `count` new tokens, and marks their streams to be woken."""
         self._generated_tokens += count * len(tickets)
         for last_token, requests in Counter(map(attrgetter("last_token"), tickets)).items():
@@ -249,19 +272,19 @@ class StepLoop:
             self.drafter.forget(job)
         self._ended.append((job.ticket, job.complete(error)))
 
-    def _give_up(self, ticket: Ticket, error: Exception) -> None:
+    def _give_up(self, ticket: Ticket[Any], error: Exception) -> None:
         if job := self._by_ticket.get(ticket):
             self._end(job, error)
         else:
-            self._ended.append((ticket, ticket.failure(error)))
+            self._ended.append((ticket, Finished(ticket.failure(error))))
         self._close_ended()
 
     def _close_ended(self) -> None:
-        for ticket, completion in self._ended:
-            if ticket.finish and not completion.error:
-                self._finish(ticket, completion)
+        for ticket, finished in self._ended:
+            if finished.validate:
+                self._validate(ticket, finished)
             else:
-                self._signals += self.register.close(ticket, completion)
+                self._signals += self._requests.close(ticket, finished.result)
         self._ended.clear()
 
     def _tell_callers(self) -> None:
@@ -284,40 +307,40 @@ class StepLoop:
                     self._tell_callers()
                     message.run()
                     self._run_after_begun()
+                elif isinstance(message, Call):
+                    self._holders.discard(message)
                 else:
                     self._receive(message)
         return True
 
-    def _receive(self, message: Job | Ticket) -> None:
+    def _receive(self, message: Job | Ticket[Any]) -> None:
         ticket = message if isinstance(message, Ticket) else message.ticket
-        if ticket.completion:
+        if ticket.result:
             return
         if ticket.abandoned:
             self._give_up(ticket, RequestFailed("The request was cancelled."))
         elif not isinstance(message, Ticket):
             self.jobs[message.sequence] = self._by_ticket[ticket] = message
-            self.scheduler.add(message.sequence, ticket.params.priority or 0, ticket.arrival)
-        elif ticket.params.timeout:
-            if len(self._deadlines) > 2 * len(self.register.open) + 1024:
-                self._deadlines = sorted(entry for entry in self._deadlines if entry[2]() in self.register.open)
-            heapq.heappush(
-                self._deadlines, (ticket.created + ticket.params.timeout, next(self._serial), weakref.ref(ticket))
-            )
+            self.scheduler.add(message.sequence, ticket.task.params.priority or 0, ticket.arrival)
+        elif timeout := ticket.task.params.timeout:
+            if len(self._deadlines) > 2 * len(self._requests.open) + 1024:
+                self._deadlines = sorted(entry for entry in self._deadlines if entry[2]() in self._requests.open)
+            heapq.heappush(self._deadlines, (ticket.created + timeout, next(self._serial), weakref.ref(ticket)))
 
     def _expire(self) -> None:
         while self._deadlines and self._deadlines[0][0] <= time.monotonic():
             ticket = heapq.heappop(self._deadlines)[2]()
-            if ticket and not ticket.completion:
+            if ticket and not ticket.result:
                 stage = "in the queue"
                 if ticket.started and (job := self._by_ticket.get(ticket)):
                     stage = f"after {len(job.sequence.tokens) - job.sequence.prompt_length:,} tokens"
                 message = (
-                    f"The request's timeout of {ticket.params.timeout:g} s passed {stage}. Raise it, or send less."
+                    f"The request's timeout of {ticket.task.params.timeout:g} s passed {stage}. Raise it, or send less."
                 )
                 self._give_up(ticket, RequestTimeout(message))
 
     def _recover(self, error: Exception) -> None:
-        """After a failed step: shrink it if memory ran out, or else find the request that caused it."""
+        """Retries a failed step: with fewer tokens if memory ran out, or else a request at a time, to find the cause."""
         schedules = [flight.schedule for flight in self._flights]
         if not schedules:
             raise error  # from the scheduler itself
@@ -346,18 +369,18 @@ class StepLoop:
         return pool.touched if self.runner.takes_blocks_on_touch else pool.size
 
     def stats(self, kv_tokens_total: int) -> Stats:
-        """Safe from any thread: it only reads counters."""
+        """Any thread may call this, since it only reads counters."""
         scheduler = self.scheduler
-        register = self.register
+        requests = self._requests
         drafter = self.drafter
         preempted, pool = scheduler.preempted, scheduler.cache.pool
         return Stats(
             running=len(scheduler.running),
-            waiting=max(0, len(register.queued) + preempted - scheduler.swapped),
+            waiting=max(0, len(requests.queued) + preempted - scheduler.swapped),
             swapped=scheduler.swapped,
             kv_tokens_total=kv_tokens_total,
             kv_tokens_used=min(round_up(kv_tokens_total, BLOCK_TOKENS) * pool.used // pool.planned, kv_tokens_total),
-            kv_bytes_held=0 if self.asleep else self.blocks_held * scheduler.cache.layout.block_bytes,
+            kv_bytes_held=0 if self._weights.asleep else self.blocks_held * scheduler.cache.layout.block_bytes,
             preemptions=scheduler.preemptions,
             swap_outs=scheduler.swap_outs,
             prompt_tokens=self._prompt_tokens,
@@ -368,9 +391,9 @@ class StepLoop:
             drafted_tokens=drafter.drafted if drafter else 0,
             accepted_tokens=drafter.accepted if drafter else 0,
             steps=scheduler.steps,
-            finished=register.finished,
-            failed=register.failed,
-            cancelled=register.cancelled,
+            finished=requests.finished,
+            failed=requests.failed,
+            cancelled=requests.cancelled,
         )
 
 

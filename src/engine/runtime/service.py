@@ -1,4 +1,4 @@
-"""The engine's threads and their life: one loads and then steps, and others prepare requests and validate results."""
+"""The engine's threads. One loads the model and then runs the step loop. Others prepare requests and validate results."""
 
 import atexit
 import logging
@@ -8,24 +8,28 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from ...config import EngineConfig
-from ...errors import EngineClosed, HeadraceError, InvalidRequest, caused_by, clear_locals, describe
+from ...errors import EngineClosed, HeadraceError, RequestFailed, caused_by, clear_locals, describe
 from ...histogram import Latencies
 from ...memory_plan import MemoryPlan
 from ...params import constraints_in
-from ...results import Completion, Stats
-from ..requests.ticket import OpenRequests, Signal, Ticket, wake_waiters
+from ...results import Stats
+from ..requests.admission import OpenRequests
+from ..requests.signals import Signal, wake_waiters
+from ..requests.ticket import Call, Ticket
+from ..weights.adapters import AdapterTable
 from .thread_pool import ThreadPool
 
 if TYPE_CHECKING:
+    from ..jobs.protocol import Finished
     from .loading import Loaded
     from .loop import Message
 
 logger = logging.getLogger("headrace")
 EngineState = Literal["new", "starting", "running", "draining", "closed", "failed"]
-_QUICK_SIZE = 32768  # larger prompts, and grammars, are prepared apart so that they delay no others
+_QUICK_SIZE = 32768  # larger prompts, and grammars, are prepared on other threads so that they delay no others
 
 
 class Service:
@@ -40,10 +44,11 @@ class Service:
         self.error: BaseException | None = None
         self.finished = False  # everything has been given back
         self.changed = Signal()
-        self.watchers: set[Signal] = set()  # also rung at the end
-        self.register = OpenRequests(config.max_queued, self._dispatch)
+        self.watchers: set[Signal] = set()  # their waiters are also woken when the engine has finished
+        self.adapters = AdapterTable()
+        self.requests = OpenRequests(config.max_queued, self.adapters, self._dispatch)
         self.loaded: Loaded | None = None
-        self.plan: MemoryPlan | None = None  # the last, once it has started
+        self.plan: MemoryPlan | None = None  # it outlives `loaded`
         self.latencies = Latencies()
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._last_stats = Stats()
@@ -70,14 +75,14 @@ class Service:
         self._inbox.put(None)
 
     def stop(self) -> None:
-        self.register.refuse("The engine is closed.")
+        self.requests.refuse("The engine is closed.")
         with self._lock:
             self.finished |= self.state == "new"
             self.state = "failed" if self.state == "failed" else "closed"
         self.request_stop()
 
     def drain(self) -> None:
-        self.register.drain()
+        self.requests.drain()
         with self._lock:
             self.state = "draining" if self.state == "running" else self.state
 
@@ -104,19 +109,25 @@ class Service:
             return loaded
         if self.state in ("new", "starting"):
             raise EngineClosed("The engine has not started. Use it in `async with` or `with`, or call start() first.")
-        raise self.register.refusal()
+        raise self.requests.refusal()
 
-    def submit(self, ticket: Ticket, wait_for_room: bool) -> None:
+    def submit(self, ticket: Ticket[Any]) -> None:
         ticket.arrival = self.require().loop.scheduler.steps
-        self.register.add(ticket, wait_for_room)
-        if ticket.params.timeout:
+        self.requests.add(ticket, wait=self.config.when_full == "wait")
+        if ticket.task.params.timeout:
             self._inbox.put(ticket)
 
-    def cancel(self, ticket: Ticket) -> None:
+    def cancel(self, ticket: Ticket[Any]) -> None:
         """Takes no lock, so a finalizer may call it."""
-        if not ticket.completion and not ticket.abandoned:
+        if not ticket.result and not ticket.abandoned:
             ticket.abandoned = True
             self._inbox.put(ticket)
+
+    def release_weights(self, call: Call) -> None:
+        """Takes no lock, so a finalizer may call it."""
+        if call.holds_weights:
+            call.holds_weights = False
+            self._inbox.put(call)
 
     def run_aside(self, task: Callable[[], None], size: int, slow: bool = False) -> None:
         lane = self._slow_lane if slow or size > _QUICK_SIZE else self._quick_lane
@@ -127,34 +138,33 @@ class Service:
 
         self._inbox.put(Command(task))
 
-    def _dispatch(self, ticket: Ticket) -> None:
-        params = ticket.params
+    def _dispatch(self, ticket: Ticket[Any]) -> None:
+        params = ticket.task.params
         slow = bool(constraints_in(params) or params.tools or params.bad_words or params.allowed_token_ids)
-        self.run_aside(partial(self._prepare, ticket), ticket.size, slow)
+        self.run_aside(partial(self._prepare, ticket), ticket.task.size, slow)
 
-    def _prepare(self, ticket: Ticket) -> None:
-        if ticket.completion or not (loaded := self.loaded):
+    def _prepare(self, ticket: Ticket[Any]) -> None:
+        if ticket.result or not (loaded := self.loaded):
             return
         if ticket.abandoned:
             return self._inbox.put(ticket)  # the loop may have heard of it before it was open
         try:
             job = loaded.preparer.prepare(ticket)
         except BaseException as error:  # a panic in a Rust library is no Exception
-            wake_waiters(self.register.close(ticket, ticket.failure(as_request_error(error))))
+            wake_waiters(self.requests.close(ticket, ticket.failure(for_the_caller(error))))
         else:
             self._inbox.put(job)
             ticket.accepted = True
-            if ticket.awaits_acceptance:
+            if ticket.tokens is not None:  # only a stream's caller may wait for its acceptance
                 wake_waiters([ticket.signal])
 
-    def _finish(self, ticket: Ticket, completion: Completion) -> None:
-        def task() -> None:
-            if ticket.finish and not ticket.completion:
-                ticket.finish()
-            ticket.finish = None
-            wake_waiters(self.register.close(ticket, completion))
+    def _validate(self, ticket: Ticket[Any], finished: "Finished") -> None:
+        def validate_and_close() -> None:
+            if finished.validate and not ticket.result:
+                finished.validate()
+            wake_waiters(self.requests.close(ticket, finished.result))
 
-        self._validators.run(task)
+        self._validators.run(validate_and_close)
 
     def stats(self) -> Stats:
         loaded = self.loaded
@@ -172,7 +182,7 @@ class Service:
                 except BaseException as error:
                     self._fail(error)
                 self.stop()
-                self.register.fail_all()
+                self.requests.fail_all()
                 gone = {"running": 0, "waiting": 0, "swapped": 0, "kv_tokens_used": 0, "kv_bytes_held": 0}
                 self._last_stats = Stats(**self.stats().to_dict() | gone)
                 self.plan = self.loaded.plan if self.loaded else self.plan
@@ -188,9 +198,8 @@ class Service:
         from . import loading
 
         try:
-            loaded = loading.load(
-                self.model, self.config, self.register, self._finish, self._inbox, resources, self._checkpoint
-            )
+            wiring = loading.Wiring(self.requests, self.adapters, self._inbox, self._validate, self._checkpoint)
+            loaded = loading.load(self.model, self.config, wiring, resources)
         except HeadraceError:
             raise
         except Exception as error:
@@ -213,12 +222,13 @@ class Service:
             logger.error("The engine has failed.", exc_info=error)
         clear_locals(error)  # which hold the weights
         self.error = error
-        self.register.refuse(f"The engine has failed ({describe(error)}). Start a new one.", error)
+        self.requests.refuse(f"The engine has failed ({describe(error)}). Start a new one.", error)
         self.state = "failed"
 
 
-def as_request_error(error: BaseException) -> Exception:
+def for_the_caller(error: BaseException) -> Exception:
+    """Whatever finds a wrong request raises one of our errors. Any other exception is a fault of ours."""
     clear_locals(error)
     if isinstance(error, HeadraceError):
         return error
-    return caused_by(InvalidRequest(f"The request could not be prepared ({describe(error)})."), error)
+    return caused_by(RequestFailed(f"The engine failed while it handled the call ({describe(error)})."), error)

@@ -10,7 +10,7 @@ _GRACE_SECONDS = 0.5
 
 
 class ThreadPool:
-    """A task that takes long delays no other: when the last idle thread takes one, another is started, up to `most`."""
+    """A slow task delays no other: when the last idle thread takes a task, another thread starts, up to `most`."""
 
     def __init__(self, name: str, most: int) -> None:
         self._name = name

@@ -48,6 +48,7 @@ class Scheduler:
         self.steps = self.preemptions = self.swap_outs = self.computed_tokens = self.recomputed_tokens = 0
         self._queue: list[tuple[tuple[int, int], Sequence]] = []  # a heap that may still list ended sequences
         self._held_back: list[tuple[tuple[int, int], Sequence]] | None = None  # newcomers, while none may begin
+        self._is_held: Callable[[Sequence], bool] = lambda sequence: False
         self._sampled = [[-1 - row] for row in range(max_rows)]  # a span's tokens, for what each row will draw
         self._serial = itertools.count()
         self._uncollected = 0
@@ -164,11 +165,13 @@ class Scheduler:
         self.swapped = 0
         self.cache.pool.clear()
 
-    def hold_newcomers(self) -> None:
-        """Only sequences that have been admitted before go on."""
+    def hold_newcomers(self, exempt: Callable[[Sequence], bool] = lambda sequence: False) -> None:
+        """Until `release_newcomers`, only sequences that have been admitted before, or are exempt, go on."""
         if self._held_back is None:
-            self._held_back = [entry for entry in self._queue if entry[1].cached is None]
-            self._queue = sorted(entry for entry in self._queue if entry[1].cached is not None)
+            self._is_held = lambda sequence: sequence.cached is None and not exempt(sequence)
+            waiting = [entry for entry in self._queue if entry[1].status is Status.WAITING]
+            self._held_back = [entry for entry in waiting if self._is_held(entry[1])]
+            self._queue = sorted(entry for entry in waiting if not self._is_held(entry[1]))
 
     def release_newcomers(self) -> None:
         self._queue = sorted(self._queue + (self._held_back or []))
@@ -363,7 +366,7 @@ class Scheduler:
         sequence.status = Status.WAITING
         self._queue_may_move = True
         self._count_waiting(sequence, 1)
-        if self._held_back is not None and sequence.cached is None:
+        if self._held_back is not None and self._is_held(sequence):
             self._held_back.append((sequence.rank, sequence))
         else:
             heapq.heappush(self._queue, (sequence.rank, sequence))

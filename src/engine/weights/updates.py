@@ -1,116 +1,95 @@
-"""Replaces the weights of a running engine."""
+"""Takes tensors from a trainer, and lays them over the checkpoint that is being served."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from pathlib import Path
+import hashlib
+import re
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from ...errors import HeadraceError, ModelError, describe
+import torch
+from torch import Tensor
+
+from ...errors import InvalidRequest, ModelError, describe
 from ...kernels.ops import Recording
-from ...models.new_weights import NewWeights, overlay
+from ...kernels.weights import Matrix, Vector
+from ...models.checkpoints.tensors import StoredTensor
 from ...models.source import ModelSource
-from ..requests.ticket import Signal, wake_waiters
-from ..runtime.loop import StepLoop
-from ..runtime.sleep import Rest
+from .spool import Lease, Spool
+
+_HEAD = "lm_head.weight"
+_WRAPPED = re.compile(r"^(?:module\.|_orig_mod\.)+")  # by DistributedDataParallel or torch.compile
+_UNREAD = re.compile(r"^(mtp|pooler|cls|lm_head|score)\.|position_ids$|vis(ion|ual)|audio|projector")
 
 
-@dataclass
-class Pending:
-    new: NewWeights | None  # until it has been applied
-    error: Exception | None = None
-    is_awaited: bool = True
-    signal: Signal = field(default_factory=Signal)
+def _pairs(named_tensors: Any) -> Iterator[tuple[str, Tensor]]:
+    try:
+        for pair in named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors:
+            match pair:
+                case (str() as name, Tensor() as tensor) if not tensor.is_meta:
+                    yield _WRAPPED.sub("", name), tensor.detach().cpu().contiguous()
+                case _:
+                    raise TypeError(f"it got a {type(pair).__name__}")
+    except Exception as error:  # only the caller's own iterator and tensors can raise here
+        raise InvalidRequest(
+            f"update_weights takes (name, tensor) pairs, as state_dict().items() gives them ({describe(error)})."
+        ) from error
 
 
-class Updates:
-    """`stage` runs on any thread, and `begin` between steps."""
+class NewWeights:
+    """The tensors of one update, copied to the spool. `check_wanted` raises if the caller has given up."""
 
-    def __init__(
-        self,
-        loop: StepLoop,
-        rest: Rest,
-        source: ModelSource,
-        record: Callable[[ModelSource], Recording],
-        folder: Path | None,
-    ) -> None:
-        self.signals: set[Signal] = set()  # of those that are pending
-        self.count = 0  # of those applied
-        self._loop = loop
-        self._rest = rest
-        self._source = source
-        self._record = record
-        self._folder = folder
-        self._in_use: dict[Path, NewWeights] = {}
+    def __init__(self, named_tensors: Any, spool: Spool, check_wanted: Callable[[], None]) -> None:
+        self.tensors: dict[str, StoredTensor] = {}
+        self.stored: dict[object, tuple[Lease, str]] = {}  # each tensor's lease and SHA-256, by its `file`
+        for name, tensor in _pairs(named_tensors):
+            check_wanted()
+            if name in self.tensors:
+                raise InvalidRequest(f"update_weights got {name} twice.")
+            if tensor.is_floating_point() and not tensor.isfinite().all():
+                raise ModelError(f"Nothing was updated, since {name} has values that are NaN or infinite.")
+            data = tensor.reshape(-1).view(torch.uint8).numpy().data
+            lease = spool.write(data)
+            self.tensors[name] = StoredTensor(lease.region, tensor.dtype, tuple(tensor.shape))
+            self.stored[lease.region] = lease, hashlib.sha256(data).hexdigest()
+        if not self.tensors:
+            raise InvalidRequest("update_weights got no tensors.")
 
-    def digests(self) -> dict[str, str]:
-        """Of each tensor that is no longer the checkpoint's."""
-        in_use, tensors = self._in_use, self._source.tensors
-        return {name: in_use[each.path].digests[each.offset] for name, each in tensors.items() if each.path in in_use}
 
-    def stage(self, named_tensors: Any) -> Pending:
-        source = self._source
-        if source.stored_format:
-            raise ModelError(
-                f"{source.files.name} was published quantized ({source.stored_format}), so its weights can't be "
-                "updated. Start from a float checkpoint, with quantization= if it should be small."
-            )
-        if not source.family:
-            raise ModelError(f"{source.model_type} models run through transformers, where weights can't be updated.")
-        try:
-            new = NewWeights(named_tensors, self._folder)
-        except OSError as error:
-            raise ModelError(
-                f"Nothing was updated, since the tensors could not be stored ({describe(error)}). Set swap_dir to a "
-                "folder with room for them."
-            ) from error
-        self._tensors_after(new)
-        return Pending(new)
+def overlay(
+    source: ModelSource, new: NewWeights, record: Callable[[ModelSource], Recording]
+) -> dict[str, StoredTensor]:
+    """Returns the model's tensors after the update.
 
-    def _tensors_after(self, new: NewWeights) -> Any:
-        tensors = overlay(self._source.with_tensors(self._source.tensors), new, self._record)
-        if self._rest.changed_files() & {tensor.path for tensor in tensors.values()}:
-            raise ModelError("Nothing was updated: the checkpoint's files have changed, so give every tensor.")
-        return tensors
+    transformers renames and stacks some tensors as it loads them, so a trainer's names may not be the checkpoint's.
+    A partial update must use the checkpoint's names. A whole one may use either.
+    """
+    expected, used = _outline(record(source)), source.used
+    given = source.usual_names(new.tensors)
+    if _HEAD in new.tensors:
+        given[_HEAD] = new.tensors[_HEAD]
+    if "wte.weight" in used:  # GPT-2 was published without the prefix that transformers gives it
+        given = {name.removeprefix("transformer."): tensor for name, tensor in given.items()}
+    lost = new.stored.keys() - {tensor.file for tensor in given.values()}
+    strangers = [name for name, tensor in new.tensors.items() if tensor.file in lost and not _UNREAD.search(name)]
+    renamed = [name for name in given if name not in source.tensors and not _UNREAD.search(name)]
+    kept = {name: tensor for name, tensor in source.tensors.items() if name in used}
+    if renamed:
+        kept = {name: tensor for name, tensor in kept.items() if name in source.module_tensors}
+    trial = source.with_tensors(kept | given)
+    try:
+        outline = _outline(record(trial))
+    except ModelError as error:
+        problem = f"it has no {renamed[0]}" if renamed and "lack" in str(error) else str(error).partition(". ")[0]
+        raise ModelError(f"Nothing was updated, since the tensors are not this model's: {problem}.") from error
+    strangers += [name for name in renamed if name not in trial.used and not trial.is_spare(name)]
+    if strangers:
+        raise ModelError(f"Nothing was updated, since the model has no {strangers[0]}.")
+    if outline != expected:
+        raise ModelError(
+            f"Nothing was updated: this model's {_HEAD} is tied to its embedding, or is not, unlike these."
+        )
+    return {name: tensor for name, tensor in trial.tensors.items() if name in trial.used}
 
-    def begin(self, pending: Pending) -> None:
-        def finish() -> None:
-            assert pending.new
-            try:
-                self._apply(pending.new)
-            except HeadraceError as error:
-                if not pending.is_awaited:  # nobody else would hear that the old weights are still being served
-                    raise
-                pending.error = error
-            pending.new = None
-            self.signals.discard(pending.signal)
-            wake_waiters([pending.signal])
 
-        self.signals.add(pending.signal)
-        self._loop.after_begun(finish)
-
-    def _apply(self, new: NewWeights) -> None:
-        """If it can't even put the old weights back, it raises what ends the engine."""
-        source, runner = self._source, self._loop.runner
-        tensors = self._tensors_after(new)
-        changed = {name for name, tensor in tensors.items() if tensor.path == new.path}
-        try:
-            runner.write_weights(tensors, changed)
-        except Exception as error:
-            if self._rest.changed_files():
-                raise RuntimeError(
-                    f"an update failed halfway ({describe(error)}), and the old files are gone"
-                ) from error
-            try:
-                runner.write_weights(source.tensors, set(source.tensors))
-            except Exception as second:
-                raise RuntimeError(f"an update failed halfway, and so did undoing it ({describe(second)})") from error
-            raise ModelError(f"The update failed, and the old weights are back ({describe(error)}).") from error
-        paths = {tensor.path for tensor in tensors.values()}
-        self._in_use = {path: each for path, each in (self._in_use | {new.path: new}).items() if path in paths}
-        source.tensors = tensors
-        self.count += 1
-        self._rest.note_files()
-        self._loop.scheduler.cache.pool.discard_idle()
-
-    def close(self) -> None:
-        self._in_use = {}
+def _outline(recording: Recording) -> list[object]:
+    matrices = [(each.rows, each.columns, each.encoding, each.gated) for each in recording.parts(Matrix)]
+    return [*matrices, *(vector.size for vector in recording.parts(Vector))]

@@ -93,7 +93,7 @@ class GgmlTensor(StoredTensor):
         if self.row_order is not None:
             wanted = self.row_order[wanted]
         first, end = int(wanted.min()), int(wanted.max()) + 1
-        return StoredTensor(self.path, torch.uint8, (end, self.row_bytes), self.offset).read(slice(first, end))[
+        return StoredTensor(self.file, torch.uint8, (end, self.row_bytes), self.offset).read(slice(first, end))[
             wanted - first
         ]
 

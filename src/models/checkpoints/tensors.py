@@ -5,8 +5,8 @@ whole file, which a small host may refuse, and its `pread` back end reads a whol
 """
 
 import math
-import mmap
 import pickle
+import threading
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -15,12 +15,14 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ...errors import ModelError, describe
 from ...sizes import MiB
 from ..files import ModelFiles, check_content, read_json
+from .tensor_files import CheckpointFile, FileRegion, Rectangle
 
 DTYPES = {
     "F64": torch.float64,
@@ -36,52 +38,81 @@ DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
-_WINDOW_BYTES = 4 * MiB
+_BAND_BYTES = 16 * MiB
+_MOST_BANDS = 4  # a quantized layer's codes, scales and zero points are read in turn
 _ALL = slice(None)
 _CURE = "Delete it and download it again."
 
 
+class _Bands(threading.local):
+    """A transposed weight is read as many narrow slices of columns, from left to right.
+
+    Each slice would read the whole tensor from the file. So a wider band is read, and kept until it has been used up.
+    """
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[object, Rectangle], NDArray[np.uint8]] = {}
+
+    def read(self, file: CheckpointFile | FileRegion, part: Rectangle) -> NDArray[np.uint8]:
+        width, pieces = max(1, _BAND_BYTES // part.rows), []
+        for left in range(part.left // width * width, part.right, width):
+            band = part._replace(left=left, right=min(left + width, part.stride))
+            data = self._kept.pop((file, band)) if (file, band) in self._kept else file.read(band)
+            pieces.append(data[:, max(0, part.left - left) : part.right - left])
+            if part.right < band.right:
+                self._kept[file, band] = data
+        while len(self._kept) > _MOST_BANDS:
+            del self._kept[next(iter(self._kept))]
+        return np.concatenate(pieces, axis=1)
+
+    def clear(self) -> None:
+        self._kept.clear()
+
+
+_bands = _Bands()
+
+
+def release_buffers() -> None:
+    """Call this after a thread has read a model's weights."""
+    _bands.clear()
+
+
 @dataclass
 class StoredTensor:
-    path: Path
+    file: CheckpointFile | FileRegion
     dtype: torch.dtype
     shape: tuple[int, ...]
     offset: int = 0
-    # For a tensor that does not lie in the file row after row.
-    load: Callable[[], Tensor] | None = None
+    load: Callable[[], Tensor] | None = None  # for a tensor that does not lie in the file row after row
+
+    @property
+    def path(self) -> Path | str:
+        return self.file.path
 
     def entry(self, index: int) -> "StoredTensor":
-        """Along the first axis."""
+        """Indexes the first axis."""
         size, load = math.prod(self.shape[1:]) * self.dtype.itemsize, self.load
         load_entry = (lambda: load()[index]) if load else None
-        return StoredTensor(self.path, self.dtype, self.shape[1:], self.offset + index * size, load_entry)
+        return StoredTensor(self.file, self.dtype, self.shape[1:], self.offset + index * size, load_entry)
 
     def reshaped(self, *shape: int) -> "StoredTensor":
         return replace(self, shape=shape)
 
     def read(self, rows: slice = _ALL, columns: slice = _ALL) -> Tensor:
-        """A 2-D slice. The last axis is the columns, and all the others together are the rows."""
+        """Returns a 2-D slice. The last axis is the columns, and all the others together are the rows."""
         width = self.shape[-1] if self.shape else 1
         if self.load:
             return self.load().reshape(-1, width)[rows, columns].clone()
         first, last, _ = rows.indices(math.prod(self.shape[:-1]))
         left, right, _ = columns.indices(width)
         item = self.dtype.itemsize
-        result = np.empty((last - first, (right - left) * item), np.uint8)
-        together = max(1, _WINDOW_BYTES // (width * item))
-        with self.path.open("rb") as file:
-            for row in range(first, last, together):
-                count = min(together, last - row)
-                start, skip = divmod(self.offset + row * width * item, mmap.ALLOCATIONGRANULARITY)
-                length, offset = skip + count * width * item, start * mmap.ALLOCATIONGRANULARITY
-                with mmap.mmap(file.fileno(), length, offset=offset, access=mmap.ACCESS_READ) as window:
-                    stored = np.frombuffer(window, np.uint8, offset=skip).reshape(count, -1)
-                    result[row - first : row - first + count] = stored[:, left * item : right * item]
-                    del stored
-        return torch.from_numpy(result).view(self.dtype)
+        part = Rectangle(self.offset + first * width * item, last - first, width * item, left * item, right * item)
+        is_narrow = 0 < 4 * (right - left) < width and part.rows * part.stride > MiB
+        return torch.from_numpy(_bands.read(self.file, part) if is_narrow else self.file.read(part)).view(self.dtype)
 
 
-def _open_safetensors(path: Path) -> dict[str, StoredTensor]:
+def _open_safetensors(source: CheckpointFile) -> dict[str, StoredTensor]:
+    path = source.path
     try:
         with safe_open(path, "pt", backend="pread") as file:
             views = {name: file.get_slice(name) for name in file.offset_keys()}
@@ -96,7 +127,7 @@ def _open_safetensors(path: Path) -> dict[str, StoredTensor]:
         if dtype not in DTYPES:
             raise ModelError(f"{name} in {path} is stored as {dtype}. Use a checkpoint in another format.")
         offset -= math.prod(shape) * DTYPES[dtype].itemsize
-        tensors[name] = StoredTensor(path, DTYPES[dtype], shape, offset)
+        tensors[name] = StoredTensor(source, DTYPES[dtype], shape, offset)
     return dict(reversed(tensors.items()))
 
 
@@ -113,21 +144,26 @@ def _unpickle(path: Path, device: str) -> dict[str, Tensor]:
         raise ModelError(f"{path} is truncated or damaged ({describe(error)}). {_CURE}") from error
 
 
-def _pickled_tensor(path: Path, whole: dict[str, Tensor] | None, name: str) -> Tensor:
-    return (whole or _unpickle(path, "cpu"))[name]
+def _pickled_tensor(file: CheckpointFile, whole: dict[str, Tensor] | None, name: str) -> Tensor:
+    if whole:
+        return whole[name]
+    tensor = _unpickle(file.path, "cpu")[name].clone(memory_format=torch.contiguous_format)
+    file.verify(name, tensor.reshape(-1).view(torch.uint8).numpy())
+    return tensor
 
 
-def _open_pickle(path: Path) -> dict[str, StoredTensor]:
+def _open_pickle(file: CheckpointFile) -> dict[str, StoredTensor]:
+    path = file.path
     whole = None if zipfile.is_zipfile(path) else _unpickle(path, "cpu")  # torch's oldest format has no index
 
     tensors = {}
     for name, tensor in (whole or _unpickle(path, "meta")).items():
-        stored = tensors[name] = StoredTensor(path, tensor.dtype, tuple(tensor.shape))
+        stored = tensors[name] = StoredTensor(file, tensor.dtype, tuple(tensor.shape))
         offset = getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
         if offset is not None and tensor.is_contiguous():
             stored.offset = offset + int(tensor.storage_offset()) * tensor.itemsize
         else:
-            stored.load = partial(_pickled_tensor, path, whole, name)
+            stored.load = partial(_pickled_tensor, file, whole, name)
     return tensors
 
 
@@ -139,10 +175,10 @@ def _weight_files(files: ModelFiles, download: bool) -> list[Path] | None:
         if path := files.find(single, download):
             return [path]
         if index := files.find(f"{single}.index.json", download):
-            places = read_json(index).get("weight_map")
-            if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
+            weight_map = read_json(index).get("weight_map")
+            if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
                 raise ModelError(f"{index} has no weight_map from tensors to files. {_CURE}")
-            names = sorted(set(places.values()))
+            names = sorted(set(weight_map.values()))
             present = [files.find(name, download=False) for name in names]
             return [files.require(name) for name in names] if download or all(present) else None
     # Older GPTQ and AWQ tools named the file after their settings.
@@ -156,18 +192,19 @@ def _weight_files(files: ModelFiles, download: bool) -> list[Path] | None:
 
 def open_file(path: Path) -> dict[str, StoredTensor]:
     check_content(path)
-    return _open_safetensors(path) if path.suffix == ".safetensors" else _open_pickle(path)
+    file = CheckpointFile(path)
+    return _open_safetensors(file) if path.suffix == ".safetensors" else _open_pickle(file)
 
 
 def open_module(files: ModelFiles, folder: str) -> dict[str, StoredTensor]:
-    """The tensors of a small layer that has a folder of its own, with that before their names."""
+    """Opens a sentence-transformers module, which has a folder of its own. The folder is put before each name."""
     names = [f"{folder}/{name}" for name in _SINGLE_FILES]
     path = next(filter(None, map(files.find, names)), None) or files.require(names[0])
     return {f"{folder}.{name}": tensor for name, tensor in open_file(path).items()}
 
 
 def open_checkpoint(files: ModelFiles, download: bool) -> dict[str, StoredTensor]:
-    """Every tensor by name. Without `download`, there are none unless all the files are already here."""
+    """Returns every tensor by name. Without `download`, there are none unless all the files are already here."""
     tensors: dict[str, StoredTensor] = {}
     for path in _weight_files(files, download) or []:
         tensors |= open_file(path)

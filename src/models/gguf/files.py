@@ -10,6 +10,7 @@ import torch
 
 from ...errors import ModelError, describe
 from ..checkpoints.ggml import FLOAT_TYPES, KEPT, GgmlTensor
+from ..checkpoints.tensor_files import CheckpointFile
 from ..config import ModelConfig
 from ..files import ModelFiles, check_content
 from .settings import Header, config_of
@@ -80,6 +81,7 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, GgmlTensor]]:
     if not _starts_as_gguf(path):
         check_content(path)
         raise ModelError(f"{path} is no GGUF file. Download it again.")
+    file = CheckpointFile(path)
     try:
         reader = gguf.GGUFReader(path)
         metadata = {name: field.contents() for name, field in reader.fields.items()}
@@ -95,5 +97,5 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, GgmlTensor]]:
         dtype = FLOAT_TYPES.get(each.tensor_type.name, torch.float16)
         row_bytes = gguf.quant_shape_to_byte_shape(shape, each.tensor_type)[-1]
         sizes = row_bytes, row_bytes * math.prod(shape[-2:-1])
-        tensors[each.name] = GgmlTensor(path, dtype, shape, each.data_offset, None, each.tensor_type, *sizes)
+        tensors[each.name] = GgmlTensor(file, dtype, shape, each.data_offset, None, each.tensor_type, *sizes)
     return metadata, tensors

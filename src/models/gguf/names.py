@@ -128,7 +128,7 @@ def _restored(name: str, tensor: GgmlTensor, architecture: str, config: ModelCon
 
 
 def _computed(tensor: GgmlTensor, shape: tuple[int, ...], make: Callable[[Tensor], Tensor]) -> StoredTensor:
-    return StoredTensor(tensor.path, torch.float32, shape, load=lambda: make(tensor.read().float()))
+    return StoredTensor(tensor.file, torch.float32, shape, load=lambda: make(tensor.read().float()))
 
 
 def _grouped_by_key_head(name: str, tensor: GgmlTensor, config: ModelConfig) -> GgmlTensor:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, suppress
 from functools import partial
+from pathlib import Path
 
 from ...config import EngineConfig
 from ...errors import describe
@@ -19,6 +20,7 @@ from .tasks import Generating, Pooling, Task
 
 Check = Callable[[], Awaitable[Outcome]]
 _LONGEST_OPTION = 120  # characters. A chat template may be pages long.
+_LONGEST_CHAT = 400
 
 
 async def _known(outcome: Outcome) -> Outcome:
@@ -55,7 +57,8 @@ def _forget_self_test() -> None:
 class Doctor:
     def __init__(self, model: str, config: EngineConfig) -> None:
         self._options = ", ".join(
-            f"{name}={value!r:.{_LONGEST_OPTION}}" for name, value in given_options(config).items()
+            f"{name}={str(value) if isinstance(value, Path) else value!r:.{_LONGEST_OPTION}}"
+            for name, value in given_options(config).items()
         )
         self._may_interpret = os.environ.get("TRITON_INTERPRET") == "1"
         if self._may_interpret and config.backend == "triton" and not config.max_step_tokens:
@@ -84,6 +87,7 @@ class Doctor:
         yield "options", partial(_known, Outcome("passed", f"{self._engines.model} with {self._options or 'defaults'}"))
         yield "model", self._load
         yield "plan", self._with_subject(_plan)
+        yield "chat template", self._with_subject(_chat_template)
         for finding in self._findings:
             yield f"self-test: {finding.name}", partial(_known, Outcome(finding.status, finding.detail))
         if not self._findings:
@@ -105,15 +109,22 @@ class Doctor:
         started = time.perf_counter()
         engine = await self._engines.running()
         seconds = time.perf_counter() - started
-        loaded = await engine.session.loaded()
-        source, plan = loaded.source, loaded.plan
-        self._findings = tuple(loaded.loop.runner.backend.findings)
-        task: Task = Pooling(loaded.pooled_width, source.pooling.task == "rerank") if source.pooling else Generating()
-        interpreted = self._may_interpret and plan.backend == "triton"
+        model = await engine.session.model_info()
+        self._findings = await engine.session.measure_backend(lambda backend: tuple(backend.findings))
+        task: Task = Pooling(model.pooled_width, model.pooling_task == "rerank") if model.pooling_task else Generating()
+        interpreted = self._may_interpret and engine.plan.backend == "triton"
         if interpreted:
             self._resources.enter_context(batch_invariant_dot())
         probes = await ProbeMaker(engine, interpreted).compared()
-        self._subject = Subject(self._engines, plan, task, probes, interpreted, source.is_encoder)
-        revision = f" at revision {loaded.revision}" if loaded.revision else ""
-        use = source.pooling.task if source.pooling else "generate"
-        return Outcome("passed", f"Loaded a {source.model_type} model{revision} for {use}() in {seconds:.1f} s.")
+        self._subject = Subject(self._engines, engine.plan, task, probes, interpreted, model.is_encoder)
+        revision = f" at revision {model.revision}" if model.revision else ""
+        use = model.pooling_task or "generate"
+        return Outcome("passed", f"Loaded a {model.model_type} model{revision} for {use}() in {seconds:.1f} s.")
+
+
+async def _chat_template(subject: Subject) -> Outcome:
+    engine = await subject.engines.running()
+    if not subject.generates or not (await engine.session.model_info()).tokenizer.templates:
+        return Outcome("skipped", "This model takes no chats.")
+    ids = await engine.tokenize([{"role": "user", "content": "Hello"}])
+    return Outcome("passed", f'A user\'s "Hello" is rendered as {await engine.detokenize(ids)!r:.{_LONGEST_CHAT}}')

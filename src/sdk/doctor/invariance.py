@@ -119,7 +119,7 @@ async def under_preemption(subject: Subject) -> Outcome:
     tests_both = policy == "auto" and subject.plan.swap_bytes and not subject.interpreted
     outcomes = [await _under_one_policy(subject, each) for each in (("swap", "recompute") if tests_both else (policy,))]
     worst = min((outcome.status for outcome in outcomes), key=("failed", "skipped", "passed").index)
-    return Outcome(worst, "\n".join(outcome.detail for outcome in outcomes))
+    return Outcome(worst, "\n".join(dict.fromkeys(outcome.detail for outcome in outcomes)))
 
 
 async def draft_model(subject: Subject) -> Outcome:
@@ -127,8 +127,7 @@ async def draft_model(subject: Subject) -> Outcome:
         return Outcome("skipped", 'speculation="off" leaves the draft model unused.')
     engine = await subject.engines.running(speculation="ngram")  # "auto" may decide that drafts don't pay
     drafted, stats = await subject.one_by_one(engine), engine.stats()
-    drafter = (await engine.session.loaded()).loop.drafter
-    if drafter and drafter.model and drafter.model.has_failed:
+    if await engine.session.draft_model_has_failed():
         return Outcome("failed", "The draft model failed, and the engine went on without it. The log has the cause.")
     if not stats.drafted_tokens:
         return Outcome("skipped", "No token was drafted, so this was not tested.")

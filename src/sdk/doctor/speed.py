@@ -1,6 +1,7 @@
 """Times the engine, as a share of what this machine's memory bandwidth and arithmetic allow."""
 
 import time
+from functools import partial
 
 from ...params import SamplingParams
 from ..bench.timing import fit, measure
@@ -17,7 +18,7 @@ _Timing = tuple[str, list[Conversation], float]  # what was measured, its reques
 
 
 async def _generating(engine: AsyncEngine) -> list[_Timing]:
-    vocabulary = (await engine.session.loaded()).preparer.encoder.vocabulary
+    vocabulary = (await engine.session.model_info()).vocabulary
     requests = max(2, engine.plan.max_running // 8)
     workloads = {
         "A warm-up": [[Turn(turn.tokens, 4)] for (turn,) in mix("chat", vocabulary, 2, seed=1)],
@@ -55,11 +56,9 @@ async def speed(subject: Subject) -> Outcome:
 
     engine, task = await subject.engines.running(), subject.task
     timings = await (_pooling(engine, task) if isinstance(task, Pooling) else _generating(engine))
-    backend = (await engine.session.loaded()).loop.runner.backend
-    machine = measure_machine(backend)
-    lines = [
-        f"{rate}, {bound_seconds(backend, machine, subject.plan.max_running, requests) / seconds:.0%} of the bound"
-        for rate, requests, seconds in timings
-    ]
+    machine, lines = await engine.session.measure_backend(measure_machine), []
+    for rate, requests, seconds in timings:
+        least = partial(bound_seconds, machine=machine, max_running=subject.plan.max_running, conversations=requests)
+        lines.append(f"{rate}, {await engine.session.measure_backend(least) / seconds:.0%} of the bound")
     limits = f"{machine.bytes_per_second / 1e9:,.1f} GB/s and {machine.operations_per_second / 1e9:,.0f} GOP/s"
     return Outcome("passed", "\n".join([*lines, f"The bound comes from {limits}, measured here."]))

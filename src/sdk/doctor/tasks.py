@@ -3,7 +3,6 @@
 import uuid
 from typing import NamedTuple, Protocol
 
-from ...engine.requests.ticket import ToPool
 from ...params import SamplingParams
 from ...results import Stats
 from ..engine import AsyncEngine
@@ -42,6 +41,7 @@ class Generating:
             max_tokens=probe.output,
             ignore_eos=True,
             temperature=1,
+            repetition_penalty=1,  # the model's own default would turn speculation off
             seed=len(probe.prompt),
             logprobs=True,
             prompt_logprobs=probe.scores_prompt,
@@ -68,7 +68,7 @@ class Pooling:
     """An embedding model or a reranker. A reranker's scores are read before the sigmoid, which would flatten them."""
 
     def __init__(self, width: int, reranks: bool) -> None:
-        self.pooler = Pooler(ToPool("", _QUERY if reranks else None), width)
+        self.pooler = Pooler(width, query=_QUERY if reranks else None)
         self.reranks = reranks
 
     async def answer(self, engine: AsyncEngine, probe: Probe) -> Answer:

@@ -15,7 +15,7 @@ from ...progress import on_terminal
 from ..blocking import BlockingStream, Engine
 from ..bulk import CompletionStream
 from ..engine import AsyncEngine
-from ..feed import Feed
+from ..feed import Feed, TaskMaker
 from ..scores import score_pairs
 from ..waiting import run_blocking
 
@@ -45,7 +45,7 @@ class HeadraceLM(TemplateLM):
             pretrained.start()
         self.engine = pretrained
         self._session = pretrained.session.view(blocking=True)
-        self._tokenizer = run_blocking(self._session.loaded()).preparer.encoder.tokenizer
+        self._tokenizer = run_blocking(self._session.model_info()).tokenizer
         self._template = ChatTemplate(self._tokenizer)
         self._params = SamplingParams(adapter=adapter, seed=seed)
         self._adds_special = add_bos_token is not False
@@ -116,10 +116,8 @@ class HeadraceLM(TemplateLM):
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         prompts = [self._request(*request.args) for request in requests]
-        feed = Feed(self._session, self._params, None)
-        results = CompletionStream(
-            feed, prompts, ordered=True, on_error="raise", progress=on_terminal() and not disable_tqdm
-        )
+        feed = Feed[Any](self._session, self._params, TaskMaker(), ordered=True)
+        results = CompletionStream(feed, prompts, on_error="raise", progress=on_terminal() and not disable_tqdm)
         texts = [result.text for result in BlockingStream(results)]
         for request, text in zip(requests, texts):
             self.cache_hook.add_partial("generate_until", request.args, text)

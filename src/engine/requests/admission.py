@@ -1,0 +1,128 @@
+"""Admits requests up to `max_queued`, and closes each of them exactly once."""
+
+import heapq
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Collection
+from typing import Any
+
+from ...errors import EngineClosed, EngineOverloaded, caused_by
+from ..scheduling.scheduler import PRIORITY_STEPS
+from ..weights.adapters import AdapterTable
+from .signals import Signal, wake_waiters
+from .tasks import Result
+from .ticket import Call, Ticket
+
+_DRAINING = ("The engine is draining, and takes no more requests.", None)
+
+
+class OpenRequests:
+    """Any thread may call this.
+
+    A request counts against `max_queued` until its first step. Requests past that limit wait outside the queue,
+    untokenized, and enter by rank. `on_entry` is called as each one enters.
+    """
+
+    def __init__(self, max_queued: int, adapters: AdapterTable, on_entry: Callable[[Ticket[Any]], None]) -> None:
+        self.finished = self.failed = self.cancelled = 0
+        self.emptied = Signal()
+        self.open: set[Ticket[Any]] = set()
+        self.queued: set[Ticket[Any]] = set()
+        self._max_queued = max_queued
+        self._adapters = adapters
+        self._on_entry = on_entry
+        # The references are weak, so that a request that ends out here does not keep its prompt in memory.
+        self._outside: list[tuple[int, int, weakref.ref[Ticket[Any]]]] = []
+        self._exempt: Collection[Call] = ()
+        self._serial = itertools.count()
+        self._refusal: tuple[str, BaseException | None] | None = None
+        self._lock = threading.Lock()
+
+    def add(self, ticket: Ticket[Any], wait: bool) -> None:
+        params, is_bulk = ticket.task.params, ticket.call.is_bulk
+        with self._lock:
+            if self._refusal and not (self._refusal is _DRAINING and is_bulk):
+                raise self.refusal()
+            if len(self.queued) >= self._max_queued and not (wait or is_bulk):
+                raise EngineOverloaded(
+                    f"{self._max_queued:,} requests are already queued. Try again later, raise max_queued, or use "
+                    'when_full="wait".'
+                )
+            ticket.adapter = self._adapters.acquire(params.adapter)
+            self.open.add(ticket)
+            if ticket.call in self._exempt:
+                return self._enter(ticket)
+            rank = ticket.arrival + (params.priority or 0) * PRIORITY_STEPS
+            heapq.heappush(self._outside, (rank, next(self._serial), weakref.ref(ticket)))
+            self._let_in()
+
+    def exempt(self, calls: Collection[Call]) -> None:
+        """Lets these calls' requests into a full queue. Those who fill it may be waiting for these calls to end."""
+        with self._lock:
+            self._exempt = calls
+            for _, _, reference in sorted(self._outside) if calls else ():
+                if (ticket := reference()) and ticket.call in calls:
+                    self._enter(ticket)
+
+    def _let_in(self) -> None:
+        while self._outside and len(self.queued) < self._max_queued:
+            if ticket := heapq.heappop(self._outside)[2]():
+                self._enter(ticket)
+
+    def _enter(self, ticket: Ticket[Any]) -> None:
+        if ticket in self.open and ticket not in self.queued and ticket.started is None:
+            self.queued.add(ticket)
+            self._on_entry(ticket)
+
+    def leave_queue(self, ticket: Ticket[Any]) -> None:
+        with self._lock:
+            self.queued.discard(ticket)
+            self._let_in()
+
+    def close(self, ticket: Ticket[Result], result: Result) -> list[Signal]:
+        """Returns the signals whose waiters must be woken."""
+        with self._lock:
+            if ticket not in self.open:
+                return []
+            if not result.error:
+                self.finished += 1
+            elif ticket.abandoned:
+                self.cancelled += 1
+            else:
+                self.failed += 1
+            self.queued.discard(ticket)
+            ticket.result = result
+            if ticket.call.on_close:
+                ticket.call.on_close(ticket)
+            self.open.remove(ticket)
+            self._let_in()
+            if ticket.adapter:
+                self._adapters.release(ticket.adapter)
+            return [ticket.signal] if self.open else [ticket.signal, self.emptied]
+
+    def turn_away(self, ticket: Ticket[Any], error: Exception) -> None:
+        """Fails a ticket that was never added."""
+        with self._lock:
+            self.open.add(ticket)
+        wake_waiters(self.close(ticket, ticket.failure(error)))
+
+    def refuse(self, reason: str, cause: BaseException | None = None) -> None:
+        """Refuses all later requests. The reason for a failure is kept over that for the closing which follows it."""
+        with self._lock:
+            if not (self._refusal and self._refusal[1]):
+                self._refusal = reason, cause
+
+    def drain(self) -> None:
+        with self._lock:
+            self._refusal = self._refusal or _DRAINING
+
+    def refusal(self) -> EngineClosed:
+        reason, cause = self._refusal or ("The engine is closed.", None)
+        return caused_by(EngineClosed(reason), cause)
+
+    def fail_all(self) -> None:
+        with self._lock:
+            self._outside.clear()
+            tickets = list(self.open)
+        wake_waiters([signal for ticket in tickets for signal in self.close(ticket, ticket.failure(self.refusal()))])

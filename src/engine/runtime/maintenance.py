@@ -1,0 +1,122 @@
+"""Keeps the scheduler, the KV cache and the plan in line with changes to the weights: sleep, updates and adapters."""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+from ...errors import HeadraceError, RequestFailed
+from ...memory_plan import MemoryPlan
+from ..requests.signals import Signal, wake_waiters
+from ..weights.adapters import Adapter
+from ..weights.store import PackedAdapter, WeightStore
+from ..weights.updates import NewWeights
+from .cache_size import CacheBudget
+from .loop import Command, StepLoop
+
+
+@dataclass(eq=False)
+class Change:
+    """A change that takes effect once some requests have ended."""
+
+    is_done: bool = False
+    is_awaited: bool = True
+    error: Exception | None = None
+    signal: Signal = field(default_factory=Signal)
+
+    def check_awaited(self) -> None:
+        if not self.is_awaited:
+            raise RequestFailed("The call was cancelled.")
+
+
+class Maintenance:
+    """`withdraw_adapter` runs on any thread. The other methods run on the step thread, between steps."""
+
+    def __init__(self, loop: StepLoop, weights: WeightStore, budget: CacheBudget) -> None:
+        self._loop = loop
+        self._weights = weights
+        self._budget = budget
+        self._draft_model = loop.drafter.model if loop.drafter else None
+        self._pending_updates: set[Change] = set()
+        self._adapter_scratch = 0  # it stays allocated once an adapter has needed it
+
+    @property
+    def plan(self) -> MemoryPlan:
+        return self._budget.plan
+
+    def sleep(self) -> None:
+        if self._weights.asleep:
+            return
+        if self._draft_model:
+            self._draft_model.sleep()
+        self._weights.sleep()
+        self._loop.scheduler.preempt_all()
+        wake_waiters([each.signal for each in self._pending_updates])
+
+    def wake(self) -> None:
+        if not self._weights.asleep:
+            return
+        self._weights.wake()
+        if self._draft_model:
+            self._draft_model.wake()
+        self._loop.scheduler.cache.pool.size = self._loop.runner.blocks_held
+
+    def begin_update(self, new: NewWeights, change: Change) -> None:
+        def apply() -> None:
+            try:
+                self._weights.update(new)
+            except HeadraceError as error:
+                if not change.is_awaited:  # nobody else would hear that the old weights are still being served
+                    raise
+                change.error = error
+            else:
+                self._loop.scheduler.cache.pool.discard_idle()
+            change.is_done = True
+            self._pending_updates.remove(change)
+            wake_waiters([change.signal])
+
+        self._pending_updates.add(change)
+        self._loop.after_begun(apply)
+
+    @property
+    def updates_wait_for_waking(self) -> bool:
+        """Requests that have begun can't end while the engine sleeps, and so nor can an update that waits for them."""
+        return self._weights.asleep and self._loop.has_begun_requests
+
+    def add_adapter(self, name: str, adapter: PackedAdapter) -> None:
+        self._weights.check_may_add(name)
+        scratch = self._budget.adapter_scratch_bytes
+        self._make_room(scratch + self._weights.adapter_bytes + adapter.bytes)
+        self._adapter_scratch = scratch
+        try:
+            self._weights.add_adapter(name, adapter)
+        except Exception:
+            self._make_room(scratch + self._weights.adapter_bytes)
+            raise
+
+    def withdraw_adapter(self, name: str) -> Change:
+        change = Change()
+
+        def remove(adapter: Adapter) -> None:
+            self._weights.remove_adapter(adapter)
+            self._make_room(self._adapter_scratch + self._weights.adapter_bytes)
+            change.is_done = True
+            wake_waiters([change.signal])
+
+        self._weights.adapters.withdraw(name, lambda adapter: self._loop.inbox.put(Command(partial(remove, adapter))))
+        return change
+
+    def _make_room(self, adapter_bytes: int) -> None:
+        loop, budget = self._loop, self._budget
+        cache, blocks = loop.scheduler.cache, budget.blocks_beside(adapter_bytes)
+        if blocks != cache.pool.planned:
+            must_give_back = loop.blocks_held > blocks and not self._weights.asleep
+            if must_give_back:  # memory that the KV cache holds is only ever freed whole
+                self.sleep()
+            loop.runner.limit_cache(blocks)
+            cache.pool.planned = blocks
+            if must_give_back:
+                self.wake()
+            elif not self._weights.asleep:
+                cache.pool.size = loop.runner.blocks_held
+        swap_slots = budget.swap_slots
+        budget.revise(adapter_bytes, blocks)
+        cache.swap.free += budget.swap_slots - swap_slots
