@@ -30,7 +30,7 @@ class BadInput(InvalidRequest):
 
 
 class TaskMaker(Generic[Result]):
-    """Turns the items of a bulk call into tasks. Unless a subclass says otherwise, each is a prompt to generate from."""
+    """Turns the items of a bulk call into tasks. In this base class, each item is a prompt to generate from."""
 
     def task(self, request: Request, params: SamplingParams, index: int) -> Task[Result]:
         """This must not raise, since the task is also what the item's failure is reported with."""

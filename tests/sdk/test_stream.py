@@ -2,6 +2,8 @@
 
 import asyncio
 import contextvars
+import time
+from unittest import mock
 
 import anyio
 import pytest
@@ -11,7 +13,7 @@ from headrace import AsyncEngine, RequestFailed, Token
 from headrace.engine.requests.signals import wake_waiters
 from headrace.engine.requests.ticket import PlainToken
 from tests.checkpoints import random_prompts
-from tests.support import before_forward, saying, start_together, step_loop
+from tests.support import before_forward, loaded, saying, start_together, step_loop, until
 
 ASK = [{"role": "user", "content": "Go."}]
 
@@ -202,3 +204,52 @@ async def test_a_reply_that_fails_keeps_its_whole_characters(tiny):
             (result,) = [each async for each in engine.map([prompt], temperature=0)]
     assert isinstance(result.error, RequestFailed)
     assert (result.token_ids, result.text) == (reply[:-1], " dog ")
+
+
+async def test_two_readers_that_begin_together_get_each_token_once(engine):
+    async def read():
+        ids = []
+        while token := await anext(stream, None):
+            ids.append(token.id)
+        return ids
+
+    stream = engine.stream("The", max_tokens=20, ignore_eos=True)
+    first, second = await asyncio.gather(read(), read())
+    assert sorted(first + second) == sorted(stream.completion.token_ids) and engine.stats().generated_tokens == 20
+
+
+@pytest.mark.parametrize("kind", ["stream", "map"])
+async def test_a_stream_that_is_closed_during_its_first_read_runs_nothing(engine, kind):
+    stream = engine.stream("The", max_tokens=2) if kind == "stream" else engine.map(["The"], max_tokens=2)
+    reading = asyncio.ensure_future(anext(stream, None))
+    await asyncio.sleep(0)
+    await stream.aclose()
+    assert await reading is None and not engine.stats().steps
+
+
+async def test_a_reader_that_is_slower_than_the_engine_lets_other_tasks_run(engine):
+    stream = await engine.submit("The", max_tokens=20, ignore_eos=True)
+    await until(lambda: stream.completion)
+    turns = []
+    async for _ in stream:
+        asyncio.get_running_loop().call_soon(turns.append, None)
+        time.sleep(0.002)
+    assert len(turns) >= 19
+
+
+@pytest.mark.parametrize("kind", ["stream", "map"])
+async def test_a_read_after_a_cancelled_one_raises_and_does_not_end_as_if_whole(engine, kind):
+    await engine.sleep()
+    stream = engine.stream("The") if kind == "stream" else engine.map(["The"])
+    with pytest.raises(asyncio.TimeoutError):
+        await asyncio.wait_for(anext(stream), 0.01)
+    with pytest.raises(RequestFailed, match="earlier read"):
+        await anext(stream)
+
+
+async def test_our_own_fault_on_a_worker_thread_is_not_the_callers_mistake(engine):
+    with mock.patch.object(loaded(engine).preparer.encoder, "check_ids", side_effect=KeyError("ours")):
+        for call in (engine.generate("The"), engine.detokenize([5])):
+            with pytest.raises(RequestFailed) as raised:
+                await call
+            assert isinstance(raised.value.__cause__, KeyError)

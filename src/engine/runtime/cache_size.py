@@ -41,8 +41,8 @@ class CacheBudget:
         least = self._first_blocks if config.kv_cache_tokens else self._capacity.blocks(first.max_context)
         if blocks < least and config.memory_limit is not None:
             raise InsufficientMemory(
-                f"The adapters would take {format_size(adapter_bytes)}, and within memory_limit the cache can't give up "
-                "that much. Unload one, lower max_context, or name them in adapters= so that the plan counts them."
+                f"The adapters would take {format_size(adapter_bytes)}, and within memory_limit the cache can't give "
+                "up that much. Unload one, lower max_context, or name them in adapters= so that the plan counts them."
             )
         return max(blocks, least)
 

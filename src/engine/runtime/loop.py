@@ -340,7 +340,7 @@ class StepLoop:
                 self._give_up(ticket, RequestTimeout(message))
 
     def _recover(self, error: Exception) -> None:
-        """Retries a failed step: with fewer tokens if memory ran out, or else a request at a time, to find the cause."""
+        """Retries a failed step with fewer tokens if memory ran out, or else request by request, to find its cause."""
         schedules = [flight.schedule for flight in self._flights]
         if not schedules:
             raise error  # from the scheduler itself

@@ -1,4 +1,4 @@
-"""The engine's threads. One loads the model and then runs the step loop. Others prepare requests and validate results."""
+"""The engine's threads. One loads the model and runs the step loop. Others prepare requests and validate results."""
 
 import atexit
 import logging

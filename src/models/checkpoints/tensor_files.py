@@ -114,7 +114,7 @@ def _reopen(path: Path, stamp: _Stamp) -> CheckpointFile:
 
 @dataclass(frozen=True)
 class FileRegion:
-    """One updated tensor, in a file that only the engine can write. Every rank has it open under the same descriptor."""
+    """One updated tensor, in a file that only the engine can write. Every rank has the same descriptor for it."""
 
     descriptor: int
     start: int

@@ -56,10 +56,8 @@ def _forget_self_test() -> None:
 
 class Doctor:
     def __init__(self, model: str, config: EngineConfig) -> None:
-        self._options = ", ".join(
-            f"{name}={str(value) if isinstance(value, Path) else value!r:.{_LONGEST_OPTION}}"
-            for name, value in given_options(config).items()
-        )
+        given = {name: str(each) if isinstance(each, Path) else each for name, each in given_options(config).items()}
+        self._options = ", ".join(f"{name}={value!r:.{_LONGEST_OPTION}}" for name, value in given.items())
         self._may_interpret = os.environ.get("TRITON_INTERPRET") == "1"
         if self._may_interpret and config.backend == "triton" and not config.max_step_tokens:
             # Prefill is then chunked without a long prompt.
