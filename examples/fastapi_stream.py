@@ -1,4 +1,7 @@
-"""A streaming route. Run it with `uvicorn --app-dir examples fastapi_stream:app`, and POST {"text": ...} to /ask."""
+"""Streams a reply from a FastAPI route.
+
+Run it with `uvicorn --app-dir examples fastapi_stream:app`, and POST {"text": ...} to /ask.
+"""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -24,12 +27,12 @@ app = FastAPI(lifespan=lifespan)
 @app.post("/ask")
 async def ask(request: Request, text: Annotated[str, Body(embed=True)]) -> StreamingResponse:
     try:
-        # submit() refuses now, while a status can still be sent.
+        # Unlike stream(), submit() validates at once, while an error status can still be sent.
         stream = await request.state.engine.submit([{"role": "user", "content": text}], min_tokens=8, max_tokens=512)
     except InvalidRequest as error:
         raise HTTPException(400, str(error)) from error
     except EngineOverloaded as error:
         raise HTTPException(429, str(error)) from error
-    # The background task also runs after a disconnect, and frees the request.
+    # The background task also runs if the client disconnects, which aborts the request.
     pieces = (token.text async for token in stream)
     return StreamingResponse(pieces, media_type="text/plain", background=BackgroundTask(stream.aclose))

@@ -1,4 +1,4 @@
-"""Answers 300 prompts through a cache that holds about a tenth of them."""
+"""Answers 300 prompts with a KV cache that holds about a tenth of them."""
 
 import asyncio
 import sys

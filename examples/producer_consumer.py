@@ -1,4 +1,4 @@
-"""A producer that depends on the results: each answer leads to one more question."""
+"""Feeds `map` from a producer that depends on the results: each first answer gets a follow-up question."""
 
 import asyncio
 import sys

@@ -1,4 +1,4 @@
-"""Spreads a dataset over engines with Ray Data. On a cluster, raise the pool's size and add num_gpus=1."""
+"""Runs a dataset through a pool of engines with Ray Data. On a cluster, raise the pool's size and add num_gpus=1."""
 
 import sys
 
@@ -15,7 +15,7 @@ answers = questions.map_batches(
     fn_constructor_args=(MODEL, SamplingParams(max_tokens=16, temperature=0)),
     fn_constructor_kwargs={"chat": True},
     batch_size=8,
-    compute=ray.data.ActorPoolStrategy(size=1, max_concurrent_calls_per_actor=4),  # so that an engine never runs dry
+    compute=ray.data.ActorPoolStrategy(size=1, max_concurrent_calls_per_actor=4),  # overlap keeps the engine busy
 )
 for row in answers.iter_rows():
     print(row["prompt"], repr(row["error"] or row["generated_text"]))

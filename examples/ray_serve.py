@@ -1,4 +1,4 @@
-"""An engine in each replica of a Ray Serve deployment."""
+"""Runs an engine in each replica of a Ray Serve deployment."""
 
 import sys
 from collections.abc import AsyncIterator
@@ -33,7 +33,7 @@ class Chat:
 
 ray.init(include_dashboard=False)
 serve.start(proxy_location="Disabled")  # this example calls through a handle, not over HTTP
-# Serve's default of five requests at once would leave the batch nearly empty.
+# Serve's default of five concurrent requests would leave the batch nearly empty.
 deployment = serve.deployment(num_replicas=1, max_ongoing_requests=256, user_config={})(Chat)
 chat: Any = serve.run(deployment.bind(MODEL), route_prefix=None).options(stream=True)
 questions = [f"Question {n}: name a river." for n in range(4)]

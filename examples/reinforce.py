@@ -1,4 +1,4 @@
-"""Teaches a model to write digits: it alternates sampling, a training step and `update_weights`."""
+"""Trains a model to write digits with REINFORCE, alternating sampling, a training step and `update_weights`."""
 
 import sys
 from typing import Any

@@ -1,4 +1,4 @@
-"""Answers from documents: the model calls a search tool, which embeds, and then reranks."""
+"""Answers a question from documents, using a search tool that retrieves by embedding and then reranks."""
 
 import asyncio
 from typing import Any
@@ -31,7 +31,7 @@ async def main() -> None:
             return DOCUMENTS[nearest[best.index]]
 
         chat: list[dict[str, Any]] = [{"role": "user", "content": QUESTION}]
-        # A model this small must be made to call a tool.
+        # A model this small calls a tool only when forced to.
         reply = await writer.generate(chat, tools=[search], tool_choice="required", temperature=0, max_tokens=64)
         chat.append(reply.message)
         for call in reply.tool_calls:

@@ -1,4 +1,4 @@
-"""Reads typed records out of free text."""
+"""Extracts pydantic models from free text, using structured output."""
 
 import sys
 from typing import Literal
