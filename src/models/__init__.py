@@ -1,1 +1,1 @@
-"""Checkpoints, and the architectures that turn them into recordings of kernel calls."""
+"""This package reads checkpoints, and defines the architectures that turn them into recordings of ops."""

@@ -1,4 +1,7 @@
-"""Records one rank's share of a model: the residual stream, its norms and its two ends. Layers add the rest."""
+"""The builder records one tensor parallel rank's part of a model.
+
+It handles the embeddings, the residual stream, its norms and the LM head. The functions in `layers` record the blocks.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -33,13 +36,13 @@ class Shard:
     ranks: int = 1
 
     def of(self, total: int, unit: int = 1) -> range:
-        """This rank's share, in whole units. The first ranks get any that are left over."""
+        """Returns this rank's slice of `total`, in multiples of `unit`. Ranks differ by at most one unit."""
         units = ceil_div(total, unit)
         start, stop = (ceil_div(units * rank, self.ranks) * unit for rank in (self.rank, self.rank + 1))
         return range(start, min(stop, total))
 
     def heads(self, heads: int, kv_heads: int) -> tuple[range, range]:
-        """Query and cache heads. With fewer cache heads than ranks, several ranks each keep a copy of one."""
+        """Returns this rank's query heads and KV heads. With fewer KV heads than ranks, each is replicated."""
         if heads < self.ranks:
             raise InvalidConfig(f"tensor_parallel={self.ranks} is more than the model's {heads} attention heads.")
         group = heads // kv_heads
@@ -53,7 +56,10 @@ class Shard:
 
 
 class Builder:
-    """A block, such as attention or an MLP, ends with its output. The next norm adds that to the stream."""
+    """An architecture calls a builder to record its forward pass.
+
+    A block, such as attention or an MLP, hands its output to `end_block`. The next norm adds it to the residual stream.
+    """
 
     def __init__(
         self,
@@ -81,7 +87,7 @@ class Builder:
         self.eps = config.number("rms_norm_eps")
         self.norm_offset = 0.0  # added to every norm's stored weight
         self.layer_norms = self.norm_biases = False
-        self.delta_scale = 1.0  # of every block's output
+        self.delta_scale = 1.0  # multiplies every block's output
         self.recording = ops.Recording(Buffer(self.vocabulary, fp32=True, per_logit_row=True) if generates else None)
         self.record = self.recording.ops.append
         self._buffers: dict[tuple[str, int], Buffer] = {}
@@ -94,7 +100,7 @@ class Builder:
         return self.config.count("intermediate_size")
 
     def each(self, items: Sequence[_Item], make: Callable[[_Item], _Made]) -> list[_Made]:
-        """For experts or heads. Without weights only sizes matter, and a plan should take no longer for more."""
+        """Maps `make` over experts or heads. Planning needs only sizes, so without weights it repeats the first."""
         return list(map(make, items)) if self.tensors.all else [make(items[0])] * len(items)
 
     def shape(self, name: str) -> tuple[int, ...] | None:
@@ -102,14 +108,14 @@ class Builder:
         return tensor.shape if tensor else None
 
     def ignore(self, *prefixes: str) -> None:
-        """Tensors that a checkpoint may have, though nothing uses them."""
+        """Marks tensors that a checkpoint may contain but the model doesn't need, so that they aren't reported."""
         self.tensors.used.update(name for name in self.tensors.all if name.startswith(prefixes))
 
     def has(self, name: str) -> bool:
         return name in self.tensors
 
     def buffer(self, role: str, width: int, fp32: bool = False, indices: bool = False) -> Buffer:
-        """Layers take turns with one buffer for each role."""
+        """Returns the activation buffer for a role and width, which all layers reuse."""
         return self._buffers.setdefault((role, width), Buffer(width, fp32, indices=indices))
 
     def linear(
@@ -120,7 +126,8 @@ class Builder:
         return out
 
     def project(self, role: str, x: Buffer, pieces: list[Piece]) -> Buffer:
-        """By several layers at once, or one after another if they are stored in different formats."""
+        """Records several projections of `x` as one matmul, or as one for each format if they are stored
+        differently."""
         weights = [self.matrices.join(run) for run in self.matrices.alike(pieces)]
         if len(weights) == 1:
             return self.linear(role, x, weights[0])
@@ -136,15 +143,15 @@ class Builder:
         return share
 
     def end_block(self, share: Buffer) -> None:
-        """With this rank's share of the output."""
+        """Ends a block with this rank's partial output, which is summed over the ranks."""
         self._delta = self.summed(share)
 
     def end_whole_block(self, delta: Buffer) -> None:
-        """With an output that every rank has in full."""
+        """Ends a block with an output that every rank already has in full."""
         self._delta = delta
 
     def rescale(self, name: str) -> None:
-        """Multiplies the stream by a stored number, once the last block has joined it."""
+        """Multiplies the residual stream by a stored scalar, after the latest block's output is added."""
         self._rescale = self.matrices.vector(name, 1)
 
     def activation(self, field: str) -> Activation:
@@ -152,7 +159,7 @@ class Builder:
         return _ACTIVATIONS[self.config.get(field, "silu")]
 
     def table(self, name: str, width: int, unit_rows: bool = False) -> Matrix:
-        """With a row for each token."""
+        """Returns a [vocabulary, width] matrix, such as the embedding table or the LM head."""
         layer = Projection(name, self.vocabulary, width, unit_rows=unit_rows)
         return self.matrices.join([whole(layer)], role="vocabulary")
 
@@ -189,33 +196,33 @@ class Builder:
         return self.matrices.vector(f"{name}.bias", self.width) if self.norm_biases else None
 
     def norm(self, name: str) -> Buffer:
-        """The next block's input."""
+        """Updates the residual stream, and returns a normalized copy of it as the next block's input."""
         return self._read_stream(self.buffer("normed", self.width), self.norm_weight(name), self.norm_bias(name))
 
     def norm_stream(self, name: str, fp32: bool = False) -> Buffer:
-        """The same, where the stream itself goes on normalized. Two buffers take turns to be it."""
+        """Works like `norm`, but the result also replaces the residual stream (post-norm). Two buffers alternate."""
         one, other = (self.buffer(f"{role}, fp32: {fp32}", self.width, fp32) for role in ("stream", "next stream"))
         out = other if self._stream is one else one
         self._stream = self._read_stream(out, self.norm_weight(name), self.norm_bias(name))
         return out
 
     def stream(self, norm: Vector | None = None) -> Buffer:
-        """The next block's input, where no stored norm makes it."""
+        """Updates the residual stream and returns a copy, which is normalized only if a `norm` weight is given."""
         return self._read_stream(self.buffer("normed", self.width), norm)
 
     def normalized(self, role: str, x: Buffer, name: str, eps: float | None = None, fp32: bool = False) -> Buffer:
-        """Any buffer but the stream."""
+        """Records an RMSNorm of a buffer other than the residual stream."""
         out = self.buffer(role, x.width, fp32)
         self.record(ops.Norm(out, x, None, self.norm_weight(name, x.width), self.eps if eps is None else eps))
         return out
 
     def norm_output(self, name: str, eps: float | None = None) -> None:
-        """Normalizes the last block's output before it joins the stream."""
+        """Normalizes the latest block's output before it is added to the residual stream."""
         assert self._delta
         self._delta = self.normalized("normed delta", self._delta, name, eps, fp32=True)
 
     def head(self, norm: str, cap: float = 0.0, unit_rows: bool = False, scale: float = 1.0) -> None:
-        """`scale` multiplies the logits, before the cap."""
+        """Records the final norm and the LM head. `scale` multiplies the logits before the soft cap."""
         self._last_norm = norm
         if self.shard.rank == 0 and self.recording.logits:
             last = self.last_tokens(scale)
@@ -223,7 +230,7 @@ class Builder:
             self.record(ops.Linear(self.recording.logits, last, weight, "soft_cap" if cap else "none", cap))
 
     def last_tokens(self, scale: float = 1.0) -> Buffer:
-        """What the head reads."""
+        """Records the final norm for just the tokens that need logits, and returns the result."""
         weight, bias = self.norm_weight(self._last_norm, scale=scale), self.norm_bias(self._last_norm)
         return self._read_stream(Buffer(self.width, per_logit_row=True), weight, bias)
 
@@ -231,6 +238,6 @@ class Builder:
         tied, tensors = bool(self.config.get("tie_word_embeddings")), self.tensors.all
         if not tied or "lm_head.weight" not in tensors:
             return tied
-        # Fine-tunes may train a head of their own and leave the config as it was.
+        # A fine-tune may train a separate LM head and still leave tie_word_embeddings set.
         head, table = (tensors[f"{name}.weight"].read(slice(0, 256)) for name in ("lm_head", self._table_name))
         return head.equal(table.to(head.dtype))

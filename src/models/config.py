@@ -1,4 +1,4 @@
-"""A model's config.json, read without transformers."""
+"""This module reads a model's config.json without transformers."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -10,11 +10,11 @@ _LARGEST = dict.fromkeys(["num_hidden_layers", "n_layer", "num_experts", "num_lo
 
 
 class Unimplemented(ModelError):
-    """A sound config asks for arithmetic that our kernels lack."""
+    """A valid config asks for a computation that our kernels don't implement."""
 
 
 class ModelConfig:
-    """Fields by name, with errors that name the field."""
+    """A config gives validated access to its fields, with errors that name the field and the file."""
 
     def __init__(self, model: str, fields: Mapping[str, Any], file: str = "config.json") -> None:
         self.model = model
@@ -45,13 +45,13 @@ class ModelConfig:
         return ModelConfig(self.model, self.get(name, {}), self.file)
 
     def expect(self, name: str, *implemented: Any) -> None:
-        """Refuses a value that would change the arithmetic."""
+        """Raises Unimplemented if the field is set to anything but one of the `implemented` values."""
         if self.get(name) is not None and self.get(name) not in implemented:
             choices = " or ".join(map(repr, implemented))
             raise self.unimplemented(name, f"only {choices}" if choices else "no such setting")
 
     def at_most(self, name: str, size: int, largest: int) -> int:
-        """`size` is the field's value, or follows from it."""
+        """Returns `size`, which derives from the field `name`, or raises Unimplemented if it exceeds `largest`."""
         if size > largest:
             raise self.unimplemented(name, f"sizes of up to {largest}")
         return size

@@ -1,4 +1,4 @@
-"""A model's files, in a folder or on the hub."""
+"""This module finds a model's files, in a local folder or on the Hugging Face hub."""
 
 import json
 import logging
@@ -16,7 +16,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 
 class ModelFiles:
-    """Fetches files one by one, so that nothing is downloaded that won't be read."""
+    """Files are fetched one at a time, so that nothing is downloaded that won't be read."""
 
     gguf_file: str | None = None
 
@@ -37,7 +37,7 @@ class ModelFiles:
 
     @property
     def address(self) -> tuple[str, str | None, bool, str | None]:
-        """The arguments by which another process opens these same files."""
+        """The arguments to `open_files` with which another process opens these same files."""
         return str(self.folder or self._repository), self.revision, False, self.gguf_file
 
     def find(self, name: str, download: bool = True) -> Path | None:
@@ -81,7 +81,10 @@ class ModelFiles:
         return path
 
     def _check_absent(self, name: str, error: Exception) -> None:
-        """The hub did not answer. Taking that for "no such file" could lose a model's end tokens or its template."""
+        """Handles a request that the hub failed to answer.
+
+        Treating that as "no such file" could silently lose a model's EOS tokens or its chat template.
+        """
         from huggingface_hub import constants, try_to_load_from_cache
 
         is_known_absent = try_to_load_from_cache(self.name, name, revision=self.revision) is not None
@@ -109,13 +112,13 @@ class ModelFiles:
         ) from self._refusal
 
     def json(self, name: str) -> dict[str, Any]:
-        """A JSON object, or an empty one if there is no such file."""
+        """Returns a file's JSON object, or an empty dict if there is no such file."""
         path = self.find(name)
         return read_json(path) if path else {}
 
 
 def check_content(path: Path) -> None:
-    """Refuses the files that people most often have in place of the real one."""
+    """Rejects the commonest wrong files with a clear error: a Git LFS pointer, or a GGUF file."""
     try:
         with path.open("rb") as file:
             start = file.read(32)
@@ -128,7 +131,7 @@ def check_content(path: Path) -> None:
 
 
 def read_text(path: Path) -> str:
-    """A text file as an editor may have saved it: UTF-8, -16 or -32, with any line endings."""
+    """Reads a text file however an editor saved it: UTF-8, UTF-16 or UTF-32, with LF or CRLF line endings."""
     check_content(path)
     if path.stat().st_size > MAX_JSON_BYTES:
         raise ModelError(f"{path} is larger than the limit of {MAX_JSON_BYTES // MiB} MiB.")

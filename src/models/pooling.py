@@ -1,4 +1,4 @@
-"""How a checkpoint makes a vector of a text, or a score of a pair, as its sentence-transformers files say."""
+"""This module reads from sentence-transformers' files how a model embeds a text or scores a pair of texts."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -9,7 +9,7 @@ from .config import ModelConfig, Unimplemented
 from .files import ModelFiles, read_json_list
 
 _MODES: dict[str, ops.Pooling] = {"cls": "first", "mean": "mean", "max": "max", "lasttoken": "last"}
-_SWITCHES = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}  # the older spelling
+_SWITCHES = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}  # older pooling_mode_* flags
 
 
 class Dense(NamedTuple):
@@ -21,7 +21,7 @@ class Dense(NamedTuple):
 
 @dataclass(frozen=True)
 class Pooling:
-    """To "rerank", the model's own classifier does the pooling."""
+    """These settings describe an embedding or reranking model. A reranker's classifier does its own pooling."""
 
     task: Literal["embed", "rerank"]
     mode: ops.Pooling = "mean"
@@ -32,11 +32,12 @@ class Pooling:
     default_prompt: str | None = None
     pools_prompt: bool = True
     lowercase: bool = False
-    longest: int | None = None  # in tokens
+    longest: int | None = None  # the maximum input length, in tokens
 
 
 def read_pooling(files: ModelFiles, config: ModelConfig, is_encoder: bool) -> Pooling | None:
-    """An encoder without these files takes the mean, as it does in sentence-transformers."""
+    """Returns None for a model that only generates. An encoder defaults to mean pooling, as in
+    sentence-transformers."""
     classifies = any(str(name).endswith("ForSequenceClassification") for name in config.get("architectures", ()))
     path = files.find("modules.json")
     if not (path or classifies or is_encoder):

@@ -1,4 +1,4 @@
-"""Finds the text model inside a multimodal one, or inside whichever of transformers' classes saved it."""
+"""This module finds the text model inside a multimodal checkpoint, or under any transformers class that saved it."""
 
 import re
 from typing import Any
@@ -7,7 +7,8 @@ from .architectures import FAMILIES
 from .checkpoints.tensors import StoredTensor
 from .config import ModelConfig
 
-# Wrappers that leave text to their text model alone, by the type that it has unless the config names another.
+# Multimodal model types (wrappers) that run text through their text model unchanged. They are keyed by that model's
+# default type, which the config may override.
 _BY_TEXT_TYPE = {
     "deepseek_v3": "kimi_k25",
     "gemma3_text": "gemma3",
@@ -29,28 +30,28 @@ _BY_TEXT_TYPE = {
 }
 WRAPPERS = {wrapper: text for text, wrappers in _BY_TEXT_TYPE.items() for wrapper in wrappers.split()}
 _LAST_TENSORS = ("norm.weight", "embedding_norm.weight", "norm_f.weight")
-# In saving some wrappers, transformers gives the text layers the names of the vision layers.
+# When it saves some wrappers, transformers gives the text layers the names of the vision layers.
 _RENAMED_LAYERS = re.compile(r"^(blocks|encoder\.layers)\.")
 _TABLES = ("embed_tokens.weight", "embeddings.weight")
 
 
 def text_fields(wrapper: ModelConfig) -> dict[str, Any] | None:
-    """The config of its text model, if it is a wrapper and that is of a family of ours."""
+    """Returns the text model's config, or None unless this is a known wrapper around a family that we implement."""
     usual = WRAPPERS.get(str(wrapper.get("model_type")))
     if not usual:
         return None
     text = wrapper.section("text_config")
-    # A few repeat the wrapper's own type.
+    # A few text configs repeat the wrapper's own model type.
     named = str(text.get("model_type", usual))
     model_type = WRAPPERS.get(named, named)
     fields = wrapper.fields | text.fields | {"model_type": model_type}
-    if wrapper.get("tie_word_embeddings"):  # the head is the wrapper's own
+    if wrapper.get("tie_word_embeddings"):  # the LM head belongs to the wrapper
         fields["tie_word_embeddings"] = True
     return fields if model_type in FAMILIES else None
 
 
 def text_tensors(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """Those of the text model, under the names that they would have if it stood alone."""
+    """Returns the text model's tensors, under the names that they would have in a text-only checkpoint."""
     roots = [name.removesuffix(table) for name in tensors for table in _TABLES if name.endswith(f".{table}")]
     root = next((root for root in roots if any(root + last in tensors for last in _LAST_TENSORS)), "model.")
     inside = {
@@ -62,7 +63,7 @@ def text_tensors(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
 
 
 def is_bare(tensors: dict[str, StoredTensor]) -> bool:
-    """Whether a decoder was saved from the class that has no head."""
+    """Returns whether a decoder was saved from the base model class, which has no LM head."""
     return any(table in tensors for table in _TABLES)
 
 
@@ -72,7 +73,7 @@ def decoder_tensors(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]
 
 
 def encoder_tensors(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """The first BERTs call a norm's weight gamma, and its bias beta."""
+    """Normalizes an encoder's tensor names. Early BERT checkpoints call a norm's weight gamma, and its bias beta."""
 
     def usual(name: str) -> str:
         name = re.sub(r"^(bert|roberta|mpnet|model)\.", "", name)

@@ -1,1 +1,1 @@
-"""Tokens become results: generation and scoring, with their stops, grammars and replies."""
+"""Jobs turn tokens into results: generation, scoring and pooling, with stops, structured output and tool calls."""

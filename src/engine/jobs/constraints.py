@@ -1,7 +1,8 @@
-"""Decides which tokens a request may write next, by the part of its reply that it is in.
+"""Constraints decide which tokens a request may generate next, according to the part of the reply that it is in.
 
-Reasoning is free, up to its budget. A shape holds all that follows it. Without one, a call is held to the tools'
-grammar once the model has opened it.
+Reasoning is unconstrained, up to its token budget. The output constraint (a schema, regex, grammar, choice or required
+tool call) applies to everything after the reasoning. Without one, the tools' grammar applies to a tool call once the
+model has opened it.
 """
 
 from collections import deque
@@ -18,8 +19,8 @@ class Rules:
     mask_size: int
     end_tokens: frozenset[int]
     shape: Grammar | None = None
-    stop_tokens: frozenset[int] = frozenset()  # the end tokens that the caller named
-    reasoning_mark: str = ""  # what `shape` takes in place of the whole reasoning
+    stop_tokens: frozenset[int] = frozenset()  # the end tokens that came from `stop_token_ids`
+    reasoning_mark: str = ""  # the text that `output_grammar` accepts in place of the whole reasoning
     calls: Grammar | None = None
     reasoning_tokens: int | None = None
     closings: dict[Reasoning, list[int]] | None = None
@@ -31,17 +32,17 @@ class Constraints:
         self._reply = reply
         self._matcher = matcher
         self._forced: deque[int] = deque()
-        self._reasoned = 0  # tokens
+        self._reasoned = 0
         self._follow_reply()
 
     @property
     def may_end(self) -> bool:
-        """Whether the shape is complete."""
+        """Whether the output so far satisfies the grammar, so that it may end here."""
         return bool(self._matcher and self._matcher.may_end)
 
     @property
     def mask_may_change(self) -> bool:
-        """With every token. Otherwise it stays as it is until this turns true."""
+        """Whether the mask may differ after every token. While this is False, the mask is constant."""
         return bool(self._forced or self._matcher)
 
     def mask(self) -> bytearray | None:
@@ -54,12 +55,12 @@ class Constraints:
         if not self._rules.shape:
             return None
         allowed = bytearray(b"\xff") * self._rules.mask_size
-        for token in self._rules.end_tokens - self._rules.stop_tokens:  # the shape is still to come
+        for token in self._rules.end_tokens - self._rules.stop_tokens:  # the constrained output is yet to come
             forbid(allowed, token)
         return allowed
 
     def advance(self, token: int, was_reasoning: bool) -> bool:
-        """Takes in a token that the reply's parser has seen. Returns whether the shape allows no more."""
+        """Consumes a token that the reply parser has already seen, and returns whether the output must end."""
         if self._forced:
             self._forced.popleft()
         elif self._matcher:
@@ -85,7 +86,7 @@ class Constraints:
             return
         self._forced.clear()
         if rules.shape and reply.after_reasoning is not None and not self._matcher:
-            # The token that closed the reasoning had no mask, and may have gone on past it.
+            # The token that closed the reasoning was unconstrained, and may include text after the closing marker.
             self._matcher = rules.shape.after(rules.reasoning_mark + reply.after_reasoning)
             self._matcher = self._matcher or rules.shape.after(rules.reasoning_mark)
             if not self._matcher:

@@ -1,7 +1,7 @@
-"""Speculation: guesses at a reply's next tokens, and whether they are worth making.
+"""The drafter proposes tokens for speculative decoding, and measures whether they save time.
 
-The first guess is that the text will go on as it did the last time these tokens appeared. Where they never did, a
-draft model may guess.
+It tries n-gram lookup first, which proposes what followed the latest tokens when they last appeared. If they never
+appeared before, a draft model may propose instead.
 """
 
 import time
@@ -14,20 +14,23 @@ from .protocol import Job
 
 _MATCH_LENGTHS = (8, 4, 2)
 _LONGEST_DRAFT = 16
-_LONGEST_GUESS = 4  # of a draft model, which takes a step for each
-_MOST_SAVED, _MOST_LOST = 8, 2  # steps
+_LONGEST_GUESS = 4  # the draft model takes a forward pass for each token
+_MOST_SAVED, _MOST_LOST = 8, 2  # bounds on a `_Payoff`'s balance, in steps
 _REST_FOR_A_LOST_STEP = 100
 
 
 @dataclass
 class _History:
     tokens: bytearray = field(default_factory=bytearray)
-    length: int = 1  # of the next draft
-    guess: list[int] = field(default_factory=list)  # the draft model's, for this step
+    length: int = 1  # the length of the next draft
+    guess: list[int] = field(default_factory=list)  # the draft model's proposal for this step
 
 
 class _Account:
-    """The steps that one kind of draft has saved. Overdrawn, it rests until what it lost is a small share."""
+    """A payoff is the time, in steps, that one source of drafts has saved.
+
+    A source that has lost time is paused for long enough to make the loss a small fraction of the total.
+    """
 
     def __init__(self) -> None:
         self.resting = 0
@@ -41,16 +44,16 @@ class _Account:
 
 
 class Drafter:
-    """When `cautious`, it drafts only while that saves time."""
+    """A `cautious` drafter proposes tokens only while that saves time."""
 
     def __init__(self, cautious: bool, model: DraftModel | None) -> None:
         self.drafted = self.accepted = 0
         self.model = model
         self._cautious = cautious
         self._histories: dict[Job, _History] = {}
-        self._plain_seconds: dict[int, float] = {}  # of a step without drafts, by batch size
+        self._plain_seconds: dict[int, float] = {}  # the time of a step without drafts, by batch size
         self._repeats, self._guesses = _Account(), _Account()
-        self._guessing_seconds = 0.0  # for the step that is under way
+        self._guessing_seconds = 0.0  # the draft model's time for the current step
 
     def active(self, running: int) -> bool:
         return not self._cautious or (running in self._plain_seconds and (not self._repeats.resting or self.may_guess))
@@ -60,7 +63,7 @@ class Drafter:
         return bool(self.model and not self.model.has_failed and not self._guesses.resting)
 
     def guess(self, running: list[Job]) -> None:
-        """Before a step is scheduled, for all its requests at once."""
+        """Runs the draft model before a step is scheduled, in one batch for the requests that have no n-gram match."""
         assert self.model
         wanted = {}
         for job in running[:MOST_DRAFTED]:
@@ -95,7 +98,7 @@ class Drafter:
         for length in _MATCH_LENGTHS:
             at = text.rfind(text[-4 * length :], 0, len(text) - 4)
             if at >= 0 and at % 4 == 0:
-                # A match near the end is a loop, so the draft repeats it.
+                # A match near the end means that the text is looping, so the draft repeats the loop.
                 start, count = at // 4 + length, min(most, history.length)
                 return (tokens[start : start + count] * count)[:count]
         return []

@@ -1,4 +1,4 @@
-"""Compiles grammars with llguidance, and follows a request's place in one."""
+"""This module compiles grammars with llguidance, and tracks each request's position in its grammar."""
 
 import threading
 from collections import OrderedDict
@@ -12,20 +12,21 @@ from ...models.tokenizers.tokenizer import Tokenizer
 from ...sizes import KiB, MiB
 
 _CACHE_BYTES = 32 * MiB
-# llguidance doesn't say what a grammar holds. These were measured, and grow with the lexer states that requests visit.
+# llguidance doesn't report a grammar's memory. These sizes were measured. Real use grows with the lexer states visited.
 _BYTES_A_GRAMMAR, _BYTES_A_CHARACTER = 256 * KiB, 256
 _LIMITS = llguidance.LLParserLimits(max_items_in_row=16384, step_max_items=200_000, verbose_errors=False)
 _TRIAL_TOKENS = 4
 
 
 class Grammars:
-    """Those of one model. It keeps the latest."""
+    """This class compiles grammars for one model's tokenizer, and caches the most recently used."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, end_tokens: frozenset[int], markers: str) -> None:
-        """This holds the GIL for a while, so it is made as the model loads. `markers` spells a reply's tokens."""
+        """`markers` contains the text of every reply marker. This holds the GIL for a while, so call it during
+        loading."""
         self.mask_size = mask_bytes(vocabulary)
-        self.special: dict[str, int] = {}  # the markers that a grammar must name by their id
-        self.spelled: dict[int, list[int]] = {}  # the same, in ordinary tokens
+        self.special: dict[str, int] = {}  # the markers that are special tokens, which a grammar must name by id
+        self.spelled: dict[int, list[int]] = {}  # the text of each of those tokens, as ordinary tokens
         self._problem = ""
         self._cache: OrderedDict[str, Grammar] = OrderedDict()
         self._cached_bytes = 0
@@ -75,7 +76,7 @@ class Grammar:
             self._tokenizer, llguidance.LLMatcher.grammar_from_lark(lark), log_level=0, limits=_LIMITS
         )
         trial = matcher.deep_copy()
-        # The first masks are the dearest, and show a grammar that allows nothing or is too wide to follow.
+        # The first masks cost the most, and they expose a grammar that allows nothing or exceeds the parser's limits.
         for _ in range(_TRIAL_TOKENS):
             if not trial.is_stopped() and (allowed := int.from_bytes(trial.compute_bitmask(), "little")):
                 trial.consume_token((allowed & -allowed).bit_length() - 1)
@@ -84,19 +85,19 @@ class Grammar:
             raise InvalidRequest(f"The schema, regex, grammar or tools can't be enforced: {problems[0][:400]}")
 
     def after(self, text: str) -> "Matcher | None":
-        """The place after some text, or None if the grammar does not allow it."""
+        """Returns a matcher that has consumed `text`, or None if the grammar rejects it."""
         with self._lock:
             matcher = Matcher(self._start.deep_copy(), self._mask_size, self._markers)
         return matcher if matcher.try_advance(self._tokenizer.tokenize_str(text) if text else ()) else None
 
 
 class Matcher:
-    """One request's place in its grammar. It follows the output, so preemption does not touch it."""
+    """A matcher is one request's position in its grammar. It follows the output, so preemption doesn't affect it."""
 
     def __init__(self, matcher: llguidance.LLMatcher, size: int, markers: dict[int, list[int]]) -> None:
         self._matcher = matcher
         self._size = size
-        self._markers = markers  # each one's text, in ordinary tokens
+        self._markers = markers  # the text of each special token, as ordinary tokens
 
     @property
     def may_end(self) -> bool:
@@ -107,7 +108,7 @@ class Matcher:
         return self._matcher.is_stopped()
 
     def mask(self, end_tokens: frozenset[int], in_call: bool) -> bytearray:
-        """In a call's strings, a marker is text like any other."""
+        """Returns the bitmask of allowed tokens. In a tool call, a marker's token is allowed wherever its text is."""
         allowed = bytearray(self._matcher.compute_bitmask()[: self._size])
         if self._matcher.is_error():
             raise RequestFailed(f"The grammar could not go on: {self._matcher.get_error()[:400]}")

@@ -1,6 +1,7 @@
-"""Bounds a grammar before llguidance sees it.
+"""These checks bound the size of a grammar before llguidance sees it.
 
-Its own limits stop most runaway work. These stop what it would spend seconds on, or overflow its stack with.
+llguidance's own limits stop most runaway work. The ones here refuse input that would take it seconds to compile, or
+overflow its stack.
 """
 
 import contextlib
@@ -13,12 +14,12 @@ from urllib.parse import unquote
 from ...errors import InvalidRequest
 
 MAX_GRAMMAR_CHARACTERS = 2**21
-MAX_REFERENCE_DEPTH = 2048  # levels of JSON, counted on through each $ref
-MAX_PROPERTIES = 1024  # the cost of one object grows with their square
+MAX_REFERENCE_DEPTH = 2048  # levels of JSON nesting, following each $ref
+MAX_PROPERTIES = 1024  # an object's cost grows with the square of its optional properties
 MAX_PROPERTY_PAIRS = 4 * MAX_PROPERTIES**2
-MAX_REPETITIONS = 2048  # in all of a regex, or all of a schema's patterns
-MAX_MULTIPLE = 10_000  # a number's remainder is a state of the lexer
-MAX_RULES = 1024  # and groups, in a grammar that is given as text: at worst each is within the last
+MAX_REPETITIONS = 2048  # in total, over one regex or all the patterns of a schema
+MAX_MULTIPLE = 10_000  # each possible remainder of a multipleOf is a lexer state
+MAX_RULES = 1024  # rules and groups in a Lark or GBNF grammar; at worst each nests within the previous one
 _REPETITION = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?|([?*+{]|\|(?=[|)])|(?<=\()\|)", re.DOTALL)
 
 
@@ -33,12 +34,12 @@ def check_regexes(*patterns: str) -> None:
 
 
 def check_grammar(text: str) -> None:
-    """Strings and comments count too, so that no way of quoting can hide anything."""
+    """Checks a Lark or GBNF grammar. Strings and comments are counted too, so that quoting can't hide anything."""
     count = len(re.findall(r"::=|[:(\[]", text))
     if count > MAX_RULES:
         raise _refusal(f"{count:,} rules and brackets", MAX_RULES)
     for match in re.finditer(r"%json\s*", text):
-        with contextlib.suppress(json.JSONDecodeError, RecursionError):  # llguidance says what is wrong with it
+        with contextlib.suppress(json.JSONDecodeError, RecursionError):  # llguidance will report the error
             if isinstance(schema := json.JSONDecoder().raw_decode(text, match.end())[0], dict):
                 check_schema(schema)
     check_regexes(*re.findall(r"/((?:\\.|[^/\\\n])+)/", text))
@@ -70,7 +71,7 @@ def _significand(number: float) -> int:
 
 
 def resolve(root: Any, reference: Any) -> Any:
-    """What a local $ref names, or None."""
+    """Returns the target of a local $ref, or None."""
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
         return None
     node = root
@@ -83,9 +84,9 @@ def resolve(root: Any, reference: Any) -> Any:
 
 
 def _reachable(root: dict[str, Any]) -> list[dict[str, Any]]:
-    """Every object in the schema, once it is known that no path through its references is too deep.
+    """Returns every object in the schema, after checking that no path through its references is too deep.
 
-    The compiler may enter a circle of references anywhere, so a circle counts as deep as all its parts together.
+    llguidance may enter a cycle of references anywhere, so a cycle's depth is taken to be that of all its nodes.
     """
     nodes: list[Any] = [root]
     for node in nodes:
@@ -113,7 +114,7 @@ def _children(node: Any, skip: tuple[str, ...] = ()) -> list[Any]:
 
 
 def _deepest(edges: dict[int, list[int]]) -> int:
-    """At least the length of the longest path that repeats no node."""
+    """Returns an upper bound on the length of the longest path that repeats no node."""
     parents: dict[int, list[int]] = {node: [] for node in edges}
     for node, targets in edges.items():
         for target in targets:
@@ -127,4 +128,4 @@ def _deepest(edges: dict[int, list[int]]) -> int:
             unknown[parent] -= 1
             if not unknown[parent]:
                 settled.append(parent)
-    return max(heights.values()) + len(edges) - len(settled)  # the rest lead into circles
+    return max(heights.values()) + len(edges) - len(settled)  # unsettled nodes lead into cycles

@@ -1,4 +1,4 @@
-"""Writes grammars in llguidance's dialect of Lark."""
+"""This module builds grammars in llguidance's dialect of Lark."""
 
 import json
 import re
@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from ...errors import InvalidRequest
 from .grammar_limits import MAX_GRAMMAR_CHARACTERS, check_schema
 
-# One optional space after each separator, so that a model can't go on writing whitespace.
+# JSON may have only one optional space after each separator, so that a model can't generate whitespace forever.
 _LAYOUT = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}}
-_MOST_IN_ANY_ORDER = 64  # the bits of a rule's parameter
+_MOST_IN_ANY_ORDER = 64  # a rule's parameter has 64 bits, one for each member
 COMMA = "/, ?/"
 
 
@@ -28,7 +28,10 @@ def quote(text: str) -> str:
 
 
 class Lark:
-    """Methods add rules, and return expressions. `special` has the markers that are control tokens, with their ids."""
+    """This builder's methods add rules to a grammar, and return expressions that refer to them.
+
+    `special` maps the markers that are special tokens to their ids.
+    """
 
     def __init__(self, special: Mapping[str, int]) -> None:
         self._special = special
@@ -41,7 +44,7 @@ class Lark:
         return "\n".join([f"start: {start}", *self._lines])
 
     def name_for(self, key: object) -> tuple[str, bool]:
-        """A rule's name, and whether it is new and must be defined."""
+        """Returns the name of the rule for `key`, and whether that rule is new and must be defined."""
         new = key not in self._names
         return self._names.setdefault(key, f"r{len(self._names)}"), new
 
@@ -58,7 +61,7 @@ class Lark:
         return name
 
     def plain(self, options: Iterable[str]) -> str:
-        """One of some texts, in which nothing is a control token."""
+        """Matches any one of the strings, as ordinary text with no special tokens."""
         return self.terminal(" | ".join(map(quote, options)))
 
     def terminal(self, body: str) -> str:
@@ -77,7 +80,7 @@ class Lark:
         return self.rule("/(?s:.*)/", f"[suffix={quote(marker)}]")
 
     def json(self, schema: Any, root: Mapping[str, Any] | None = None) -> str:
-        """A value of a schema, or of a part of the schema `root`."""
+        """Matches a JSON value of `schema`. If that is part of a larger schema, `root` supplies the definitions."""
         schema = dict(schema) if isinstance(schema, Mapping) else {}
         if root and '"$ref"' in json.dumps(schema):
             schema |= {name: root[name] for name in ("$defs", "definitions") if name in root}
@@ -85,7 +88,7 @@ class Lark:
         return self.rule(f"%json {json.dumps(schema | _LAYOUT)}")
 
     def members(self, members: list[Member], separator: str) -> str:
-        """Each at most once. Models write arguments in any order, so that is allowed."""
+        """Matches each member at most once. Up to 64 members may come in any order, as models write arguments."""
         name, new = self.name_for((*members, separator))
         if new and len(members) > _MOST_IN_ANY_ORDER:
             self._in_order(name, members, separator)
@@ -94,7 +97,7 @@ class Lark:
         return name
 
     def _in_any_order(self, name: str, members: list[Member], separator: str) -> None:
-        """The rule's parameter has a bit for each member that has been written. The required ones are lowest."""
+        """The rule's parameter has a bit for each member already written. Required members take the lowest bits."""
         required = sum(1 for member in members if member.required)
         rules = [self.rule(member.expression) for member in members]
         firsts = [f"{rule} {name}_rest::{1 << bit:#x}" for bit, rule in enumerate(rules)]

@@ -1,4 +1,4 @@
-"""One request's sampling state, as the draws that the kernels take."""
+"""The sampler keeps one request's sampling state, and packs it into the `Draw` records that the kernels read."""
 
 import math
 from typing import Any
@@ -18,14 +18,14 @@ _NEARLY_GREEDY = 1e-30  # the reciprocal of a lower temperature may overflow
 
 
 def _scramble(bits: Any) -> Any:
-    """The output function of SplitMix64, of a number or an array of them."""
+    """Applies SplitMix64's output function to an integer or an array of them."""
     bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 & _MASK
     bits = (bits ^ bits >> 27) * 0x94D049BB133111EB & _MASK
     return bits ^ bits >> 31
 
 
 class Sampler:
-    """A draw's random number depends only on the seed and the position. Stored batch jobs rely on the formula."""
+    """A token's random number depends only on the seed and its position. Stored batch jobs rely on this formula."""
 
     __slots__ = (
         "_adjustments", "_banned", "_counts", "_filter", "_filters", "_generated", "_greedy", "_key", "_params",
@@ -54,18 +54,18 @@ class Sampler:
             self._adjust(token)
         self._greedy = greedy
         self._plain = DRAW.pack(*Draw(*self._filters, 0.0, self._repetition, self._top_k, top_count=self._top_count))
-        # Draws without a mask or adjustments, made many at a time, and the position of the first.
+        # A batch of draws without a mask or logit adjustments, packed in advance, and the position of the first.
         self._ready = b""
         self._ready_from = -_DRAWS_AT_ONCE
 
     @property
     def is_plain(self) -> bool:
-        """Whether `plain_draw` is all that `add_draw` would add, where there is no mask."""
+        """Whether `plain_draw` can replace `add_draw` for a token that has no mask."""
         return not (self._filter or self._places or self._penalized or self._top_count > 0)
 
     @property
     def depends_on_output(self) -> bool:
-        """If not, draws for later positions can be made before the earlier ones are known."""
+        """Whether a draw depends on earlier output. If not, it can be made before the previous token is known."""
         return self._penalized or bool(self._banned or (self._filter and self._filter.depends_on_output))
 
     def _adjust(self, token: int) -> None:
@@ -80,7 +80,7 @@ class Sampler:
         self._adjustments[at : at + ADJUSTMENT.size] = entry
 
     def plain_draw(self, position: int) -> bytes:
-        """The packed `Draw` for the token at `position`, without a mask or adjustments."""
+        """Returns the packed `Draw` for the token at `position`, without a mask or logit adjustments."""
         if self._greedy:
             return self._plain
         index = position - self._ready_from

@@ -1,4 +1,4 @@
-"""Turns tokens into text as they come, holding back what a later token could still change."""
+"""This module detokenizes incrementally and finds stop strings, holding back text that a later token could change."""
 
 import bisect
 from collections.abc import Iterable
@@ -8,11 +8,11 @@ from tokenizers.decoders import DecodeStream
 
 from ...models.tokenizers.tokenizer import Tokenizer
 
-_LONGEST_WAIT = 64  # tokens without a whole character. Past it they are invalid bytes, and would cost ever more.
+_LONGEST_WAIT = 64  # tokens held without a whole character; more must be invalid bytes, and cost ever more to decode
 
 
 class Detokenizer:
-    """`continues` is for output that goes on from raw text, and so keeps its leading space."""
+    """A detokenizer decodes one output. Set `continues` if that extends a raw prompt, to keep its leading space."""
 
     __slots__ = (
         "_after_fixed_text", "_context", "_decode", "_held", "_known_texts", "_skips_special", "_stream", "_tokenizer",
@@ -36,7 +36,8 @@ class Detokenizer:
             self._stream.step(self._tokenizer.fast, token)
 
     def push(self, token: int) -> str:
-        """Returns the text that this token completes. Most tokens always add the same, which the tokenizer caches."""
+        """Returns the text that this token completes. Most tokens always add the same text, which the tokenizer
+        caches."""
         if self._after_fixed_text and token < len(self._known_texts) and (text := self._known_texts[token]):
             return text
         return self._decode_next(token)
@@ -61,7 +62,7 @@ class Detokenizer:
         return text
 
     def push_all(self, tokens: list[int]) -> str:
-        """The same as pushing each, and many times as quick unless some are not whole characters."""
+        """Returns the same text as pushing each token, but much faster unless some tokens are partial characters."""
         decode = self._decode
         text = decode(self._context + tokens)[len(decode(self._context)) :]
         if self._held or not text or "\ufffd" in text:
@@ -79,15 +80,15 @@ class Detokenizer:
 
 
 class Markers:
-    """Finds any of some strings in text that arrives in pieces."""
+    """This scanner finds the first of several strings in text that arrives in pieces."""
 
     def __init__(self, markers: Iterable[str]) -> None:
         self._markers = sorted(markers)
         self._initials = {marker[0] for marker in self._markers}
-        self.held = ""  # what may be the start of one
+        self.held = ""  # trailing text that may be the start of a marker
 
     def scan(self, piece: str) -> tuple[str, str | None, str]:
-        """The text that is certain to come before any marker, the marker if one is complete, and the rest."""
+        """Returns the text that certainly precedes any marker, the marker if one is complete, and the text after it."""
         text = self.held + piece
         found = [(at, len(marker), marker) for marker in self._markers if (at := text.find(marker)) >= 0]
         if found:

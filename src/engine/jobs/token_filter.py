@@ -1,4 +1,4 @@
-"""`allowed_token_ids` and `bad_words`, as a mask."""
+"""The token filter turns `allowed_token_ids` and `bad_words` into a token mask."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from .grammar import forbid
 
 
 class TokenFilter:
-    """A word's last token is forbidden whenever the output ends with all its others."""
+    """A bad word's last token is forbidden whenever the output ends with all of its other tokens."""
 
     def __init__(self, vocabulary: int, allowed: Iterable[int] | None, words: list[list[int]]) -> None:
         flags = numpy.full(8 * mask_bytes(vocabulary), allowed is None)

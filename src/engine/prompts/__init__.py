@@ -1,1 +1,1 @@
-"""A request becomes tokens: encoding, messages, tools and output shapes."""
+"""This package turns a request into a prompt: tokenization, chat templates, tools and output constraints."""

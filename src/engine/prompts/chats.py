@@ -1,4 +1,4 @@
-"""Writes a chat as the model's template means it, and supplies what the template would leave out."""
+"""The chat writer renders messages with the model's chat template, and adds as text what the template would drop."""
 
 from collections.abc import Mapping
 from datetime import datetime
@@ -20,18 +20,18 @@ _SIGN = "zprobez"
 
 
 class Abilities(NamedTuple):
-    """What a template writes, found by rendering it."""
+    """These flags say what a chat template renders. They are found by rendering probe messages."""
 
     tools: bool
-    terse_tools: bool  # without a description or parameters
+    terse_tools: bool  # it accepts tools without a description or parameters
     tools_in_system_message: bool
     calls: bool
     results: bool
-    reasoning_field: str | None  # "content" for a part of the content
+    reasoning_field: str | None  # the message field that it reads reasoning from; "content" means a content part
 
 
 class Chat(NamedTuple):
-    """Its strings are shielded."""
+    """A chat's strings have been through `Tokenizer.shield`, so user text can't become special tokens."""
 
     messages: list[Message]
     tools: list[dict[str, Any]]
@@ -40,7 +40,7 @@ class Chat(NamedTuple):
 
 class Written(NamedTuple):
     text: str
-    reasoning: Reasoning | None  # that the text leaves open
+    reasoning: Reasoning | None  # the reasoning block that the text leaves open
     may_reason: bool
     begun: str  # the reply's content so far, or its reasoning if that is open
 
@@ -57,7 +57,10 @@ class ChatWriter:
         self._abilities = cache(self._probe)
 
     def take(self, prompt: list[Any], tools: list[dict[str, Any]], params: SamplingParams) -> Chat:
-        """An assistant's own markers stay control tokens, so that its template can find its old reasoning."""
+        """Normalizes and shields a chat.
+
+        Markers in assistant messages stay special tokens, so that the template can find earlier reasoning.
+        """
         shield = self._tokenizer.shield
         plain = normalize(prompt, self._template.source(bool(tools)))
         messages = map_strings(plain, shield)
@@ -97,7 +100,7 @@ class ChatWriter:
         return Written(text, opened, not ending.endswith(tuple(each.closing for each in self.format.reasonings)), "")
 
     def _unfinished_reasoning(self, message: Message) -> str | None:
-        """The reasoning of a reply that stopped within it. Templates can only write it closed."""
+        """Returns the reasoning of a reply that stopped in the middle of it. Templates render only closed reasoning."""
         content: str = message["content"].lstrip()
         if message["role"] != "assistant" or message.get("tool_calls"):
             return None
@@ -107,7 +110,7 @@ class ChatWriter:
         return None if content else message.get("reasoning_content")
 
     def _supply(self, messages: list[Message], tools: list[dict[str, Any]], abilities: Abilities) -> list[Message]:
-        """Writes as text the tools, calls and results that the template has no place for."""
+        """Rewrites as plain text the tools, tool calls and tool results that the template doesn't render."""
         syntax = self.format.calls[0]
         result: list[Message] = []
         for message, previous in zip(messages, [{}, *messages]):
@@ -135,7 +138,7 @@ class ChatWriter:
         example = self.format.calls[0].write("the function's name", {_SIGN: 0})
         example = example.replace(to_json({_SIGN: 0}), "{its arguments}").replace(f"{_SIGN}=0", "its arguments")
         guide = _GUIDE.format(tools="\n".join(map(to_json, functions)), example=example)
-        # Not as a system message of its own: some templates refuse those.
+        # The guide joins the first message, because some templates refuse system messages.
         parts = (first["content"], guide) if first["role"] == "system" else (guide, first["content"])
         first["content"] = "\n\n".join(parts)
 
@@ -165,10 +168,10 @@ class ChatWriter:
         ask = {"role": "user", "content": "Q"}
         source = self._template.source(with_tools)
         calls = shows(ask, call(_SIGN), answer("R"))
-        # A template that prints any role's name has not been taught what a tool is.
+        # A template that merely prints any role's name has no real support for tool results.
         knows_tools = calls or any(word in source for word in ("tools", "'tool'", '"tool"'))
         fields = ["reasoning_content", "reasoning", "thinking"]
-        if "'thinking'" in source or '"thinking"' in source:  # any other would print a list of parts as it is
+        if "'thinking'" in source or '"thinking"' in source:  # other templates would print a list of parts raw
             fields.append("content")
         reasoned = call("x") | {"reasoning_content": _SIGN}
         return Abilities(
@@ -199,6 +202,6 @@ def _place_reasoning(message: Message, field: str | None) -> Message:
         parts = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": message["content"]}]
         return message | {"content": parts}
     if field == "thinking" and message.get("tool_calls") and message["content"]:
-        # gpt-oss has one place for whatever precedes a call.
+        # gpt-oss has a single field for all text that precedes a tool call.
         return message | {"thinking": f"{reasoning}\n\n{message['content']}", "content": ""}
     return message | {field: reasoning}

@@ -1,4 +1,4 @@
-"""Turns a prompt into the token ids that the engine runs."""
+"""The prompt encoder turns text, token ids or a chat into the token ids that the engine runs."""
 
 import bisect
 import copy
@@ -12,8 +12,8 @@ from ...params import SamplingParams
 from .chats import ChatWriter, Written
 from .messages import turn_starts
 
-_SEAM_TOKENS = 256  # how many more tokens the start of a text may have than the same part of the whole
-_PIECE_CHARACTERS = 2**18  # a tokenizer takes a hundred times a text's size, so a huge one is read in pieces
+_SEAM_TOKENS = 256  # the most extra tokens that cutting a text can add, compared with tokenizing it whole
+_PIECE_CHARACTERS = 2**18  # tokenizing takes 100 times a text's size in memory, so huge texts go in pieces
 
 
 class Encoded(NamedTuple):
@@ -44,7 +44,7 @@ class PromptEncoder:
         now: datetime,
         must_fit: bool,
     ) -> Encoded:
-        # Without truncation, there is no need to tokenize further than it takes to refuse.
+        # Without truncation, tokenizing can stop as soon as the prompt is known to be too long.
         give_up = must_fit and not params.truncate
         if isinstance(prompt, list) and isinstance(prompt[0], dict):
             encoded = self._chat(prompt, params, tools, now, give_up)
@@ -83,7 +83,7 @@ class PromptEncoder:
         )
 
     def _target(self, params: SamplingParams, length: int) -> int:
-        """The length to truncate to. It leaves room for max_tokens, or else for a quarter of the context."""
+        """Returns the length to truncate to, which leaves room for max_tokens, or else for a quarter of the context."""
         if params.truncate and params.max_tokens is not None and params.max_tokens < self.max_context:
             return self.max_context - params.max_tokens
         if params.truncate and length >= self.max_context:
@@ -97,7 +97,7 @@ class PromptEncoder:
         return self.tokenizer.encode_shielded(text)
 
     def beginning(self, text: str, count: int) -> list[int]:
-        """All of a text's tokens, or of a huge one's, well over the first `count`."""
+        """Tokenizes a text. A huge text is tokenized only until it is well past `count` tokens."""
         _check_characters(text)
         return self._start_past(text, count) or self.tokenizer.encode_shielded(text)
 
@@ -114,7 +114,7 @@ class PromptEncoder:
         return (ids if ids[: len(opening)] == opening else opening + ids) + self.tokenizer.closing
 
     def continuation(self, prompt: str | list[Any], encoded: Encoded, continuation: str | list[Any]) -> list[int]:
-        """As it would be tokenized after the prompt, unless that changes the prompt's own tokens."""
+        """Tokenizes a continuation together with the prompt, or alone if joining them changes the prompt's tokens."""
         if not isinstance(continuation, str):
             return self.check_ids(continuation, "A continuation")
         if isinstance(prompt, str) and not encoded.truncated:
@@ -135,14 +135,17 @@ class PromptEncoder:
         return Encoded(ids[:kept] + ids[kept + dropped :], dropped + skipped)
 
     def _ending(self, text: str, params: SamplingParams, give_up: bool) -> tuple[list[int], int]:
-        """The tokens, and how many before them were only counted, since truncation would drop them anyway."""
+        """Tokenizes a text, skipping the start of a huge one that truncation would drop anyway.
+
+        Returns the tokens, and the count of those skipped.
+        """
         if not params.truncate or len(text) <= 2 * _PIECE_CHARACTERS:
             return self._tokens(text, give_up), 0
-        starts, counts = [0], [0]  # the tokens before each piece
+        starts, counts = [0], [0]  # each piece's offset, and the number of tokens before it
         while starts[-1] < len(text):
             start = starts[-1]
             end = start + _PIECE_CHARACTERS
-            # Before a space, few tokenizers join the two sides.
+            # Cut before a space, where few tokenizers merge the two sides.
             starts.append(max(text.rfind(" ", end - 4096, end), end - 4096) if end < len(text) else len(text))
             counts.append(counts[-1] + len(self._tokens(text[start : starts[-1]], give_up=False)))
         first = max(0, bisect.bisect_right(counts, counts[-1] - self.max_context - _SEAM_TOKENS) - 1)

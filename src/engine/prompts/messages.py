@@ -1,4 +1,4 @@
-"""Brings messages in OpenAI's shape into the one that chat templates read."""
+"""This module converts messages from OpenAI's format to the form that chat templates expect."""
 
 import contextlib
 import json
@@ -13,14 +13,14 @@ _MEDIA = {"image": "an image", "audio": "audio", "video": "a video", "file": "a 
 
 
 def normalize(messages: list[Any], template: str) -> list[dict[str, Any]]:
-    """Content becomes one string, reasoning goes in `reasoning_content`, and a call's arguments become an object."""
+    """Makes each content a string, moves reasoning to `reasoning_content`, and parses tool call arguments."""
     result = []
     for number, message in enumerate(messages):
         if not isinstance(message, dict) or not isinstance(role := message.get("role"), str):
             raise InvalidRequest(
                 f"Message {number} must be a dict with a role and content, not {reprlib.repr(message)}."
             )
-        if role == "function":  # OpenAI's older name
+        if role == "function":  # OpenAI's older name for the role
             role = "tool"
         if role not in _ROLES and f"'{role}'" not in template and f'"{role}"' not in template:
             if role != "developer":
@@ -29,7 +29,7 @@ def normalize(messages: list[Any], template: str) -> list[dict[str, Any]]:
         clean = {name: value for name, value in message.items() if value is not None and value != []}
         if "content" not in clean and role != "assistant":
             raise InvalidRequest(f"Message {number} has no content.")
-        if clean.get("images"):  # Ollama's way
+        if clean.get("images"):  # Ollama's field for images
             clean["content"] = [{"type": "image"}]
         content, thoughts = _content(clean.get("content", clean.get("refusal", "")), number)
         clean |= {"role": role, "content": content}
@@ -45,7 +45,7 @@ def normalize(messages: list[Any], template: str) -> list[dict[str, Any]]:
 
 
 def _content(content: Any, number: int) -> tuple[str, str]:
-    """Its text, and that of any reasoning in it."""
+    """Returns a message's text and its reasoning, each joined from the content's parts."""
     texts: list[str] = []
     thoughts: list[str] = []
     for part in content if isinstance(content, list) else [content]:
@@ -77,6 +77,6 @@ def _calls(calls: Any, number: int) -> list[dict[str, Any]]:
 
 
 def turn_starts(messages: list[dict[str, Any]]) -> tuple[int, list[int]]:
-    """How many system messages come first, and each place from which the rest is whole turns."""
+    """Returns the number of leading system messages, and the index at which each turn after the first begins."""
     system = next((at for at, message in enumerate(messages) if message["role"] != "system"), len(messages))
     return system, [at for at in range(system + 1, len(messages)) if messages[at]["role"] == "user"]

@@ -1,4 +1,4 @@
-"""Sets up how one request's reply is read, and what it is held to."""
+"""This module sets up a request's reply parser and its output constraints."""
 
 import contextlib
 import hashlib
@@ -49,12 +49,12 @@ class ReplyRules:
     def for_chat(
         self, prepared: Prepared, params: SamplingParams, written: Written, tools: list[Tool], must_call: bool
     ) -> None:
-        """`params` are as they were given, but for the seed."""
+        """`params` must be the caller's own, without the model's defaults, except that the seed is filled in."""
         format = self._format
         shaped = must_call or bool(constraints_in(params))
         parameters = {tool.name: tool.parameters for tool in tools}
         several = not must_call if params.parallel_tool_calls is None else params.parallel_tool_calls
-        several &= not any(stop in format.calls[0].markers for stop in params.stop)  # a stop at the end of a call
+        several &= not any(stop in format.calls[0].markers for stop in params.stop)  # stops after one call
         may_reason = not shaped or self._may_reason_before_shape(params, written)
         identity = hashlib.sha256(b"%d" % (params.seed or 0) + array("i", prepared.prompt).tobytes()).digest()
         expected = Expected(parameters, not several, written.reasoning, may_reason, shaped, identity)
@@ -74,7 +74,8 @@ class ReplyRules:
             rules.stop_tokens = frozenset(params.stop_token_ids)
             rules.reasoning_mark = format.reasonings[0].opening
             header = format.content_header if params.continue_final_message and not written.reasoning else ""
-            # If what was begun is no start of the shape, it is a lead-in, and the shape is for what follows.
+            # If the grammar rejects the reply's given start, that text is a lead-in and only what follows is
+            # constrained.
             matcher = None if written.reasoning else shape.after(header + written.begun)
             begun = written.begun if matcher else ""
             matcher = matcher or shape.after(header)
@@ -86,7 +87,11 @@ class ReplyRules:
             prepared.constraints = Constraints(rules, reply, matcher)
 
     def _may_reason_before_shape(self, params: SamplingParams, written: Written) -> bool:
-        """A program that asks for a short answer must get one, so with a max_tokens reasoning is never assumed."""
+        """Returns whether the model may reason before its structured output.
+
+        A caller that sets max_tokens expects an answer within it, so reasoning then needs an explicit budget or a
+        prompt that has opened it.
+        """
         if written.reasoning:
             return True
         if params.max_reasoning_tokens is not None:
@@ -112,11 +117,14 @@ class ReplyRules:
         grammar = self._grammars.compile(lark)
         prepared.continues_text = True
         if (end := self._grammars.tokenizer.eos_token) < self._vocabulary:
-            prepared.end_tokens |= {end}  # a grammar may allow it, even under ignore_eos
+            prepared.end_tokens |= {end}  # a grammar may allow this token even with ignore_eos
         return grammar
 
     def _held_calls(self, tools: Mapping[str, Schema], several: bool) -> Grammar | None:
-        """The model need not call anything, so parameters that can't be enforced are no reason to refuse."""
+        """Compiles the grammar for calls that the model may choose to make.
+
+        No call is required, so a schema that can't be enforced falls back to any arguments, and then to no grammar.
+        """
         anything: Schema = {"type": "object"}
         for parameters in (tools, dict.fromkeys(tools, anything)):
             lark = Lark(self._grammars.special)

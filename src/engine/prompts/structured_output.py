@@ -1,4 +1,4 @@
-"""Writes the shape that an output must have as a grammar, and reads the output back."""
+"""This module turns a structured output constraint into a grammar, and parses the finished output."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -43,7 +43,7 @@ def _as_lark(grammar: str) -> str:
 
 
 def calls_grammar(lark: Lark, format: ReplyFormat, tools: Mapping[str, Schema], several: bool) -> str:
-    """Blocks of calls in the family's own spelling, openings and all."""
+    """Returns the expression for blocks of tool calls in the model family's own syntax, including their openings."""
     syntax = format.calls[0]
     openings = [f'" "? {lark.text(each)}' for each in syntax.openings[:2]] if syntax.only_at_start else []
     block = lark.rule(f"{either(openings or [lark.text(syntax.openings[0])])} {syntax.grammar(lark, tools, several)}")
@@ -52,7 +52,7 @@ def calls_grammar(lark: Lark, format: ReplyFormat, tools: Mapping[str, Schema], 
 
 
 def reply_grammar(lark: Lark, format: ReplyFormat, options: list[str], may_reason: bool) -> str:
-    """The reasoning itself is free, so here its opening stands for all of it."""
+    """Returns the grammar of a whole reply. Reasoning is unconstrained, so its opening marker stands for all of it."""
     body = lark.rule(" | ".join(options))
     if not may_reason:
         return lark.finish(body)
@@ -61,14 +61,14 @@ def reply_grammar(lark: Lark, format: ReplyFormat, options: list[str], may_reaso
 
 
 def parser_of(params: SamplingParams, grammar: Grammar, before: str) -> Callable[[str], Any]:
-    """`before` is what the grammar takes ahead of the answer."""
+    """Returns the function that parses the output. `before` is the text that the grammar expects ahead of it."""
     if params.schema is not None:
         return json_schema(params.schema).parse
     return partial(_matching, grammar, before)
 
 
 def _matching(grammar: Grammar, before: str, text: str) -> str:
-    """A stop string may have cut it short."""
+    """Returns the text after checking that it is a complete match, since a stop string may have cut it short."""
     matcher = grammar.after(before + text)
     if not (matcher and matcher.may_end):
         raise ValueError(f"{text[:80]!r} is only the start of a choice, or of what the regex or grammar allows")

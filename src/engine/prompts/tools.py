@@ -1,4 +1,4 @@
-"""Tools, from OpenAI's schemas or from typed Python functions."""
+"""This module reads tool definitions, given as OpenAI's schemas or as typed Python functions."""
 
 import inspect
 import reprlib
@@ -15,8 +15,8 @@ from .typed_schemas import from_adapter
 
 
 class Tool(NamedTuple):
-    shown: dict[str, Any]  # to the model, in OpenAI's shape
-    parameters: dict[str, Any]  # what a call's arguments are held to
+    shown: dict[str, Any]  # the definition that the model sees, in OpenAI's format
+    parameters: dict[str, Any]  # the schema enforced on a call's arguments
 
     @property
     def name(self) -> str:
@@ -44,7 +44,7 @@ def _from_schema(tool: Any) -> Tool:
 
 
 def closed(schema: dict[str, Any]) -> dict[str, Any]:
-    """Forbids fields that nobody described."""
+    """Returns the schema with additional properties forbidden by default, at the top level and in its $defs."""
     if isinstance(schema.get("$defs"), dict):
         defined = schema["$defs"].items()
         schema = {**schema, "$defs": {name: closed(each) if isinstance(each, dict) else each for name, each in defined}}
@@ -52,7 +52,7 @@ def closed(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_function(tool: Any) -> Tool:
-    """What a partial has bound is not the model's to see, or to set."""
+    """Describes a function as a tool. The model can neither see nor set arguments that a partial has bound."""
     function, name = innermost(tool)[0], name_of(tool)
     try:
         typed = from_adapter(TypeAdapter(tool if function is tool else stand_in(tool)))
@@ -67,7 +67,7 @@ def _from_function(tool: Any) -> Tool:
 
 
 def tool_choice(params: SamplingParams, tools: list[Tool]) -> tuple[list[Tool], bool]:
-    """The tools that the reply may call, and whether it must."""
+    """Returns the tools that the reply may call, and whether it must call one."""
     choice: Any = params.tool_choice or "auto"
     if choice in ("auto", "none"):
         return tools if choice == "auto" else [], False

@@ -1,6 +1,6 @@
-"""The JSON Schema of a Python type, narrowed until whatever it allows is a value that the type accepts.
+"""This module derives a Python type's JSON Schema, narrowed so that the type accepts every value the schema allows.
 
-What a grammar can't enforce, such as uniqueness, is left out here, and the type's own validation has the last word.
+Rules that a grammar can't enforce, such as uniqueness, are dropped here and left to the type's own validation.
 """
 
 import functools
@@ -37,7 +37,7 @@ _PATTERNS = {
     "decimal": rf"-?{_DIGITS}(\.[0-9]{{1,20}})?",
     "fraction": f"-?{_DIGITS}(/[1-9][0-9]{{0,19}})?",
     "base64": "([a-zA-Z0-9+/]{4})*",
-    "binary": "[ -~]*",  # its length is counted in bytes
+    "binary": "[ -~]*",  # ASCII only, because its length limits count bytes
     **{f"uuid{n}": f"{_HEX}{{8}}-{_HEX}{{4}}-{n}{_HEX}{{3}}-[89ab]{_HEX}{{3}}-{_HEX}{{12}}" for n in range(1, 9)},
 }
 _KNOWN_FORMATS = {"uuid": "uuid", "ipv4": "ipv4", "ipv6": "ipv6", "ipvanyaddress": "ipv4", "hostname": "hostname"}
@@ -47,13 +47,13 @@ _BOUNDS = {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum", "lt": "ex
 
 
 class Typed(NamedTuple):
-    shown: Schema  # as the type's library writes it
+    shown: Schema  # the schema exactly as pydantic or msgspec generates it
     enforced: Schema
     parse: Callable[[str], Any]
 
 
 class _Exact(GenerateJsonSchema):
-    """Says what pydantic's own schemas leave out."""
+    """This generator adds the restrictions that pydantic validates but omits from its own schemas."""
 
     def decimal_schema(self, schema: Any) -> Schema:
         digits, places = schema.get("max_digits"), schema.get("decimal_places")
@@ -65,7 +65,7 @@ class _Exact(GenerateJsonSchema):
             before = f"(0|[1-9][0-9]{{0,{whole - 1}}})" if whole > 0 else "0"
             after = "" if places == 0 else rf"(\.[0-9]{{1,{places or 20}}}){'?' if whole > 0 else ''}"
             return {"type": "string", "pattern": f"^-?{before}{after}$"}
-        # A number is read as a float first, which keeps fifteen digits.
+        # A JSON number is parsed as a float first, which keeps only fifteen digits.
         places = 4 if places is None else min(places, 4)
         size = 10.0 ** min(11, 11 if digits is None else digits - (schema.get("decimal_places") or places))
         step = float(schema.get("multiple_of", 10.0**-places))
@@ -93,7 +93,7 @@ class _Exact(GenerateJsonSchema):
 
 
 def is_struct(kind: Any) -> bool:
-    """Whether the type is msgspec's to read."""
+    """Returns whether the type is a msgspec struct, or has one as a direct type argument."""
     parts = (kind, *getattr(kind, "__args__", ()))
     return any(isinstance(each, type) and issubclass(each, msgspec.Struct) for each in parts)
 
@@ -124,10 +124,10 @@ def _narrow(schema: Any, root: Schema) -> Any:
     if "oneOf" in result:
         result["anyOf"] = result.pop("oneOf")
     if tag := schema.get("discriminator", {}).get("propertyName"):
-        # A tag may have a default, but without it a union can't tell which member is meant.
+        # A discriminator may have a default, but the union needs it to tell which member is meant.
         result["anyOf"] = [{"allOf": [each, {"required": [tag]}]} for each in result["anyOf"]]
     if "properties" in result:
-        result.setdefault("additionalProperties", False)  # the type would only throw others away
+        result.setdefault("additionalProperties", False)  # the type would only discard them
     if _NOT_REGULAR.search(result.get("pattern", "")):
         del result["pattern"]
     _narrow_format(result, "base64" if schema.get("contentEncoding") == "base64" else schema.get("format"))
@@ -147,7 +147,7 @@ def _narrow_format(schema: Schema, name: str | None) -> None:
 def _narrow_keys(schema: Schema, keys: Schema, root: Schema) -> None:
     keys = _narrow(resolve(root, keys.get("$ref")) or keys, root)
     values = schema.get("additionalProperties", True)
-    schema.pop("minProperties", None)  # a key may be written twice
+    schema.pop("minProperties", None)  # a repeated key would be counted twice
     patterns = {"integer": f"^-?{_DIGITS}$", "number": f"^{_PATTERNS['decimal']}$", "boolean": "^(true|false)$"}
     pattern = f"^{_PATTERNS['uuid4']}$" if keys.get("format") == "uuid" else keys.get("pattern")
     if names := [keys["const"]] if "const" in keys else keys.get("enum"):

@@ -1,1 +1,1 @@
-"""What each step computes, and which blocks it uses. Nothing here does I/O."""
+"""The scheduler and the KV cache's bookkeeping decide what each step computes, in which blocks. They do no I/O."""

@@ -1,4 +1,4 @@
-"""The block pool: who holds each block of the cache, and which prefix it contains."""
+"""The block pool tracks which blocks of the KV cache are in use, and which prefix each contains."""
 
 import hashlib
 from array import array
@@ -15,21 +15,27 @@ def root_key(salt: object) -> bytes:
 
 
 def next_key(parent: bytes, tokens: list[int]) -> bytes:
-    """Names some tokens together with everything before them."""
+    """Returns the prefix hash of `tokens` when they follow the prefix whose hash is `parent`."""
     return hashlib.blake2b(parent + array("i", tokens).tobytes(), digest_size=20).digest()
 
 
 class Content(NamedTuple):
-    """What an extent holds: `tokens`, after the whole pages that `parent` names. Kinds never match one another."""
+    """An extent's content is `tokens`, following the whole pages whose prefix hash is `parent`.
+
+    `kind` is the index of a group of layers, or `SNAPSHOT`. Contents of different kinds never match.
+    """
 
     kind: int
     parent: bytes
     tokens: "array[int]"
-    key: bytes | None  # once it can change no more
+    key: bytes | None  # the prefix hash, set once the content is final
 
 
 class Extent:
-    """Blocks that are held, shared and evicted together: one page of a group of layers, or one state."""
+    """An extent is a set of blocks that are allocated, shared and evicted together.
+
+    It stores one page of a group of layers, or one recurrent state.
+    """
 
     __slots__ = ("blocks", "content", "holders")
 
@@ -40,19 +46,20 @@ class Extent:
 
 
 class BlockPool:
-    """An extent that nobody holds keeps its content until its room is needed.
+    """The pool allocates extents and counts their references. It is also the prefix cache.
 
-    Past `idle_limit` blocks of those, they are reused before untouched ones, so that memory follows real demand.
+    An unreferenced (idle) extent keeps its content until its blocks are needed. Once more than `idle_limit` blocks are
+    idle, they are evicted before untouched blocks are used, so that resident memory follows real demand.
     """
 
     def __init__(self, size: int, idle_limit: int | None = None) -> None:
         self.planned = size
-        self.size = size  # lower while the memory behind it has yet to grow
+        self.size = size  # below `planned` until the KV cache has grown to its full size
         self._idle_limit = size if idle_limit is None else idle_limit
         self.clear()
 
     def clear(self) -> None:
-        """Nothing may be held."""
+        """Empties the pool. No extent may be in use."""
         self.used = 0
         self.touched = 0
         self._empty = array("i")
@@ -66,7 +73,7 @@ class BlockPool:
 
     @property
     def worth_keeping(self) -> int:
-        """Idle blocks that it would rather not reuse."""
+        """The number of idle blocks that the pool would rather keep cached than evict."""
         return min(self.touched - self.used - len(self._empty), self._idle_limit)
 
     def allocate(self, count: int) -> Extent:
@@ -90,7 +97,7 @@ class BlockPool:
         extent.holders += 1
 
     def release(self, extents: Iterable[Extent]) -> None:
-        """The first given is the first to be reused."""
+        """Drops one reference to each extent. Those that become idle are evicted in the order given."""
         for extent in extents:
             extent.holders -= 1
             if not extent.holders:
@@ -105,7 +112,7 @@ class BlockPool:
             self._idle.move_to_end(extent)
 
     def discard(self, extent: Extent) -> None:
-        """Empties it, if it is idle."""
+        """Evicts the extent if it is idle."""
         if extent in self._idle:
             del self._idle[extent]
             self.forget(extent)
@@ -116,7 +123,10 @@ class BlockPool:
             self.discard(extent)
 
     def publish(self, extent: Extent, content: Content) -> None:
-        """Offers it for reuse, unless another has the same. Without a key, its holder may write after its tokens."""
+        """Adds the extent to the prefix cache, unless another extent already has its key.
+
+        Content without a key is a partly filled page, to which its owner may still append.
+        """
         kind, parent, tokens, key = content
         if key and (kind, key) in self._by_key:
             return
@@ -143,7 +153,7 @@ class BlockPool:
         return self._by_key.get((kind, key))
 
     def branches(self, kind: int, parent: bytes, tokens: list[int]) -> Iterator[tuple[Extent, int]]:
-        """The latest extents after `parent` that begin as `tokens` do, and how many tokens of each agree."""
+        """Yields the newest extents that follow `parent` and start with `tokens[0]`, each with its matching length."""
         for extent in islice(reversed(self._branches.get((kind, parent, tokens[0]), {})), _BRANCHES_TRIED):
             assert extent.content
             held = extent.content.tokens
@@ -152,7 +162,7 @@ class BlockPool:
 
 
 class SwapSlots:
-    """A slot has room for one block."""
+    """This allocator hands out the slots of the swap space, each of which stores one block."""
 
     def __init__(self, size: int) -> None:
         self.free = size

@@ -1,4 +1,4 @@
-"""The cache, as the scheduler sees it: counts of blocks, whatever kinds of layer they serve.
+"""The KV cache manager gives the scheduler counts of blocks, and hides which kinds of layer they serve.
 
 A sequence that runs alone never needs more than `CacheLayout.most_blocks`, so a pool of that size lets it finish.
 """
@@ -18,7 +18,7 @@ from .tables import Allocation, PageTable, StatePlaces
 
 
 def state_places(runs_ahead: bool) -> int:
-    """The committed state, and one for each uncollected step."""
+    """Returns how many state slots a sequence needs: one for its committed state and one per step in flight."""
     return 3 if runs_ahead else 2
 
 
@@ -26,17 +26,18 @@ class Cache:
     def __init__(
         self, layout: CacheLayout, pool: BlockPool, swap_slots: int, span_tokens: int, states: int, reuses: bool
     ) -> None:
-        """A span has at most `span_tokens`. A running sequence is given `states` places for its state."""
+        """`span_tokens` is the longest span, `states` the state slots per sequence, and `reuses` enables prefix
+        caching."""
         self.layout = layout
         self.pool = pool
         self.swap = SwapSlots(swap_slots)
         self.allocations: dict[Sequence, Allocation] = {}
-        self.swapped: dict[Sequence, list[int]] = {}  # the slots of each one's filled blocks
+        self.swapped: dict[Sequence, list[int]] = {}  # the swap slots of each swapped sequence's filled blocks
         self._span_tokens = span_tokens
         self._states = states if layout.state_blocks else 0
         self._reuses = reuses
         self._has_windows = any(group.window for group in layout.groups)
-        # Without windows or states, a decoded token changes the cache only when it begins or fills a page.
+        # Without sliding windows or recurrent states, decoding changes this bookkeeping only at a page boundary.
         self.has_only_pages = not (self._has_windows or self._states)
         self._page_tables = layout.page_tables
         self._snapshots: dict[Sequence, Snapshots] = {}
@@ -44,7 +45,10 @@ class Cache:
     # Admission
 
     def match(self, sequence: Sequence) -> Match:
-        """The furthest that a waiting sequence can start from. It holds until the next allocation."""
+        """Finds the furthest position from which a waiting sequence can start, using the prefix cache or swap.
+
+        The match is valid until the next allocation.
+        """
         layout = self.layout
         most = layout.most_blocks(len(sequence.tokens), self._span_tokens, self._states)
         may_copy = most + layout.page_tables <= self.pool.size
@@ -62,7 +66,10 @@ class Cache:
         return Match(tokens, pages, from_swap=True)
 
     def wait_for_leader(self, sequence: Sequence, match: Match, running: Iterable[Sequence]) -> bool:
-        """Whether a running prompt is about to supply more of this one. It is asked for any snapshot that takes."""
+        """Returns whether the sequence should wait for a running one (its leader) to prefill more of a shared prefix.
+
+        With recurrent layers, this also asks the leader for the snapshot that the sequence will start from.
+        """
         if not self._reuses or match.from_swap:
             return False
         cached = match.tokens
@@ -82,13 +89,14 @@ class Cache:
         return False
 
     def expect(self, sequence: Sequence, running: Iterable[Sequence]) -> None:
-        """Has running prompts keep their state where a waiting one parts from them, before they go past."""
+        """Asks each running prefill for a snapshot where the waiting `sequence` diverges, before it passes that
+        point."""
         for other in running if self._snapshots else ():
             if other.scheduled < other.prompt_length:
                 self._snapshots[other].ask(_fork(sequence, other))
 
     def blocks_alone(self, sequence: Sequence) -> int:
-        """What it takes to get to its next two tokens, if it has the pool to itself."""
+        """Returns how many blocks the sequence needs for two more tokens, if it has the pool to itself."""
         return self.layout.most_blocks(min(len(sequence.tokens) + 2, sequence.limit), self._span_tokens, self._states)
 
     def blocks_to_admit(self, sequence: Sequence, match: Match) -> int:
@@ -100,7 +108,7 @@ class Cache:
         return pages + len(_blocks(match.sources)) + self._states * self.layout.state_blocks - shared
 
     def _first_reach(self, sequence: Sequence, match: Match, window: int) -> int:
-        """Pages are taken for all the known tokens at once, but a window's only for the first span."""
+        """Returns the page count to allocate up to at admission: all known tokens, or one span for a sliding window."""
         known = len(sequence.tokens)
         return pages_for(min(known, match.tokens + self._span_tokens) if window else known)
 
@@ -137,7 +145,7 @@ class Cache:
         states.spare = [self.pool.allocate(size) for _ in range(1 if states.committed else 0, self._states)]
 
     def growth(self, sequence: Sequence, tokens: int) -> int:
-        """How many more blocks it will need on its way to `tokens` past those known."""
+        """Returns how many more blocks the sequence will need in order to generate `tokens` more tokens."""
         layout, known = self.layout, len(sequence.tokens)
         length = min(known + tokens, sequence.limit - 1)
         most = layout.most_blocks(length, min(self._span_tokens, length - sequence.computed), self._states)
@@ -149,19 +157,19 @@ class Cache:
         return max(0, most - held)
 
     def most_growth(self, sequences: list[Sequence], tokens: int) -> int:
-        """An upper bound on the total `growth` of the sequences, which is far quicker to compute than the total."""
+        """Returns an upper bound on the sequences' total `growth`, which is far quicker to compute than the total."""
         longest = max(map(len, map(attrgetter("tokens"), sequences)))
         return len(sequences) * self.layout.most_blocks(longest + tokens, self._span_tokens, self._states)
 
     # Spans
 
     def cut(self, sequence: Sequence, start: int, end: int) -> int:
-        """Where a span from `start` should end, if no later than `end`."""
+        """Returns where a span from `start` should end: at `end`, or earlier if a snapshot is due."""
         snapshots = self._snapshots.get(sequence)
         return min(end, snapshots.next_stop(start)) if snapshots else end
 
     def needs(self, sequence: Sequence, end: int) -> int:
-        """The blocks that its next span lacks, in order to reach `end`."""
+        """Returns how many blocks must be allocated for the sequence's next span to reach `end`."""
         allocation, pages = self.allocations[sequence], pages_for(end)
         blocks = self.layout.state_blocks if not allocation.states.spare else 0
         for table in allocation.tables:
@@ -170,14 +178,14 @@ class Cache:
         return blocks
 
     def reach(self, sequence: Sequence, end: int, blocks: int) -> int:
-        """How far a span that reaches `end` could go on, with `blocks` more than it `needs`."""
+        """Returns how far past `end` a span could extend, given `blocks` more blocks than `needs` returned."""
         if not self.layout.groups:
             return sequence.limit
         held = min(table.end for table in self.allocations[sequence].tables)
         return (max(held, pages_for(end)) + blocks // self.layout.page_tables) * BLOCK_TOKENS
 
     def grow(self, sequence: Sequence, start: int, end: int, work: Work) -> "list[array[int]]":
-        """Takes the blocks for a span, and returns its tables."""
+        """Allocates the blocks for a span, and returns its block tables."""
         allocation = self.allocations[sequence]
         pages = pages_for(end)
         tables = []
@@ -199,7 +207,8 @@ class Cache:
         return tables
 
     def go_on(self, sequence: Sequence, position: int) -> "list[array[int]] | None":
-        """A fast path of `grow` for one decoded token. It may take free blocks, and returns None if `grow` must run."""
+        """This is the fast path of `grow` for one decode token. It may allocate, and returns None if `grow` must
+        run."""
         allocation = self.allocations[sequence]
         if allocation.ready_from <= position < allocation.ready_until:
             if not self._states:
@@ -218,7 +227,7 @@ class Cache:
             table.append(self.pool.allocate(table.group.tables))
 
     def commit(self, sequence: Sequence, span: Span, confirmed: int) -> None:
-        """The span has succeeded, and its tokens up to `confirmed` were the right ones."""
+        """Records that a span succeeded, and that its tokens before position `confirmed` were accepted."""
         allocation = self.allocations[sequence]
         sequence.computed = min(confirmed, span.state_end) if self._states else confirmed
         if allocation.copies:
@@ -244,23 +253,23 @@ class Cache:
             snapshots.passed(states.committed)
 
     def _recycle(self, states: StatePlaces, place: Extent) -> None:
-        """A snapshot is never written again. Nor does a sequence keep more places than the plan counts."""
+        """Keeps a slot as a spare, unless it is a snapshot, which is read-only, or exceeds what the plan counts."""
         if place.content or place.holders > 1 or len(states) >= self._states:
             self.pool.release([place])
         else:
             states.spare.append(place)
 
     def rewind(self, sequence: Sequence) -> None:
-        """Takes back its uncollected spans."""
+        """Undoes the sequence's spans in flight."""
         states = self.allocations[sequence].states
         while states.pending:
             self._recycle(states, states.pending.pop())
         sequence.scheduled = sequence.computed
 
-    # Leaving
+    # Finishing and preemption
 
     def publish(self, sequence: Sequence) -> None:
-        """Offers all that it has computed, as it stops."""
+        """Adds all that a sequence has computed to the prefix cache, when it finishes or is preempted."""
         allocation = self.allocations[sequence]
         if not allocation.copies:
             self._publish_pages(sequence, partial=True)
@@ -278,12 +287,12 @@ class Cache:
         allocation.published = whole
 
     def forget(self, sequence: Sequence) -> None:
-        """Nothing that it holds will be reused."""
+        """Removes the sequence's extents from the prefix cache."""
         for extent in self.allocations.get(sequence, ()):
             self.pool.forget(extent)
 
     def swap_out(self, sequence: Sequence, work: Work) -> bool:
-        """Returns whether it could. Its blocks are held until it is released."""
+        """Schedules a swap-out if possible, and returns whether it did. The blocks stay allocated until `release`."""
         allocation = self.allocations[sequence]
         blocks = _blocks(allocation.filled(sequence.computed))
         if allocation.copies or not 0 < len(blocks) <= self.swap.free:
@@ -296,7 +305,7 @@ class Cache:
         self.swap.give_back(self.swapped.pop(sequence, []))
 
     def own_blocks(self, sequence: Sequence) -> int:
-        """How many its release would free."""
+        """Returns how many blocks releasing the sequence would free."""
         return sum(len(extent.blocks) for extent in self.allocations[sequence] if extent.holders == 1)
 
     def release(self, sequence: Sequence) -> None:
@@ -309,6 +318,6 @@ def _blocks(extents: list[Extent]) -> list[int]:
 
 
 def _fork(sequence: Sequence, leader: Sequence) -> int:
-    """The end of the last whole page that a sequence can take from a leader's prompt."""
+    """Returns the position after the last whole page that a sequence can share with a leader's prompt."""
     pages = range(1, min(sequence.first_logit, leader.prompt_length) // BLOCK_TOKENS + 1)
     return BLOCK_TOKENS * bisect.bisect_left(pages, True, key=lambda page: sequence.key(page) != leader.key(page))

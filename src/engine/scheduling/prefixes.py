@@ -1,7 +1,7 @@
-"""Finds how much of a sequence the pool already has.
+"""This module finds the longest prefix of a sequence that is in the prefix cache.
 
-To go on from a position takes every page before it in a full group, the whole window in a windowed one, and a
-snapshot of the state at exactly that position.
+Resuming at a position needs every earlier page of a full-attention group, the whole window of a sliding-window group,
+and a snapshot of the recurrent state at exactly that position.
 """
 
 from dataclasses import dataclass, field
@@ -10,19 +10,19 @@ from ...kernels.storage import BLOCK_TOKENS, CacheLayout
 from .blocks import BlockPool, Extent
 from .sequence import Sequence
 
-SNAPSHOT = -1  # the kind of a state's content. That of a page is the number of its group.
+SNAPSHOT = -1  # the `Content.kind` of a recurrent state; a page's kind is the index of its group
 
 
 @dataclass
 class Match:
-    """How a sequence can begin with `tokens` computed."""
+    """A match lists the cached extents with which a sequence can skip its first `tokens` tokens."""
 
     tokens: int
-    pages: list[list[Extent | None]]  # whole pages to share, for each group from its first page
-    sources: list[Extent] = field(default_factory=list)  # for each group, a page to copy its last tokens from
+    pages: list[list[Extent | None]]  # the whole pages to share, for each group, from the first page that it needs
+    sources: list[Extent] = field(default_factory=list)  # for each group, the page to copy a partial last page from
     state: Extent | None = None
-    from_swap: bool = False  # what is not listed comes from there
-    paged_tokens: int = 0  # how far pages alone match
+    from_swap: bool = False  # whatever is not listed above is swapped in
+    paged_tokens: int = 0  # the length of the match if no snapshot were needed
 
     def extents(self) -> list[Extent]:
         listed = [*(page for pages in self.pages for page in pages), *self.sources, self.state]
@@ -30,7 +30,7 @@ class Match:
 
 
 def find_prefix(pool: BlockPool, layout: CacheLayout, sequence: Sequence, end: int, may_copy: bool) -> Match:
-    """The longest, of up to `end` tokens."""
+    """Finds the longest cached prefix of at most `end` tokens. `may_copy` allows it to end within a page."""
     found, whole = _whole_pages(pool, layout, sequence, end // BLOCK_TOKENS)
     page = whole
     while True:
@@ -58,7 +58,7 @@ def find_prefix(pool: BlockPool, layout: CacheLayout, sequence: Sequence, end: i
 def _whole_pages(
     pool: BlockPool, layout: CacheLayout, sequence: Sequence, count: int
 ) -> tuple[list[list[Extent | None]], int]:
-    """Each group's pages, and how many there are before a full group's first gap."""
+    """Returns each group's cached pages, and how many pages precede the first miss in a full-attention group."""
     found: list[list[Extent | None]] = [[] for _ in layout.groups]
     for index in range(count):
         pages = [pool.find(kind, sequence.key(index + 1)) for kind in range(len(found))]
@@ -70,7 +70,7 @@ def _whole_pages(
 
 
 def _snapshots(pool: BlockPool, parent: bytes, rest: list[int]) -> dict[int, Extent]:
-    """Those within one page, by how many of its tokens they have taken in."""
+    """Returns the snapshots within the page after `parent`, keyed by how many tokens of `tail` they cover."""
     states = {}
     if aligned := pool.find(SNAPSHOT, parent):
         states[0] = aligned
@@ -81,7 +81,7 @@ def _snapshots(pool: BlockPool, parent: bytes, rest: list[int]) -> dict[int, Ext
 
 
 def _sources(pool: BlockPool, layout: CacheLayout, parent: bytes, rest: list[int]) -> tuple[list[Extent], int]:
-    """For each group, the page that starts with the most of `rest`. Then how many tokens they all have."""
+    """Returns each group's page that shares the longest prefix with `tail`, and the length that all of them share."""
     sources = []
     copied = len(rest)
     for kind in range(len(layout.groups) if rest else 0):

@@ -1,15 +1,16 @@
-"""Decides what each step computes. It has no tensors, clock or threads: events come in, and schedules go out.
+"""The scheduler decides what each step computes. It has no tensors, clock or threads.
 
-`schedule` hands out a token budget by rank. When the step is done, `commit` reports each share's new tokens and
-`settle` closes it; if it failed, `abandon` takes it back. One more step may be scheduled in the meantime.
+`schedule` shares out a token budget in rank order. When the step is done, `commit` records each scheduled sequence's
+new tokens and `settle` closes the step; if the step failed, `abandon` undoes it. A step is in flight from `schedule`
+until then, and one more step may be scheduled in the meantime.
 
-1. Rank is fixed on arrival, so nothing starves and two sequences never evict each other in turn.
-2. The first in rank evicts whatever it must. Waiting sequences hold no blocks and no sequence needs more than
-   the pool has, so it always fits. That is the progress guarantee.
-3. Others evict only sequences behind them, and are admitted only with headroom for what already runs.
-4. Blocks are published and released only when no uncollected step could change them.
-5. A prompt with many steps to go leaves up to half of each to those behind it.
-6. An indivisible sequence waits for a step that has room for it. A step that is still empty always has.
+1. A sequence's rank is fixed on arrival, so nothing starves and two sequences never preempt each other in turn.
+2. The first sequence in rank preempts whatever it must. Waiting sequences hold no blocks and no sequence needs more
+   than the pool has, so it always fits. That is the progress guarantee.
+3. Other sequences preempt only those ranked behind them, and are admitted only if the running ones have room to grow.
+4. Blocks are released or added to the prefix cache only when no step in flight could change them.
+5. A prefill with many steps to go leaves up to half of each step's budget to the sequences behind it.
+6. An indivisible sequence, whose prefill can't be chunked, waits for a step with room for it. An empty step always has.
 """
 
 import bisect
@@ -27,13 +28,13 @@ from .sequence import Schedule, ScheduledSequence, Sequence, Status
 
 PRIORITY_STEPS = 256  # how many steps later a request counts as having arrived, for each unit of priority
 _LEAST_HEADROOM = 16
-_MOST_HEADROOM = 512  # tokens of growth to leave room for, in each running sequence
+_MOST_HEADROOM = 512  # tokens that each running sequence should have room to grow by
 _FOLLOWERS_PASSED = 64
 _LONG_PROMPT_STEPS = 3
 _NO_DRAFTS: list[int] = []
-_RUNNING, _ENDED = Status.RUNNING, Status.ENDED  # looking a member up takes as long as a call
+_RUNNING, _ENDED = Status.RUNNING, Status.ENDED  # looking up an enum member costs as much as a call
 
-Propose = Callable[[Sequence, int], list[int]]  # up to so many guesses at a sequence's next tokens
+Propose = Callable[[Sequence, int], list[int]]  # returns at most that many draft tokens for a sequence
 
 
 class Scheduler:
@@ -44,15 +45,16 @@ class Scheduler:
         self.max_rows = max_rows
         self.prefer_swap = True
         self.running: list[Sequence] = []  # by rank
-        self.waiting = self.preempted = self.swapped = 0  # each counts those after it
+        self.waiting = self.preempted = self.swapped = 0  # counts; `waiting` includes the other two
         self.steps = self.preemptions = self.swap_outs = self.computed_tokens = self.recomputed_tokens = 0
         self._queue: list[tuple[tuple[int, int], Sequence]] = []  # a heap that may still list ended sequences
-        self._held_back: list[tuple[tuple[int, int], Sequence]] | None = None  # newcomers, while none may begin
-        self._sampled = [[-1 - row] for row in range(max_rows)]  # a span's tokens, for what each row will draw
+        # New requests, while `hold_newcomers` applies.
+        self._held_back: list[tuple[tuple[int, int], Sequence]] | None = None
+        self._sampled = [[-1 - row] for row in range(max_rows)]  # placeholders for the token that each row will sample
         self._serial = itertools.count()
         self._uncollected = 0
-        self._eviction_due = False  # it must wait until no step is uncollected
-        self._queue_may_move = True  # no attempt to admit has failed since a sequence came or went
+        self._eviction_due = False  # a preemption is waiting until no step is in flight
+        self._queue_may_move = True  # no admission has failed since a sequence last arrived or ended
         self._headroom: float = _LEAST_HEADROOM
 
     def add(self, sequence: Sequence, priority: int = 0, arrival: int | None = None) -> None:
@@ -60,7 +62,7 @@ class Scheduler:
         self._enqueue(sequence)
 
     def end(self, sequence: Sequence, poisoned: bool = False) -> None:
-        """Takes a sequence out, whatever it is doing. Nothing of a poisoned one is reused."""
+        """Removes a sequence in any state. If it is `poisoned`, none of its blocks stay in the prefix cache."""
         if sequence.status is Status.WAITING:
             self._count_waiting(sequence, -1)
         elif sequence.status is not Status.SWAPPING_OUT:
@@ -77,7 +79,10 @@ class Scheduler:
             self._queue = sorted(entry for entry in self._queue if entry[1].status is Status.WAITING)
 
     def schedule(self, propose: Propose | None = None, only: Sequence | None = None) -> Schedule:
-        """The next step, for all or for `only` one. It is empty if there is nothing to do before a collect."""
+        """Returns the next step, for all sequences or `only` one.
+
+        The step is empty if nothing can be done until a step in flight has finished.
+        """
         step = Schedule()
         if self._eviction_due and self._uncollected:
             return step
@@ -88,7 +93,7 @@ class Scheduler:
         if head := self._head():
             self.cache.expect(head, self.running)
         propose = None if self._uncollected else propose
-        # Evictions shorten the list from its end, so a victim is never one that has been scheduled.
+        # Preemption shortens the list from its end, so a victim has never been scheduled in this step.
         index = 0
         while index < len(self.running):
             if not (propose or only) and (served := self._go_on(step, index)):
@@ -126,7 +131,7 @@ class Scheduler:
             sequence.scheduled = end
 
     def settle(self, step: Schedule, swapped: bool = True) -> None:
-        """Closes a step. If its swaps failed, those sequences will be recomputed."""
+        """Closes a step. `swapped` is False if its swaps failed, in which case those sequences are recomputed."""
         self._uncollected -= 1
         for sequence in step.swapping:
             if sequence.status is Status.SWAPPING_IN or not swapped:
@@ -146,14 +151,14 @@ class Scheduler:
                 self._release_if_done(sequence)
 
     def abandon(self, steps: list[Schedule]) -> None:
-        """Takes back every uncollected step, trusting nothing that they wrote."""
+        """Undoes every step in flight, trusting nothing that they wrote."""
         for step in steps:
             for scheduled in step.batch:
                 self.cache.rewind(scheduled.sequence)
             self.settle(step, swapped=False)
 
     def preempt_all(self) -> None:
-        """With no step uncollected. Afterwards the cache holds nothing, in the pool or in swap."""
+        """Preempts every sequence, and empties the KV cache and the swap space. No step may be in flight."""
         while self.running:
             victim = self.running.pop()
             victim.preemptions += 1
@@ -165,7 +170,7 @@ class Scheduler:
         self.cache.pool.clear()
 
     def hold_newcomers(self) -> None:
-        """Only sequences that have been admitted before go on."""
+        """Stops admitting new requests until `release_newcomers`. Preempted ones may still resume."""
         if self._held_back is None:
             self._held_back = [entry for entry in self._queue if entry[1].cached is None]
             self._queue = sorted(entry for entry in self._queue if entry[1].cached is not None)
@@ -179,13 +184,13 @@ class Scheduler:
         return min(filter(None, [self._head(), *self.running[:1]]), key=attrgetter("rank"), default=None)
 
     def blocks_soon_needed(self) -> int:
-        """Enough that the next step would preempt nobody, and could admit the head of the queue."""
+        """Returns how many free blocks let the next step preempt nothing and admit the head of the queue."""
         layout, head = self.cache.layout, self._head()
         growing = layout.page_tables * (2 * len(self.running) + pages_for(self.max_tokens)) + 2 * layout.state_blocks
         return growing + (self.cache.blocks_alone(head) if head and len(self.running) < self.max_running else 0)
 
     def _go_on(self, step: Schedule, first: int) -> int:
-        """A fast path of `_give_tokens`, for sequences that decode one token and need no eviction.
+        """This is the fast path of `_schedule_sequence`, for sequences that decode one token without preempting.
 
         It schedules the running sequences from index `first` until one needs the general path, and returns how many.
         """
@@ -213,7 +218,10 @@ class Scheduler:
         return served
 
     def _give_tokens(self, step: Schedule, sequence: Sequence, propose: Propose | None, unserved: int) -> None:
-        """`unserved` counts this sequence and those behind it, for which drafts must leave room."""
+        """Adds the sequence's next span to the step, if there is room.
+
+        `unserved` counts this sequence and those behind it, for which draft tokens must leave room.
+        """
         cache = self.cache
         start = sequence.scheduled
         known = len(sequence.tokens)
@@ -233,7 +241,7 @@ class Scheduler:
             first_logit = max(start, sequence.first_logit)
             end = cache.cut(sequence, start, min(known, start + tokens_left, first_logit + rows_left))
             tokens = sequence.tokens[start:end]
-            # Even a span that needs no logits gets a row, so that NaN shows before its blocks are shared.
+            # Even a span that needs no logits gets a row, so that NaN is noticed before its blocks are shared.
             rows = max(1, end - first_logit)
         elif known + 1 < sequence.limit:
             end = start + 1
@@ -270,7 +278,10 @@ class Scheduler:
         return sum(max(1, len(other.tokens) - other.scheduled) for other in behind)
 
     def _make_room(self, step: Schedule, sequence: Sequence, needed: Callable[[], int], seat: bool = False) -> bool:
-        """Evicts from the last in rank until there will be room, and says whether there is now."""
+        """Preempts from the last in rank until there will be room, and returns whether there is room already.
+
+        Blocks that are swapped out become free only after the step. `seat` also asks for room under `max_running`.
+        """
 
         def lacks(soon: int) -> bool:
             return self.cache.pool.free + soon < needed() or (seat and len(self.running) >= self.max_running)
@@ -291,7 +302,7 @@ class Scheduler:
             self._start_swap(step, victim, Status.SWAPPING_OUT)
             step.releasing += self.cache.own_blocks(victim)
         else:
-            self._headroom = min(_MOST_HEADROOM, self._headroom + 8)  # recomputing is waste: admit less eagerly
+            self._headroom = min(_MOST_HEADROOM, self._headroom + 8)  # recomputing wastes work, so admit less
             self.cache.publish(victim)
             self._requeue(victim)
 

@@ -1,4 +1,4 @@
-"""A request as the scheduler sees it, and the schedule of one step."""
+"""These types describe a request as the scheduler sees it, and the schedule of one step."""
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -19,7 +19,10 @@ class Status(Enum):
 
 
 class Sequence:
-    """Some of its known `tokens` are `computed`, and more are `scheduled` in steps not yet collected."""
+    """A sequence is a request's known `tokens` and its progress through them.
+
+    The first `computed` tokens are in the KV cache, and those up to `scheduled` are in steps in flight.
+    """
 
     __slots__ = (
         "adapter", "cached", "computed", "first_logit", "flights", "furthest", "indivisible", "keys", "limit",
@@ -29,30 +32,30 @@ class Sequence:
     def __init__(self, prompt: list[int], limit: int, salt: object = None, score_from: int | None = None) -> None:
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
-        self.limit = limit  # the most tokens that it may reach
-        # The first position whose logits are still needed. Nothing after it can come from the cache.
+        self.limit = limit  # the maximum length of prompt and output together
+        # The first position whose logits are still needed. A prefix cache hit can't extend past it.
         self.first_logit = (len(prompt) if score_from is None else score_from) - 1
-        self.indivisible = False  # it must be one span
+        self.indivisible = False  # the prompt can't be chunked, and must be one span
         self.second_part = NO_SECOND_PART
         self.adapter = 0
         self.status = Status.WAITING
         self.rank = (0, 0)
         self.computed = self.scheduled = self.furthest = 0
-        self.flights = 0  # uncollected steps that use its blocks
-        self.sampled_row = 0  # where the last scheduled step leaves its next token
-        self.cached: int | None = None  # prompt tokens that it did not have to compute
+        self.flights = 0  # how many steps in flight use its blocks
+        self.sampled_row = 0  # the logits row from which its latest scheduled step samples
+        self.cached: int | None = None  # prompt tokens found in the prefix cache; None until first admitted
         self.preemptions = 0
-        self.keys = [root_key(salt)]  # those that `key` has worked out
+        self.keys = [root_key(salt)]  # the prefix hashes that `key` has computed so far
 
     def fork(self, limit: int) -> "Sequence":
-        """A new request whose prompt is this one's tokens so far, under the same salt."""
+        """Returns a new sequence whose prompt is this one's tokens so far, with the same cache salt."""
         self.key(len(self.tokens) // BLOCK_TOKENS)
         fork = Sequence(self.tokens, limit)
         fork.keys = list(self.keys)
         return fork
 
     def key(self, pages: int) -> bytes:
-        """Names its first `pages` whole pages."""
+        """Returns the prefix hash of the first `pages` whole pages."""
         while len(self.keys) <= pages:
             self.keys.append(next_key(self.keys[-1], self.page_tokens(len(self.keys) - 1, len(self.tokens))))
         return self.keys[pages]
@@ -62,7 +65,7 @@ class Sequence:
 
 
 class Work(msgspec.Struct):
-    """All that the runner needs for a step. Pairs are (block, block) for copies and (block, slot) for swaps."""
+    """Work is all that the runner needs for a step. Copies are (source, target) blocks, and swaps are (block, slot)."""
 
     spans: list[Span] = []
     copies: list[tuple[int, int]] = []
@@ -71,13 +74,13 @@ class Work(msgspec.Struct):
 
 
 class ScheduledSequence(msgspec.Struct, gc=False):
-    """One sequence's part in a step. Its span ends with its drafts, and its logits start at `row`."""
+    """This is one sequence's part in a step. Its span ends with its draft tokens, and its logits start at `row`."""
 
     sequence: Sequence
     span: Span
     row: int
     drafts: list[int]
-    decodes: bool = False  # its one token is the last known when it is collected, and more may follow
+    decodes: bool = False  # set by the decode fast path: the span is the sequence's latest token, without drafts
 
 
 @dataclass
@@ -87,8 +90,8 @@ class Schedule:
     swapping: list[Sequence] = field(default_factory=list)
     tokens: int = 0
     rows: int = 0
-    swapped_tokens: int = 0  # what its swaps save from being computed again
-    releasing: int = 0  # blocks that will be free once its swaps are done
+    swapped_tokens: int = 0  # tokens that this step's swaps save from recomputation
+    releasing: int = 0  # blocks that will be free once this step's swaps are done
     short_of_blocks: bool = False
 
     def __bool__(self) -> bool:

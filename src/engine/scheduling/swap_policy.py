@@ -1,4 +1,4 @@
-"""Chooses between swapping and recomputing, by what each has been measured to cost."""
+"""The swap policy chooses between swapping and recomputing preempted sequences, by their measured costs."""
 
 import logging
 
@@ -6,14 +6,14 @@ from ...errors import describe
 from .sequence import Schedule
 
 logger = logging.getLogger("headrace")
-_RETRY_STEPS = 1000  # after a failure, or after a measurement that may since have changed
+_RETRY_STEPS = 1000  # steps before swapping is tried again, after it failed or proved too slow
 
 
 class SwapPolicy:
     def __init__(self, by_cost: bool) -> None:
         self._by_cost = by_cost
-        self._compute_seconds = float("inf")  # for a token, at the best seen
-        self._swap_seconds = 0.0  # for a token, out and in again
+        self._compute_seconds = float("inf")  # per token, the fastest seen
+        self._swap_seconds = 0.0  # per token, out and back in, as a moving average
         self._resume_at = 0
         self._warned = False
 

@@ -1,4 +1,4 @@
-"""What one running sequence holds: a table of pages for each group of layers, and places for its state."""
+"""A running sequence's allocation is a page table for each group of layers, and slots for its recurrent state."""
 
 from array import array
 from collections import deque
@@ -10,13 +10,13 @@ from .blocks import Extent
 
 
 class PageTable:
-    """One group's pages, numbered from `first` up to `end`."""
+    """A page table holds a sequence's pages for one group of layers, numbered from `first` up to `end`."""
 
     def __init__(self, group: PageGroup, first: int) -> None:
         self.group = group
         self.first = self.end = first
         self.pages: list[Extent] = []
-        self._blocks = [array("i") for _ in range(group.tables)]  # the same, as the kernels take them
+        self._blocks = [array("i") for _ in range(group.tables)]  # `pages` as block tables for the kernels
 
     def append(self, page: Extent) -> None:
         self.pages.append(page)
@@ -25,7 +25,7 @@ class PageTable:
             table.append(block)
 
     def trim(self, position: int) -> list[Extent]:
-        """Takes out the pages that no token from `position` on can see."""
+        """Removes and returns the pages that are outside the sliding window of every token from `position` on."""
         count = self.group.first_page(position) - self.first
         behind = self.pages[:count]
         if behind:
@@ -43,10 +43,10 @@ class PageTable:
 
 @dataclass
 class StatePlaces:
-    """A step reads one place and writes another, so the committed state outlives a step that fails."""
+    """A step reads one state slot and writes another, so that the committed state survives a failed step."""
 
-    committed: Extent | None = None  # after the computed tokens
-    pending: deque[Extent] = field(default_factory=deque)  # being written by uncollected steps
+    committed: Extent | None = None  # the state after the computed tokens
+    pending: deque[Extent] = field(default_factory=deque)  # being written by steps in flight
     spare: list[Extent] = field(default_factory=list)
 
     def __iter__(self) -> Iterator[Extent]:
@@ -59,7 +59,7 @@ class StatePlaces:
         return len(self.spare) + len(self.pending) + (1 if self.committed else 0)
 
     def advance(self) -> "list[array[int]]":
-        """The tables that the next span reads and writes. At position 0 nothing is read."""
+        """Takes a spare slot, and returns the tables that the next span reads and writes. Position 0 reads nothing."""
         latest = self.pending[-1] if self.pending else self.committed
         self.pending.append(self.spare.pop())
         return [(latest or self.pending[-1]).blocks, self.pending[-1].blocks]
@@ -69,22 +69,22 @@ class StatePlaces:
 class Allocation:
     tables: list[PageTable]
     states: StatePlaces = field(default_factory=StatePlaces)
-    # Others' pages and its own last ones. They are copied with its first span, and again if that fails.
+    # (source, own) pairs of partial pages to copy. The first span copies them, and does so again if its step fails.
     copies: list[tuple[Extent, Extent]] = field(default_factory=list)
-    published: int = 0  # whole pages offered for reuse
-    # The page tables of its last span, and the positions at which they would serve for one more token.
+    published: int = 0  # how many whole pages have been added to the prefix cache
+    # The block tables of the last span, and the range of positions at which a decode token can reuse them.
     ready_tables: "list[array[int]]" = field(default_factory=list)
     ready_from: int = 0
     ready_until: int = 0
 
     def __iter__(self) -> Iterator[Extent]:
-        """In the order in which they are best evicted: each is of no use without those after it."""
+        """Yields the extents in the best order for eviction: each is useless without those that follow it."""
         yield from self.states
         for table in sorted(self.tables, key=lambda table: not table.group.window):
             yield from reversed(table.pages)
         yield from (source for source, _ in self.copies)
 
     def filled(self, computed: int) -> list[Extent]:
-        """What must be kept in order to go on from `computed` tokens."""
+        """Returns the extents that must be kept in order to resume after `computed` tokens."""
         pages = [page for table in self.tables for page in table.pages[: pages_for(computed) - table.first]]
         return [*pages, self.states.committed] if self.states.committed else pages

@@ -1,4 +1,4 @@
-"""The model families that run on our own kernels, by config.json's `model_type`."""
+"""These tables map config.json's `model_type` to the model families that run on our own kernels."""
 
 from . import (
     baichuan,
@@ -25,7 +25,7 @@ from . import (
 )
 from .family import Family
 
-# These have never run through transformers, so a field that our kernels lack is an error.
+# These families never fall back to transformers: a config setting that our kernels lack is an error.
 STRICT_FAMILIES: dict[str, Family] = {
     "llama": llama.LLAMA,
     "mistral": llama.MISTRAL,
@@ -44,7 +44,7 @@ STRICT_FAMILIES: dict[str, Family] = {
     "baichuan": baichuan.BAICHUAN,
     "kimi_k2": deepseek.DEEPSEEK_V3,
 }
-# With such a field, the others run through transformers instead.
+# The other families fall back to transformers when their config has such a setting.
 FAMILIES = STRICT_FAMILIES | {
     "deepseek_v2": deepseek.DEEPSEEK_V2,
     "deepseek_v3": deepseek.DEEPSEEK_V3,

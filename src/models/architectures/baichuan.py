@@ -1,4 +1,4 @@
-"""Baichuan2: Llama with a packed projection and a normalized head. The 13B model has ALiBi, not rotary."""
+"""Baichuan2 is Llama with a fused QKV projection and a normalized LM head. The 13B model uses ALiBi, not RoPE."""
 
 from ...kernels.ops import Buffer
 from ...kernels.weights import Vector
@@ -8,9 +8,9 @@ from ..layers.positions import alibi_slopes, full_rotary
 from . import llama
 from .family import Family
 
-_FIRST_VERSION_VOCABULARY = 64000  # Baichuan 1 differs only in its plain head
+_FIRST_VERSION_VOCABULARY = 64000  # Baichuan 1 differs only in not normalizing its LM head
 
-# The checkpoint builds chats in code, from the two token ids that generation_config.json names.
+# The checkpoint has no chat template. Its code builds chats from two token ids in generation_config.json.
 CHAT_TEMPLATE = (
     "{% for message in messages %}"
     "{% if message.role == 'assistant' %}{{ assistant_token }}"
@@ -22,7 +22,8 @@ ROLE_TOKENS = {"user_token": 195, "assistant_token": 196}
 
 
 def record(model: Builder) -> None:
-    # The two sizes ship different code, and no field says which. Only the rotary one's config has a table length.
+    # No config field says whether a model uses RoPE or ALiBi. The two published widths are known, and otherwise only
+    # RoPE configs have max_position_embeddings.
     rotates = model.width == 4096 or (model.width != 5120 and model.config.get("max_position_embeddings"))
     slopes = Vector(model.heads, lambda: alibi_slopes(model.heads))
     scores = Scores(full_rotary(model)) if rotates else Scores(slopes=slopes)

@@ -1,4 +1,4 @@
-"""BERT, RoBERTa, XLM-RoBERTa and MPNet: encoders that normalize after each block."""
+"""BERT, RoBERTa, XLM-RoBERTa and MPNet are post-norm encoders."""
 
 import math
 from functools import partial
@@ -20,7 +20,7 @@ from ..layers.mlp import mlp, mlp_weights
 from ..layers.pooling import dense, end_with, pool
 from .family import Family
 
-_BUCKETS = 32  # of MPNet's distances, whatever its config says
+_BUCKETS = 32  # MPNet always uses this many relative position buckets, whatever its config says
 _FARTHEST = 128
 
 
@@ -61,7 +61,10 @@ def _pooled(model: Builder, x: Buffer, hidden: str, score: str) -> Buffer:
 
 
 def _distance_biases(model: Builder) -> Vector:
-    """Keys before and after have half the buckets each. Near ones have one to themselves, and the rest share."""
+    """Expands MPNet's relative position bias into one value for each head and offset.
+
+    Earlier and later keys have half the buckets each. Short distances have their own, and longer ones share by log.
+    """
     reach, side = round_up(model.context, BLOCK_TOKENS), _BUCKETS // 2
     rows = model.config.count("relative_attention_num_buckets")
     stored = model.matrices.vector("encoder.relative_attention_bias.weight", (rows, model.heads))

@@ -1,4 +1,4 @@
-"""DeepSeek V2 and V3, Kimi K2 and GLM-4.7-Flash: latent attention, and routed experts beside a shared one."""
+"""DeepSeek V2 and V3, Kimi K2 and GLM-4.7-Flash have latent attention (MLA), and routed and shared experts."""
 
 from collections.abc import Callable
 from functools import partial

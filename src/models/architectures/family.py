@@ -1,4 +1,4 @@
-"""What an architecture is, and the config fields that most of them share."""
+"""A `Family` describes an architecture. The helpers here read config fields that most families share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,18 +12,22 @@ _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers",
 
 @dataclass(frozen=True)
 class Family:
-    """`defaults` are transformers' for fields that config.json omits. `aliases` gives fields their usual name."""
+    """A family has a function that records its forward pass, and the rules for reading its config.
+
+    `defaults` are transformers' values for fields that config.json omits. `aliases` maps the family's own field names
+    to the usual ones.
+    """
 
     record: Callable[[Builder], None]
     defaults: dict[str, Any]
     aliases: dict[str, str] = field(default_factory=dict)
     overflows_float16: bool = False
     is_encoder: bool = False
-    first_position: Callable[[ModelConfig], int] = lambda config: 0  # the entries before it are not for text
+    first_position: Callable[[ModelConfig], int] = lambda config: 0  # earlier position embeddings are reserved
 
     def complete(self, fields: dict[str, Any]) -> dict[str, Any]:
         completed = self.defaults | {usual: fields[own] for own, usual in self.aliases.items() if own in fields}
-        if fields.get("rope_scaling"):  # the older name, which replaces the default as well
+        if fields.get("rope_scaling"):  # this older field also overrides the default rope_parameters
             completed.pop("rope_parameters", None)
         return completed | fields
 
@@ -33,11 +37,11 @@ def defaults(*sizes: int, context: int, **others: Any) -> dict[str, Any]:
 
 
 def layer_types(model: Builder, usual: str, other: str, is_other: Callable[[int], bool]) -> list[str]:
-    """Each layer's kind, from `layer_types` if the config has them."""
+    """Returns each layer's type, from the config's `layer_types` if present, and otherwise from `is_other`."""
     return model.config.by_layer("layer_types", model.layers, lambda n: other if is_other(n) else usual, usual, other)
 
 
 def windows(model: Builder, slides: Callable[[int], bool]) -> list[int]:
-    """Each layer's window, or 0."""
+    """Returns each layer's sliding window, or 0 for full attention."""
     types = layer_types(model, "full_attention", "sliding_attention", slides)
     return [model.config.count("sliding_window", 0) if kind == "sliding_attention" else 0 for kind in types]

@@ -1,4 +1,4 @@
-"""Gemma 1, 2 and the text model of 3. The later two also normalize each block's output."""
+"""This file defines Gemma 1, Gemma 2 and Gemma 3's text model. The last two also normalize each block's output."""
 
 from functools import partial
 
@@ -12,7 +12,7 @@ from .family import Family, defaults, windows
 
 def record_first(model: Builder) -> None:
     model.norm_offset = 1.0
-    if model.config.get("hidden_act") == "gelu":  # the first releases' configs say this, and mean the other
+    if model.config.get("hidden_act") == "gelu":  # early configs say "gelu" but mean the tanh approximation
         model.config.fields["hidden_act"] = "gelu_pytorch_tanh"
     llama.record(model, scale=model.width**0.5)
 

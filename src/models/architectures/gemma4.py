@@ -1,6 +1,6 @@
-"""Gemma 4. Its full layers have larger heads, and its last layers may reuse the keys and values of earlier ones.
+"""Gemma 4 has larger heads in its full-attention layers, and its last layers may share earlier layers' KV cache.
 
-Small models also give each layer an embedding of its own. In those with experts, they run beside the MLP.
+The small models add per-layer embeddings. In the MoE models, the experts run in parallel with the dense MLP.
 """
 
 from functools import cache
@@ -22,7 +22,10 @@ _FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
 def _layer_config(config: ModelConfig, layer: int, kind: str) -> ModelConfig:
-    """transformers lists what each layer changes. The published configs say it of all the full layers."""
+    """Returns one layer's config.
+
+    transformers saves overrides in `per_layer_config`. Published configs have `global_*` fields for full attention.
+    """
     own = {}
     if config.get("per_layer_config") is not None:
         listed = config.section("per_layer_config")
@@ -73,14 +76,14 @@ def _beside_experts(model: Builder, at: str, dense: Buffer) -> Buffer:
 
 
 def _layer_inputs(model: Builder, size: int) -> Buffer:
-    """For every layer: a token's embedding for it, plus a projection of its usual one, over sqrt(2)."""
+    """Records all layers' extra inputs: (per-layer embedding + a projection of the token embedding) / sqrt(2)."""
     model.config.expect("vocab_size_per_layer_input", model.vocabulary)
     inputs = Buffer(model.layers * size)
     model.record(ops.Embed(inputs, model.table("model.embed_tokens_per_layer", inputs.width), (size / 2) ** 0.5))
     weight = model.matrices.join([whole(Projection("model.per_layer_model_projection", inputs.width, model.width))])
     projected = model.linear("projected inputs", model.stream(), weight)
     norm = model.norm_weight("model.per_layer_projection_norm", size, scale=0.5**0.5)
-    # The projection is divided by sqrt(width) before its norm, which only changes what eps is worth.
+    # Gemma divides the projection by sqrt(width) before its norm, which is the same as multiplying eps by width.
     model.record(ops.Gate(inputs, projected, None, norm=norm, group=size, eps=model.eps * model.width, add=True))
     return inputs
 

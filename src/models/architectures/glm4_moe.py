@@ -1,4 +1,4 @@
-"""GLM-4.5 to 4.7: DeepSeek V3's experts, after ordinary attention."""
+"""GLM-4.5 to 4.7 combine ordinary attention with DeepSeek V3's experts."""
 
 from ...kernels.ops import Buffer
 from ..builder import Builder

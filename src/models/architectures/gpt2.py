@@ -1,4 +1,4 @@
-"""GPT-2: learned positions, layer norms, and weights stored transposed."""
+"""GPT-2 has learned position embeddings, LayerNorm, and weights that are stored transposed."""
 
 from ..builder import Builder
 from ..checkpoints.matrices import whole

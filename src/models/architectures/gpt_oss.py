@@ -1,4 +1,4 @@
-"""gpt-oss: attention with sinks, and experts with biases and a clamped activation."""
+"""gpt-oss has attention sinks, and experts with biases and a clamped SwiGLU."""
 
 from ...kernels import ops
 from ...kernels.ops import Buffer
@@ -13,7 +13,7 @@ from .family import Family, defaults, windows
 
 
 def _expert_weights(model: Builder, at: str) -> ExpertWeights:
-    if model.has(f"{at}.0.gate_proj.weight"):  # as GGUF has them
+    if model.has(f"{at}.0.gate_proj.weight"):  # GGUF files give each expert its own layers
         return lambda expert: mlp_weights(model, f"{at}.{expert}", model.mlp_size, bias=True)
     up = Projection(f"{at}.gate_up_proj", 2 * model.mlp_size, model.width, bias=True, transposed=True)
     down = Projection(f"{at}.down_proj", model.width, model.mlp_size, bias=True, transposed=True)

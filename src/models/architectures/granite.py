@@ -1,4 +1,4 @@
-"""Granite: Llama with four multipliers. Granite 4 has Mamba-2 in most layers, and may have experts."""
+"""Granite is Llama with four scalar multipliers. Granite 4 has Mamba-2 in most layers, and may have experts."""
 
 from ...kernels.ops import Buffer
 from ..builder import Builder
@@ -39,7 +39,7 @@ def _mamba_layer(model: Builder) -> Mamba2:
 
 
 def _experts(model: Builder, x: Buffer, at: str) -> Buffer:
-    """Under the published names, or those that transformers holds them by."""
+    """Records the routed experts, whose tensors may have the published names or transformers' internal ones."""
     if model.has(f"{at}.router.weight"):
         router, weights = f"{at}.router", expert_weights(model, f"{at}.experts", model.mlp_size)
     else:

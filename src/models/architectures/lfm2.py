@@ -1,4 +1,4 @@
-"""LFM2, with or without experts: a gated convolution in most layers, and attention in the rest."""
+"""LFM2, dense or MoE, has a gated short convolution in most layers and attention in the others."""
 
 from functools import partial
 

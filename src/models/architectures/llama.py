@@ -1,4 +1,4 @@
-"""Llama and Mistral. CodeLlama, DeepSeek-Coder and SmolLM are Llamas."""
+"""This file defines Llama and Mistral. CodeLlama, DeepSeek-Coder and SmolLM use the Llama architecture."""
 
 from collections.abc import Callable
 from typing import TypeAlias
@@ -10,11 +10,11 @@ from ..layers.mlp import mlp, mlp_weights
 from ..layers.positions import full_rotary
 from .family import Family, defaults, windows
 
-Block: TypeAlias = Callable[[Buffer, int, str], object]  # of its input, its layer, and where its weights are
+Block: TypeAlias = Callable[[Buffer, int, str], object]  # takes the input, the layer's index and its weight prefix
 
 
 def decoder(model: Builder, attend: Block, mix: Block) -> None:
-    """Llama's layers, which other families fill with attention and MLP blocks of their own."""
+    """Records Llama's stack of pre-norm layers. Other families pass their own attention and MLP blocks."""
     for layer in range(model.layers):
         at = f"model.layers.{layer}"
         attend(model.norm(f"{at}.input_layernorm"), layer, f"{at}.self_attn")

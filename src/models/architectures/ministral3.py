@@ -1,4 +1,4 @@
-"""Ministral 3: Mistral, with queries that grow past the length it was first trained at."""
+"""Ministral 3 is Mistral with queries that are scaled up at positions beyond its original context length."""
 
 from ..builder import Builder
 from ..layers.attention import Scores

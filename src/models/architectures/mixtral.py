@@ -1,4 +1,4 @@
-"""Mixtral: Mistral with experts."""
+"""Mixtral is Mistral with a mixture of experts in place of each MLP."""
 
 from ...kernels.ops import Buffer
 from ..builder import Builder

@@ -1,4 +1,4 @@
-"""ModernBERT: an encoder with rotary positions, whose layers mostly see only their neighbours."""
+"""ModernBERT is an encoder with RoPE, and with sliding-window attention in most layers."""
 
 from ...kernels import ops
 from ...kernels.ops import Buffer

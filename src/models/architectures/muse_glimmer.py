@@ -1,4 +1,4 @@
-"""Muse Glimmer: norms around each block, a gate on attention's output, and no rotation in its full layers."""
+"""Muse Glimmer has norms around each block, gated attention output, and no RoPE in its full-attention layers."""
 
 from ...kernels.weights import Vector
 from ..builder import Builder

@@ -1,4 +1,4 @@
-"""Nemotron-H and Nemotron 3. A layer is one block: Mamba-2, attention without rotation, an MLP, or experts."""
+"""In Nemotron-H and Nemotron 3, each layer is a single block: Mamba-2, attention without RoPE, an MLP, or experts."""
 
 from ...kernels import ops
 from ...kernels.ops import Buffer
@@ -36,7 +36,7 @@ def _mlp(model: Builder, x: Buffer, at: str) -> None:
 
 
 def _experts(model: Builder, x: Buffer, at: str) -> None:
-    """They may work on a narrower copy of the input."""
+    """Records an MoE block. With `moe_latent_size`, the routed experts work on a narrower projection of the input."""
     config, activation, join = model.config, model.activation("mlp_hidden_act"), model.matrices.join
     choice, latent = sigmoid_route(model, x, f"{at}.gate"), config.count("moe_latent_size", 0)
     weights = expert_weights(model, f"{at}.experts", config.count("moe_intermediate_size"), UNGATED_NAMES, latent)

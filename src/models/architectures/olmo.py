@@ -1,4 +1,4 @@
-"""OLMo 2 and 3 normalize a block's output instead of its input, and the queries and keys of all heads together."""
+"""OLMo 2 and 3 normalize each block's output instead of its input, and normalize queries and keys across all heads."""
 
 from collections.abc import Callable
 

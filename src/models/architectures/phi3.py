@@ -1,4 +1,4 @@
-"""Phi-3: Llama with fused projections, and rotary factors for short and long contexts."""
+"""Phi-3 is Llama with fused projections and LongRoPE, which has separate factors for short and long contexts."""
 
 from ...kernels.ops import Buffer
 from ..builder import Builder
@@ -12,7 +12,7 @@ from .family import Family, defaults
 def record(model: Builder) -> None:
     window = model.config.count("sliding_window", 0)
     settings = rotary_settings(model.config)
-    if settings.get("rope_type") in ("su", "yarn"):  # earlier names for the same thing
+    if settings.get("rope_type") in ("su", "yarn"):  # older names for longrope
         settings.fields["rope_type"] = "longrope"
     angles = rotary(model, settings)
 

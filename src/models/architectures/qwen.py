@@ -1,4 +1,4 @@
-"""Qwen2, which has biases; Qwen3, which normalizes queries and keys; Qwen3 with experts; and their VL forms."""
+"""This file defines Qwen2 (QKV biases), Qwen3 (query and key norms), Qwen3-MoE, and their VL variants' text models."""
 
 from functools import partial
 
@@ -46,7 +46,7 @@ def record(model: Builder, version: int, sparse: bool = False) -> None:
 
 
 def record_sparse_vl(model: Builder) -> None:
-    model.config.fields["norm_topk_prob"] = True  # whatever the config says
+    model.config.fields["norm_topk_prob"] = True  # this model always normalizes, whatever its config says
     record(model, version=3, sparse=True)
 
 

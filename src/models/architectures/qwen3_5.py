@@ -1,4 +1,4 @@
-"""Qwen3-Next, Qwen3.5 and Qwen3.6: Gated DeltaNet in most layers, and attention with an output gate in the rest."""
+"""Qwen3-Next, Qwen3.5 and Qwen3.6 have Gated DeltaNet in most layers, and output-gated attention in the others."""
 
 from collections.abc import Callable
 from functools import partial
@@ -37,7 +37,7 @@ def _inputs_by_head(model: Builder, at: str, sizes: DeltaNetSizes) -> list[KeyHe
 
 
 def _gated_attention(model: Builder, at: str) -> AttentionWeights:
-    """In q_proj, each head's query is followed by its gate."""
+    """Returns the attention weights. In q_proj, each head's query rows are followed by its gate rows."""
     bias = bool(model.config.get("attention_bias"))
     rows = whole(Projection(f"{at}.q_proj", 2 * model.heads * model.head_size, model.width, bias)).runs(model.head_size)
     return attention_weights(model, at, bias, bias, head_norms=True)._replace(queries=rows[0::2], gates=rows[1::2])

@@ -1,4 +1,4 @@
-"""SmolLM3: Llama, with no rotation in every fourth layer."""
+"""SmolLM3 is Llama without RoPE in every fourth layer."""
 
 from ..builder import Builder
 from ..layers.attention import Scores
@@ -10,7 +10,7 @@ from .family import Family, defaults, windows
 def record(model: Builder) -> None:
     config, angles = model.config, full_rotary(model)
     interval = config.count("no_rope_layer_interval")
-    # Despite its name, this lists a 1 for each layer that rotates.
+    # Despite its name, this field has a 1 for each layer that does use RoPE.
     rotates = config.by_layer("no_rope_layers", model.layers, lambda layer: (layer + 1) % interval != 0)
     window = windows(model, lambda layer: bool(config.get("use_sliding_window")) and not rotates[layer])
     attend = llama.plain_attention(model, lambda layer: Scores(angles if rotates[layer] else None, window[layer]))

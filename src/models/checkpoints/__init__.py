@@ -1,1 +1,1 @@
-"""Stored tensors, the formats of stored layers, and the matrices made from them."""
+"""This package reads stored tensors in each quantization format, and builds the kernels' matrices from them."""

@@ -1,4 +1,4 @@
-"""Opens each layer by the format that its tensors are in. With no tensors, it goes by the config."""
+"""This module detects each layer's format from its tensors, or from the config when planning without weights."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""The tensors of a GGUF file. Those of the common types keep their codes, and `gguf` widens the rest."""
+"""This module reads GGUF tensors. Common types stay quantized, and the `gguf` library dequantizes the others."""
 
 import math
 from collections.abc import Callable
@@ -18,7 +18,7 @@ def _half(blocks: Tensor, at: int) -> Tensor:
 
 
 def _runs(packed: Tensor, run: int, bits: int) -> Tensor:
-    """Each `run` bytes hold several runs of codes, the first in their lowest bits."""
+    """Unpacks codes. Each group of `run` bytes holds several runs of `run` codes, the first in the lowest bits."""
     runs = packed.unflatten(-1, (-1, 1, run))
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8)[:, None]
     codes: Tensor = (runs >> shifts) & ((1 << bits) - 1)
@@ -35,7 +35,10 @@ def _five_bits(blocks: Tensor) -> Tensor:
 
 
 def _k_rows(blocks: Tensor, codes: Tensor) -> Rows:
-    """Eight scales and eight offsets of six bits. The last four of each have their high bits above the first four's."""
+    """Decodes a K-quant block's eight 6-bit scales and eight 6-bit offsets.
+
+    The high bits of the last four of each are stored in the top bits of the first four's bytes.
+    """
     first_scales, first_offsets, rest = blocks[..., 4:16].chunk(3, dim=-1)
     scales = torch.cat([first_scales & 63, rest & 15 | first_scales >> 6 << 4], dim=-1)
     offsets = torch.cat([first_offsets & 63, rest >> 4 | first_offsets >> 6 << 4], dim=-1)
@@ -50,7 +53,7 @@ def _q6_k(blocks: Tensor) -> Rows:
 
 _WITH_OFFSETS = Encoding(4, 32, zero=0, has_offsets=True)
 _K = replace(_WITH_OFFSETS, scales="int8", has_factors=True)
-# Each takes [rows, blocks, a block's bytes]. Five bits are held in six.
+# The types that stay quantized. Each function takes [rows, blocks, bytes per block]. 5-bit codes are kept in 6 bits.
 KEPT: dict[str, tuple[Encoding, Callable[[Tensor], Rows]]] = {
     "Q8_0": (Encoding(8, 32), lambda blocks: _centered(blocks[..., 2:].flatten(1) ^ 128, blocks, 128)),
     "Q4_0": (Encoding(4, 32), lambda blocks: _centered(_runs(blocks[..., 2:], 16, 4), blocks, 8)),
@@ -76,11 +79,14 @@ FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat1
 
 @dataclass
 class GgmlTensor(StoredTensor):
-    """It reads as floats. llama.cpp's converter moves some rows and columns: `row_order` says where each of ours is."""
+    """A GGUF tensor reads as floats.
+
+    llama.cpp's converter permutes some tensors, so `row_order` and `column_order` map our indices to the file's.
+    """
 
     kind: Any = None  # a gguf.GGMLQuantizationType
     row_bytes: int = 0
-    matrix_bytes: int = 0  # of each in a stack
+    matrix_bytes: int = 0  # the size of each matrix in a stack
     row_order: Tensor | None = field(default=None, repr=False)
     column_order: Tensor | None = field(default=None, repr=False)
 

@@ -1,4 +1,4 @@
-"""Layers stored as integers by AWQ, GPTQ and compressed-tensors."""
+"""This module reads layers that AWQ, GPTQ or compressed-tensors quantized to integers."""
 
 from dataclasses import replace
 
@@ -12,11 +12,11 @@ from .scheme import Scheme
 from .stored import ALL, Projection, Stored, Tensors, nibbles
 from .tensors import StoredTensor
 
-_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of eight consecutive outputs lies
+_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of a word that holds each of eight consecutive outputs
 
 
 def _unpack(tensor: StoredTensor, axis: int, bits: int, packed: slice, other: slice, awq: bool = False) -> Tensor:
-    """[other, packed] as uint8, from int32 words that hold several values along `axis`, lowest bits first."""
+    """Returns uint8 [other, packed] from int32 words that pack several values along `axis`, lowest bits first."""
     per_word = 32 // bits
     words = slice(packed.start // per_word, ceil_div(packed.stop, per_word))
     stored = tensor.read(other, words) if axis else tensor.read(words, other).T
@@ -47,7 +47,7 @@ def _words(tensors: Tensors, bits: int, name: str, axis: int, *shape: int) -> St
 
 
 def awq_or_gptq(tensors: Tensors, layer: Projection, encoding: Encoding, scheme: Scheme) -> Stored:
-    """Both are stored [columns, rows]. AWQ packs along the rows, and GPTQ along the columns."""
+    """Opens an AWQ or GPTQ layer. Both store [columns, rows]. AWQ packs along the rows, and GPTQ along the columns."""
     awq, bits, groups = scheme.method == "awq", encoding.bits, ceil_div(layer.columns, encoding.group)
     index = _group_of_column(tensors, f"{layer.name}.g_idx", layer.columns, encoding.group)
     weight = _words(tensors, bits, f"{layer.name}.qweight", 1 if awq else 0, layer.columns, layer.rows)
@@ -64,7 +64,8 @@ def awq_or_gptq(tensors: Tensors, layer: Projection, encoding: Encoding, scheme:
 
 
 def compressed(tensors: Tensors, layer: Projection, encoding: Encoding) -> Stored:
-    """Signed values: int8 as they are, or raised by half their range and packed along the columns."""
+    """Opens a compressed-tensors layer: plain int8, or signed values offset by half their range and packed by
+    column."""
     bits, groups = encoding.bits, ceil_div(layer.columns, encoding.group)
     middle, name = 2 ** (bits - 1), f"{layer.name}.weight"
     index = _group_of_column(tensors, f"{name}_g_idx", layer.columns, encoding.group)
@@ -94,6 +95,6 @@ def compressed(tensors: Tensors, layer: Projection, encoding: Encoding) -> Store
 
 
 def _with_ones_added(zeros: StoredTensor, bits: int) -> StoredTensor:
-    """GPTQ's first format stores each zero point less one. That is subtracted from whole words, so a 0 borrows."""
+    """Corrects GPTQ v1's zero points, which are stored minus one. It subtracts from whole words, so a 0 borrows."""
     ones = sum(1 << shift for shift in range(0, 32, bits))
     return replace(zeros, load=lambda: zeros.read() + ones)

@@ -1,4 +1,4 @@
-"""Joins slices of stored layers into the matrices that the kernels take."""
+"""This module joins slices of stored layers into the matrices that the kernels take."""
 
 import math
 from itertools import accumulate, pairwise
@@ -13,11 +13,11 @@ from .quantize import ENCODINGS, quantize
 from .regrouping import regroup, widen
 from .stored import Projection, Stored
 
-Role = Literal["layer", "vocabulary", "small", "widened"]  # the last is a layer that may not stay as it is stored
+Role = Literal["layer", "vocabulary", "small", "widened"]  # "widened" is a layer that must leave its stored format
 
 
 class Piece(NamedTuple):
-    """Some evenly spaced rows of a layer."""
+    """A piece is a range of a stored layer's rows."""
 
     layer: Projection
     rows: range
@@ -26,14 +26,14 @@ class Piece(NamedTuple):
         return Piece(self.layer, self.rows[rows.start : rows.stop])
 
     def unzipped(self) -> "list[Piece]":
-        """The even rows, and the odd ones."""
+        """Returns the even rows and the odd rows."""
         return [Piece(self.layer, self.rows[0::2]), Piece(self.layer, self.rows[1::2])]
 
     def runs(self, size: int) -> "list[Piece]":
         return [self.part(range(start, start + size)) for start in range(0, len(self.rows), size)]
 
     def split(self, *sizes: int) -> "list[Piece]":
-        """The layers that a checkpoint stores one above another."""
+        """Splits a fused layer into consecutive pieces of the given sizes."""
         return [self.part(range(end - size, end)) for size, end in zip(sizes, accumulate(sizes))]
 
 
@@ -42,7 +42,7 @@ def whole(layer: Projection) -> Piece:
 
 
 def _merged(pieces: list[Piece]) -> list[Piece]:
-    """Neighbours in one layer are read as one."""
+    """Merges adjacent pieces of the same layer, so that they are read at once."""
     merged = pieces[:1]
     for layer, rows in pieces[1:]:
         last = merged[-1]
@@ -67,7 +67,7 @@ class Matrices:
         return Vector(math.prod(shape), lambda: (tensors.all[name].read().flatten().float() + offset) * scale)
 
     def alike(self, pieces: list[Piece]) -> list[list[Piece]]:
-        """Runs of them that can be joined and stay packed."""
+        """Splits the pieces into consecutive groups of one format, each of which can be joined without dequantizing."""
         merged = _merged(pieces)
         opened = {layer: self.formats.open(layer, True) for layer in {piece.layer for piece in merged}}
         runs = [merged[:1]]
@@ -79,7 +79,7 @@ class Matrices:
         return runs
 
     def join(self, pieces: list[Piece], columns: range | None = None, role: Role = "layer") -> Matrix:
-        """The pieces one above another, or only some of their columns."""
+        """Concatenates the pieces' rows into one matrix, optionally keeping only some `columns`."""
         pieces = _merged(pieces)
         columns = columns or range(pieces[0].layer.columns)
         across = slice(columns.start, columns.stop)
@@ -88,7 +88,7 @@ class Matrices:
         stored = [opened[piece.layer] for piece in pieces]
         matrix = Matrix(sum(len(piece.rows) for piece in pieces), len(columns), lambda *_: Rows(torch.empty(0)))
         packed = regroup(matrix, stored[0], columns) if role != "widened" and self._stays_packed(stored) else None
-        # Errors in the vocabulary's rows go straight into the logits, so it never drops below 8 bits.
+        # Errors in the embeddings and LM head go straight into the logits, so we never quantize them below 8 bits.
         bits = {"vocabulary": 8 if self.bits else 0, "small": 0}.get(role, self.bits)
         if not packed:
             matrix.encoding = ENCODINGS.get(bits)
@@ -111,12 +111,12 @@ class Matrices:
         matrix.origins = tuple(_origin(piece, columns) for piece in pieces)
         if pieces[0].layer.bias:
             biases = [(self.formats.bias(layer), rows) for layer, rows in pieces]
-            if columns.start == 0:  # one shard adds it
+            if columns.start == 0:  # only one tensor parallel rank adds the bias
                 matrix.bias = Vector(matrix.rows, lambda: torch.cat([bias()[0, list(rows)] for bias, rows in biases]))
         return matrix
 
     def transposed(self, piece: Piece) -> Matrix:
-        """Of a small piece. It is in floats, since the groups of a quantized one would run the wrong way."""
+        """Returns a small piece's transpose as floats, since quantization groups would run along the wrong axis."""
         source, columns = self.formats.open(piece.layer, False), range(piece.layer.columns)
 
         def read(start: int, stop: int) -> Rows:

@@ -1,4 +1,4 @@
-"""Makes int8 and int4 weights from floats, a few rows at a time."""
+"""This module quantizes float weights to int8 or int4 during loading, a few rows at a time."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from ...kernels.weights import pad_columns
 from ...sizes import round_up
 
 ENCODINGS = {8: Encoding(8, 64), 4: Encoding(4, 32)}
-_SMALLEST_SCALE = 2.0**-24  # float16's
+_SMALLEST_SCALE = 2.0**-24  # the smallest positive float16
 
 
 def quantize(weights: Tensor, bits: int) -> Rows:
@@ -20,7 +20,8 @@ def quantize(weights: Tensor, bits: int) -> Rows:
     zeros = (-low / scales).round().clamp(0, top)
     levels = (grouped / scales).round_().clamp_(-zeros, top - zeros)
     if bits == 4:
-        # With so few levels it pays to refit the scale, above all to the large weights, which matter most.
+        # With so few levels it pays to refit the scale by least squares, favouring the large weights, which matter
+        # most.
         weighted = levels * grouped.square()
         fitted = (weighted * grouped).sum(-1, keepdim=True) / (weighted * levels).sum(-1, keepdim=True)
         scales = torch.where(fitted > _SMALLEST_SCALE, fitted, scales).half().float()

@@ -1,4 +1,4 @@
-"""Brings some columns of a stored layer into the groups that the kernels take, without changing a weight."""
+"""This module losslessly converts a stored layer's columns to the quantization group sizes that the kernels take."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,7 +20,7 @@ def _groups(source: Stored, columns: range) -> Tensor:
 
 
 def _by_column(rows: Rows, groups: Tensor, spans: Tensor) -> Rows:
-    """With the scales and shifts of these groups, and the factors of these spans."""
+    """Returns the rows with scales and shifts gathered by `groups`, and factors gathered by `spans`."""
     picked = (None if part is None else part[:, own] for part, own in zip(rows[1:], (groups, groups, spans, spans)))
     return Rows(rows.values, *picked)
 
@@ -29,14 +29,17 @@ def widen(source: Stored, rows: Rows, columns: range) -> Tensor:
     if not source.encoding:
         return rows.values
     groups = _groups(source, columns)
-    # Each weight becomes a row of its own, with one group.
+    # To reuse `Encoding.decode`, treat each weight as its own row with a single group.
     spread = _by_column(rows, groups, groups * source.encoding.group // SPAN)
     single = Rows(rows.values.reshape(-1, 1), *(None if part is None else part.reshape(-1, 1) for part in spread[1:]))
     return replace(source.encoding, group=1).decode(single).view(rows.values.shape)
 
 
 def regroup(matrix: Matrix, like: Stored, columns: range) -> Callable[[Rows], Rows]:
-    """Sets the matrix's encoding. Each of the kernels' groups and spans lies within one of the checkpoint's."""
+    """Sets the matrix's encoding, and returns the function that converts stored rows to it.
+
+    Each of the kernels' groups, and each span of columns that shares a factor, lies within one of the checkpoint's.
+    """
     assert like.encoding
     stored_group = like.encoding.group
     sizes = [64, 32] if like.encoding.is_plain and like.encoding.bits == 8 else [128, 64, 32]
@@ -62,14 +65,17 @@ def regroup(matrix: Matrix, like: Stored, columns: range) -> Callable[[Rows], Ro
 
 
 def _sort_columns(matrix: Matrix, like: Stored, columns: range, sizes: list[int]) -> Tensor:
-    """By their group, each padded to whole groups of the kernels. Returns the stored group behind each of those."""
+    """Sorts the columns by stored group, padding each to whole kernel groups, and sets the matrix's order.
+
+    Returns the stored group from which each kernel group takes its scale.
+    """
     assert like.encoding
     own = _groups(like, columns)
     counts = torch.bincount(own).tolist()
     size = next((size for size in sizes if all(count % size == 0 for count in counts)), sizes[-1])
     runs = dict(enumerate(own.argsort(stable=True).split_with_sizes(counts)))
     kept = [group for group, run in runs.items() if len(run)]
-    if like.encoding.has_factors:  # every span that is touched keeps all its groups
+    if like.encoding.has_factors:  # a span that has any column keeps all of its groups
         together = SPAN // size
         kept = [
             span * together + at for span in sorted({group // together for group in kept}) for at in range(together)

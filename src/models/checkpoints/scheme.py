@@ -1,4 +1,4 @@
-"""What a quantization_config says of each layer. A setting that we don't know is an error that names it."""
+"""This module reads each layer's encoding from quantization_config. An unknown setting is an error that names it."""
 
 import fnmatch
 import re
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ...kernels.encoding import Encoding
 from ..config import ModelConfig
 
-WHOLE_ROW = 2**30  # as a group
+WHOLE_ROW = 2**30  # the group size that means one scale per row
 FP8 = Encoding(8, WHOLE_ROW, "e4m3", "float32", zero=0)
 MXFP4 = Encoding(4, 32, "e2m1", "e8m0", zero=0)
 NVFP4 = Encoding(4, 16, "e2m1", "e4m3", zero=0, has_factors=True)
@@ -30,7 +30,10 @@ class _Rule(NamedTuple):
 
 
 class Scheme:
-    """The first rule that names a layer decides. The rest are `usual`, but for embeddings, heads and routers."""
+    """A scheme maps layers to encodings. The first rule that matches a layer's name decides.
+
+    Other layers get the default encoding, except for embeddings, LM heads and routers, which stay unquantized.
+    """
 
     def __init__(self, config: ModelConfig) -> None:
         self.settings = settings = config.section("quantization_config")
@@ -44,7 +47,7 @@ class Scheme:
         self._usual = self._read()
 
     def encoding(self, layer: str, is_usual: bool) -> Encoding | None:
-        # A wrapper's config names its layers as its files do.
+        # A multimodal checkpoint's config names the layers with the prefix that they have in its files.
         spellings = [layer, f"language_model.{layer}", layer.replace("model.", "model.language_model.", 1)]
         rule = next((rule for rule in self._rules if any(map(rule.names.match, spellings))), None)
         if rule:
@@ -137,7 +140,10 @@ def _block_size(settings: ModelConfig, field: str) -> tuple[int, int] | None:
 
 
 def _pattern(name: str) -> str:
-    """Lists have regular expressions, globs, and the names of layers, of their parents, or of their ends."""
+    """Converts an entry of a layer list to a regex.
+
+    An entry is "re:" and a regex, or a glob or name that matches a layer, one of its parents, or the end of its path.
+    """
     if name.startswith("re:"):
         return name[3:]
     return rf"(.*\.)?{fnmatch.translate(name)[:-2]}(\.|$)"

@@ -1,4 +1,4 @@
-"""Layers stored as FP8, MXFP4, NVFP4, or bitsandbytes' NF4 and FP4."""
+"""This module reads layers stored as FP8, MXFP4, NVFP4, or bitsandbytes' NF4 and FP4."""
 
 import json
 import math
@@ -18,17 +18,17 @@ _BYTES = (torch.uint8,)
 
 
 def fp8(tensors: Tensors, layer: Projection, block: tuple[int, int] | None) -> Stored:
-    """There is a scale for the tensor, for each row, or for each block."""
+    """Opens an FP8 layer, whose scales may be per tensor, per row or per block."""
     weight, name = tensors.weight(layer, FP8_DTYPES), f"{layer.weight_name}_scale"
     scales = tensors.of_layer(layer, f"{name}_inv" if f"{name}_inv" in tensors else name).read().float()
     if layer.transposed and len(scales) > 1:
         scales = scales.T
     if scales.shape[1] == 1 and len(shape := tensors.all.get(name, tensors.all[layer.weight_name]).shape) == 4:
-        scales = scales.view(shape[0], shape[2])  # ModelOpt keeps an axis for the inside of a block
+        scales = scales.view(shape[0], shape[2])  # ModelOpt keeps size-1 axes for a block's rows and columns
     height, width = block or (layer.rows if scales.numel() == 1 else 1, layer.columns)
     blocks = (ceil_div(layer.rows, height), ceil_div(layer.columns, width))
     if not block and scales.numel() != math.prod(blocks):
-        # The config does not say. A block's side is a power of two, and the last block may be short.
+        # The config gives no block size, so infer it: each side is a power of two, and the last block may be short.
         blocks = (len(scales), scales.shape[1])
         height, width = (1 << (ceil_div(*sizes) - 1).bit_length() for sizes in zip((layer.rows, layer.columns), blocks))
     if scales.numel() != math.prod(blocks):
@@ -52,7 +52,7 @@ def _codes(packed: StoredTensor, rows: slice, columns: slice, high_first: bool =
 
 
 def stacked_mxfp4(tensors: Tensors, layer: Projection) -> Stored:
-    """As gpt-oss has it, which is never transposed."""
+    """Opens one of gpt-oss's stacked MXFP4 experts, which are never stored transposed."""
     groups = (layer.rows, layer.columns // MXFP4.group)
     blocks = tensors.of_layer(layer, f"{layer.name}_blocks", *groups, MXFP4.group // 2, dtypes=_BYTES)
     packed = blocks.reshaped(layer.rows, layer.columns // 2)
@@ -61,7 +61,7 @@ def stacked_mxfp4(tensors: Tensors, layer: Projection) -> Stored:
 
 
 def fp4(tensors: Tensors, layer: Projection) -> Stored:
-    """As ModelOpt and compressed-tensors have it. One multiplies by its global scale, and the other divides."""
+    """Opens an NVFP4 or MXFP4 layer. ModelOpt multiplies by its global scale, and compressed-tensors divides."""
     name = layer.weight_name
     packed_name = f"{name}_packed" if f"{name}_packed" in tensors else name
     packed = tensors.take(packed_name, layer.rows, layer.columns // 2, dtypes=_BYTES)
@@ -82,7 +82,7 @@ def fp4(tensors: Tensors, layer: Projection) -> Stored:
 
 
 def bitsandbytes(tensors: Tensors, layer: Projection, state_name: str) -> Stored:
-    """Its blocks run on from one row into the next, and their scales may be quantized in turn."""
+    """Opens a 4-bit bitsandbytes layer. Its blocks may cross rows, and their scales may themselves be quantized."""
     name = layer.weight_name
     state = json.loads(tensors.take(state_name, dtypes=_BYTES).read().numpy().tobytes())
     encoding = replace(NF4, codebook=state["quant_type"], group=math.gcd(state["blocksize"], layer.columns))

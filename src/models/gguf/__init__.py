@@ -1,1 +1,1 @@
-"""Presents a GGUF file as the config, tensors and tokenizer of a usual checkpoint."""
+"""This package presents a GGUF file as the config, tensors and tokenizer of a Hugging Face checkpoint."""

@@ -1,4 +1,4 @@
-"""Finds a GGUF file's parts, and reads their headers through the `gguf` library."""
+"""This module finds the parts of a GGUF file, and reads their headers with the `gguf` library."""
 
 import math
 import os
@@ -45,7 +45,7 @@ def _parts(name: str) -> list[str]:
 
 
 class GgufFiles(ModelFiles):
-    """It has no files to find, but it answers for the JSON ones."""
+    """A GGUF model has no other files, so `find` finds nothing and `json` answers from the file's metadata."""
 
     def __init__(self, model: str, around: ModelFiles, gguf_file: str) -> None:
         metadata: dict[str, Any] = {}

@@ -1,4 +1,4 @@
-"""Gives a GGUF file's tensors their usual names, and undoes what llama.cpp's converter did to them."""
+"""This module gives GGUF tensors their Hugging Face names, and undoes the changes of llama.cpp's converter."""
 
 import re
 from collections.abc import Callable
@@ -86,7 +86,7 @@ def usual_tensors(header: Header, config: ModelConfig) -> dict[str, StoredTensor
 
 
 def _rows(tensor: GgmlTensor, order: Tensor) -> GgmlTensor:
-    """Some rows of each matrix, or elements of a vector."""
+    """Selects rows of a matrix, or of each matrix in a stack, or elements of a vector."""
     if len(tensor.shape) == 1:
         return replace(tensor, shape=(len(order),), column_order=order)
     order = order if tensor.row_order is None else tensor.row_order[order]
@@ -94,7 +94,7 @@ def _rows(tensor: GgmlTensor, order: Tensor) -> GgmlTensor:
 
 
 def _apart(name: str, tensor: GgmlTensor, architecture: str, config: ModelConfig) -> dict[str, GgmlTensor]:
-    """The converter joins some layers that read one input."""
+    """Splits the layers that the converter fused because they read the same input."""
     if name == "ffn_gate_up_exps.weight":
         gates, values = torch.arange(tensor.shape[1]).chunk(2)
         return {"ffn_gate_exps.weight": _rows(tensor, gates), "ffn_up_exps.weight": _rows(tensor, values)}
@@ -111,7 +111,7 @@ def _apart(name: str, tensor: GgmlTensor, architecture: str, config: ModelConfig
 
 def _restored(name: str, tensor: GgmlTensor, architecture: str, config: ModelConfig) -> StoredTensor:
     if architecture in ("llama", "mistral3") and re.search(r"\.[qk]_proj\.", name):
-        # The two halves of each head are interleaved.
+        # The converter interleaves the two RoPE halves of each head.
         pairs = config.count("head_dim") // 2
         return _rows(tensor, torch.arange(tensor.shape[0]).view(-1, pairs, 2).mT.flatten())
     if architecture in ("qwen35", "qwen35moe") and ".linear_attn." in name:
@@ -132,7 +132,8 @@ def _computed(tensor: GgmlTensor, shape: tuple[int, ...], make: Callable[[Tensor
 
 
 def _grouped_by_key_head(name: str, tensor: GgmlTensor, config: ModelConfig) -> GgmlTensor:
-    """The file has the first value head of every key head, then the second of each, and so on."""
+    """Reorders value heads by key head. The file has every key head's first value head, then every second, and so
+    on."""
     key_heads, heads = config.count("linear_num_key_heads"), config.count("linear_num_value_heads")
     if key_heads == heads or ".norm." in name:
         return tensor
@@ -140,5 +141,5 @@ def _grouped_by_key_head(name: str, tensor: GgmlTensor, config: ModelConfig) -> 
     order = torch.arange(heads * size).view(-1, key_heads, size).transpose(0, 1).flatten()
     if ".out_proj." in name:
         return replace(tensor, column_order=order)
-    before = tensor.shape[0] - len(order)  # queries and keys
+    before = tensor.shape[0] - len(order)  # the query and key rows come first
     return _rows(tensor, torch.cat([torch.arange(before), before + order]))

@@ -1,4 +1,4 @@
-"""Turns a GGUF file's metadata into the fields of config.json."""
+"""This module turns a GGUF file's metadata into the fields of config.json."""
 
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ _MODEL_TYPES = {
     "qwen3vl": "qwen3",
     "qwen3moe": "qwen3_moe",
     "qwen3vlmoe": "qwen3_moe",
-    "qwen3next": "qwen3_5_moe_text",  # its projections have been brought into that one's order
+    "qwen3next": "qwen3_5_moe_text",  # in GGUF its projections are laid out like Qwen3.5's
     "qwen35": "qwen3_5_text",
     "qwen35moe": "qwen3_5_moe_text",
     "gemma": "gemma",
@@ -58,7 +58,8 @@ _SCALING_FIELDS = {
     "rope.scaling.yarn_log_multiplier": "mscale_all_dim",
     "attention.temperature_scale": "llama_4_scaling_beta",
 }
-_GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3": 62}  # the file does not say that these scale their scores differently
+# The 27B models scale attention scores differently. The file doesn't say so, so they are recognized by depth.
+_GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3": 62}
 
 
 class Header(NamedTuple):
@@ -71,7 +72,7 @@ class Header(NamedTuple):
 
     @property
     def own(self) -> ModelConfig:
-        """The architecture's settings, without its name."""
+        """The metadata under the architecture's name, with that prefix removed."""
         metadata, prefix = self.metadata, f"{self.architecture}."
         fields = {
             name.removeprefix(prefix): value for name, value in metadata.fields.items() if name.startswith(prefix)
@@ -127,7 +128,7 @@ def _rotary_factors(header: Header) -> list[float]:
 
 def _rotary_scaling(header: Header) -> dict[str, Any] | None:
     own = header.own
-    if factors := _rotary_factors(header):  # Llama 3's, worked out for each pair
+    if factors := _rotary_factors(header):  # Llama 3's scaling, stored as a factor for each frequency
         return {"rope_type": "longrope", "short_factor": factors, "long_factor": factors}
     if own.get("rope.scaling.type", "none") == "none":
         return None

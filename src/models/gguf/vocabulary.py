@@ -1,4 +1,4 @@
-"""Makes a tokenizer, and its settings, from a GGUF file's metadata."""
+"""This module builds a tokenizer and its settings from a GGUF file's metadata."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ def _by_case(digits: str, ending: str) -> str:
     return rf"{words}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 
 
-# How text is cut before merging, by the name that the file gives it. None is GPT-2's way.
+# Pre-tokenizer regexes, by the name in tokenizer.ggml.pre. None means GPT-2's.
 _QWEN = {"qwen2": _by_words(""), "deepseek-r1-qwen": _by_words(""), "qwen35": _by_words("", r"\p{L}\p{M}")}
 _WHOLE_WORDS_FIRST = dict.fromkeys(["llama-bpe", "llama3", "llama-v3"], _by_words("{1,3}")) | {
     "tekken": _by_case("", ""),
@@ -60,7 +60,7 @@ def tokenizer_of(metadata: ModelConfig) -> Tokenizer:
         raise metadata.unimplemented("tokenizer.ggml.model", "only gpt2, llama and gemma4. Pass tokenizer= its own")
     kinds, scores = (metadata.get(f"tokenizer.ggml.{name}", [1] * len(texts)) for name in ("token_type", "scores"))
     pieces = [Piece(*each) for each in zip(texts, scores, kinds, strict=True)]
-    # A space within a token is written as the byte-level alphabet has it.
+    # Spaces within tokens are escaped by the byte-level alphabet, so a literal space separates a merge's halves.
     merges = [
         (left, right) for merge in metadata.get("tokenizer.ggml.merges", []) for left, right in [merge.split(" ", 1)]
     ]

@@ -1,1 +1,1 @@
-"""The layers that architectures share. Each records the kernels for one rank's part of it."""
+"""Architectures share these layers. Each function records the ops for one tensor parallel rank's part of a layer."""

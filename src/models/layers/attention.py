@@ -1,4 +1,4 @@
-"""Attention over paged keys and values."""
+"""This module records multi-head attention over the paged KV cache."""
 
 from typing import NamedTuple
 
@@ -12,25 +12,25 @@ from ..checkpoints.stored import Projection
 
 
 class AttentionWeights(NamedTuple):
-    """Each list has a piece for each head."""
+    """These are one attention layer's weights. Each list has one piece per head."""
 
     queries: list[Piece]
     keys: list[Piece]
     values: list[Piece]
     output: Projection
-    gates: list[Piece] | None = None  # open each head's output through a sigmoid
-    query_norm: Vector | None = None  # of each head
+    gates: list[Piece] | None = None  # each head's output is multiplied by the sigmoid of its gate
+    query_norm: Vector | None = None  # applied to each head separately
     key_norm: Vector | None = None
     normalizes_values: bool = False
-    row_norms: tuple[str, str] | None = None  # of all the queries together, and all the keys
+    row_norms: tuple[str, str] | None = None  # names of query and key norms that span all heads
 
 
 class Scores(NamedTuple):
-    """How a query weighs a key. See `ops.WriteCache` and `ops.Attention`."""
+    """These options say how attention scores are computed. `ops.WriteCache` and `ops.Attention` define them."""
 
     angles: Buffer | None = None
     window: int = 0
-    scale: float | None = None  # if not the usual one
+    scale: float | None = None  # None means 1 / sqrt(head size)
     cap: float = 0.0
     slopes: Vector | None = None
     sinks: Vector | None = None
@@ -44,7 +44,7 @@ class Scores(NamedTuple):
 def attention_weights(
     model: Builder, at: str, bias: bool = False, output_bias: bool = False, fused: str = "", head_norms: bool = False
 ) -> AttentionWeights:
-    """Under the usual names: queries, keys and values apart, or as the one layer `fused`."""
+    """Returns the weights under their usual names: q_proj, k_proj and v_proj, or one layer named by `fused`."""
     sizes = [heads * model.head_size for heads in (model.heads, model.kv_heads, model.kv_heads)]
     if fused:
         layers = whole(Projection(f"{at}.{fused}", sum(sizes), model.width, bias)).split(*sizes)
@@ -63,13 +63,13 @@ def with_head_norms(model: Builder, weights: AttentionWeights, query: str, key: 
 def attention(
     model: Builder, x: Buffer, weights: AttentionWeights, scores: Scores, shared: Pages | None = None
 ) -> Pages:
-    """With `shared` pages, the layer computes no keys or values of its own."""
+    """Records an attention block and returns its pages. Given `shared` pages, it computes no keys or values itself."""
     join = model.matrices.join
     heads, kv_heads = model.shard.heads(len(weights.queries), len(weights.keys))
     own, own_kv = slice(heads.start, heads.stop), slice(kv_heads.start, kv_heads.stop)
     size = model.config.at_most("head_dim", len(weights.keys[0].rows), ops.MAX_HEAD)
     pages = shared or Pages(len(kv_heads), size, size, scores.window)
-    if scores.bidirectional:  # no later step reads them, so every layer writes over the last one's
+    if scores.bidirectional:  # no later step reads these pages, so all layers reuse the first one's
         pages = next((op.pages for op in model.recording.ops if isinstance(op, ops.Attention)), pages)
     if shared:
         qkv = model.linear("qkv", x, join(weights.queries[own]))
@@ -101,7 +101,7 @@ def _of_heads(vector: Vector, own: range, heads: int) -> Vector:
 
 
 def project_heads(model: Builder, x: Buffer, output: Projection, heads: range) -> Buffer:
-    """What the heads in x add to the block's output."""
+    """Records the output projection of this rank's heads, and returns its partial sum."""
     size = x.width // len(heads)
     weight = model.matrices.join([whole(output)], range(heads.start * size, heads.stop * size))
     return model.linear("delta", x, weight, fp32=True)
@@ -110,7 +110,7 @@ def project_heads(model: Builder, x: Buffer, output: Projection, heads: range) -
 def _project_with_row_norms(
     model: Builder, x: Buffer, weights: AttentionWeights, heads: range, kv_heads: range
 ) -> Buffer:
-    """The norms span every head, so each rank computes them all, and keeps its own."""
+    """Records QKV with norms that span all heads. Each rank computes every query and key, and keeps its own."""
     assert weights.row_norms
     join, size = model.matrices.join, len(weights.keys[0].rows)
     qkv = model.buffer("qkv", (len(heads) + 2 * len(kv_heads)) * size)

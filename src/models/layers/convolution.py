@@ -1,4 +1,4 @@
-"""A short causal convolution down each channel, as part of a block or as all of it."""
+"""This module records a short causal depthwise convolution, as part of a block or as a whole block."""
 
 import torch
 
@@ -21,7 +21,7 @@ def count_taps(config: ModelConfig, field: str) -> int:
 def convolve(
     model: Builder, x: Buffer, at: str, shape: tuple[int, int], own: list[range], activation: Activation, bias: bool
 ) -> Buffer:
-    """`shape` is the stored layer's channels and taps, and `own` lists those of its channels that x has."""
+    """Records the convolution. `shape` is the stored (channels, kernel size), and `own` lists the channels in `x`."""
     channels, taps = shape
 
     def picked(stored: Vector) -> Vector:
@@ -39,7 +39,7 @@ def convolve(
 
 
 def gated_convolution(model: Builder, x: Buffer, at: str, taps: int, bias: bool) -> None:
-    """One gate before the convolution, and one after it."""
+    """Records LFM2's convolution block, which has one gate before the convolution and one after it."""
     join, width = model.matrices.join, model.width
     own = model.shard.of(width)
     inputs = whole(Projection(f"{at}.in_proj", 3 * width, width, bias))

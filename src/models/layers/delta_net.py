@@ -1,4 +1,4 @@
-"""Gated DeltaNet: a short convolution, then the gated delta rule, in place of attention."""
+"""Gated DeltaNet replaces attention with a short convolution followed by the gated delta rule."""
 
 from typing import NamedTuple
 
@@ -33,17 +33,17 @@ class DeltaNetSizes(NamedTuple):
 
     @property
     def group(self) -> int:
-        """How many heads share a query and a key."""
+        """The number of value heads that share a query and a key."""
         return self.heads // self.key_heads
 
 
 class KeyHead(NamedTuple):
-    """The rows that one key head and its group of heads have in the input projections."""
+    """These are the input projections' rows for one key head and its group of value heads."""
 
     query: Piece
     key: Piece
     values: Piece
-    gates: Piece  # of the output
+    gates: Piece  # the output gates
     strengths: Piece
     decays: Piece
 
@@ -65,7 +65,7 @@ def delta_net(model: Builder, x: Buffer, at: str, sizes: DeltaNetSizes, key_head
     shape = (2 * key_width + value_width, sizes.taps)
     mixed = convolve(model, projected, f"{at}.conv1d", shape, channels, model.activation("hidden_act"), bias=False)
 
-    # A decay compounds over thousands of tokens, so its projection is never quantized by us.
+    # Errors in the decay compound over thousands of tokens, so we never quantize its projection.
     controls = model.linear("controls", x, matrices.join(strengths + decays, role="small"), fp32=True)
     recalled = model.buffer("recalled", len(heads) * sizes.value_size, fp32=True)
     memory = State((len(heads), sizes.key_size, sizes.value_size))
@@ -79,11 +79,11 @@ def delta_net(model: Builder, x: Buffer, at: str, sizes: DeltaNetSizes, key_head
 
 
 def stretched(units: range, size: int, start: int = 0) -> range:
-    """The elements of some heads or groups."""
+    """Converts a range of heads or groups, each of `size` elements, to the range of their elements."""
     return range(start + units.start * size, start + units.stop * size)
 
 
 def decay_rule(model: Builder, at: str, count: int, heads: range) -> tuple[Vector, Vector]:
-    """The rates and biases of a scan, for some of its `count` heads."""
+    """Returns the decay rates and step biases of `ops.Scan` for this rank's `heads`, out of `count` in all."""
     log_rates, biases = (model.matrices.vector(f"{at}.{name}", count).part(heads) for name in ("A_log", "dt_bias"))
     return Vector(len(heads), lambda: log_rates.read().exp()), biases

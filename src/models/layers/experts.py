@@ -1,4 +1,4 @@
-"""Mixtures of experts: the router that chooses among them, how they are stored, and the one that all tokens share."""
+"""This module records mixture-of-experts (MoE) layers: the router, the routed experts and the shared expert."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,7 +16,7 @@ ExpertWeights: TypeAlias = Callable[[int], MlpWeights]
 
 
 def route(model: Builder, x: Buffer, router: str, router_bias: bool = False, **rule: Any) -> ops.Route:
-    """`rule` is the rest of the fields of `ops.Route`."""
+    """Records the router's matmul and top-k selection. `rule` supplies the remaining fields of `ops.Route`."""
     config = model.config
     count, top_k = config.count("num_local_experts"), config.count("num_experts_per_tok")
     scorer = model.matrices.join([whole(Projection(router, count, model.width, router_bias))], role="small")
@@ -35,7 +35,7 @@ def routed_scales(model: Builder) -> Vector:
 
 
 def sigmoid_route(model: Builder, x: Buffer, router: str) -> ops.Route:
-    """As DeepSeek V3 has it, and others after it."""
+    """Records DeepSeek V3's router, which later models share: sigmoid scores, a correction bias and expert groups."""
     config = model.config
     config.expect("scoring_func", "sigmoid")
     config.expect("topk_method", "noaux_tc")
@@ -56,7 +56,7 @@ def sigmoid_route(model: Builder, x: Buffer, router: str) -> ops.Route:
 
 
 def stacked_experts(model: Builder, up: Projection, down: Projection, zipped: bool = False) -> ExpertWeights:
-    """From two tensors that hold them all. `zipped` is whether the rows of gates and values alternate."""
+    """Reads experts from two tensors that stack them all. `zipped` means that gate and up rows are interleaved."""
     count = model.config.count("num_local_experts")
 
     def weights(expert: int) -> MlpWeights:
@@ -69,7 +69,7 @@ def stacked_experts(model: Builder, up: Projection, down: Projection, zipped: bo
 def expert_weights(
     model: Builder, at: str, size: int, names: tuple[str, ...] = USUAL_NAMES, width: int = 0
 ) -> ExpertWeights:
-    """Checkpoints have layers for each expert, or two tensors that stack them all, either way up."""
+    """Finds the experts' weights: separate layers for each expert, or two stacked tensors, transposed or not."""
     width, halves = width or model.width, len(names) - 1
     up = f"{at}.gate_up_proj" if halves == 2 else f"{at}.up_proj"
     down = f"{at}.down_proj"
@@ -84,9 +84,9 @@ def expert_weights(
 def experts(
     model: Builder, x: Buffer, choice: ops.Route, weights: ExpertWeights, activation: Activation, cap: float = 0.0
 ) -> Buffer:
-    """This rank's share of their sum."""
+    """Records the routed experts, and returns this rank's partial sum of their outputs."""
     pairs = model.each(range(choice.scores.width), lambda expert: mlp_matrices(model, weights(expert)))
-    if len({(up.encoding, down.encoding) for up, down in pairs}) > 1:  # the kernels take one format for them all
+    if len({(up.encoding, down.encoding) for up, down in pairs}) > 1:  # the kernels need one format for all experts
         pairs = [mlp_matrices(model, weights(expert), "widened") for expert in range(len(pairs))]
     up, down = map(list, zip(*pairs))
     out = model.buffer("experts", x.width, fp32=True)
@@ -97,7 +97,7 @@ def experts(
 def add_shared_expert(
     model: Builder, out: Buffer, x: Buffer, weights: MlpWeights, activation: Activation, gate: str = ""
 ) -> None:
-    """An MLP that every token takes, as far as the sigmoid of a `gate` opens."""
+    """Adds the shared expert's output to `out`, multiplied by the sigmoid of the layer `gate` if one is named."""
     opening = None
     if gate:
         opener = model.matrices.join([whole(Projection(gate, 1, model.width))], role="small")

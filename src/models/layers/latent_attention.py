@@ -1,7 +1,8 @@
-"""Attention whose cache keeps, for each token, one short vector that every head's key and value are made from.
+"""Multi-head latent attention (MLA) caches one latent vector per token, from which all keys and values derive.
 
-They are never made. Each head's key projection is applied to its query instead, and its value projection to its
-output. So every head attends to one key: the rotated part, and then the latent vector, which is also the value.
+The keys and values are never materialized. Each head's key projection is absorbed into its query, and its value
+projection is applied to its output. All heads therefore attend to one key: the RoPE part followed by the latent vector,
+which is also the value.
 """
 
 from ...kernels import ops
@@ -13,11 +14,11 @@ from ..checkpoints.matrices import Piece, whole
 from ..checkpoints.stored import Projection
 from .attention import project_heads
 
-_EPS = 1e-6  # of its own two norms, whatever the config says
+_EPS = 1e-6  # MLA's two internal norms use this, whatever the config says
 
 
 def latent_attention(model: Builder, x: Buffer, at: str, angles: Buffer, gain: float) -> None:
-    """`gain` multiplies the usual scale of the scores."""
+    """Records an MLA block. `gain` multiplies the usual softmax scale."""
     config, join = model.config, model.matrices.join
     plain, rotated, value = map(config.count, ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
     rank, bias = config.count("kv_lora_rank"), bool(config.get("attention_bias"))
@@ -32,7 +33,7 @@ def latent_attention(model: Builder, x: Buffer, at: str, angles: Buffer, gain: f
         model.record(ops.Copy(qkv, part, part.width // runs, start=start, runs=runs, step=size))
 
     def paired(piece: Piece) -> list[Piece]:
-        """The kernels rotate an element of the first half with one of the second."""
+        """De-interleaves RoPE pairs, because the kernels pair element i of the first half with i of the second."""
         return piece.unzipped() if config.get("rope_interleave", True) else [piece]
 
     def by_head(role: str, x: Buffer, weights: list[Matrix]) -> Buffer:
@@ -65,7 +66,7 @@ def latent_attention(model: Builder, x: Buffer, at: str, angles: Buffer, gain: f
 
 
 def _query_projection(model: Builder, x: Buffer, at: str, rows: int) -> tuple[Buffer, Piece]:
-    """Its input, and its weight."""
+    """Returns the query projection's input and weight, after recording its low-rank stage if it has one."""
     rank = model.config.count("q_lora_rank", 0)
     if not rank:
         return x, whole(Projection(f"{at}.q_proj", rows, model.width))

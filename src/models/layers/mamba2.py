@@ -1,4 +1,4 @@
-"""Mamba-2: a short convolution, then a selective scan, in place of attention."""
+"""Mamba-2 replaces attention with a short convolution followed by a selective scan."""
 
 import math
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from .delta_net import decay_rule, stretched
 class Mamba2(NamedTuple):
     heads: int
     head_size: int
-    groups: int  # of heads that share a query and a key, and are normalized together
+    groups: int  # a group's heads share a query (C) and a key (B), and are normalized together
     key_size: int
     taps: int
     activation: Activation
@@ -26,7 +26,7 @@ class Mamba2(NamedTuple):
 
 
 def mamba2(model: Builder, x: Buffer, at: str, layer: Mamba2) -> None:
-    """Ranks divide the groups. With fewer groups than ranks, each computes them all."""
+    """Records a Mamba-2 block. Ranks divide the groups, unless there are too few, when each rank computes them all."""
     config, join = model.config, model.matrices.join
     config.expect("time_step_limit", [0, math.inf], [0, {"__float__": "Infinity"}])
     if layer.heads % layer.groups:
@@ -38,14 +38,14 @@ def mamba2(model: Builder, x: Buffer, at: str, layer: Mamba2) -> None:
     inputs = Projection(f"{at}.in_proj", 2 * inner + 2 * keys + layer.heads, model.width, layer.bias)
     gates, mixed_rows, steps = whole(inputs).split(inner, inner + 2 * keys, layer.heads)
 
-    # They are stored as values, keys, queries. The scan takes them the other way round.
+    # The checkpoint's order is values, keys, queries (x, B, C). `ops.Scan` takes the reverse.
     own = stretched(heads, layer.head_size)
     channels = [stretched(groups, layer.key_size, inner + keys), stretched(groups, layer.key_size, inner), own]
     projected = model.linear("unmixed", x, join([mixed_rows.part(run) for run in channels]))
     shape = (len(mixed_rows.rows), layer.taps)
     mixed = convolve(model, projected, f"{at}.conv1d", shape, channels, layer.activation, layer.convolution_bias)
 
-    # A decay compounds over thousands of tokens, so its projection is never quantized by us.
+    # Errors in the decay compound over thousands of tokens, so we never quantize its projection.
     controls = model.linear("controls", x, join([steps.part(heads)] * 2, role="small"), fp32=True)
     recalled = model.buffer("recalled", len(own), fp32=True)
     memory = State((len(heads), config.at_most("ssm_state_size", layer.key_size, ops.MAX_SCAN_KEY), layer.head_size))

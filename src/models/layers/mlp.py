@@ -1,4 +1,4 @@
-"""The feed-forward block."""
+"""This module records the feed-forward (MLP) block."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ UNGATED_NAMES = ("up_proj", "down_proj")
 
 
 class MlpWeights(NamedTuple):
-    up: list[Piece]  # one layer, or a gate and a value
+    up: list[Piece]  # the up projection, preceded by the gate projection if there is one
     down: Piece
 
 
@@ -27,14 +27,14 @@ def mlp_weights(
 
 
 def fused_mlp_weights(model: Builder, up: str, down: str, size: int, bias: bool = False) -> MlpWeights:
-    """The gate's rows and the value's are one layer."""
+    """Returns the weights of an MLP whose gate and up projections are stored as one layer."""
     halves = whole(Projection(up, 2 * size, model.width, bias)).runs(size)
     return MlpWeights(halves, whole(Projection(down, model.width, size, bias)))
 
 
 def mlp_matrices(model: Builder, weights: MlpWeights, role: Role = "layer") -> tuple[Matrix, Matrix]:
     hidden = weights.down.layer.columns
-    # Cut between quantization groups where the layer is wide enough.
+    # Shard at the boundaries of quantization groups, if the layer is wide enough.
     own = model.shard.of(hidden, next((n for n in (128, 32) if hidden >= 2 * n * model.shard.ranks), 1))
     up = model.matrices.join([piece.part(own) for piece in weights.up], role=role)
     up.gated = len(weights.up) == 2
@@ -42,7 +42,7 @@ def mlp_matrices(model: Builder, weights: MlpWeights, role: Role = "layer") -> t
 
 
 def feed_forward(model: Builder, x: Buffer, weights: MlpWeights, activation: Activation) -> Buffer:
-    """This rank's share of the output."""
+    """Records an MLP, and returns this rank's partial output."""
     up, down = mlp_matrices(model, weights)
     return model.linear("delta", model.linear("hidden", x, up, activation), down, fp32=True)
 

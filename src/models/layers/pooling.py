@@ -1,4 +1,4 @@
-"""The end of a model that embeds or reranks: a row for each text, and the small layers over it."""
+"""This module records the head of an embedding or reranking model: pooling, and then any dense layers."""
 
 from ...kernels import ops
 from ...kernels.ops import Activation, Buffer
@@ -29,7 +29,7 @@ def end_with(model: Builder, x: Buffer) -> None:
 
 
 def end_decoder(model: Builder) -> None:
-    """Only its last token has seen the whole text."""
+    """Records a decoder's pooling head. It uses the last token, the only one that has attended to the whole text."""
     if model.pooling and model.shard.rank == 0:
         last = model.last_tokens()
         end_with(model, dense(model, last, "score", 1, bias=False) if model.pooling.task == "rerank" else last)

@@ -1,4 +1,4 @@
-"""Rotary frequencies and ALiBi slopes. They are fixed for an engine, since cached keys depend on them."""
+"""This module computes RoPE frequencies and ALiBi slopes. They are fixed per engine: cached keys depend on them."""
 
 import math
 
@@ -26,7 +26,10 @@ def full_rotary(model: Builder) -> Buffer:
 
 
 def rotary_for_kind(model: Builder, kind: str, head_size: int = 0, **fields: object) -> Buffer:
-    """Where each kind of layer has its own. `fields` replace the config's, whose `rope_scaling` is for full layers."""
+    """Records the RoPE table for one layer type, in a model whose types have different settings.
+
+    `fields` override the config's. The config's `rope_scaling` applies only to full attention.
+    """
     config = model.config
     fields["rope_parameters"] = config.section("rope_parameters").get(kind)
     if kind != "full_attention":
@@ -35,13 +38,13 @@ def rotary_for_kind(model: Builder, kind: str, head_size: int = 0, **fields: obj
 
 
 def rotary_settings(config: ModelConfig) -> ModelConfig:
-    """The rotary fields in one place, from either the old spelling or the new."""
+    """Gathers the RoPE settings from `rope_parameters` and from the older `rope_scaling` and top-level fields."""
     names = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
     settings = {name: config.get(name) for name in names}
     settings |= config.section("rope_parameters").fields | config.section("rope_scaling").fields
     scaling = config.section("rope_scaling")
     kind = scaling.get("rope_type", scaling.get("type")) or settings.get("rope_type") or settings.get("type")
-    # For text, the three axes of a multimodal rotation agree.
+    # For text, the three axes of multimodal RoPE have the same position, so it is plain RoPE.
     settings["rope_type"] = "default" if kind in (None, "mrope") else kind
     original = "original_max_position_embeddings"
     settings[original] = config.get(original, settings.get(original, settings["max_position_embeddings"]))
@@ -49,7 +52,10 @@ def rotary_settings(config: ModelConfig) -> ModelConfig:
 
 
 def stretched_context(config: ModelConfig) -> int:
-    """Qwen2.5's instructions are to add YaRN, and leave max_position_embeddings at the trained length."""
+    """Returns the context length that YaRN allows, or 0 without YaRN.
+
+    Qwen2.5's instructions are to add YaRN while leaving max_position_embeddings at the trained length.
+    """
     settings = rotary_settings(config)
     if settings.get("rope_type") != "yarn" or "factor" not in settings.fields or "long_factor" in settings.fields:
         return 0
@@ -67,8 +73,8 @@ def long_factors_warning(config: ModelConfig, context: int) -> str | None:
 
 
 def rotary_frequencies(settings: ModelConfig, head_size: int, context: int) -> tuple[Tensor, float]:
-    """The angle of each pair at position 1, and what cosines and sines are multiplied by."""
-    # Dynamic scaling begins only past max_position_embeddings, where no context reaches.
+    """Returns RoPE's inverse frequencies, and the factor that multiplies the cosines and sines."""
+    # Dynamic scaling begins only past max_position_embeddings, which no request can exceed.
     settings.expect("rope_type", "default", "dynamic", "linear", "llama3", "yarn", "longrope", "proportional")
     size = int(head_size * settings.number("partial_rotary_factor", 1))
     if settings.get("rope_type") == "proportional":
@@ -91,7 +97,7 @@ def rotary_frequencies(settings: ModelConfig, head_size: int, context: int) -> t
 
 
 def _proportional(settings: ModelConfig, head_size: int, turning: int) -> Tensor:
-    """Pairs span the whole head, and only the fastest turn."""
+    """Returns frequencies spaced over the whole head, of which only the highest `rotated_pairs` are not zero."""
     exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size
     frequencies: Tensor = 1 / settings.number("rope_theta", 10_000) ** exponents / settings.number("factor", 1)
     frequencies[turning:] = 0
@@ -139,7 +145,7 @@ def _longrope(settings: ModelConfig, periods: Tensor, context: int) -> tuple[Ten
 
 
 def alibi_slopes(heads: int) -> Tensor:
-    """A geometric series for the largest power of two, then every other term of one twice as fine."""
+    """Returns a geometric series for the largest power of two of the heads, and in-between slopes for the others."""
     whole = 2 ** int(math.log2(heads))
     exponents = [i + 1.0 for i in range(whole)] + [i + 0.5 for i in range(heads - whole)]
     return torch.tensor([2 ** (-8 * exponent / whole) for exponent in exponents], dtype=torch.float32)

@@ -1,1 +1,1 @@
-"""Tokenizers and chat templates."""
+"""This package loads tokenizers and renders chat templates."""

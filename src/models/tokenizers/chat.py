@@ -1,4 +1,4 @@
-"""Renders chat templates as transformers does, in Jinja's sandbox."""
+"""This module renders chat templates as transformers does, in Jinja's sandbox."""
 
 import json
 from datetime import datetime
@@ -15,7 +15,7 @@ _CUT_HERE = "zcutherez "
 
 
 class _GenerationBlock(Extension):
-    """Training marks the assistant's text with {% generation %}. It changes nothing here."""
+    """Templates mark assistant text for training with {% generation %}. This extension ignores the tag."""
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 
@@ -33,7 +33,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 def compile_template(source: str) -> jinja2.Template:
-    """A template may change lists, as Kimi's does. It is only ever given copies."""
+    """Compiles a template that may mutate lists, as Kimi's does. That is safe because it is given only copies."""
     environment = SandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlock, loopcontrols]
     )
@@ -80,4 +80,4 @@ class ChatTemplate:
         kept, marker, rest = text.rpartition(_CUT_HERE.strip())
         if not marker:
             raise InvalidRequest("continue_final_message is set, but the chat template leaves the last message out.")
-        return kept if rest.startswith(" ") else kept.rstrip()  # the template trims content
+        return kept if rest.startswith(" ") else kept.rstrip()  # a missing space means that the template trims content

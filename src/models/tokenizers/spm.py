@@ -1,4 +1,4 @@
-"""Makes a fast tokenizer from SentencePiece's pieces, for models that come with no tokenizer.json."""
+"""This module builds a fast tokenizer from a SentencePiece vocabulary, for models without a tokenizer.json."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +10,7 @@ from ...errors import ModelError
 from ..files import check_content
 
 _SPACE = "▁"
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = range(1, 5)  # SentencePiece's numbers, which GGUF shares
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = range(1, 5)  # SentencePiece's piece types, which GGUF shares
 
 
 class Piece(NamedTuple):
@@ -45,7 +45,7 @@ def read_sentencepiece(path: Path) -> Tokenizer:
 
 
 def _best_first(pieces: list[Piece]) -> list[tuple[str, str]]:
-    """SentencePiece joins the neighbours that make the best-scored piece."""
+    """Derives BPE merges in order of score, since SentencePiece merges the pair that makes the best-scoring piece."""
     scores = {piece.text: piece.score for piece in pieces if piece.kind == _NORMAL}
     return [
         (text[:cut], text[cut:])

@@ -1,4 +1,4 @@
-"""A model's tokenizer and chat template, read without transformers where the files allow it."""
+"""This module loads a model's tokenizer and chat templates, without transformers where the files allow it."""
 
 import json
 import os
@@ -24,7 +24,7 @@ _MARKERS = re.compile(r"</?(think|tool_call|tool_response|arg_key|arg_value)>|<\
 
 
 class Tokenizer:
-    """Encoding lets go of the GIL. `named` holds the tokens that templates know by name."""
+    """This wraps a fast tokenizer. Encoding releases the GIL. `named` has the template variables, such as bos_token."""
 
     def __init__(self, files: ModelFiles, model_type: str, template: str | None, trust_remote_code: bool) -> None:
         settings = files.json("tokenizer_config.json")
@@ -58,12 +58,12 @@ class Tokenizer:
             if len(token.content.strip()) > 1
             and (token.special or token.content in source or _MARKERS.fullmatch(token.content))
         }
-        # What the tokenizer puts before a text, and after it.
+        # Find the special tokens that the tokenizer adds before and after a text.
         plain, framed = self.encode("a"), self.fast.encode("a").ids
         start = next((i for i in range(len(framed)) if framed[i : i + len(plain)] == plain), 0)
         self.opening: list[int] = framed[:start]
         self.closing: list[int] = framed[start + len(plain) :]
-        self.ordinary = plain  # a token that stands in for the text before an output
+        self.ordinary = plain  # a plain token that stands in for the preceding text when decoding
         # This caches, by id, the text that a token always adds after a whole character. Detokenizers fill it in.
         self.known_texts: list[str | None] = []
         if _decodes_tokens_apart(self.fast):
@@ -100,17 +100,17 @@ class Tokenizer:
         return text
 
     def has_fixed_text(self, token: int) -> bool:
-        """Whether `known_texts` may hold this token. A byte token is decoded together with the bytes around it."""
+        """Returns whether `known_texts` may cache this token. A byte token's text depends on the bytes around it."""
         if token >= len(self.known_texts) or token in self.special:
             return False
         return not _BYTE_TOKEN.fullmatch(self.fast.id_to_token(token) or "")
 
     def added_in(self, text: str) -> dict[str, int]:
-        """The added tokens that this text spells."""
+        """Returns the added tokens whose text occurs in `text`, with their ids."""
         return {content: token for content, token in self._added.items() if content in text and content.strip()}
 
     def spell(self, token: int) -> bytes:
-        """A token as it reads in the middle of a text. It may be part of a character."""
+        """Returns a token's bytes as it decodes in the middle of a text. They may be only part of a character."""
         text = self.decode([*self.ordinary, token], False)[len(self.decode(self.ordinary, False)) :]
         if "\ufffd" not in text:
             return text.encode()
@@ -120,7 +120,8 @@ class Tokenizer:
         return bytes(map(_BYTES.__getitem__, piece)) if _BYTES.keys() >= set(piece) else text.encode()
 
     def shield(self, text: str, keep: Container[str] = ()) -> str:
-        """Breaks up any control token in a user's text, so that `encode_shielded` reads it as plain text."""
+        """Inserts a nonce into each special token in a user's text, so that `encode_shielded` treats it as plain
+        text."""
         pieces = []
         done = at = 0
         while match := self._control_pattern.search(text, at):
@@ -135,7 +136,11 @@ class Tokenizer:
         return text.replace(self._nonce, "")
 
     def encode_shielded(self, text: str) -> list[int]:
-        """Encoding the pieces apart would change the ids at the seams, so the real control tokens get aliases."""
+        """Encodes text in which only the special tokens that were not shielded count as special.
+
+        Encoding the pieces separately would change the ids where they meet. Instead, the real special tokens are
+        replaced by aliases, which a second tokenizer recognizes in place of the originals.
+        """
         if self._nonce not in text:
             return self.encode(text)
         text = self.unshield(self._control_pattern.sub(lambda match: self._aliases[match[0]], text))
@@ -143,7 +148,7 @@ class Tokenizer:
         return [self._real_ids.get(index, index) for index in ids]
 
     def _make_aliases(self, added: dict[int, tokenizers.AddedToken]) -> None:
-        """The second tokenizer shares the first one's vocabulary."""
+        """Builds the second tokenizer for `encode_shielded`. It shares the first one's vocabulary."""
         prefix = "q" + secrets.token_hex(12)
         self._aliases = {content: f"{prefix}{number}q" for number, content in enumerate(self._controls)}
         self._aliased = tokenizers.Tokenizer(self.fast.model)
@@ -160,18 +165,18 @@ class Tokenizer:
 
 
 def _decodes_tokens_apart(tokenizer: tokenizers.Tokenizer) -> bool:
-    """Whether the decoder is byte-level BPE's or SentencePiece's. In others a token's text may depend on the next."""
+    """Returns whether the decoder is byte-level BPE or SentencePiece. In others, the next token can change a text."""
     if tokenizer.decoder is None:
         return False
     decoder = json.loads(tokenizer.decoder.__getstate__())
     stages = decoder.get("decoders", [decoder])
-    if stages[-1:] == [{"type": "Strip", "content": " ", "start": 1, "stop": 0}]:  # only of the text's first space
+    if stages[-1:] == [{"type": "Strip", "content": " ", "start": 1, "stop": 0}]:  # affects only a text's first space
         stages = stages[:-1]
     return [stage["type"] for stage in stages] in (["ByteLevel"], ["Replace", "ByteFallback", "Fuse"])
 
 
 def _byte_alphabet() -> dict[str, int]:
-    """Byte-level vocabularies write a printable byte as itself, and the others as the characters from 256 on."""
+    """Maps byte-level BPE's characters to bytes. Printable bytes stand for themselves, and others start at U+0100."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     others = [byte for byte in range(256) if byte not in printable]
     return {chr(byte): byte for byte in printable} | {chr(256 + index): byte for index, byte in enumerate(others)}
@@ -218,6 +223,6 @@ def _stored_templates(files: ModelFiles, settings: dict[str, Any]) -> dict[str, 
 
 
 def _additional_templates(files: ModelFiles) -> dict[str, str]:
-    """Named templates have files of their own. Only that for tools is ever chosen."""
+    """Reads the named templates, which have their own files. Only tool_use is ever selected."""
     path = files.find("additional_chat_templates/tool_use.jinja") if files.find("chat_template.jinja") else None
     return {"tool_use": read_text(path)} if path else {}

@@ -1,1 +1,1 @@
-"""A reply has parts: reasoning, content and calls. Each family of models spells them in its own way."""
+"""This package parses a reply into reasoning, content and tool calls, in the format of each model family."""

@@ -1,4 +1,4 @@
-"""What every spelling of tool calls offers: to read them, to write one, and a grammar for them."""
+"""Every tool call syntax implements this interface, to parse calls, write one, and build a grammar for them."""
 
 import json
 from abc import ABC, abstractmethod
@@ -12,35 +12,35 @@ Schema = Mapping[str, Any]
 
 
 class Sink(Protocol):
-    """Hears of calls as they are read. `tools` has each tool's parameters, by its name."""
+    """A sink receives tool calls as they are parsed. `tools` maps each tool's name to the schema of its parameters."""
 
     tools: Mapping[str, Schema]
 
     def begin_call(self, name: str) -> None: ...
 
     def add_arguments(self, fragment: str) -> None:
-        """Together, a call's fragments are a JSON object."""
+        """Receives the next fragment of the arguments. A call's fragments join into one JSON object."""
 
     def end_call(self) -> None: ...
 
 
 class CallSyntax(ABC):
-    """A block of calls begins with one of the `openings`, of which the first is the usual one."""
+    """A syntax describes a block of tool calls, which begins with one of `openings`. The first is the usual one."""
 
     openings: tuple[str, ...]
-    markers: tuple[str, ...] = ()  # the other texts in a block that may be control tokens
-    only_at_start = False  # of a part, since an opening could be ordinary text elsewhere
+    markers: tuple[str, ...] = ()  # the other strings in a block that may be special tokens
+    only_at_start = False  # an opening counts only at the start of a reply's part, since elsewhere it may be plain text
 
     @abstractmethod
     def read(self, reader: Reader, sink: Sink, opening: str) -> Reading[None]:
-        """The rest of a block. It raises Malformed if that is no call."""
+        """Parses a block after its opening, and raises Malformed if it is not a tool call."""
 
     @abstractmethod
     def grammar(self, lark: Lark, tools: Mapping[str, Schema], several: bool) -> str:
-        """For the rest of a block."""
+        """Returns the Lark expression for a block after its opening."""
 
     def write(self, name: str, arguments: Any) -> str:
-        """For a template that does not write calls itself."""
+        """Formats a call, for a chat template that doesn't render tool calls itself."""
         return f"<tool_call>\n{to_json({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
@@ -51,7 +51,7 @@ class Field(NamedTuple):
 
 
 def fields_of(parameters: Schema) -> list[Field] | None:
-    """None if the arguments are more than a list of named fields."""
+    """Returns the tool's parameters, or None if its schema is more than a plain list of named fields."""
     properties, required = parameters.get("properties"), parameters.get("required") or ()
     combined = parameters.keys() & {"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties"}
     if not isinstance(properties, Mapping) or combined or parameters.get("additionalProperties"):

@@ -1,4 +1,4 @@
-"""Each family's way of writing a reply, and how to tell the family from a chat template."""
+"""This module lists each model family's reply format, and recognizes the family from a chat template."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -19,18 +19,19 @@ _THINK = Reasoning("<think>", "</think>")
 
 @dataclass(frozen=True)
 class ReplyFormat:
-    """The first of `calls` and of `reasonings` is the family's own. The others are only read."""
+    """The first entries of `calls` and `reasonings` are the family's own. The others are only parsed, never written."""
 
     calls: tuple[CallSyntax, ...]
     reasonings: tuple[Reasoning, ...] = (_THINK,)
-    ends: tuple[str, ...] = ()  # of a turn, which a checkpoint's generation config may leave out
-    # For a reply that is a run of messages: what begins each later one, what begins content, and all that only frames.
+    ends: tuple[str, ...] = ()  # tokens that end a turn, which a checkpoint's generation config may omit
+    # These three serve replies that are a series of messages (gpt-oss): the text that starts each later message, the
+    # header of the content, and all the markers that are dropped as mere framing.
     next_message: str = ""
     content_header: str = ""
     framing: tuple[str, ...] = ()
 
     def markers(self, with_calls: bool) -> str:
-        """Text that spells every control token that a parser must see."""
+        """Returns one string that contains every special token that the parser must see."""
         texts = [*(marker for reasoning in self.reasonings for marker in reasoning), *self.framing]
         for syntax in self.calls if with_calls else ():
             texts += [*syntax.openings, *syntax.markers]
@@ -91,9 +92,9 @@ FORMATS = {
     "phi4_mini": ReplyFormat((Objects(("<|tool_call|>",), "<|/tool_call|>", listed=True), _HERMES), ends=("<|end|>",)),
     "lfm": ReplyFormat((Python(),)),
 }
-# A call's strings may quote any family's markers.
+# A string argument of a tool call may quote the markers of any family.
 EVERY_MARKER = "\0".join(format.markers(with_calls=True) for format in FORMATS.values())
-# The first format whose signs are all in the template.
+# A chat template has the first format here whose strings all occur in it.
 _SIGNS = [
     ("gpt_oss", "<|channel|>", "<|message|>"),
     ("gemma4", "<|tool_call>"),
@@ -115,5 +116,5 @@ _SIGNS = [
 
 
 def format_of(template: str) -> str:
-    """A template that knows nothing of calls gets Hermes' format, which the tools' guide then shows."""
+    """Names a chat template's reply format. The default is Hermes, which `ChatWriter` then explains in the prompt."""
     return next((name for name, *signs in _SIGNS if all(sign in template for sign in signs)), "hermes")

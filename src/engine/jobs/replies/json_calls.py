@@ -1,4 +1,4 @@
-"""Calls whose arguments are JSON: Hermes and Qwen, Llama 3, Phi-4-mini, Mistral, DeepSeek, Kimi and gpt-oss."""
+"""These tool call syntaxes have JSON arguments: Hermes, Qwen, Llama 3, Phi-4-mini, Mistral, DeepSeek, Kimi, gpt-oss."""
 
 import json
 import re
@@ -45,7 +45,7 @@ def _read_arguments(reader: Reader, sink: Sink, name: str) -> Reading[None]:
 
 
 def _read_object(reader: Reader, sink: Sink, must_be_known: bool) -> Reading[None]:
-    """The rest of {"name": ..., "arguments": ...}. The arguments are streamed if the name came first."""
+    """Parses {"name": ..., "arguments": ...} after its first brace. The arguments stream if the name comes first."""
     name = None
     arguments: Any = {}
     streamed = False
@@ -78,7 +78,7 @@ def _read_object(reader: Reader, sink: Sink, must_be_known: bool) -> Reading[Non
 
 
 def _read_objects(reader: Reader, sink: Sink, opening: str) -> Reading[None]:
-    """One object, several in a row, or an array of them. Bare JSON is a call only if it names a tool."""
+    """Parses one object, several in a row, or an array of them. Bare JSON is a call only if it names a known tool."""
     listed = opening != BARE and (yield from reader.expect("{", "[")) == "["
     if listed:
         yield from reader.expect("{")
@@ -94,7 +94,7 @@ def _read_objects(reader: Reader, sink: Sink, opening: str) -> Reading[None]:
 
 
 def _close(reader: Reader, closing: str) -> Reading[None]:
-    """The call is whole by now, so nothing is lost if a model leaves this out."""
+    """Skips the closing marker. The call is already complete, so a model may omit it."""
     if closing:
         yield from reader.space()
         yield from reader.accept(closing)
@@ -102,7 +102,7 @@ def _close(reader: Reader, closing: str) -> Reading[None]:
 
 @dataclass(frozen=True)
 class Objects(CallSyntax):
-    """Each call is an object with a name and arguments."""
+    """In this syntax each call is a JSON object with a name and arguments."""
 
     openings: tuple[str, ...]
     closing: str = ""
@@ -122,7 +122,7 @@ class Objects(CallSyntax):
             f"{quote(to_json(name))} {COMMA} {quote(to_json(self.key))} /: ?/ {_arguments_grammar(lark, parameters)}"
             for name, parameters in tools.items()
         )
-        identity = r'/, ?"id": ?"[a-zA-Z0-9]{9}"/?' if self.listed else ""  # Mistral's first models write one
+        identity = r'/, ?"id": ?"[a-zA-Z0-9]{9}"/?' if self.listed else ""  # early Mistral models write an id
         return lark.rule(f'/"name": ?/ {either(calls)} {identity} "}}"')
 
     def grammar(self, lark: Lark, tools: Mapping[str, Schema], several: bool) -> str:
@@ -142,7 +142,7 @@ class Objects(CallSyntax):
 
 
 class Mistral(CallSyntax):
-    """[TOOL_CALLS]name[CALL_ID]id[ARGS]{...}, where only some models write the id. The first wrote an array."""
+    """Mistral writes [TOOL_CALLS]name[CALL_ID]id[ARGS]{...}. Some models omit the id, and early ones write an array."""
 
     openings = ("[TOOL_CALLS]",)
     markers = ("[CALL_ID]", "[ARGS]")
@@ -178,7 +178,7 @@ class Mistral(CallSyntax):
 
 @dataclass(frozen=True)
 class Section(CallSyntax):
-    """A section of calls, each of which is `begin`, its name, `middle`, its arguments and `end`."""
+    """In this syntax a section encloses the calls, each written as `begin`, name, `middle`, arguments, `end`."""
 
     openings: tuple[str, ...]
     begin: str
@@ -216,7 +216,7 @@ class Section(CallSyntax):
 
 
 class Harmony(CallSyntax):
-    """A message to=functions.name. The recipient may come before or after the channel."""
+    """In gpt-oss's syntax a call is a message with to=functions.name, which may come before or after the channel."""
 
     openings = ("<|channel|>commentary to=functions.", "to=functions.", "<|channel|>analysis to=functions.")
     markers = ("<|channel|>", "<|constrain|>", "<|message|>")

@@ -1,4 +1,4 @@
-"""Calls whose arguments are literals of another notation than JSON: Gemma 4's own, and LFM's Python."""
+"""These tool call syntaxes write arguments as literals that are not JSON: Gemma 4's notation, and LFM's Python."""
 
 import ast
 import json
@@ -22,20 +22,20 @@ _GEMMA_QUOTE = '<|"|>'
 
 
 class _Literals(CallSyntax):
-    """Both have JSON's brackets and numbers. They differ in their strings and keys."""
+    """Both notations have JSON's brackets and numbers. Subclasses define their strings and keys."""
 
     quotes: tuple[str, ...]
 
     @abstractmethod
     def _read_string(self, reader: Reader, opening: str, emit: Emit) -> Reading[None]:
-        """Emits the rest of a string's characters."""
+        """Parses a string after its opening quote, and emits its characters."""
 
     @abstractmethod
     def _string(self, lark: Lark, schema: Schema) -> str: ...
 
     @abstractmethod
     def _key(self, lark: Lark, name: str | None) -> str:
-        """Of an object within the arguments, with its colon. None is any key."""
+        """Returns the expression for a nested object's key and colon. A `name` of None matches any key."""
 
     def _read_members(self, reader: Reader, emit: Emit, assign: str, closing: str, depth: int = 0) -> Reading[None]:
         emit("{")
@@ -126,7 +126,7 @@ def _has_more(reader: Reader, closing: str, after_one: bool) -> Reading[bool]:
 
 
 class Gemma(_Literals):
-    """<|tool_call>call:name{key:<|"|>text<|"|>,other:3}<tool_call|>"""
+    """Gemma 4 writes <|tool_call>call:name{key:<|"|>text<|"|>,other:3}<tool_call|>."""
 
     openings = ("<|tool_call>",)
     markers = (_GEMMA_QUOTE, "<tool_call|>")
@@ -141,7 +141,7 @@ class Gemma(_Literals):
         yield from reader.accept("<tool_call|>")
 
     def _read_string(self, reader: Reader, opening: str, emit: Emit) -> Reading[None]:
-        """Nothing is escaped, so a quote ends the string only before what can follow one."""
+        """Gemma escapes nothing, so a quote ends the string only if a separator or closing bracket follows it."""
         while True:
             yield from reader.through((opening,), emit)
             space = yield from reader.space()
@@ -168,7 +168,7 @@ class Gemma(_Literals):
 
 
 class Python(_Literals):
-    """<|tool_call_start|>[name(key="text", other=3), ...]<|tool_call_end|>"""
+    """LFM writes <|tool_call_start|>[name(key="text", other=3), ...]<|tool_call_end|>."""
 
     openings = ("<|tool_call_start|>",)
     markers = ("<|tool_call_end|>",)

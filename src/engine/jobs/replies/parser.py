@@ -1,4 +1,4 @@
-"""Splits a reply into reasoning, content and calls as it streams. What looks like a call and is none stays content."""
+"""The reply parser splits a streaming reply into reasoning, content and tool calls. A malformed call stays content."""
 
 import contextlib
 import hashlib
@@ -15,34 +15,35 @@ from .reader import Malformed, Reader, Reading
 
 @dataclass(frozen=True)
 class Expected:
-    """What one request's reply may hold."""
+    """These settings say what one request's reply may contain."""
 
     tools: Mapping[str, Schema] = field(default_factory=dict)
     one_call: bool = False
-    reasoning: Reasoning | None = None  # that the prompt has opened
+    reasoning: Reasoning | None = None  # the reasoning block that the prompt leaves open
     may_reason: bool = True
-    shaped: bool = False  # a grammar writes the content, so nothing in it is a marker
-    identity: bytes = b""  # makes the calls' ids differ from those of other turns
+    shaped: bool = False  # the content is structured output, so nothing in it is a marker
+    identity: bytes = b""  # makes the tool call ids differ from those of other turns
 
 
 class ReplyParser:
     def __init__(self, format: ReplyFormat, expected: Expected) -> None:
         self.tools = expected.tools
-        self.reasoning = expected.reasoning  # that it is in now
+        self.reasoning = expected.reasoning  # the reasoning block that is open
         self.in_call = False
         self.calls = 0
-        self.done = False  # it has the one call that it may make
+        self.done = False  # the only call allowed has been made
         self.only_content_follows = False  # once this is set, `feed` would pass all further text on unchanged
-        # The text that followed, in the same piece, the end of the reasoning or the family's own opening of calls.
+        # The text that the latest `feed` had left after the end of the reasoning, or after the family's own tool call
+        # opening. Each is None unless that `feed` passed such a marker.
         self.after_reasoning: str | None = None
         self.after_opening: str | None = None
         self._format = format
         self._expected = expected
         self._reader = Reader()
         self._token = Token(id=0)
-        self._space = ""  # held back, since it may only separate two parts
+        self._space = ""  # whitespace held back, since it may only separate two parts
         self._reasoned = False
-        self._announced = 0  # calls begun, whether or not they came to an end
+        self._announced = 0  # calls begun, whether or not they were completed
         self._call = ToolCall(id="", name="", arguments={})
         self._fragments: list[str] = []
         syntaxes = format.calls[:1] if expected.shaped else format.calls
@@ -52,7 +53,7 @@ class ReplyParser:
         self._reading = self._read()
 
     def feed(self, text: str, token: Token, last: bool = False) -> None:
-        """Adds to the token what this text decides."""
+        """Parses more text, and adds to `token` the content, reasoning and tool calls that are now certain."""
         self._token = token
         self.after_reasoning = self.after_opening = None
         self._reader.push(text)
@@ -60,7 +61,7 @@ class ReplyParser:
         next(self._reading, None)
 
     def resume(self, begun: str) -> list[ToolCallDelta]:
-        """Takes in the start of a reply that the prompt holds. Returns those deltas of a call that is still open."""
+        """Parses the start of a reply that is part of the prompt, and returns the deltas of any call left open."""
         self.feed(begun, token := Token(id=0))
         self._space = ""
         return [delta for delta in token.tool_call_deltas if self.in_call and delta.index == self._announced - 1]
@@ -69,7 +70,7 @@ class ReplyParser:
         reader, format = self._reader, self._format
         reasonings = {each.opening: each for each in format.reasonings if self._expected.may_reason}
         later_reasonings = reasonings if format.next_message else {}
-        separated = False  # whitespace here only separates two parts
+        separated = False  # whether whitespace here only separates two parts
         while True:
             if self.reasoning:
                 yield from self._read_reasoning(self.reasoning)
@@ -112,7 +113,7 @@ class ReplyParser:
         self._token.text += self._release(text) if self.tools and not self._expected.shaped else text
 
     def _release(self, text: str) -> str:
-        """All but the whitespace at the end."""
+        """Returns any held whitespace and the text, holding back the text's own trailing whitespace."""
         self._reader.log.clear()
         words = text.rstrip()
         if not words:
@@ -123,7 +124,7 @@ class ReplyParser:
         return released
 
     def _read_calls(self, syntax: CallSyntax, opening: str) -> Reading[bool]:
-        """Returns whether all was read. If not, the reader's log has what is left over."""
+        """Returns whether the whole block was parsed. If not, the reader's log has the text that made no call."""
         is_usual = opening == syntax.openings[0] != BARE or syntax.only_at_start
         if syntax is self._format.calls[0] and is_usual:
             self.after_opening = self._reader.unread
@@ -143,7 +144,7 @@ class ReplyParser:
     def begin_call(self, name: str) -> None:
         if not name:
             raise Malformed
-        # Mistral's templates accept only nine letters and digits.
+        # Mistral's chat templates accept only ids of nine letters and digits.
         identity = hashlib.sha256(self._expected.identity + b"%d" % self._announced).hexdigest()[:9]
         self._call = ToolCall(id=identity, name=name, arguments={})
         self._fragments = []

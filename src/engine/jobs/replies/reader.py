@@ -1,7 +1,7 @@
-"""Reads text that arrives in pieces.
+"""The reader gives parsers incremental access to text that arrives in pieces.
 
-Each method is a generator that yields while it needs more text, and decides nothing that more could change. So a
-parser made of them gives the same result however the text is split.
+Each parsing method is a generator that yields while it needs more text, and makes no decision that more text could
+change. A parser built from them therefore gives the same result however the text is split.
 """
 
 import re
@@ -16,13 +16,13 @@ _NOT_SPACE = re.compile(r"\S")
 
 
 class Malformed(Exception):
-    """What began like a call is not one."""
+    """Text that began like a tool call turned out not to be one."""
 
 
 class Reader:
     def __init__(self) -> None:
         self.ended = False
-        self.log: list[str] = []  # what has been taken since it was last cleared
+        self.log: list[str] = []  # the text consumed since the parser last cleared this list
         self._text = ""
         self._at = 0
 
@@ -45,7 +45,7 @@ class Reader:
         return not self.ended and any(left < len(each) and each.startswith(self._text[at:]) for each in options)
 
     def peek(self, *options: str) -> Reading[str | None]:
-        """The longest of these that comes next."""
+        """Returns the longest option that comes next, without consuming it."""
         while self._may_become(self._at, options):
             yield
         return max((each for each in options if self._text.startswith(each, self._at)), key=len, default=None)
@@ -57,7 +57,7 @@ class Reader:
         return found
 
     def expect(self, *options: str) -> Reading[str]:
-        """One of these, after any whitespace."""
+        """Consumes any whitespace and then one of the options, or raises Malformed."""
         yield from self.space()
         found = yield from self.accept(*options)
         if not found:
@@ -65,7 +65,7 @@ class Reader:
         return found
 
     def up_to(self, pattern: re.Pattern[str]) -> Reading[str]:
-        """All before the first character that matches, or before the end."""
+        """Consumes and returns the text before the first character that matches, or up to the end."""
         pieces = []
         while not (match := pattern.search(self._text, self._at)) and not self.ended:
             pieces.append(self._take_to(len(self._text)))
@@ -76,7 +76,8 @@ class Reader:
         return self.up_to(_NOT_SPACE)
 
     def until(self, markers: tuple[str, ...], emit: Emit) -> Reading[str | None]:
-        """Emits all before the first marker, which it returns and leaves unread. None is the end."""
+        """Emits the text before the first marker, and returns that marker unconsumed, or None at the end of the
+        text."""
         longest = max(map(len, markers), default=0)
         while True:
             text = self._text
@@ -92,7 +93,7 @@ class Reader:
             yield
 
     def through(self, markers: tuple[str, ...], emit: Emit) -> Reading[str]:
-        """Like `until`, but there must be a marker, and it is taken."""
+        """Works like `until`, but consumes the marker, and raises Malformed if there is none."""
         marker = yield from self.until(markers, emit)
         if not marker:
             raise Malformed
@@ -100,7 +101,7 @@ class Reader:
         return marker
 
     def word(self, *markers: str) -> Reading[str]:
-        """The text before a marker, which is taken too."""
+        """Returns the text before the first marker, and consumes both."""
         pieces: list[str] = []
         yield from self.through(markers, pieces.append)
         return "".join(pieces)
@@ -113,13 +114,13 @@ class Reader:
         return self._take_to(self._at + count)
 
     def quoted(self, quote: str, emit: Emit) -> Reading[None]:
-        """The rest of a string with backslash escapes, as it is written, with its closing quote."""
+        """Emits a backslash-escaped string verbatim, from after its opening quote through its closing one."""
         while (mark := (yield from self.through((quote, "\\"), emit))) != quote:
             emit(mark + (yield from self.characters(1)))
         emit(quote)
 
     def bracketed(self, emit: Emit) -> Reading[None]:
-        """A JSON object, array or string, as it is written."""
+        """Emits a JSON object, array or string verbatim."""
         depth = 0
         mark = yield from self.expect('"', "{", "[")
         while True:

@@ -1,6 +1,6 @@
-"""Calls with a tag for each argument: the XML of Qwen3-Coder, Qwen3.5 and Nemotron, and GLM's.
+"""These tool call syntaxes have a tag for each argument: the XML of Qwen3-Coder, Qwen3.5 and Nemotron, and GLM's.
 
-A string is written bare, so only the tool's schema can tell "3" from 3.
+Strings are written without quotes, so only the tool's schema can tell "3" from 3.
 """
 
 import ast
@@ -31,7 +31,7 @@ _TAG_OR_LINE = re.compile(r"[<\n]")
 
 
 def alternatives(schema: Any, root: Schema, depth: int = 8) -> list[Schema]:
-    """A schema as a union of those with one type each. One that says nothing of its type has none."""
+    """Splits a schema into a union of schemas with one type each. An alternative that allows any type has no "type"."""
     if not isinstance(schema, Mapping) or not depth:
         return [{}]
     if "$ref" in schema:
@@ -63,7 +63,7 @@ def _typed(text: str, options: list[Schema]) -> Any:
 
 @dataclass(frozen=True)
 class Tags(CallSyntax):
-    """opening name_start NAME name_end (key_start KEY key_end VALUE value_end)* closing"""
+    """A call is written as: opening name_start NAME name_end (key_start KEY key_end VALUE value_end)* closing."""
 
     openings: tuple[str, ...]
     name_start: str
@@ -121,7 +121,7 @@ class Tags(CallSyntax):
         return tag
 
     def _read_value(self, reader: Reader, emit: Emit) -> Reading[str]:
-        """A value may spell its own end tag, so that counts only before a tag that can follow it."""
+        """A value may contain its own end tag, so that tag ends it only if a key or the call's closing follows."""
         while True:
             end = yield from reader.through((self.value_end.rstrip(), self.value_end.strip()), emit)
             space = yield from reader.space()
@@ -138,7 +138,7 @@ class Tags(CallSyntax):
 
     @property
     def _gap(self) -> str:
-        """GLM-4.5 puts a line break between tags, and later ones don't."""
+        """GLM-4.5 puts a line break between tags, and later GLM models don't."""
         return "" if self.name_start else '"\\n"?'
 
     def _arguments(self, lark: Lark, parameters: Schema) -> str:
@@ -169,7 +169,10 @@ class Tags(CallSyntax):
 
 
 def bare_string_regex(schema: Schema) -> str:
-    """For a bare string whose schema limits it. It stops at a line's end or a tag, where the value must end."""
+    """Returns the regex for an unquoted string with a maxLength or an anchored pattern, and otherwise "".
+
+    The regex excludes line breaks and "<", which end the value.
+    """
     pattern = schema.get("pattern")
     shortest, longest = int(schema.get("minLength", 0)), schema.get("maxLength")
     limits = [f"/[^<\\n]{{{shortest},{'' if longest is None else int(longest)}}}/"]
