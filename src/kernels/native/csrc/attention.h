@@ -1,8 +1,8 @@
-// Ragged paged attention. A row of qkv begins [heads, key_size], and out is [tokens, heads, value_size].
+// This is ragged paged attention. A row of qkv begins with [heads, key_size], and out is [tokens, heads, value_size].
 //
-// A task is up to QUERIES (token, head) pairs that share a cache head, so that they share its loads. Softmax
-// runs online over stretches of 128 absolute positions. What a query can't see has a weight of exactly zero, so
-// its result is the same whichever queries are beside it.
+// A task is up to QUERIES (token, head) pairs that share a KV head, so that they share its loads. The online softmax
+// runs over stretches of 128 absolute positions. A masked position has a weight of exactly zero, so a query's result is
+// bit-identical whichever queries share its task.
 #pragma once
 
 #include "cache.h"
@@ -29,17 +29,17 @@ class AttentionTask {
     const Attention& op;
     const PagesAs<F> pages;
     const int64_t key_size = pages.key_size, value_size = pages.value_size;
-    const bool reshaped = op.cap || op.slopes || op.biases;  // if not, a query's scale waits until it is in the exponent
-    int64_t count;    // of queries
-    int64_t start;    // of the stretch being summed
-    int64_t visible;  // how many of its positions the last query sees
-    const uint8_t* page[2 * BLOCKS];  // the stretch's, then those to fetch meanwhile
+    const bool reshaped = op.cap || op.slopes || op.biases;  // if false, the scale is applied in the exponent
+    int64_t count;    // the number of queries
+    int64_t start;    // the first position of the stretch being summed
+    int64_t visible;  // how many of the stretch's positions the last query attends to
+    const uint8_t* page[2 * BLOCKS];  // the stretch's pages, then the pages to prefetch
 
     struct Query {
         Floats total;
         float peak, scale, slope, sink, decay, weight_scale;
-        int32_t position, oldest, newest;  // it sees these two positions, and those between
-        const float* biases;               // by the key's position
+        int32_t position, oldest, newest;  // it attends from oldest to newest, inclusive
+        const float* biases;               // indexed by the key's position
         float* out;
     } query[QUERIES];
     alignas(64) Input inputs[QUERIES * MAX_HEAD];
@@ -81,7 +81,7 @@ class AttentionTask {
         return load(page[uint64_t(slot) / BLOCK_TOKENS] + pages.scales + index * sizeof(float));
     }
 
-    // Each of these three passes covers every query, so that one query's reductions overlap the next one's.
+    // Each of the next three passes runs over all queries in turn, so that one query's reductions overlap the next's.
     void find_peak(int64_t row, int64_t length) {
         Query& q = query[row];
         float* score = scores[row];
@@ -127,7 +127,8 @@ class AttentionTask {
         }
     }
 
-    // `values_of(page)` is where that page of the stretch has element `first`, among `width` of each value.
+    // Adds weights . values to the results. `values_of(page)` points at element `first` in that page of the stretch,
+    // whose values are `width` elements long.
     template <int R, int V, bool FETCH, class Values>
     void blend(int64_t row, int64_t first, int64_t width, Values values_of) {
         typename F::Lanes dots[R][V] = {};
@@ -135,7 +136,7 @@ class AttentionTask {
         for (int64_t slot = 0; slot < visible; slot += BLOCK_TOKENS) {
             const uint8_t* values[V];
             UNROLL for (int v = 0; v < V; v++) values[v] = values_of(slot / BLOCK_TOKENS) + v * VECTOR_BYTES;
-            // Stop at the last position: floats past it may be stale NaN. Integers can't be.
+            // Stop at the last position, since stale floats past it may be NaN. Stale integers are harmless.
             int64_t steps = ceil_div(std::min<int64_t>(BLOCK_TOKENS, visible - slot), F::PER_LANE);
             uintptr_t next = uintptr_t(page[BLOCKS + slot / BLOCK_TOKENS]) + first * LANE_BYTES<F>;
             accumulate<F>(dots, values, step_bytes, &weights[row][slot], STRETCH, steps, [&](int64_t step) INLINED {
@@ -151,7 +152,7 @@ class AttentionTask {
         }
     }
 
-    // Calls body(row, rows as a constant, whether this tile prefetches).
+    // Calls body(first row, row count as a constant, whether this tile prefetches) for each tile of queries.
     template <class Body>
     void for_tiles(Body body) {
         for (int64_t row = 0; row < count; row += TILE_ROWS) {
@@ -205,7 +206,7 @@ class AttentionTask {
 public:
     AttentionTask(const Attention& op, const PagesAs<F>& pages) : op(op), pages(pages) {}
 
-    // A span's queries for one cache head are numbered token by token. This takes them from `first`.
+    // Runs up to QUERIES of a span's queries for one KV head. They are numbered token by token, from `first`.
     void run(int64_t span, int64_t kv_head, int64_t first) {
         const Step& step = pages.step;
         const Pages& layer = pages.layer;
@@ -238,7 +239,7 @@ public:
             visible = std::min<int64_t>(STRETCH, end - start);
             for (int i = 0; i < 2 * BLOCKS; i++) {
                 int64_t index = start / BLOCK_TOKENS + i, head = kv_head;
-                // Past the end, fetch the first pages of the next head, which this thread likely takes next.
+                // Past the end, prefetch the first pages of the next head, which this thread is likely to take next.
                 if (i >= BLOCKS && index > last_page && head + 1 < layer.kv_heads) {
                     index = begin / BLOCK_TOKENS + i - BLOCKS;
                     head++;

@@ -1,14 +1,14 @@
-// The paged cache, laid out as the tile reads it.
+// The paged KV cache is laid out the way the register tile reads it.
 //
-// A layer's part of a block has a page for each head. With sizes padded, and P values in a lane, a page holds
-// keys [key_size / P][16 tokens][P], values [16 / P][value_size][P], and for integers 16 key and 16 value scales.
-// Latent values are the ends of their keys, and are not stored again.
+// A layer's part of a block has a page for each KV head. With head sizes padded to 16, and P values in a lane, a page
+// holds keys [key_size / P][16 tokens][P], then values [16 / P][value_size][P], and for integer formats 16 key scales
+// and 16 value scales. An MLA (latent) value is the end of its key, and is not stored again.
 #pragma once
 
 #include "rowwise.h"
 
 constexpr int MAX_HEAD = 576;
-constexpr int STRETCH = 128;  // the positions that attention sums at a time
+constexpr int STRETCH = 128;  // how many positions attention sums at a time
 constexpr float VALUE_LIMIT = 5789;  // STORED_LENGTH / sqrt(STRETCH)
 
 struct Pages {
@@ -24,7 +24,7 @@ struct PagesAs {
     const Step& step;
     const Pages& layer;
     const int64_t key_size = round_up(layer.key_size, 16), value_size = round_up(layer.value_size, 16);
-    // Two offsets in a page, and its length.
+    // The byte offsets of the values and the scales within a page, and the page's size.
     const int64_t values = BLOCK_TOKENS * key_size * F::BITS / 8;
     const int64_t scales = values + (layer.latent ? 0 : BLOCK_TOKENS * value_size * F::BITS / 8);
     const int64_t bytes = scales + (IS_FLOAT<F> ? 0 : 2 * BLOCK_TOKENS * sizeof(float));
@@ -33,7 +33,7 @@ struct PagesAs {
         return step.block(layer.table, span, page) + layer.offset + head * bytes;
     }
 
-    // Keys are summed along their elements, and values along a stretch of tokens.
+    // Returns the smallest scale that can't overflow. Keys are summed over their elements, and values over a stretch.
     float least_scale(const float* head, int64_t size, bool is_value) const {
         if (F::BITS == 8) return largest_magnitude(head, size) / 127;
         if (is_value) return largest_magnitude(head, size) / VALUE_LIMIT;
@@ -41,9 +41,9 @@ struct PagesAs {
         return layer.latent ? std::max(largest_magnitude(head, size) / VALUE_LIMIT, for_keys) : for_keys;
     }
 
-    // Lays `count` elements of a page's latent values, from `first`, out as other values are.
+    // Transposes `count` elements of a page's latent values, from `first`, into the layout of ordinary values.
     void turn_latents(const uint8_t* page, int64_t first, int64_t count, uint8_t* to) const {
-        // A square is P tokens' P elements. Its place changes, and for pairs its two off-diagonal values swap.
+        // A square is P elements of P tokens. It moves as a unit, and for pairs its two off-diagonal values swap.
         using Square = std::conditional_t<F::BITS == 16, uint64_t, uint32_t>;
         constexpr int P = F::PER_LANE;
         constexpr Square SECOND = P == 1 ? 0 : ((Square{1} << F::BITS % 32) - 1) << F::BITS % 32;

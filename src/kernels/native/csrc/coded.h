@@ -1,8 +1,8 @@
-// Weights of any encoding but the plain one. A chunk is decoded into the first-level cache, and multiplied from there.
+// This file handles every weight encoding but the plain one. A chunk is decoded into L1, and multiplied from there.
 //
-// A panel's chunk holds, each for 64 outputs: the factors, the offsets' factors, every group's scales, every group's
-// offsets, the codes, and at 6 bits their high bits. Codes lie in lanes, as those of Nibbles or Quads8 do. A lane of
-// high bits serves 16 codes: byte i has those of codes i, i + 4, i + 8 and i + 12.
+// A panel's chunk holds these, each for 64 outputs: the factors, the offsets' factors, every group's scales, every
+// group's offsets, the codes, and for 6-bit codes their high bits. Codes are packed in lanes, as in Nibbles or Quads8.
+// A lane of high bits serves 16 codes: byte i has the high bits of codes i, i + 4, i + 8 and i + 12.
 #pragma once
 
 #include "matrix.h"
@@ -17,11 +17,11 @@ struct Encoding {
     ScaleType scales;
     int64_t scale_bytes, zero, has_offsets, has_factors;
 
-    // Whether its levels are small integers, or twice those are.
+    // Whether the levels are small integers, or become so when doubled.
     bool is_integral() const { return codebook <= E2M1; }
 };
 
-// Eight-bit floats with FRACTION bits after the point.
+// Decodes FP8 values that have FRACTION mantissa bits.
 template <int FRACTION>
 INLINE Floats from_small_floats(Ints codes) {
     constexpr int BIAS = (1 << (6 - FRACTION)) - 1;
@@ -53,7 +53,7 @@ class CodedChunk {
         return code.has_factors ? value * load(own_factors + 4 * column) : value;
     }
 
-    // Each lane's codes k to k + 3, a byte each.
+    // Returns codes k to k + 3 of each lane's column, one in each byte.
     template <int BITS>
     INLINE Ints quad(uint64_t k, int column) const {
         if (BITS == 8) return load<Ints>(codes + (k / 4 * PANEL + column) * 4);
@@ -62,7 +62,7 @@ class CodedChunk {
         return low | (load<Ints>(high + (k / 16 * PANEL + column) * 4) >> k % 16 / 2 & 0x03030303) << 4;
     }
 
-    // Calls body(k, column, the four levels from k on).
+    // Calls body(k, column, levels), where `levels` are the four from k on.
     template <class Body>
     INLINE void for_levels(int64_t first, int64_t last, int first_column, int last_column, Body body) const {
         auto each = [&](auto bits, auto level) INLINED {
@@ -108,7 +108,7 @@ public:
         return code.has_offsets ? stored_at(offsets, factors + 4 * PANEL, k, column) : Floats{};
     }
 
-    // Calls body(k, column, weights) for a range of columns.
+    // Calls body(k, column, dequantized weights) for a range of columns.
     template <class Body>
     INLINE void for_weights(int first_column, int last_column, Body body) const {
         for (int column = first_column; column < last_column; column += LANES) {
@@ -127,7 +127,7 @@ public:
         });
     }
 
-    // As fine as a group's length allows: see STORED_LENGTH.
+    // Rounds the levels to int16, as finely as STORED_LENGTH allows for a group.
     void decode(Pairs16, uint8_t* to) const {
         const float unit = code.codebook == E4M3 ? 8 : 4096;
         auto rounded = [&](Floats level) INLINED { return Bits(multiply_add(level, splat(unit), splat(ROUNDER))); };
@@ -163,7 +163,7 @@ public:
                 }
             }
         };
-        // A copy, since the stores might otherwise change its pointers.
+        // Work on a copy, or the compiler must assume that the stores change its pointers.
         const CodedChunk chunk = *this;
         if (code.codebook == E2M1) {
             each([&](uint64_t k, int column) INLINED { return look_up_bytes(TWICE_E2M1, chunk.quad<4>(k, column)); });
@@ -174,7 +174,7 @@ public:
         }
     }
 
-    // One of the rows that are being packed, from depth `k`. The chunk's bytes start at zero.
+    // Packs the part of one row that starts at `k`. The chunk's bytes must start out zero.
     void write(const Pack& op, int64_t row, int64_t k, int column) const {
         const int64_t whole = op.matrix->depth, size = code.scale_bytes, span = row * ceil_div(whole, CHUNK) + k / CHUNK;
         if (op.factors) store(factors + 4 * column, op.factors[span]);

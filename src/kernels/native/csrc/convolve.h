@@ -1,5 +1,5 @@
-// A short causal convolution down each channel. x and out are [tokens, channels], and weight is [taps, channels].
-// The taps are summed oldest first. The state is [taps - 1][channels, padded to 16].
+// This is a short causal depthwise convolution. x and out are [tokens, channels], and weight is [taps, channels]. The
+// taps are summed oldest first. The state is [taps - 1][channels, padded to 16].
 #pragma once
 
 #include "linear.h"

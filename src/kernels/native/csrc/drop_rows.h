@@ -1,15 +1,16 @@
-// Once a step has written all that it keeps, only the rows that yield logits matter. This makes it a step of those.
+// After a step's last write to the KV cache or a state, only the rows that yield logits matter. This kernel compacts
+// the step to those rows.
 #pragma once
 
 #include "step.h"
 
 struct DropRows {
-    float* const* buffers;  // those that later kernels read
+    float* const* buffers;  // the buffers that later kernels read
     const int64_t* widths;
     int64_t count;
 };
 
-// Python writes the step again before it is next used.
+// Changing the step is safe, because Python rewrites it before its next use.
 template <class T>
 T* writable(const T* part) {
     return const_cast<T*>(part);

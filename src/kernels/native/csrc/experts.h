@@ -1,5 +1,5 @@
-// A mixture of experts. Each expert multiplies all of its tokens at once, and a token's experts are summed
-// in the order of their numbers.
+// These are the mixture-of-experts kernels. Each expert multiplies all of its tokens at once, and a token's expert
+// outputs are summed in order of expert index.
 #pragma once
 
 #include "linear.h"
@@ -15,7 +15,7 @@ struct Route {
     double eps;
 };
 
-// The first of the highest, which then ranks below all others.
+// Returns the index of the first maximum, and sets that entry to -inf.
 inline int64_t take_best(float* ranks, int64_t count) {
     float* best = std::max_element(ranks, ranks + count);
     *best = -INFINITY;
@@ -46,7 +46,7 @@ inline void route(const Step& step, const Route& op) {
         for (int64_t e = 0; e < op.experts; e++) {
             total += weights[e] = op.sigmoid ? 1 / (1 + std::exp(-weights[e])) : std::exp(weights[e] - peak);
             ranks[e] = op.bias ? weights[e] + op.bias[e] : weights[e];
-            // NaN scores still choose top_k different experts, and so reach the output.
+            // NaN scores must still choose top_k distinct experts, so that the NaN reaches the output.
             if (!std::isfinite(ranks[e])) ranks[e] = 1e30f;
         }
         if (op.top_groups < op.groups) close_groups(op, ranks);
@@ -71,7 +71,7 @@ struct Experts {
     int64_t count, top_k;
     Activation activation;
     double cap;
-    // For one expert at a time, with a row for each of its tokens.
+    // Scratch for one expert at a time, with a row for each of its tokens.
     float *hidden, *result, *member_shares;
     int32_t* members;
 };

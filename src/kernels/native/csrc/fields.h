@@ -1,4 +1,4 @@
-// Tells Python where each field of a shared struct lies, so that it fills them by name.
+// This file reports the layout of each struct that Python shares, so that Python can fill in fields by name.
 #pragma once
 
 #include <cstddef>
@@ -12,7 +12,7 @@
 #include "sampling.h"
 #include "scan.h"
 
-// The code for a type in Python's struct module.
+// Returns a type's format character in Python's struct module.
 template <class T>
 constexpr char code_of() {
     if (std::is_pointer_v<T>) return 'P';
@@ -41,7 +41,7 @@ struct Field {
         describe(text, #Name, sizeof(T), {fields}); \
     }
 
-// A line for each struct: its name, its size, and name:offset:code for each field.
+// Returns a line for each struct: its name, its size, and name:offset:code for each field.
 inline std::string describe_structs() {
     std::string text;
     STRUCT(Counts, F(tokens) F(spans) F(logit_rows) F(table_entries) F(adapter_tiles))

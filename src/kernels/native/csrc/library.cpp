@@ -1,4 +1,4 @@
-// The C interface. This file is compiled once for each instruction set.
+// This file defines the C interface. It is compiled once for each instruction set.
 #include "fields.h"
 #include "machine.h"
 
@@ -56,7 +56,7 @@ EXPORT int64_t headrace_multiply(int64_t bits, int64_t threads) {
     return bits == 4 && SHORT_SUM_DEPTH ? multiply_in_cache<Nibbles>(threads) : multiply_in_cache<Quads8>(threads);
 }
 
-// How many of portable, avx2, avx512 and avx512_vnni this CPU and its system can run. Ask the portable one.
+// Returns how many of portable, avx2, avx512 and avx512_vnni this CPU and OS can run. Call it in the portable build.
 EXPORT int64_t headrace_supported_variants() {
 #if defined(__x86_64__)
     __builtin_cpu_init();
@@ -69,7 +69,8 @@ EXPORT int64_t headrace_supported_variants() {
 #endif
 }
 
-// Whether the portable variant has a quicker build for this CPU, with the same bits. On a Mac it is that build.
+// Returns whether this CPU can run portable_dotprod, a faster and bit-identical build of the portable variant. On a Mac
+// the portable variant is already built that way.
 EXPORT int64_t headrace_has_arm_dot_product() {
 #if defined(__aarch64__) && defined(__linux__)
     return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;

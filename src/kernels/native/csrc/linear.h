@@ -1,7 +1,7 @@
 // out[rows, outputs] = activation(x[rows, columns] . weights + bias).
 //
-// Inputs are quantized for each row and group. A group's sum is exact in integers, or taken first to last in
-// floats, and the groups are added first to last. Threads divide panels and rows, never the depth.
+// Inputs are quantized per row and group. A group's sum is exact in integers, or taken first to last in floats, and the
+// groups are added first to last. Threads divide panels and rows, never K (`depth`), so results are batch-invariant.
 #pragma once
 
 #include "coded.h"
@@ -14,19 +14,19 @@ struct Linear {
     float* out;
     const float* x;
     const Matrix* matrix;
-    const Matrix* following;  // the next weights that the step reads, to fetch while these finish
+    const Matrix* following;  // the next weights that the step reads, to prefetch as these finish
     int64_t per_logit_row;
     Activation activation;
     double cap;
-    int64_t heads = 1;  // rows of x and out lie this many times their width apart
+    int64_t heads = 1;  // the row stride of x and out, as a multiple of their width
     const Warming* warming = nullptr;
 };
 
-// Each keeps a NaN.
+// Both clamps propagate NaN.
 INLINE Floats at_most(Floats y, float limit) { return y > limit ? splat(limit) : y; }
 INLINE Floats at_least(Floats y, float limit) { return y < limit ? splat(limit) : y; }
 
-// y times the normal distribution's function. A minimax fit to the log of its tail keeps that within 1e-7.
+// Returns y times the normal CDF. A minimax fit to the log of the tail keeps the CDF within 1e-7.
 INLINE Floats gelu(Floats y) {
     Floats size = at_most(magnitude(y), 6), log = splat(2.90409034e-5f);
     UNROLL for (float term : {-7.32309656e-4f, 7.95374212e-3f, -0.0532050441f, -0.458934871f, -1.15114493f, -0.999999098f}) {
@@ -49,18 +49,19 @@ INLINE Floats activate(Floats y, Activation activation, float cap) {
     }
 }
 
-// What an activated gate is multiplied by.
+// Returns the factor that multiplies an activated gate.
 INLINE Floats gated_value(Floats value, Activation activation, float cap) {
     return activation == CLAMPED_SWIGLU ? at_least(at_most(value, cap), -cap) + 1 : value;
 }
 
-// One row's inputs for one chunk. They lie [chunks][rows] in scratch.
+// Holds one row's inputs for one chunk. The scratch buffer has them as [chunks][rows].
 template <class F>
 struct alignas(64) Inputs {
     static constexpr int GROUPS = CHUNK / (IS_LEVELS<F> ? 16 : 32);
     typename F::Input values[CHUNK];
     float scales[GROUPS];
-    // To multiply by offsets; or negated, as int16 in the low half, by zero points.
+    // Each group's sum of inputs. Levels multiply it by their offsets. Other formats multiply it by their zero points,
+    // and keep it negated, as an int16 in the low half.
     std::conditional_t<IS_LEVELS<F>, float, int32_t> sums[GROUPS];
 };
 
@@ -100,14 +101,14 @@ void prepare_inputs(const Matrix& matrix, const float* x, Inputs<F>* inputs, int
     }
 }
 
-// A cursor that runs ahead of the weights being multiplied, so that memory is never idle during arithmetic.
-// At `limit`, where another thread's share begins, it moves on to this thread's share of the next matrix.
+// A prefetch cursor runs ahead of the weights being multiplied, so that memory is never idle during arithmetic. At
+// `limit`, where another thread's panels begin, it jumps to `then`, this thread's panels of the next matrix.
 struct Lookahead {
     static constexpr int PAGE = 4096;
     uintptr_t at, limit, then;
-    int64_t pace;  // bytes for each step of a tile
+    int64_t pace;  // bytes to advance for each step of a tile
 
-    // Memory answers quicker from two pages at once, so PAGES of them are fetched side by side.
+    // Memory is faster when read from two pages at once, so PAGES pages are prefetched side by side.
     template <int LINES, int PAGES, CacheLevel LEVEL>
     INLINE void advance() {
         uintptr_t within = at % (PAGES * PAGE), first = at - within + within / PAGES;
@@ -123,7 +124,7 @@ void multiply_tile(float* sums, const Inputs<F>* inputs, const uint8_t* chunk, i
                    Lookahead& shared_ahead, Warmer& warmer) {
     constexpr int V = std::min(PANEL / LANES, R == 1 ? 4 * TILE_VECTORS : R == 2 ? 2 * TILE_VECTORS : TILE_VECTORS);
     constexpr int PASSES = PANEL / LANES / V;
-    constexpr CacheLevel LEVEL = LINES > 1 ? FIRST_LEVEL : SECOND_LEVEL;  // at that pace they are soon used
+    constexpr CacheLevel LEVEL = LINES > 1 ? FIRST_LEVEL : SECOND_LEVEL;  // at that pace the lines are used soon
     constexpr int PAGES = LINES > 1 && R == 1 ? 2 : 1;
     Lookahead ahead = shared_ahead;
     ahead.pace = ceil_div(ahead.pace, PASSES);
@@ -146,7 +147,7 @@ void multiply_tile(float* sums, const Inputs<F>* inputs, const uint8_t* chunk, i
             accumulate<F>(dots, stored, PANEL * LANE_BYTES<F>, inputs->values + k,
                           sizeof(Inputs<F>) / sizeof(typename F::Input), std::min(group_depth, depth - k) / F::PER_LANE,
                           [&](int64_t) INLINED { ahead.advance<ceil_div(LINES, PASSES), PAGES, LEVEL>(); });
-            asm volatile("" : "+r"(sums));  // or GCC keeps a second copy of the sums on the stack
+            asm volatile("" : "+r"(sums));  // otherwise GCC keeps a second copy of the sums on the stack
             UNROLL for (int v = 0; v < V; v++) {
                 Floats scales = group_scales<F>(group, column + v * LANES);
                 UNROLL for (int r = 0; r < R; r++) {
@@ -202,10 +203,10 @@ void multiply_chunk(float* sums, const Inputs<F>* inputs, int64_t rows, const ui
 }
 
 constexpr int ROWS_AT_ONCE = 44 * TILE_ROWS;
-constexpr int BAND_ROWS = 40;                // at least: with fewer, a thread would wait for its weights
-constexpr int WARMING_ROWS = 2 * TILE_ROWS;  // up to this many, the weights keep memory busy
+constexpr int BAND_ROWS = 40;                // the fewest rows in a band; with fewer, threads wait for weights
+constexpr int WARMING_ROWS = 2 * TILE_ROWS;  // up to this many rows, the weights alone keep memory busy
 
-// Weights are stored as F and multiplied as Arithmetic: the same, or another after decoding a chunk.
+// Multiplies one panel. Weights are stored as F. If Arithmetic differs, each chunk is first decoded to that format.
 template <class F, class Arithmetic>
 void multiply_panel(const Step& step, const Linear& op, const Inputs<Arithmetic>* inputs, int64_t all_rows,
                     int64_t panel, int64_t first_row, int64_t rows, Lookahead& ahead, Warmer& warmer) {
@@ -224,7 +225,7 @@ void multiply_panel(const Step& step, const Linear& op, const Inputs<Arithmetic>
     for (int64_t k = 0; k < matrix.depth; k += CHUNK) {
         int64_t depth = std::min<int64_t>(CHUNK, matrix.depth - k);
         const Inputs<Arithmetic>* chunk_inputs = inputs + k / CHUNK * all_rows + first_row;
-        // Writing a tile at a time lets its stores drain behind the next tile's arithmetic.
+        // Writing out a tile at a time lets its stores drain during the next tile's arithmetic.
         auto finish = [&](int64_t row, int64_t count) {
             if (k + CHUNK >= matrix.depth) finish_rows(op, panel, sums + row * PANEL, first_row + row, count);
         };
@@ -258,8 +259,8 @@ void multiply_as(const Step& step, const Linear& op, int64_t rows, const int32_t
     team.for_rows(rows, matrix.depth, [&](int64_t row) {
         prepare_inputs(matrix, op.x + (picked ? picked[row] : row) * op.heads * matrix.columns, inputs + row, rows);
     });
-    // Passing activations between cores costs more than reading weights twice, so many rows are cut into bands,
-    // each with threads of its own. In a band a thread takes whole panels, and slices of one even out what is left.
+    // Passing activations between cores costs more than reading weights twice, so a large batch is cut into bands of
+    // rows, each with its own threads. Threads take whole panels of a band, and steal row slices to balance the end.
     int64_t bands = team.size();
     while (bands > 1 && (team.size() % bands || rows < bands * BAND_ROWS)) bands--;
     const Matrix& next = *op.following;

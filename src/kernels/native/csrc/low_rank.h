@@ -1,15 +1,15 @@
-// Adapters: a row's product gains (x . down) . up, from the update that its adapter has for the matrix.
+// LoRA adds (x . down) . up to a row's matmul, using the update that the row's adapter has for that matrix.
 //
-// Both are summed first to last in floats, so a row's bits don't depend on the rows beside it.
+// Both matmuls are summed first to last in floats, so a row's result is bit-identical whatever rows are beside it.
 #pragma once
 
 #include "matrix.h"
 #include "step.h"
 
-constexpr int MAX_RANKS = 1024;  // of all the layers that one matrix joins
-constexpr int SLICE = 16;        // weights lie in slices of so many outputs: [depth][SLICE]
+constexpr int MAX_RANKS = 1024;  // the total LoRA rank of all the layers fused in one matrix
+constexpr int SLICE = 16;        // LoRA weights are stored in slices of this many outputs: [K][SLICE]
 
-// One slice of `up`, in the order of the panels. A matrix may join several layers, and this has only its own ranks.
+// Locates one slice of `up`, in panel order. In a fused matrix, a slice stores only the LoRA ranks of its own layer.
 struct Slice {
     int32_t first_rank, ranks, offset;
 };
@@ -17,8 +17,8 @@ struct Slice {
 struct Update {
     const uint8_t *down, *up;
     const Slice* slices;
-    int64_t ranks;       // in whole slices
-    int64_t item_bytes;  // float32 or bfloat16
+    int64_t ranks;       // rounded up to whole slices
+    int64_t item_bytes;  // 4 for float32, or 2 for bfloat16
 };
 
 // out[r][SLICE] = x[r][depth] . slice, for each of `count` rows.
@@ -46,7 +46,7 @@ INLINE void multiply_slice(const uint8_t* slice, int64_t item_bytes, int64_t dep
     }
 }
 
-// step.narrowed = x . down, for the rows that have an update. Those of x are `stride` apart.
+// step.narrowed = x . down, for the rows that have an update. The rows of x are `stride` apart.
 [[gnu::noinline]] inline void narrow(const Step& step, const Matrix& matrix, const float* x, int64_t stride) {
     step.team->run(step.counts->adapter_tiles, 1, [&](int64_t index, int64_t, int) {
         const AdapterTile& tile = step.adapter_tiles[index];
@@ -61,7 +61,7 @@ INLINE void multiply_slice(const uint8_t* slice, int64_t item_bytes, int64_t dep
     });
 }
 
-// sums[rows][PANEL] = step.narrowed . one panel of up, for those of the rows that have an update.
+// sums[rows][PANEL] = step.narrowed . one panel of up, for the rows that have an update.
 [[gnu::noinline]] inline void widen(const Step& step, const Matrix& matrix, int64_t panel, float* sums, int64_t first_row,
                                     int64_t rows) {
     for (const AdapterTile* tile = step.adapter_tiles; tile < step.adapter_tiles + step.counts->adapter_tiles; tile++) {

@@ -1,4 +1,4 @@
-// Loops that find how fast this machine can read and multiply, for benchmarks to compare against.
+// These loops measure the machine's memory bandwidth and peak arithmetic rate, for benchmarks to compare against.
 #pragma once
 
 #include "team.h"
@@ -20,7 +20,7 @@ inline void read_memory(const uint8_t* memory, int64_t bytes, int threads) {
     });
 }
 
-// Returns how many operations it did.
+// Returns the number of arithmetic operations performed.
 template <class F>
 int64_t multiply_in_cache(int threads) {
     constexpr int STEPS = 64, REPEATS = 50000, STEP_BYTES = TILE_VECTORS * LANES * 4;
@@ -31,7 +31,7 @@ int64_t multiply_in_cache(int threads) {
         for (int v = 0; v < TILE_VECTORS; v++) stored[v] = memory + 4 * LANES * v;
         for (int repeat = 0; repeat < REPEATS; repeat++) {
             typename F::Lanes sums[TILE_ROWS][TILE_VECTORS] = {};
-            asm volatile("" : : "r"(memory), "r"(inputs) : "memory");  // or the compiler would know the answer
+            asm volatile("" : : "r"(memory), "r"(inputs) : "memory");  // stops the compiler from folding the loop
             accumulate<F>(sums, stored, STEP_BYTES, inputs, STEPS * F::PER_LANE, STEPS, [](int64_t) {});
             UNROLL for (int r = 0; r < TILE_ROWS; r++) {
                 UNROLL for (int v = 0; v < TILE_VECTORS; v++) {

@@ -1,6 +1,6 @@
-// A weight matrix, packed into panels of 64 outputs that are each read front to back.
+// A weight matrix is packed into panels of 64 outputs, each of which is read front to back.
 //
-// A panel is a run of groups along the depth. A group is a header, then [group / PER_LANE][64] lanes:
+// A panel is a series of groups along K (`depth`). A group is a header, then [group / PER_LANE][64] lanes:
 //   32 bits: no header.
 //   16 bits: 64 float32 scales, each a power of two, so that nearly every bfloat16 weight stays exact.
 //   8 and 4 bits: 64 float16 scales, then 64 uint8 zero points.
@@ -10,7 +10,7 @@
 #include "tile.h"
 
 constexpr int PANEL = 64;
-constexpr int CHUNK = 256;  // the depth that is multiplied at a time, and the group of unquantized weights
+constexpr int CHUNK = 256;  // how much of K is multiplied at a time, and the group size of unquantized weights
 
 template <class F>
 constexpr int HEADER_BYTES = F::BITS == 32 ? 0 : F::BITS == 16 ? 4 * PANEL : IS_LEVELS<F> ? 8 * PANEL : 3 * PANEL;
@@ -24,17 +24,17 @@ struct Encoding;
 
 struct Matrix {
     uint8_t* data;
-    int64_t number;  // among the recording's
-    int64_t panel_bytes, bits, outputs, columns, depth, group, gated;  // a group is a power of two
+    int64_t number;  // its index among the recording's matrices
+    int64_t panel_bytes, bits, outputs, columns, depth, group, gated;  // group is a power of two
     int64_t float_inputs;  // dequantize the weights instead of quantizing the inputs
     const int32_t* order;
     const float* bias;
-    const Encoding* encoding;  // if it is not plain, and so is laid out as coded.h says
+    const Encoding* encoding;  // null for the plain encoding; coded.h gives the layout of the others
 
     int64_t panel_outputs() const { return gated ? PANEL / 2 : PANEL; }
     int64_t panels() const { return ceil_div(outputs, panel_outputs()); }
 
-    // A row's panel, and its column there.
+    // Returns a row's panel, and its column in that panel.
     std::pair<int64_t, int> place(int64_t row) const {
         return {row % outputs / panel_outputs(), row % outputs % panel_outputs() + row / outputs * PANEL / 2};
     }
@@ -71,7 +71,7 @@ INLINE Ints group_zeros(const uint8_t* group, int column) {
     return Ints{};
 }
 
-// A vector of columns at depth k within a group.
+// Returns the weights of LANES columns at index k of a group.
 template <class F>
 INLINE Floats dequantize(const uint8_t* group, int64_t k, int column) {
     const uint8_t* lanes = group + HEADER_BYTES<F> + (k / F::PER_LANE * PANEL + column) * LANE_BYTES<F>;
@@ -83,7 +83,7 @@ INLINE Floats dequantize(const uint8_t* group, int64_t k, int column) {
     }
 }
 
-// Rows of a matrix as `Rows` holds them, padded to its depth: float32, or codes with what their encoding adds.
+// Describes rows to pack, as Python's `Rows` holds them, padded to K: float32, or codes with their scales and shifts.
 struct Pack {
     const Matrix* matrix;
     int64_t first_row, rows;
@@ -92,7 +92,7 @@ struct Pack {
     const float *factors, *offset_factors;
 };
 
-// Converts one row's share of a group to lanes, and fills in its column of the header.
+// Converts one row's part of a group to lanes, and fills in its column of the header.
 template <class F>
 void pack_group(const Pack& op, int64_t offset, int64_t depth, uint8_t* group, int column, uint8_t* lanes) {
     if constexpr (F::BITS <= 8) {

@@ -1,4 +1,4 @@
-// Kernels that treat each token by itself: embedding, norms, copies and rotary angles. Pooling is here too.
+// These kernels treat each token independently: embedding, norms, copies and the RoPE table. Pooling is here too.
 #pragma once
 
 #include "coded.h"
@@ -13,7 +13,7 @@ struct Embed {
     Lookup by;
 };
 
-// Calls body(k, weight) along one row.
+// Calls body(k, weight) for each weight of one row.
 template <class Body>
 void read_row(const Matrix& table, int64_t row, Body body) {
     const int column = row % PANEL / LANES * LANES, lane = row % LANES;
@@ -28,7 +28,7 @@ void read_row(const Matrix& table, int64_t row, Body body) {
         for (int64_t first = 0; first < table.columns; first += table.group) {
             const uint8_t* group = table.group_at<F>(row / PANEL, first);
             const int64_t depth = std::min(table.group, table.columns - first);
-            if constexpr (F::BITS >= 16) {  // a lane at a time is many times as quick
+            if constexpr (F::BITS >= 16) {  // reading just one lane is many times faster
                 const auto* stored = reinterpret_cast<const typename F::Stored*>(group + HEADER_BYTES<F>);
                 const float scale = group_scales<F>(group, column)[lane];
                 constexpr uint64_t P = F::PER_LANE;
@@ -53,7 +53,7 @@ inline void embed(const Step& step, const Embed& op) {
     });
 }
 
-// In place. Sums run down each lane and then across the lanes.
+// Applies RMSNorm, or LayerNorm if `centered`, in place. Sums run down each lane and then across the lanes.
 INLINE void normalize(float* x, int64_t width, const float* weight, float eps, const float* bias = nullptr,
                       bool centered = false) {
     if (centered) {

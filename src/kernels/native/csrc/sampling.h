@@ -1,4 +1,4 @@
-// Draws a token from each row of logits, as `Draw` describes, without sorting. One thread takes a whole row.
+// This kernel samples a token from each row of logits, as its `Draw` says, without sorting. One thread takes each row.
 #pragma once
 
 #include <cfloat>
@@ -30,7 +30,7 @@ struct Sample {
     float* top_logprobs;
 };
 
-// The highest of `count` values, and whether all are finite.
+// Returns the maximum of `count` values, and sets `finite` to whether all are finite.
 inline float peak_of(const float* values, int64_t count, bool& finite) {
     Floats peak = splat(-INFINITY);
     Ints largest_bits = {};
@@ -55,11 +55,11 @@ INLINE double sum_vectors(int64_t begin, int64_t end, Term term) {
     return total;
 }
 
-// Floats in order, as integers in order. It is its own inverse.
+// Maps a float's bit pattern to an integer that sorts in the same order. It is its own inverse.
 INLINE int32_t ordered(int32_t bits) { return bits < 0 ? bits ^ 0x7fffffff : bits; }
 
-// The highest threshold from `low` to `high` at or above which the values number `wanted`, or sum to it.
-// It bisects, and each pass drops the vectors that can no longer count.
+// Returns the highest threshold in [low, high] such that the count (or SUM) of the values at or above it reaches
+// `wanted`. It bisects, and each pass drops the vectors whose values are all below the current lower bound.
 template <bool SUM>
 float threshold(const float* values, int64_t count, float low, float high, double wanted, float* kept) {
     int64_t reached = ordered(load<int32_t>(&low)), beyond = ordered(load<int32_t>(&high)) + int64_t{1};
@@ -103,7 +103,7 @@ inline int32_t first_equal(const float* values, int64_t count, float wanted) {
     return i;
 }
 
-// `logits` is padded to whole vectors with -inf, and becomes the weights.
+// `logits` must be padded to whole vectors with -inf. It is overwritten with the unnormalized probabilities.
 inline int32_t draw_token(const Draw& draw, float* logits, int64_t count, float peak, float* spare) {
     float floor = draw.top_k ? threshold<false>(logits, count, -FLT_MAX, peak, draw.top_k, spare) : -FLT_MAX;
     float *weights = logits, inverse = 1 / draw.temperature, least = draw.min_p;
@@ -113,7 +113,7 @@ inline int32_t draw_token(const Draw& draw, float* logits, int64_t count, float 
         return weight;
     });
     if (draw.top_p < 1) {
-        // Weights below this can't together outweigh the tail that is cut.
+        // Weights below this sum to less than the tail that top_p cuts, so the search can start here.
         float negligible = std::min((1.0 - draw.top_p) * total / count, 1.0);
         least = std::max(least, threshold<true>(weights, count, negligible, 1, draw.top_p * total, spare));
     }

@@ -1,7 +1,7 @@
-// The gated delta rule and Mamba-2, a token at a time. Sums run over the key's elements, first to last.
+// This kernel runs the gated delta rule or Mamba-2, a token at a time. Sums run over the key's elements, first to last.
 //
-// The columns of a head's state don't affect one another, so it is cut into strips that fit the first-level cache,
-// and stored [heads][strips][key_size][a strip's columns]. A task takes one strip through all of a span's tokens.
+// The columns of a head's state are independent, so the state is cut into strips that fit in L1, and stored as
+// [heads][strips][key_size][a strip's columns]. A task takes one strip through all of a span's tokens.
 #pragma once
 
 #include "cache.h"
@@ -20,7 +20,7 @@ struct Scan {
 constexpr int MAX_SCAN_KEY = 256;
 constexpr int STRIP_VECTORS = 4, STRIP = STRIP_VECTORS * LANES;
 
-// In place: scales a token's queries and keys, and turns its gates into strengths and decays.
+// Normalizes a token's queries and keys (delta rule only), and turns its gates into strengths and decays, in place.
 inline void prepare_token(const Scan& op, int64_t row) {
     for (int64_t head = 0; !op.skips && head < 2 * op.key_heads; head++) {
         float* x = op.qkv + row * op.qkv_width() + head * op.key_size;
@@ -36,8 +36,8 @@ inline void prepare_token(const Scan& op, int64_t row) {
     }
 }
 
-// One pass over the strip updates it for a token, reads it with that token's query, and for the delta rule
-// with the next one's key.
+// For each token, one pass over the strip updates it, multiplies it by that token's query, and for the delta rule
+// multiplies it by the next token's key.
 template <int V, bool DELTA>
 void scan_strip(const Step& step, const Scan& op, int64_t span, int64_t head, int64_t column) {
     const SpanHeader& header = step.spans[span];
@@ -84,7 +84,7 @@ void scan_strip(const Step& step, const Scan& op, int64_t span, int64_t head, in
 inline void scan(const Step& step, const Scan& op) {
     step.team->for_rows(step.rows(), op.qkv_width(), [&](int64_t row) { prepare_token(op, row); });
     int64_t spans = step.counts->spans, padded = round_up(op.value_size, 16), strips = ceil_div(padded, STRIP);
-    // Head by head, so that every thread's share has as much of the long spans.
+    // Tasks are ordered by head, so that every thread gets an equal part of the long spans.
     step.team->run(op.heads * spans * strips, 1, [&](int64_t task, int64_t, int) {
         int64_t column = task % strips * STRIP;
         with_constant<STRIP_VECTORS>((padded - column) / LANES, [&](auto vectors) {

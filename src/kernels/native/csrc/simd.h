@@ -1,4 +1,4 @@
-// Vectors, and the few primitives that differ between instruction sets.
+// This file defines the vector types, and the few primitives that differ between instruction sets.
 #pragma once
 
 #include <algorithm>
@@ -45,7 +45,7 @@ using BytePairs = int8_t __attribute__((vector_size(2 * LANES)));
 using Bytes = int8_t __attribute__((vector_size(LANES)));
 
 constexpr int64_t ceil_div(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
-// For where it is done for every panel: Intel's older CPUs take up to 90 cycles to divide in 64 bits.
+// Use this for divisions made once per panel: older Intel CPUs take up to 90 cycles for a 64-bit division.
 constexpr uint32_t quick_ceil_div(uint32_t value, uint32_t divisor) { return (value + divisor - 1) / divisor; }
 constexpr int64_t round_up(int64_t value, int64_t multiple) { return ceil_div(value, multiple) * multiple; }
 
@@ -61,13 +61,13 @@ INLINE void store(void* to, T value) {
     std::memcpy(to, &value, sizeof value);
 }
 
-// After a memcpy the compiler must read every variable again. After this, only floats.
+// A memcpy may alias anything, forcing the compiler to reload every variable. This store aliases only floats.
 INLINE void store(float* to, Floats value) {
     typedef float Unaligned __attribute__((vector_size(4 * LANES), aligned(4)));
     *reinterpret_cast<Unaligned*>(to) = value;
 }
 
-// To an aligned address, without first reading what was there.
+// Makes a non-temporal store, which skips reading the cache line first. The address must be aligned.
 INLINE void store_uncached(float* to, Floats value) {
 #if defined(__AVX2__)
     X86(stream_ps)(to, value);
@@ -88,7 +88,7 @@ INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Fl
 INLINE Floats to_floats(Floats values) { return values; }
 INLINE Floats magnitude(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
 
-// `b` if either is NaN.
+// Returns `b` if either argument is NaN.
 INLINE Floats maximum(Floats a, Floats b) {
 #if defined(__AVX2__)
     return X86(max_ps)(a, b);
@@ -102,7 +102,7 @@ INLINE Ints lane_numbers() {
     return load<Ints>(numbers);
 }
 
-// From a table of 16.
+// Looks up each lane's code in a table of 16 floats.
 INLINE Floats look_up(const float* table, Ints codes) {
 #if defined(__AVX512F__)
     return _mm512_maskz_permutexvar_ps(0xffff, Register(codes), load(table));
@@ -114,7 +114,7 @@ INLINE Floats look_up(const float* table, Ints codes) {
 #endif
 }
 
-// The same for each byte.
+// Looks up each byte in a table of 16 bytes.
 INLINE Ints look_up_bytes(const uint8_t* table, Ints codes) {
 #if defined(__AVX2__)
     Ints repeated;
@@ -130,7 +130,7 @@ INLINE Ints look_up_bytes(const uint8_t* table, Ints codes) {
 #endif
 }
 
-// The first `count` lanes, for the ragged end of a row.
+// Loads the first `count` lanes and fills the others with `rest`, for the ragged end of a row.
 INLINE Floats load_some(const float* from, int64_t count, float rest = 0) {
     if (count >= LANES) return load(from);
     Floats value = splat(rest);
@@ -155,7 +155,7 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #endif
 }
 
-// Each lane of `sum` gains the dot product of that lane's two int16 in `a` and `b`.
+// Adds to each lane of `sum` the dot product of that lane's two int16 values in `a` and `b`.
 INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
 #if defined(__AVX512VNNI__)
     // With the intrinsic, GCC copies every accumulator on every step.
@@ -173,8 +173,8 @@ INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
 #endif
 }
 
-// The same for four uint8 in `a` and four int8 in `b`. Without VNNI, those in `a` must be below 128, or on ARM with
-// its dot product, be int8.
+// Works like dot_pairs for four uint8 values in `a` and four int8 values in `b`. Without VNNI, the values in `a` must
+// be below 128, except with ARM's dot product instructions, which read them as int8.
 INLINE Ints dot_quads(Ints sum, Ints a, Ints b) {
 #if defined(__AVX512VNNI__)
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
@@ -189,9 +189,10 @@ INLINE Ints dot_quads(Ints sum, Ints a, Ints b) {
 #endif
 }
 
-// Without VNNI, x86 adds a lane's products as two int16 first. Those of 4-bit values can stay so for a while.
+// Without VNNI, x86 first adds a lane's products into two int16 sums. With 4-bit weights, these can accumulate over
+// SHORT_SUM_DEPTH elements before they must be widened.
 #if defined(__AVX2__) && !defined(__AVX512VNNI__)
-constexpr int SHORT_SUM_DEPTH = 32;  // 16 * 15 * 127 fits
+constexpr int SHORT_SUM_DEPTH = 32;  // 16 * 15 * 127 fits in int16
 
 INLINE Ints dot_small_quads(Ints sum, Ints a, Ints b) {
     Ints products;  // as in dot_pairs, GCC would copy the accumulators
@@ -224,7 +225,7 @@ INLINE Ints load_unsigned_bytes(const void* from) {
 #endif
 }
 
-// Each lane's low bits. GCC narrows straight to bytes one lane at a time.
+// Stores each lane's low bits. The int8 form takes care because GCC would narrow to bytes one lane at a time.
 INLINE void store_narrowed(int16_t* to, Ints values) { store(to, __builtin_convertvector(values, Shorts)); }
 
 INLINE void store_narrowed(int8_t* to, Ints values) {
@@ -272,7 +273,7 @@ INLINE bool any(Ints mask) {
 #endif
 }
 
-// Combines the lanes as a fixed tree.
+// Combines the lanes in a fixed tree order.
 template <class Combine>
 INLINE float reduce(Floats x, Combine combine) {
 #if defined(__AVX512F__)
@@ -298,11 +299,11 @@ INLINE float lane_maximum(Floats x) {
     return reduce(x, [](Floats a, Floats b) { return maximum(a, b); });
 }
 
-// Adding this rounds a float to an integer, which is then in its low bits. Unlike a cast, it takes NaN.
+// Adding this rounds a float to an integer, which lands in its low bits. Unlike a cast, it is defined for NaN.
 constexpr float ROUNDER = 0x1.8p23f;
 constexpr float LOG2_E = 1.44269504f;
 
-// Exactly 1 at 0, exactly 0 below -87.3, and NaN for NaN. It saturates above 88.
+// Returns e^x: exactly 1 at 0, exactly 0 below -87.3, and NaN for NaN. It saturates above 88.
 INLINE Floats exponential(Floats x) {
     Floats bounded = splat(88.0f) < x ? splat(88.0f) : x;
     Floats shifted = multiply_add(bounded, splat(LOG2_E), splat(ROUNDER)), twos = shifted - ROUNDER;
@@ -315,7 +316,7 @@ INLINE Floats exponential(Floats x) {
     return x < -87.3f ? Floats{} : series * Floats((Bits(shifted) << 23) + 0x3f800000);
 }
 
-// For x <= 0, in half the instructions of `exponential`. Exactly 1 at 0, exactly 0 far below it, and NaN for NaN.
+// Returns 2^x for x <= 0, in half the instructions of `exponential`: exactly 1 at 0, 0 far below it, and NaN for NaN.
 INLINE Floats power_of_two(Floats x) {
 #if defined(__AVX512F__)
     Floats rest = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
@@ -345,7 +346,7 @@ INLINE void with_constant(int64_t count, Body body) {
     body(std::integral_constant<int, MOST>{});
 }
 
-// Subnormal numbers cost a hundred cycles each on x86, so they count as zero while this lives.
+// Subnormal numbers cost a hundred cycles each on x86, so they are flushed to zero while this object exists.
 class FlushSubnormals {
 #if defined(__SSE2__)
     unsigned saved = _mm_getcsr();

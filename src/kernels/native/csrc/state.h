@@ -1,4 +1,5 @@
-// A layer's state: a run of floats that lies across a request's blocks. Parts of it start and end at multiples of 16.
+// A layer's recurrent state is an array of floats spread over a request's blocks. Every range that is read or written
+// starts and ends at a multiple of 16.
 #pragma once
 
 #include "step.h"
@@ -19,7 +20,7 @@ struct State {
         }
     }
 
-    // As it was before the span.
+    // Reads part of the state as it was before the span.
     void read(const Step& step, int64_t span, int64_t first, int64_t count, float* to) const {
         if (!step.spans[span].first_position) return void(std::fill_n(to, count, 0.0f));
         for_pieces(step, table, span, first, count, [&](const float* stored, int64_t done, int64_t size) {
@@ -27,7 +28,7 @@ struct State {
         });
     }
 
-    // A state is not read again before the next step, so it goes past the CPU's caches.
+    // A state is not read again until the next step, so the stores bypass the CPU's caches.
     void write(const Step& step, int64_t span, int64_t first, int64_t count, const float* from) const {
         for_pieces(step, table + 1, span, first, count, [&](float* stored, int64_t done, int64_t size) {
             for (int64_t i = 0; i < size; i += LANES) store_uncached(stored + i, load(from + done + i));

@@ -1,4 +1,4 @@
-// What every kernel is given. fields.h lists the structs that Python fills.
+// Every kernel receives a Step. fields.h lists the structs that Python fills in.
 #pragma once
 
 #include "team.h"
@@ -15,7 +15,7 @@ struct SpanHeader {
 
 constexpr int ADAPTER_TILE = 16;
 
-// Rows that use one adapter. Those that are left over are -1.
+// Lists rows that use the same LoRA adapter. Unused entries are -1.
 struct AdapterTile {
     int32_t adapter, rows[ADAPTER_TILE];
 };
@@ -31,13 +31,13 @@ struct Step {
     const int32_t *table_starts, *tables;
     int64_t table_stride;
 
-    const Update* const* const* adapters;  // each one's update to each matrix, or null
-    float* narrowed;                       // [tokens, MAX_RANKS]
+    const Update* const* const* adapters;  // indexed [adapter][matrix]; null where there is no update
+    float* narrowed;                       // x . down of LoRA, [tokens, MAX_RANKS]
 
     const int32_t* last_sampled;
     uint8_t* cache;
     int64_t block_bytes, block_floats, cache_bits;
-    uint8_t* scratch;  // a kernel's own until it returns
+    uint8_t* scratch;  // each kernel may use this until it returns
     Team* team;
 
     int64_t rows(bool per_logit_row = false) const { return per_logit_row ? counts->logit_rows : counts->tokens; }

@@ -1,7 +1,7 @@
-// The threads that share a step's work, and park when there is none.
+// A team is the pool of threads that share a step's work. They sleep when there is none.
 //
-// Each thread starts on a range of its own and then takes from the ends of the others'. The caller waits for
-// work to be done, never for threads to arrive, so one that the host has descheduled delays nobody.
+// Each thread starts on its own range and then steals from the ends of the others'. The caller waits for the work to be
+// done, never for threads to arrive, so an idle thread that the OS has descheduled delays nobody.
 #pragma once
 
 #include <atomic>
@@ -19,7 +19,7 @@ public:
         try {
             for (int thread = 1; thread < threads; thread++) workers.emplace_back([this, thread] { serve(thread); });
         } catch (const std::system_error&) {
-            // At the system's limit on threads. Those that started take the others' share.
+            // The system's limit on threads was reached. The threads that did start steal the others' ranges.
         }
     }
 
@@ -49,7 +49,7 @@ public:
         for (int spins = 0; unfinished.load(std::memory_order_acquire); spins++) relax(spins);
     }
 
-    // Calls body(row) for each row, on this thread alone if they are too few to be worth sharing.
+    // Calls body(row) for each row. It uses only this thread if the rows are too few to be worth sharing.
     template <class Body>
     void for_rows(int64_t rows, int64_t width, Body body) {
         int64_t together = ceil_div(8192, width);
@@ -59,17 +59,17 @@ public:
     }
 
 private:
-    // One word, so that a thread arriving late from an earlier job still makes a valid claim.
+    // The bounds are one atomic word, so that a thread arriving late from an earlier run still makes a valid claim.
     struct alignas(128) Range {
         std::atomic<uint64_t> bounds{0};
     };
     static constexpr uint64_t FIELD = (1 << 26) - 1;
-    static constexpr auto PATIENCE = std::chrono::milliseconds(1);  // longer than the gap between two steps
+    static constexpr auto PATIENCE = std::chrono::milliseconds(1);  // spin for longer than the gap between two steps
 
     static uint64_t pack(uint64_t begin, uint64_t end, uint64_t grain) { return begin | end << 26 | grain << 52; }
     static void relax(int spins) { spins < 2000 ? spin_pause() : std::this_thread::yield(); }
 
-    // Where a thread's own share of `count` units begins.
+    // Returns where a thread's own range of the `count` units begins.
     int64_t share(int64_t count, int thread) const { return count * thread / size(); }
 
     void announce() {

@@ -1,11 +1,11 @@
-// The one register tile behind every matrix product, and the number formats that it reads.
+// This file defines the one register tile behind every matmul, and the number formats that it reads.
 //
-// A vector holds one lane for each output column. A lane holds PER_LANE consecutive stored values along the
-// summed axis, and is multiplied by as many inputs, broadcast to every lane. So each output is summed first
-// to last, whatever else shares the tile.
+// A vector holds one lane for each output column. A lane holds PER_LANE consecutive stored values along K, and is
+// multiplied by as many inputs, broadcast to every lane. So each output is summed first to last, whatever else shares
+// the tile.
 //
-// Sixteen-bit data is held as int16 with a shared scale, not as bfloat16 or float16. Every CPU multiplies
-// int16 pairs at up to twice its float32 rate, few can do so for 16-bit floats, and the sums are exact.
+// 16-bit data is held as int16 with a shared scale, not as bfloat16 or float16. Every CPU multiplies int16 pairs at up
+// to twice its float32 rate, few can do so for 16-bit floats, and the integer sums are exact.
 #pragma once
 
 #include "simd.h"
@@ -37,7 +37,7 @@ struct Pairs16 : Integers {
 
 struct Pairs8 : Pairs16 {
     using Stored = int8_t;
-    static constexpr int BITS = 8, OFFSET = 128;  // what an unsigned weight loses when stored
+    static constexpr int BITS = 8, OFFSET = 128;  // subtracted from an unsigned weight to store it as int8
     static INLINE Lanes read(const uint8_t* from, int) { return load_byte_pairs(from); }
     static INLINE Ints element(const uint8_t* from, int i) { return Ints(Bits(read(from, 0)) << (16 - 16 * i)) >> 16; }
 };
@@ -56,7 +56,7 @@ struct SignedQuads8 : Quads8 {
     static INLINE Ints element(const uint8_t* from, int i) { return Ints(load<Bits>(from) << (24 - 8 * i)) >> 24; }
 };
 
-// The low halves of a lane's bytes hold its first four values, and the high halves the next four.
+// The low nibbles of a lane's bytes hold its first four values, and the high nibbles the next four.
 struct Nibbles : Quads8 {
     static constexpr int BITS = 4, PER_LANE = 8, PARTS = 2;
     static INLINE Lanes dot(Lanes sum, Lanes stored, Lanes input) { return dot_small_quads(sum, stored, input); }
@@ -64,7 +64,7 @@ struct Nibbles : Quads8 {
     static INLINE Ints element(const uint8_t* from, int i) { return (read(from, i / 4) >> 8 * (i % 4)) & 0xff; }
 };
 
-// Levels of up to six bits, decoded from another encoding. Their groups have float32 scales and offsets.
+// Levels are values of up to six bits, decoded from another encoding. Their groups have float32 scales and offsets.
 struct Levels : Quads8 {};
 
 template <class F>
@@ -76,7 +76,7 @@ constexpr int LANE_BYTES = F::BITS * F::PER_LANE / 8;
 template <class F>
 constexpr bool IS_FLOAT = std::is_same_v<F, Float32>;
 
-// sums[r][v] += inputs[r] . stored[v], over `steps` lanes' worth. `each_step` is the place to prefetch.
+// sums[r][v] += inputs[r] . stored[v], over `steps` lanes along K. Callers prefetch in `each_step`.
 template <class F, int R, int V, class EachStep>
 INLINE void accumulate(typename F::Lanes (&sums)[R][V], const uint8_t* const (&stored)[V], int64_t step_bytes,
                        const typename F::Input* inputs, int64_t input_stride, int64_t steps, EachStep each_step) {
@@ -112,7 +112,7 @@ INLINE void prefetch(uintptr_t address) {
     __builtin_prefetch(reinterpret_cast<const void*>(address), 0, LEVEL);
 }
 
-// A dot product is at most the product of two lengths. These two keep it inside int32, rounding included.
+// A dot product is at most the product of the vectors' L2 norms. These bounds keep it within int32, rounding included.
 constexpr float INPUT_LENGTH = 32750, STORED_LENGTH = 65500;
 
 INLINE float sum_of_squares(const float* x, int64_t count) {
@@ -124,7 +124,7 @@ INLINE float sum_of_squares(const float* x, int64_t count) {
     return lane_sum(sum);
 }
 
-// NaN if any value is not finite. `count` is whole vectors, here and below.
+// Returns NaN if any value is not finite. Here and below, `count` must be a multiple of LANES.
 INLINE float largest_magnitude(const float* x, int64_t count) {
     Floats largest = {}, poison = {};
     for (int64_t i = 0; i < count; i += LANES) {
@@ -149,7 +149,7 @@ INLINE float quantize(const float* x, int64_t count, float scale, T* out, float*
     return scale;
 }
 
-// x as a tile's inputs. Returns what to multiply the tile's sums by.
+// Converts x to a tile's input type, and returns the factor to multiply the tile's sums by.
 template <class T>
 INLINE float to_inputs(const float* x, int64_t count, T* out) {
     if constexpr (std::is_same_v<T, float>) {

@@ -1,35 +1,35 @@
-// Attention waits for memory, and a product of many rows leaves memory idle. So the products that come before an
-// attention fetch its pages into the CPU's caches.
+// Attention is bound by memory, while a matmul of many rows leaves memory idle. So the matmuls before an attention op
+// prefetch its KV cache pages into the CPU's caches.
 #pragma once
 
 #include "cache.h"
 
-// One product's part of the blocks, as fractions of them all.
+// Gives the range of the step's blocks that one matmul prefetches, as fractions of them all.
 struct Warming {
-    const Pages* pages;  // with no window, so that the spans' tables lie end to end
+    const Pages* pages;  // must have no sliding window, so that the spans' tables are contiguous
     double begin, end;
 };
 
 class Warmer {
-    static constexpr int64_t MOST_BYTES = 8 << 20;  // more would be pushed out again before it was read
-    static constexpr int LINES = 12;                // at a time: more would hold up the arithmetic
+    static constexpr int64_t MOST_BYTES = 8 << 20;  // more would be evicted before it was read
+    static constexpr int LINES = 12;                // cache lines per fetch; more would stall the arithmetic
 
     const Step& step;
     const int32_t *block = nullptr, *end = nullptr;
-    int64_t offset = 0, bytes = 0;  // of the layer in a block
-    int64_t fetched = 0;            // of this block
+    int64_t offset = 0, bytes = 0;  // the layer's part of a block
+    int64_t fetched = 0;            // bytes of the current block
 
 public:
     explicit Warmer(const Step& step) : step(step) {}
 
-    // For some of a product's `tasks`.
+    // Prefetches the share that belongs to [first_task, end_task), out of a matmul's `tasks`.
     Warmer(const Step& step, const Warming& part, int64_t first_task, int64_t end_task, int64_t tasks) : step(step) {
         const Pages& layer = *part.pages;
         offset = layer.offset;
         with_pages(step, layer, [&](auto pages) { bytes = layer.kv_heads * pages.bytes; });
         const int64_t last = step.counts->spans - 1;
         const int32_t* starts = step.table_starts + layer.table * step.table_stride;
-        // The last span's new blocks are left out: they hold nothing yet.
+        // The last span's new blocks are skipped, since they hold nothing yet.
         const int64_t held = starts[last] - starts[0] + step.spans[last].first_position / BLOCK_TOKENS;
         auto block_at = [&](int64_t task) {
             double fraction = part.begin + (part.end - part.begin) * task / tasks;
