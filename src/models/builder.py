@@ -91,7 +91,7 @@ class Builder:
         self.recording = ops.Recording(Buffer(self.vocabulary, fp32=True, per_logit_row=True) if generates else None)
         self.record = self.recording.ops.append
         self._buffers: dict[tuple[str, int], Buffer] = {}
-        self._stream = Buffer(self.width, fp32=True)
+        self._residual = Buffer(self.width, fp32=True)
         self._delta: Buffer | None = None
         self._rescale: Vector | None = None
 
@@ -128,7 +128,7 @@ class Builder:
     def project(self, role: str, x: Buffer, pieces: list[Piece]) -> Buffer:
         """Records several projections of `x` as one matmul, or as one for each format if they are stored
         differently."""
-        weights = [self.matrices.join(run) for run in self.matrices.alike(pieces)]
+        weights = [self.matrices.join(run) for run in self.matrices.group_by_format(pieces)]
         if len(weights) == 1:
             return self.linear(role, x, weights[0])
         out, start = self.buffer(role, sum(weight.rows for weight in weights)), 0
@@ -137,14 +137,14 @@ class Builder:
             start += weight.rows
         return out
 
-    def summed(self, share: Buffer) -> Buffer:
+    def summed(self, partial: Buffer) -> Buffer:
         if self.shard.ranks > 1:
-            self.record(ops.SumShards(share))
-        return share
+            self.record(ops.SumShards(partial))
+        return partial
 
-    def end_block(self, share: Buffer) -> None:
+    def end_block(self, partial: Buffer) -> None:
         """Ends a block with this rank's partial output, which is summed over the ranks."""
-        self._delta = self.summed(share)
+        self._delta = self.summed(partial)
 
     def end_whole_block(self, delta: Buffer) -> None:
         """Ends a block with an output that every rank already has in full."""
@@ -168,26 +168,26 @@ class Builder:
             name = "lm_head"
         self._table_name = name
         self._table = self.table(name, self.width)
-        self.record(ops.Embed(self._stream, self._table, scale))
+        self.record(ops.Embed(self._residual, self._table, scale))
 
     def embed_positions(self, name: str, count: int, first: int = 0) -> None:
         table = self.matrices.join([Piece(Projection(name, count, self.width), range(first, count))], role="small")
-        self.record(ops.Embed(self._stream, table, by="position"))
+        self.record(ops.Embed(self._residual, table, by="position"))
 
-    def embed_parts(self, name: str, count: int) -> None:
+    def embed_token_types(self, name: str, count: int) -> None:
         table = self.matrices.join([whole(Projection(name, count, self.width))], role="small")
-        self.record(ops.Embed(self._stream, table, by="part"))
+        self.record(ops.Embed(self._residual, table, by="part"))
 
     def normalize_embedding(self) -> None:
-        embedded, self._stream = self._stream, Buffer(self.width, fp32=True)
-        self.record(ops.Norm(self._stream, embedded, None, Vector.full(self.width, 1.0), self.eps))
+        embedded, self._residual = self._residual, Buffer(self.width, fp32=True)
+        self.record(ops.Norm(self._residual, embedded, None, Vector.full(self.width, 1.0), self.eps))
 
     def norm_weight(self, name: str, size: int | None = None, scale: float = 1.0) -> Vector:
         return self.matrices.vector(f"{name}.weight", size or self.width, self.norm_offset, scale)
 
-    def _read_stream(self, out: Buffer, weight: Vector | None, bias: Vector | None = None) -> Buffer:
+    def _read_residual(self, out: Buffer, weight: Vector | None, bias: Vector | None = None) -> Buffer:
         joining = (self.layer_norms and weight is not None, self.delta_scale, self._rescale)
-        self.record(norm := ops.Norm(out, self._stream, self._delta, weight, self.eps, bias, *joining))
+        self.record(norm := ops.Norm(out, self._residual, self._delta, weight, self.eps, bias, *joining))
         if not norm.gathers:
             self._delta = self._rescale = None
         return out
@@ -197,18 +197,18 @@ class Builder:
 
     def norm(self, name: str) -> Buffer:
         """Updates the residual stream, and returns a normalized copy of it as the next block's input."""
-        return self._read_stream(self.buffer("normed", self.width), self.norm_weight(name), self.norm_bias(name))
+        return self._read_residual(self.buffer("normed", self.width), self.norm_weight(name), self.norm_bias(name))
 
-    def norm_stream(self, name: str, fp32: bool = False) -> Buffer:
+    def post_norm(self, name: str, fp32: bool = False) -> Buffer:
         """Works like `norm`, but the result also replaces the residual stream (post-norm). Two buffers alternate."""
         one, other = (self.buffer(f"{role}, fp32: {fp32}", self.width, fp32) for role in ("stream", "next stream"))
-        out = other if self._stream is one else one
-        self._stream = self._read_stream(out, self.norm_weight(name), self.norm_bias(name))
+        out = other if self._residual is one else one
+        self._residual = self._read_residual(out, self.norm_weight(name), self.norm_bias(name))
         return out
 
-    def stream(self, norm: Vector | None = None) -> Buffer:
+    def residual(self, norm: Vector | None = None) -> Buffer:
         """Updates the residual stream and returns a copy, which is normalized only if a `norm` weight is given."""
-        return self._read_stream(self.buffer("normed", self.width), norm)
+        return self._read_residual(self.buffer("normed", self.width), norm)
 
     def normalized(self, role: str, x: Buffer, name: str, eps: float | None = None, fp32: bool = False) -> Buffer:
         """Records an RMSNorm of a buffer other than the residual stream."""
@@ -232,7 +232,7 @@ class Builder:
     def last_tokens(self, scale: float = 1.0) -> Buffer:
         """Records the final norm for just the tokens that need logits, and returns the result."""
         weight, bias = self.norm_weight(self._last_norm, scale=scale), self.norm_bias(self._last_norm)
-        return self._read_stream(Buffer(self.width, per_logit_row=True), weight, bias)
+        return self._read_residual(Buffer(self.width, per_logit_row=True), weight, bias)
 
     def _tied(self) -> bool:
         tied, tensors = bool(self.config.get("tie_word_embeddings")), self.tensors.all

@@ -13,7 +13,7 @@ from collections import Counter
 from itertools import accumulate
 
 from headrace.engine.scheduling.blocks import BlockPool
-from headrace.engine.scheduling.cache import Cache, state_places
+from headrace.engine.scheduling.cache import Cache, state_slots
 from headrace.engine.scheduling.scheduler import Scheduler
 from headrace.engine.scheduling.sequence import Sequence, Status
 from headrace.kernels.storage import BLOCK_TOKENS, CacheLayout, PageGroup
@@ -64,7 +64,7 @@ class Simulation:
         self.faults = rng.choice([0, 0.02])
         self.slots = rng.choice([0, 2, 64, 500])
         tokens = rng.choice([1, 5, 16, 64, 64])
-        places = state_places(self.runs_ahead and rng.random() < 0.9)  # with too few, it must wait for a collect
+        places = state_slots(self.runs_ahead and rng.random() < 0.9)  # with too few, it must wait for a collect
         self.pool = pool(
             layout.most_blocks(self.context, tokens, places) + rng.choice([0, 0, 3, 40]), rng.choice([None, 1])
         )
@@ -247,7 +247,7 @@ class Simulation:
             "blocks were released under a step, or kept too long"
         )
         held = Counter(extent for allocation in self.cache.allocations.values() for extent in allocation)
-        assert all(extent.holders == count for extent, count in held.items()), "holders are miscounted"
+        assert all(extent.ref_count == count for extent, count in held.items()), "holders are miscounted"
         blocks = [block for extent in held for block in extent.blocks]
         assert len(set(blocks)) == len(blocks) == self.pool.used, "blocks not conserved"
         slots = [slot for each in self.cache.swapped.values() for slot in each]

@@ -14,7 +14,7 @@ from ...models.builder import Shard
 from ...models.source import ModelSource
 from ...models.tokenizers.tokenizer import Tokenizer
 from ..scheduling.blocks import BlockPool
-from ..scheduling.cache import Cache, state_places
+from ..scheduling.cache import Cache, state_slots
 from ..scheduling.scheduler import Scheduler
 from ..scheduling.sequence import Sequence, Status
 from .backends import choose, recorder
@@ -24,7 +24,7 @@ from .runner import Runner
 logger = logging.getLogger("headrace")
 MOST_DRAFTED = 8  # requests. A larger batch is bound by arithmetic, where a draft costs as much as it saves.
 _CACHE_TOKENS = 8192
-_STATES = state_places(runs_ahead=False)
+_STATES = state_slots(runs_ahead=False)
 
 
 class DraftDesign:

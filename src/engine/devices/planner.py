@@ -17,7 +17,7 @@ from ...models.lora import Lora
 from ...models.source import ModelSource
 from ...params import OWN_ADAPTER
 from ...sizes import MiB, format_size
-from ..scheduling.cache import state_places
+from ..scheduling.cache import state_slots
 from . import hardware
 from .backends import Choice, choose
 from .capacity import Capacity
@@ -126,7 +126,7 @@ class _Planner:
         self.host_room = host_room
         self.placement = Placement()
         self.block = self.backend.layout.block_bytes
-        self.states = state_places(runs_ahead(choice.numerics.device, config.tensor_parallel))
+        self.states = state_slots(runs_ahead(choice.numerics.device, config.tensor_parallel))
         self.may_swap = config.preemption != "recompute" and config.swap_space != 0 and self.backend.reuses_pages
         self.swap_shares_room = self.on_host and self.may_swap and not config.swap_dir
 

@@ -18,10 +18,10 @@ from .replies.parser import ReplyParser
 class Rules:
     mask_size: int
     end_tokens: frozenset[int]
-    shape: Grammar | None = None
+    output_grammar: Grammar | None = None
     stop_tokens: frozenset[int] = frozenset()  # the end tokens that came from `stop_token_ids`
     reasoning_mark: str = ""  # the text that `output_grammar` accepts in place of the whole reasoning
-    calls: Grammar | None = None
+    call_grammar: Grammar | None = None
     reasoning_tokens: int | None = None
     closings: dict[Reasoning, list[int]] | None = None
 
@@ -32,7 +32,7 @@ class Constraints:
         self._reply = reply
         self._matcher = matcher
         self._forced: deque[int] = deque()
-        self._reasoned = 0
+        self._reasoning_tokens = 0
         self._follow_reply()
 
     @property
@@ -52,7 +52,7 @@ class Constraints:
             allowed = bytearray(self._rules.mask_size)
             allow(allowed, self._forced[0])
             return allowed
-        if not self._rules.shape:
+        if not self._rules.output_grammar:
             return None
         allowed = bytearray(b"\xff") * self._rules.mask_size
         for token in self._rules.end_tokens - self._rules.stop_tokens:  # the constrained output is yet to come
@@ -66,13 +66,13 @@ class Constraints:
         elif self._matcher:
             self._matcher.advance(token)
         elif was_reasoning:
-            self._reasoned += 1
+            self._reasoning_tokens += 1
         self._follow_reply()
         if not (self._matcher and self._matcher.ended):
             return False
-        if not self._rules.shape:
+        if not self._rules.output_grammar:
             self._matcher = None
-        return self._rules.shape is not None
+        return self._rules.output_grammar is not None
 
     def _follow_reply(self) -> None:
         rules, reply = self._rules, self._reply
@@ -80,16 +80,16 @@ class Constraints:
             return
         if reply.reasoning:
             self._matcher = None
-            spent = rules.reasoning_tokens is not None and self._reasoned >= rules.reasoning_tokens
+            spent = rules.reasoning_tokens is not None and self._reasoning_tokens >= rules.reasoning_tokens
             if spent and rules.closings and not self._forced:
                 self._forced.extend(rules.closings[reply.reasoning])
             return
         self._forced.clear()
-        if rules.shape and reply.after_reasoning is not None and not self._matcher:
+        if rules.output_grammar and reply.after_reasoning is not None and not self._matcher:
             # The token that closed the reasoning was unconstrained, and may include text after the closing marker.
-            self._matcher = rules.shape.after(rules.reasoning_mark + reply.after_reasoning)
-            self._matcher = self._matcher or rules.shape.after(rules.reasoning_mark)
+            self._matcher = rules.output_grammar.after(rules.reasoning_mark + reply.after_reasoning)
+            self._matcher = self._matcher or rules.output_grammar.after(rules.reasoning_mark)
             if not self._matcher:
                 raise RequestFailed("The grammar could not go on after the reasoning.")
-        elif rules.calls and reply.after_opening is not None:
-            self._matcher = rules.calls.after(reply.after_opening)
+        elif rules.call_grammar and reply.after_opening is not None:
+            self._matcher = rules.call_grammar.after(reply.after_opening)

@@ -16,7 +16,7 @@ _MATCH_LENGTHS = (8, 4, 2)
 _LONGEST_DRAFT = 16
 _LONGEST_GUESS = 4  # the draft model takes a forward pass for each token
 _MOST_SAVED, _MOST_LOST = 8, 2  # bounds on a `_Payoff`'s balance, in steps
-_REST_FOR_A_LOST_STEP = 100
+_PAUSE_PER_LOST_STEP = 100
 
 
 @dataclass
@@ -26,20 +26,20 @@ class _History:
     guess: list[int] = field(default_factory=list)  # the draft model's proposal for this step
 
 
-class _Account:
+class _Payoff:
     """A payoff is the time, in steps, that one source of drafts has saved.
 
     A source that has lost time is paused for long enough to make the loss a small fraction of the total.
     """
 
     def __init__(self) -> None:
-        self.resting = 0
+        self.paused_steps = 0
         self._saved = 0.0
 
     def add(self, steps: float) -> None:
         self._saved = min(_MOST_SAVED, self._saved + steps)
         if self._saved < -_MOST_LOST:
-            self.resting = round(-self._saved * _REST_FOR_A_LOST_STEP)
+            self.paused_steps = round(-self._saved * _PAUSE_PER_LOST_STEP)
             self._saved = 0
 
 
@@ -52,15 +52,17 @@ class Drafter:
         self._cautious = cautious
         self._histories: dict[Job, _History] = {}
         self._plain_seconds: dict[int, float] = {}  # the time of a step without drafts, by batch size
-        self._repeats, self._guesses = _Account(), _Account()
+        self._ngram_payoff, self._model_payoff = _Payoff(), _Payoff()
         self._guessing_seconds = 0.0  # the draft model's time for the current step
 
     def active(self, running: int) -> bool:
-        return not self._cautious or (running in self._plain_seconds and (not self._repeats.resting or self.may_guess))
+        return not self._cautious or (
+            running in self._plain_seconds and (not self._ngram_payoff.paused_steps or self.may_guess)
+        )
 
     @property
     def may_guess(self) -> bool:
-        return bool(self.model and not self.model.has_failed and not self._guesses.resting)
+        return bool(self.model and not self.model.has_failed and not self._model_payoff.paused_steps)
 
     def guess(self, running: list[Job]) -> None:
         """Runs the draft model before a step is scheduled, in one batch for the requests that have no n-gram match."""
@@ -70,7 +72,7 @@ class Drafter:
             sequence = job.sequence
             room = sequence.limit - len(sequence.tokens) - 1
             is_replying = len(sequence.tokens) > sequence.prompt_length
-            if job.may_draft and is_replying and room > 0 and not self._repeat(job, 1):
+            if job.may_draft and is_replying and room > 0 and not self._ngram_draft(job, 1):
                 wanted[sequence] = min(room, self._history(job).length, _LONGEST_GUESS)
         if wanted:
             started = time.perf_counter()
@@ -84,13 +86,13 @@ class Drafter:
             return []
         history = self._history(job)
         guess, history.guess = history.guess, []
-        return guess[:most] or self._repeat(job, most)
+        return guess[:most] or self._ngram_draft(job, most)
 
     def _history(self, job: Job) -> _History:
         return self._histories.setdefault(job, _History())
 
-    def _repeat(self, job: Job, most: int) -> list[int]:
-        if self._repeats.resting:
+    def _ngram_draft(self, job: Job, most: int) -> list[int]:
+        if self._ngram_payoff.paused_steps:
             return []
         tokens, history = job.sequence.tokens, self._history(job)
         text = history.tokens
@@ -111,8 +113,8 @@ class Drafter:
 
     def account(self, step: Schedule, new_tokens: int, seconds: float) -> None:
         guessing, self._guessing_seconds = self._guessing_seconds, 0.0
-        for account in (self._repeats, self._guesses):
-            account.resting = max(0, account.resting - 1)
+        for payoff in (self._ngram_payoff, self._model_payoff):
+            payoff.paused_steps = max(0, payoff.paused_steps - 1)
         batch = len(step.batch)
         if not self._cautious or not 0 < batch <= MOST_DRAFTED:
             return
@@ -123,7 +125,7 @@ class Drafter:
             self._plain_seconds[batch] = 0.7 * plain + 0.3 * seconds
         elif not reads_prompt:
             saved += new_tokens / batch - seconds / plain
-        (self._guesses if guessing else self._repeats).add(saved)
+        (self._model_payoff if guessing else self._ngram_payoff).add(saved)
 
     def forget(self, job: Job) -> None:
         self._histories.pop(job, None)

@@ -13,7 +13,7 @@ from ...sizes import KiB, MiB
 
 _CACHE_BYTES = 32 * MiB
 # llguidance doesn't report a grammar's memory. These sizes were measured. Real use grows with the lexer states visited.
-_BYTES_A_GRAMMAR, _BYTES_A_CHARACTER = 256 * KiB, 256
+_BYTES_PER_GRAMMAR, _BYTES_PER_CHARACTER = 256 * KiB, 256
 _LIMITS = llguidance.LLParserLimits(max_items_in_row=16384, step_max_items=200_000, verbose_errors=False)
 _TRIAL_TOKENS = 4
 
@@ -54,16 +54,16 @@ class Grammars:
                 return grammar
         grammar = Grammar(self, lark)
         with self._lock:
-            if lark not in self._cache and _weight(lark) <= _CACHE_BYTES:
+            if lark not in self._cache and _estimated_bytes(lark) <= _CACHE_BYTES:
                 self._cache[lark] = grammar
-                self._cached_bytes += _weight(lark)
+                self._cached_bytes += _estimated_bytes(lark)
             while self._cached_bytes > _CACHE_BYTES:
-                self._cached_bytes -= _weight(self._cache.popitem(last=False)[0])
+                self._cached_bytes -= _estimated_bytes(self._cache.popitem(last=False)[0])
         return grammar
 
 
-def _weight(lark: str) -> int:
-    return _BYTES_A_GRAMMAR + _BYTES_A_CHARACTER * len(lark)
+def _estimated_bytes(lark: str) -> int:
+    return _BYTES_PER_GRAMMAR + _BYTES_PER_CHARACTER * len(lark)
 
 
 class Grammar:

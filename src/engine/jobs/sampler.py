@@ -28,8 +28,9 @@ class Sampler:
     """A token's random number depends only on the seed and its position. Stored batch jobs rely on this formula."""
 
     __slots__ = (
-        "_adjustments", "_banned", "_counts", "_filter", "_filters", "_generated", "_greedy", "_key", "_params",
-        "_penalized", "_places", "_plain", "_ready", "_ready_from", "_repeated", "_repetition", "_top_count", "_top_k",
+        "_adjustments", "_banned", "_counts", "_filter", "_filters", "_generated", "_greedy", "_key", "_offsets",
+        "_params", "_penalized", "_plain", "_ready", "_ready_from", "_repeated", "_repetition", "_top_count",
+        "_top_k",
     )  # fmt: skip
 
     def __init__(
@@ -49,7 +50,7 @@ class Sampler:
         self._banned = end_tokens if params.min_tokens else frozenset()
         self._generated = 0
         self._adjustments = bytearray()
-        self._places: dict[int, int] = {}
+        self._offsets: dict[int, int] = {}  # where each token's entry is in `_adjustments`
         for token in {*self._repeated, *self._banned, *(params.logit_bias or ())}:
             self._adjust(token)
         self._greedy = greedy
@@ -61,7 +62,7 @@ class Sampler:
     @property
     def is_plain(self) -> bool:
         """Whether `plain_draw` can replace `add_draw` for a token that has no mask."""
-        return not (self._filter or self._places or self._penalized or self._top_count > 0)
+        return not (self._filter or self._offsets or self._penalized or self._top_count > 0)
 
     @property
     def depends_on_output(self) -> bool:
@@ -76,7 +77,7 @@ class Sampler:
         entry = ADJUSTMENT.pack(
             token, count > 0 or token in self._repeated, -math.inf if token in self._banned else added
         )
-        at = self._places.setdefault(token, len(self._adjustments))
+        at = self._offsets.setdefault(token, len(self._adjustments))
         self._adjustments[at : at + ADJUSTMENT.size] = entry
 
     def plain_draw(self, position: int) -> bytes:
@@ -104,13 +105,13 @@ class Sampler:
             draws.wants_top = True
         if self._filter:
             allowed = self._filter.narrow(allowed)
-        if allowed or self._places:
+        if allowed or self._offsets:
             mask = len(draws.masks) // len(allowed) if allowed else -1
             first = len(draws.adjustments) // ADJUSTMENT.size
-            steered = Draw(*DRAW.unpack(packed))._replace(
-                mask=mask, first_adjustment=first, adjustments=len(self._places)
+            adjusted = Draw(*DRAW.unpack(packed))._replace(
+                mask=mask, first_adjustment=first, adjustments=len(self._offsets)
             )
-            packed = DRAW.pack(*steered)
+            packed = DRAW.pack(*adjusted)
             draws.masks += allowed or b""
             draws.adjustments += self._adjustments
         draws.rows += packed

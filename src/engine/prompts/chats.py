@@ -16,10 +16,10 @@ from .messages import normalize
 
 Message = dict[str, Any]
 _GUIDE = "You can call these functions:\n{tools}\n\nTo call one, write:\n{example}"
-_SIGN = "zprobez"
+_PROBE = "zprobez"
 
 
-class Abilities(NamedTuple):
+class TemplateSupport(NamedTuple):
     """These flags say what a chat template renders. They are found by rendering probe messages."""
 
     tools: bool
@@ -38,7 +38,7 @@ class Chat(NamedTuple):
     variables: dict[str, Any]
 
 
-class Written(NamedTuple):
+class RenderedChat(NamedTuple):
     text: str
     reasoning: Reasoning | None  # the reasoning block that the text leaves open
     may_reason: bool
@@ -54,7 +54,7 @@ class ChatWriter:
         self._reasoning_markers = {marker for reasoning in self.format.reasonings for marker in reasoning}
         opening = self.format.reasonings[0].opening
         self.knows_reasoning = opening in sources or bool(tokenizer.added_in(opening))
-        self._abilities = cache(self._probe)
+        self._support = cache(self._probe)
 
     def take(self, prompt: list[Any], tools: list[dict[str, Any]], params: SamplingParams) -> Chat:
         """Normalizes and shields a chat.
@@ -72,32 +72,34 @@ class ChatWriter:
         variables = map_strings(params.template_kwargs or {}, shield, keep_objects=True)
         return Chat(messages, map_strings(tools, shield), variables)
 
-    def write(self, chat: Chat, continues: bool, now: datetime) -> Written:
-        abilities = self._abilities(bool(chat.tools))
+    def write(self, chat: Chat, continues: bool, now: datetime) -> RenderedChat:
+        support = self._support(bool(chat.tools))
         last = chat.messages[-1]
         thought = self._unfinished_reasoning(last) if continues and len(chat.messages) > 1 else None
-        messages = self._supply(chat.messages if thought is None else chat.messages[:-1], chat.tools, abilities)
+        messages = self._add_unsupported(chat.messages if thought is None else chat.messages[:-1], chat.tools, support)
         continues &= thought is None
         finished = len(messages) - 1 if continues else len(messages)
-        messages[:finished] = [_place_reasoning(message, abilities.reasoning_field) for message in messages[:finished]]
-        text = self._template.render(messages, _offered(chat.tools, abilities), continues, now, chat.variables)
+        messages[:finished] = [_place_reasoning(message, support.reasoning_field) for message in messages[:finished]]
+        text = self._template.render(messages, _offered(chat.tools, support), continues, now, chat.variables)
         check_length(len(text))
         if continues:
             begun = last["content"] if text.endswith(last["content"]) else last["content"].rstrip()
             for reasoning in self.format.reasonings:
                 begun = begun.split(reasoning.closing)[-1].lstrip() if reasoning.closing in begun else begun
-            return Written(text, None, not begun, self._tokenizer.unshield(begun))
+            return RenderedChat(text, None, not begun, self._tokenizer.unshield(begun))
         ending = text[-64:].rstrip()
         opened = next((each for each in self.format.reasonings if ending.endswith(each.opening)), None)
         if thought is not None:
             own = opened or self.format.reasonings[0]
-            return Written(
+            return RenderedChat(
                 text + (thought.lstrip() if opened else own.opening + thought),
                 own,
                 True,
                 self._tokenizer.unshield(thought),
             )
-        return Written(text, opened, not ending.endswith(tuple(each.closing for each in self.format.reasonings)), "")
+        return RenderedChat(
+            text, opened, not ending.endswith(tuple(each.closing for each in self.format.reasonings)), ""
+        )
 
     def _unfinished_reasoning(self, message: Message) -> str | None:
         """Returns the reasoning of a reply that stopped in the middle of it. Templates render only closed reasoning."""
@@ -109,40 +111,42 @@ class ChatWriter:
                 return content.removeprefix(opening)
         return None if content else message.get("reasoning_content")
 
-    def _supply(self, messages: list[Message], tools: list[dict[str, Any]], abilities: Abilities) -> list[Message]:
+    def _add_unsupported(
+        self, messages: list[Message], tools: list[dict[str, Any]], support: TemplateSupport
+    ) -> list[Message]:
         """Rewrites as plain text the tools, tool calls and tool results that the template doesn't render."""
         syntax = self.format.calls[0]
         result: list[Message] = []
         for message, previous in zip(messages, [{}, *messages]):
             message = dict(message)
-            if message["role"] == "tool" and not abilities.results:
+            if message["role"] == "tool" and not support.results:
                 content = f"<tool_response>\n{message['content']}\n</tool_response>"
                 if previous.get("role") == "tool":
                     content = f"{result.pop()['content']}\n{content}"
                 message = {"role": "user", "content": content}
-            if not abilities.calls:
+            if not support.calls:
                 calls = [syntax.write(**call["function"]) for call in message.pop("tool_calls", [])]
                 message["content"] = "\n".join(filter(None, [message["content"], *calls]))
             result.append(message)
-        if tools and not abilities.tools:
-            self._add_tools(result, [tool["function"] for tool in tools], abilities)
+        if tools and not support.tools:
+            self._add_tools(result, [tool["function"] for tool in tools], support)
         return result
 
-    def _add_tools(self, messages: list[Message], functions: list[Any], abilities: Abilities) -> None:
+    def _add_tools(self, messages: list[Message], functions: list[Any], support: TemplateSupport) -> None:
         first = messages[0]
-        if abilities.tools_in_system_message:
+        if support.tools_in_system_message:
             if first["role"] != "system":
                 messages.insert(0, {"role": "system", "content": ""})
             messages[0]["tools"] = to_json(functions)
             return
-        example = self.format.calls[0].write("the function's name", {_SIGN: 0})
-        example = example.replace(to_json({_SIGN: 0}), "{its arguments}").replace(f"{_SIGN}=0", "its arguments")
+        example = self.format.calls[0].write("the function's name", {_PROBE: 0})
+        example = example.replace(to_json({_PROBE: 0}), "{its arguments}").replace(f"{_PROBE}=0", "its arguments")
         guide = _GUIDE.format(tools="\n".join(map(to_json, functions)), example=example)
         # The guide joins the first message, because some templates refuse system messages.
         parts = (first["content"], guide) if first["role"] == "system" else (guide, first["content"])
         first["content"] = "\n\n".join(parts)
 
-    def _probe(self, with_tools: bool) -> Abilities:
+    def _probe(self, with_tools: bool) -> TemplateSupport:
         def function(name: str) -> dict[str, Any]:
             parameters = {
                 "type": "object",
@@ -154,7 +158,7 @@ class ChatWriter:
         def shows(*messages: Mapping[str, Any], tool: dict[str, Any] | None = None) -> bool:
             tools = [tool or function("f")] if with_tools else None
             try:
-                return _SIGN in self._template.render(map_strings(messages, str), tools, False, datetime.now(), {})
+                return _PROBE in self._template.render(map_strings(messages, str), tools, False, datetime.now(), {})
             except InvalidRequest:
                 return False
 
@@ -167,30 +171,30 @@ class ChatWriter:
 
         ask = {"role": "user", "content": "Q"}
         source = self._template.source(with_tools)
-        calls = shows(ask, call(_SIGN), answer("R"))
+        calls = shows(ask, call(_PROBE), answer("R"))
         # A template that merely prints any role's name has no real support for tool results.
         knows_tools = calls or any(word in source for word in ("tools", "'tool'", '"tool"'))
         fields = ["reasoning_content", "reasoning", "thinking"]
         if "'thinking'" in source or '"thinking"' in source:  # other templates would print a list of parts raw
             fields.append("content")
-        reasoned = call("x") | {"reasoning_content": _SIGN}
-        return Abilities(
-            tools=shows(ask, tool=function(_SIGN)),
-            terse_tools=shows(ask, tool={"type": "function", "function": {"name": _SIGN}}),
-            tools_in_system_message=shows({"role": "system", "content": "S", "tools": _SIGN}, ask),
+        reasoned = call("x") | {"reasoning_content": _PROBE}
+        return TemplateSupport(
+            tools=shows(ask, tool=function(_PROBE)),
+            terse_tools=shows(ask, tool={"type": "function", "function": {"name": _PROBE}}),
+            tools_in_system_message=shows({"role": "system", "content": "S", "tools": _PROBE}, ask),
             calls=calls,
             results=knows_tools
-            and shows(ask, call("x") if calls else {"role": "assistant", "content": "A"}, answer(_SIGN)),
+            and shows(ask, call("x") if calls else {"role": "assistant", "content": "A"}, answer(_PROBE)),
             reasoning_field=next(
                 (name for name in fields if shows(ask, _place_reasoning(reasoned, name), answer("R"))), None
             ),
         )
 
 
-def _offered(tools: list[dict[str, Any]], abilities: Abilities) -> list[dict[str, Any]] | None:
-    if not (tools and abilities.tools):
+def _offered(tools: list[dict[str, Any]], support: TemplateSupport) -> list[dict[str, Any]] | None:
+    if not (tools and support.tools):
         return None
-    blanks = {} if abilities.terse_tools else {"description": "", "parameters": {"type": "object", "properties": {}}}
+    blanks = {} if support.terse_tools else {"description": "", "parameters": {"type": "object", "properties": {}}}
     return [tool | {"function": blanks | tool["function"]} for tool in tools]
 
 

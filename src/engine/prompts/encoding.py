@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ...errors import ContextTooLong, InvalidRequest
 from ...models.tokenizers.tokenizer import Tokenizer
 from ...params import SamplingParams
-from .chats import ChatWriter, Written
+from .chats import ChatWriter, RenderedChat
 from .messages import turn_starts
 
 _SEAM_TOKENS = 256  # the most extra tokens that cutting a text can add, compared with tokenizing it whole
@@ -19,7 +19,7 @@ _PIECE_CHARACTERS = 2**18  # tokenizing takes 100 times a text's size in memory,
 class Encoded(NamedTuple):
     ids: list[int]
     truncated: int = 0
-    chat: Written | None = None
+    chat: RenderedChat | None = None
 
 
 class PromptEncoder:
@@ -157,9 +157,9 @@ class PromptEncoder:
         chat = self.chats.take(prompt, tools, params)
 
         def encode(messages: list[dict[str, Any]]) -> tuple[Encoded, int]:
-            written = self.chats.write(chat._replace(messages=messages), params.continue_final_message, now)
-            ids, skipped = self._ending(written.text, params, give_up)
-            return Encoded(ids, 0, written._replace(text="")), len(ids) + skipped
+            rendered = self.chats.write(chat._replace(messages=messages), params.continue_final_message, now)
+            ids, skipped = self._ending(rendered.text, params, give_up)
+            return Encoded(ids, 0, rendered._replace(text="")), len(ids) + skipped
 
         def from_turn(start: int) -> tuple[Encoded, int]:
             return encode(chat.messages[:system] + chat.messages[start:])

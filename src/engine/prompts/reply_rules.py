@@ -16,7 +16,7 @@ from ..jobs.lark import Lark
 from ..jobs.replies.calls import Schema
 from ..jobs.replies.formats import EVERY_MARKER
 from ..jobs.replies.parser import Expected, ReplyParser
-from .chats import ChatWriter, Written
+from .chats import ChatWriter, RenderedChat
 from .structured_output import answer_grammar, calls_grammar, parser_of, reply_grammar
 from .tools import Tool
 
@@ -41,64 +41,66 @@ class ReplyRules:
     def for_text(self, prepared: Prepared, params: SamplingParams) -> None:
         if constraints_in(params):
             lark = Lark({})
-            shape = self._compile_shape(prepared, lark.finish(answer_grammar(lark, params)))
-            rules = Rules(self._grammars.mask_size, prepared.end_tokens, shape)
-            prepared.constraints = Constraints(rules, None, shape.after(""))
-            prepared.parse = parser_of(params, shape, "")
+            output_grammar = self._compile(prepared, lark.finish(answer_grammar(lark, params)))
+            rules = Rules(self._grammars.mask_size, prepared.end_tokens, output_grammar)
+            prepared.constraints = Constraints(rules, None, output_grammar.after(""))
+            prepared.parse = parser_of(params, output_grammar, "")
 
     def for_chat(
-        self, prepared: Prepared, params: SamplingParams, written: Written, tools: list[Tool], must_call: bool
+        self, prepared: Prepared, params: SamplingParams, rendered: RenderedChat, tools: list[Tool], must_call: bool
     ) -> None:
         """`params` must be the caller's own, without the model's defaults, except that the seed is filled in."""
         format = self._format
-        shaped = must_call or bool(constraints_in(params))
+        constrained = must_call or bool(constraints_in(params))
         parameters = {tool.name: tool.parameters for tool in tools}
         several = not must_call if params.parallel_tool_calls is None else params.parallel_tool_calls
         several &= not any(stop in format.calls[0].markers for stop in params.stop)  # stops after one call
-        may_reason = not shaped or self._may_reason_before_shape(params, written)
+        may_reason = not constrained or self._may_reason_first(params, rendered)
         identity = hashlib.sha256(b"%d" % (params.seed or 0) + array("i", prepared.prompt).tobytes()).digest()
-        expected = Expected(parameters, not several, written.reasoning, may_reason, shaped, identity)
+        expected = Expected(parameters, not several, rendered.reasoning, may_reason, constrained, identity)
         reply = prepared.reply = ReplyParser(format, expected)
         if params.skip_special_tokens:
             prepared.marker_tokens = self._marker_tokens[bool(tools)]
-        prepared.begun_call = reply.resume(written.begun)
+        prepared.begun_call = reply.resume(rendered.begun)
 
         rules = Rules(self._grammars.mask_size, prepared.end_tokens, closings=self._closings)
         rules.reasoning_tokens = params.max_reasoning_tokens
         matcher = None
-        if shaped:
+        if constrained:
             if rules.reasoning_tokens is None:
                 rules.reasoning_tokens = (prepared.limit - len(prepared.prompt)) // 2
-            shape = rules.shape = self._shape(prepared, params, parameters, must_call, several, may_reason)
+            output_grammar = rules.output_grammar = self._reply_grammar(
+                prepared, params, parameters, must_call, several, may_reason
+            )
             rules.end_tokens = prepared.end_tokens
             rules.stop_tokens = frozenset(params.stop_token_ids)
             rules.reasoning_mark = format.reasonings[0].opening
-            header = format.content_header if params.continue_final_message and not written.reasoning else ""
+            header = format.content_header if params.continue_final_message and not rendered.reasoning else ""
             # If the grammar rejects the reply's given start, that text is a lead-in and only what follows is
             # constrained.
-            matcher = None if written.reasoning else shape.after(header + written.begun)
-            begun = written.begun if matcher else ""
-            matcher = matcher or shape.after(header)
+            matcher = None if rendered.reasoning else output_grammar.after(header + rendered.begun)
+            begun = rendered.begun if matcher else ""
+            matcher = matcher or output_grammar.after(header)
             if not must_call:
-                prepared.parse = _after(begun, parser_of(params, shape, format.content_header))
+                prepared.parse = _after(begun, parser_of(params, output_grammar, format.content_header))
         elif tools:
-            rules.calls = self._held_calls(parameters, several)
-        if shaped or rules.calls or rules.reasoning_tokens is not None:
+            rules.call_grammar = self._optional_calls(parameters, several)
+        if constrained or rules.call_grammar or rules.reasoning_tokens is not None:
             prepared.constraints = Constraints(rules, reply, matcher)
 
-    def _may_reason_before_shape(self, params: SamplingParams, written: Written) -> bool:
+    def _may_reason_first(self, params: SamplingParams, rendered: RenderedChat) -> bool:
         """Returns whether the model may reason before its structured output.
 
         A caller that sets max_tokens expects an answer within it, so reasoning then needs an explicit budget or a
         prompt that has opened it.
         """
-        if written.reasoning:
+        if rendered.reasoning:
             return True
         if params.max_reasoning_tokens is not None:
-            return written.may_reason and params.max_reasoning_tokens > 0
-        return written.may_reason and params.max_tokens is None and self._knows_reasoning
+            return rendered.may_reason and params.max_reasoning_tokens > 0
+        return rendered.may_reason and params.max_tokens is None and self._knows_reasoning
 
-    def _shape(
+    def _reply_grammar(
         self,
         prepared: Prepared,
         params: SamplingParams,
@@ -111,16 +113,16 @@ class ReplyRules:
         options = [calls_grammar(lark, format, tools, several)] if tools else []
         if not must_call:
             options.append(f"{lark.text(format.content_header)} {answer_grammar(lark, params)}")
-        return self._compile_shape(prepared, reply_grammar(lark, format, options, may_reason))
+        return self._compile(prepared, reply_grammar(lark, format, options, may_reason))
 
-    def _compile_shape(self, prepared: Prepared, lark: str) -> Grammar:
+    def _compile(self, prepared: Prepared, lark: str) -> Grammar:
         grammar = self._grammars.compile(lark)
         prepared.continues_text = True
         if (end := self._grammars.tokenizer.eos_token) < self._vocabulary:
             prepared.end_tokens |= {end}  # a grammar may allow this token even with ignore_eos
         return grammar
 
-    def _held_calls(self, tools: Mapping[str, Schema], several: bool) -> Grammar | None:
+    def _optional_calls(self, tools: Mapping[str, Schema], several: bool) -> Grammar | None:
         """Compiles the grammar for calls that the model may choose to make.
 
         No call is required, so a schema that can't be enforced falls back to any arguments, and then to no grammar.

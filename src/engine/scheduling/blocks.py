@@ -41,7 +41,7 @@ class Extent:
 
     def __init__(self, blocks: "array[int]") -> None:
         self.blocks = blocks
-        self.holders = 1
+        self.ref_count = 1
         self.content: Content | None = None
 
 
@@ -91,16 +91,16 @@ class BlockPool:
         return extent
 
     def hold(self, extent: Extent) -> None:
-        if not extent.holders:
+        if not extent.ref_count:
             self.used += len(extent.blocks)
             del self._idle[extent]
-        extent.holders += 1
+        extent.ref_count += 1
 
     def release(self, extents: Iterable[Extent]) -> None:
         """Drops one reference to each extent. Those that become idle are evicted in the order given."""
         for extent in extents:
-            extent.holders -= 1
-            if not extent.holders:
+            extent.ref_count -= 1
+            if not extent.ref_count:
                 self.used -= len(extent.blocks)
                 if extent.content:
                     self._idle[extent] = None

@@ -14,10 +14,10 @@ from .blocks import BlockPool, Content, Extent, SwapSlots
 from .prefixes import Match, find_prefix
 from .sequence import Sequence, Work
 from .snapshots import Snapshots
-from .tables import Allocation, PageTable, StatePlaces
+from .tables import Allocation, PageTable, StateSlots
 
 
-def state_places(runs_ahead: bool) -> int:
+def state_slots(runs_ahead: bool) -> int:
     """Returns how many state slots a sequence needs: one for its committed state and one per step in flight."""
     return 3 if runs_ahead else 2
 
@@ -82,7 +82,7 @@ class Cache:
                 continue
             if not self._states:
                 return True
-            fork = _fork(sequence, other)
+            fork = _shared_length(sequence, other)
             if self._snapshots[other].stop_before(fork) > cached and self._snapshots[other].ask(fork):
                 return True
             match.paged_tokens = max(match.paged_tokens, fork)
@@ -93,7 +93,7 @@ class Cache:
         point."""
         for other in running if self._snapshots else ():
             if other.scheduled < other.prompt_length:
-                self._snapshots[other].ask(_fork(sequence, other))
+                self._snapshots[other].ask(_shared_length(sequence, other))
 
     def blocks_alone(self, sequence: Sequence) -> int:
         """Returns how many blocks the sequence needs for two more tokens, if it has the pool to itself."""
@@ -101,13 +101,13 @@ class Cache:
 
     def blocks_to_admit(self, sequence: Sequence, match: Match) -> int:
         pages = sum(
-            group.tables * (self._first_reach(sequence, match, group.window) - group.first_page(match.tokens))
+            group.tables * (self._initial_pages(sequence, match, group.window) - group.first_page(match.tokens))
             for group in self.layout.groups
         )
-        shared = sum(len(extent.blocks) for extent in match.extents() if extent.holders)
+        shared = sum(len(extent.blocks) for extent in match.extents() if extent.ref_count)
         return pages + len(_blocks(match.sources)) + self._states * self.layout.state_blocks - shared
 
-    def _first_reach(self, sequence: Sequence, match: Match, window: int) -> int:
+    def _initial_pages(self, sequence: Sequence, match: Match, window: int) -> int:
         """Returns the page count to allocate up to at admission: all known tokens, or one span for a sliding window."""
         known = len(sequence.tokens)
         return pages_for(min(known, match.tokens + self._span_tokens) if window else known)
@@ -123,7 +123,7 @@ class Cache:
         for table, pages in zip(tables, match.pages):
             for page in pages:
                 table.append(page or pool.allocate(table.group.tables))
-            self._extend(table, self._first_reach(sequence, match, table.group.window))
+            self._extend(table, self._initial_pages(sequence, match, table.group.window))
         last = match.tokens // BLOCK_TOKENS
         allocation.copies = [(source, table.pages[last - table.first]) for source, table in zip(match.sources, tables)]
         if self._states:
@@ -206,7 +206,7 @@ class Cache:
             work.copies += [pair for source, own in allocation.copies for pair in zip(source.blocks, own.blocks)]
         return tables
 
-    def go_on(self, sequence: Sequence, position: int) -> "list[array[int]] | None":
+    def grow_for_decode(self, sequence: Sequence, position: int) -> "list[array[int]] | None":
         """This is the fast path of `grow` for one decode token. It may allocate, and returns None if `grow` must
         run."""
         allocation = self.allocations[sequence]
@@ -252,12 +252,12 @@ class Cache:
         if snapshots := self._snapshots.get(sequence):
             snapshots.passed(states.committed)
 
-    def _recycle(self, states: StatePlaces, place: Extent) -> None:
+    def _recycle(self, states: StateSlots, slot: Extent) -> None:
         """Keeps a slot as a spare, unless it is a snapshot, which is read-only, or exceeds what the plan counts."""
-        if place.content or place.holders > 1 or len(states) >= self._states:
-            self.pool.release([place])
+        if slot.content or slot.ref_count > 1 or len(states) >= self._states:
+            self.pool.release([slot])
         else:
-            states.spare.append(place)
+            states.spare.append(slot)
 
     def rewind(self, sequence: Sequence) -> None:
         """Undoes the sequence's spans in flight."""
@@ -306,7 +306,7 @@ class Cache:
 
     def own_blocks(self, sequence: Sequence) -> int:
         """Returns how many blocks releasing the sequence would free."""
-        return sum(len(extent.blocks) for extent in self.allocations[sequence] if extent.holders == 1)
+        return sum(len(extent.blocks) for extent in self.allocations[sequence] if extent.ref_count == 1)
 
     def release(self, sequence: Sequence) -> None:
         self._snapshots.pop(sequence, None)
@@ -317,7 +317,7 @@ def _blocks(extents: list[Extent]) -> list[int]:
     return [block for extent in extents for block in extent.blocks]
 
 
-def _fork(sequence: Sequence, leader: Sequence) -> int:
+def _shared_length(sequence: Sequence, leader: Sequence) -> int:
     """Returns the position after the last whole page that a sequence can share with a leader's prompt."""
     pages = range(1, min(sequence.first_logit, leader.prompt_length) // BLOCK_TOKENS + 1)
     return BLOCK_TOKENS * bisect.bisect_left(pages, True, key=lambda page: sequence.key(page) != leader.key(page))

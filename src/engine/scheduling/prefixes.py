@@ -35,8 +35,8 @@ def find_prefix(pool: BlockPool, layout: CacheLayout, sequence: Sequence, end: i
     page = whole
     while True:
         parent = sequence.key(page)
-        rest = sequence.page_tokens(page, end) if may_copy else []
-        states = _snapshots(pool, parent, rest) if layout.state_blocks else {}
+        tail = sequence.page_tokens(page, end) if may_copy else []
+        states = _snapshots(pool, parent, tail) if layout.state_blocks else {}
         if layout.state_blocks and not states and page:
             page -= 1
             continue
@@ -44,7 +44,7 @@ def find_prefix(pool: BlockPool, layout: CacheLayout, sequence: Sequence, end: i
         if gaps := [page - 1 - pages[::-1].index(None) for pages in windows if None in pages]:
             page = min(gaps)
             continue
-        sources, copied = _sources(pool, layout, parent, rest)
+        sources, copied = _sources(pool, layout, parent, tail)
         if layout.state_blocks:
             copied = max((count for count in states if count <= copied), default=0)
             if copied not in states and page:
@@ -69,23 +69,23 @@ def _whole_pages(
     return found, count
 
 
-def _snapshots(pool: BlockPool, parent: bytes, rest: list[int]) -> dict[int, Extent]:
+def _snapshots(pool: BlockPool, parent: bytes, tail: list[int]) -> dict[int, Extent]:
     """Returns the snapshots within the page after `parent`, keyed by how many tokens of `tail` they cover."""
     states = {}
     if aligned := pool.find(SNAPSHOT, parent):
         states[0] = aligned
-    for state, count in pool.branches(SNAPSHOT, parent, rest) if rest else ():
+    for state, count in pool.branches(SNAPSHOT, parent, tail) if tail else ():
         if state.content and count == len(state.content.tokens):
             states[count] = state
     return states
 
 
-def _sources(pool: BlockPool, layout: CacheLayout, parent: bytes, rest: list[int]) -> tuple[list[Extent], int]:
+def _sources(pool: BlockPool, layout: CacheLayout, parent: bytes, tail: list[int]) -> tuple[list[Extent], int]:
     """Returns each group's page that shares the longest prefix with `tail`, and the length that all of them share."""
     sources = []
-    copied = len(rest)
-    for kind in range(len(layout.groups) if rest else 0):
-        best = max(pool.branches(kind, parent, rest), key=lambda branch: branch[1], default=None)
+    copied = len(tail)
+    for kind in range(len(layout.groups) if tail else 0):
+        best = max(pool.branches(kind, parent, tail), key=lambda branch: branch[1], default=None)
         if not best:
             return [], 0
         sources.append(best[0])

@@ -45,15 +45,17 @@ class Scheduler:
         self.max_rows = max_rows
         self.prefer_swap = True
         self.running: list[Sequence] = []  # by rank
-        self.waiting = self.preempted = self.swapped = 0  # counts; `waiting` includes the other two
+        self.waiting = self.preempted = self.swapped = 0  # each count includes the next
         self.steps = self.preemptions = self.swap_outs = self.computed_tokens = self.recomputed_tokens = 0
         self._queue: list[tuple[tuple[int, int], Sequence]] = []  # a heap that may still list ended sequences
         # New requests, while `hold_newcomers` applies.
         self._held_back: list[tuple[tuple[int, int], Sequence]] | None = None
-        self._sampled = [[-1 - row] for row in range(max_rows)]  # placeholders for the token that each row will sample
+        self._placeholders = [
+            [-1 - row] for row in range(max_rows)
+        ]  # placeholders for the token that each row will sample
         self._serial = itertools.count()
-        self._uncollected = 0
-        self._eviction_due = False  # a preemption is waiting until no step is in flight
+        self._steps_in_flight = 0
+        self._preemption_due = False  # a preemption is waiting until no step is in flight
         self._queue_may_move = True  # no admission has failed since a sequence last arrived or ended
         self._headroom: float = _LEAST_HEADROOM
 
@@ -84,30 +86,30 @@ class Scheduler:
         The step is empty if nothing can be done until a step in flight has finished.
         """
         step = Schedule()
-        if self._eviction_due and self._uncollected:
+        if self._preemption_due and self._steps_in_flight:
             return step
-        self._eviction_due = False
+        self._preemption_due = False
         head = None if only else self._head()
         if head and (not self.running or head.rank < self.running[0].rank):
             self._admit_first(step, head)
         if head := self._head():
             self.cache.expect(head, self.running)
-        propose = None if self._uncollected else propose
+        propose = None if self._steps_in_flight else propose
         # Preemption shortens the list from its end, so a victim has never been scheduled in this step.
         index = 0
         while index < len(self.running):
-            if not (propose or only) and (served := self._go_on(step, index)):
+            if not (propose or only) and (served := self._schedule_decodes(step, index)):
                 index += served
                 continue
             sequence = self.running[index]
             if sequence.status is _RUNNING and (only is None or only is sequence):
-                self._give_tokens(step, sequence, propose, len(self.running) - index)
+                self._schedule_sequence(step, sequence, propose, len(self.running) - index)
             index += 1
         if not only:
             self._admit_others(step)
         if step:
             self.steps += 1
-            self._uncollected += 1
+            self._steps_in_flight += 1
         return step
 
     def commit(self, scheduled: ScheduledSequence, new_tokens: list[int]) -> None:
@@ -132,7 +134,7 @@ class Scheduler:
 
     def settle(self, step: Schedule, swapped: bool = True) -> None:
         """Closes a step. `swapped` is False if its swaps failed, in which case those sequences are recomputed."""
-        self._uncollected -= 1
+        self._steps_in_flight -= 1
         for sequence in step.swapping:
             if sequence.status is Status.SWAPPING_IN or not swapped:
                 self.cache.drop_swapped(sequence)
@@ -146,7 +148,7 @@ class Scheduler:
                 self.running.remove(sequence)
                 self._requeue(sequence)
         for sequence in itertools.chain(step.swapping, map(attrgetter("sequence"), step.batch)):
-            sequence.flights -= 1
+            sequence.in_flight -= 1
             if sequence.status is _ENDED:
                 self._release_if_done(sequence)
 
@@ -189,7 +191,7 @@ class Scheduler:
         growing = layout.page_tables * (2 * len(self.running) + pages_for(self.max_tokens)) + 2 * layout.state_blocks
         return growing + (self.cache.blocks_alone(head) if head and len(self.running) < self.max_running else 0)
 
-    def _go_on(self, step: Schedule, first: int) -> int:
+    def _schedule_decodes(self, step: Schedule, first: int) -> int:
         """This is the fast path of `_schedule_sequence`, for sequences that decode one token without preempting.
 
         It schedules the running sequences from index `first` until one needs the general path, and returns how many.
@@ -202,22 +204,22 @@ class Scheduler:
             end = start + 1
             if end < known or start < sequence.prompt_length or end >= sequence.limit:
                 break
-            if sequence.status is not _RUNNING or (tables := cache.go_on(sequence, start)) is None:
+            if sequence.status is not _RUNNING or (tables := cache.grow_for_decode(sequence, start)) is None:
                 break
-            tokens = [sequence.tokens[start]] if start < known else self._sampled[sequence.sampled_row]
+            tokens = [sequence.tokens[start]] if start < known else self._placeholders[sequence.sampled_row]
             span = Span(start, tokens, tables, 1, 0, sequence.adapter)
             spans.append(span)
             batch.append(ScheduledSequence(sequence, span, row, _NO_DRAFTS, True))
             sequence.scheduled = end
             sequence.sampled_row = row
-            sequence.flights += 1
+            sequence.in_flight += 1
             row += 1
         served = row - step.rows
         step.tokens += served
         step.rows = row
         return served
 
-    def _give_tokens(self, step: Schedule, sequence: Sequence, propose: Propose | None, unserved: int) -> None:
+    def _schedule_sequence(self, step: Schedule, sequence: Sequence, propose: Propose | None, unserved: int) -> None:
         """Adds the sequence's next span to the step, if there is room.
 
         `unserved` counts this sequence and those behind it, for which draft tokens must leave room.
@@ -269,7 +271,7 @@ class Scheduler:
         step.rows += span.logit_rows
         sequence.scheduled = end
         sequence.sampled_row = step.rows - 1
-        sequence.flights += 1
+        sequence.in_flight += 1
 
     def _wanted_behind(self, sequence: Sequence) -> int:
         behind = [other for other in self.running if other.rank > sequence.rank]
@@ -287,14 +289,14 @@ class Scheduler:
             return self.cache.pool.free + soon < needed() or (seat and len(self.running) >= self.max_running)
 
         while lacks(step.releasing) and self.running and self.running[-1].rank > sequence.rank:
-            if self._uncollected:
-                self._eviction_due = True
+            if self._steps_in_flight:
+                self._preemption_due = True
                 break
-            self._evict(step, self.running.pop())
+            self._preempt(step, self.running.pop())
         step.short_of_blocks |= lacks(0)
         return not lacks(0)
 
-    def _evict(self, step: Schedule, victim: Sequence) -> None:
+    def _preempt(self, step: Schedule, victim: Sequence) -> None:
         victim.preemptions += 1
         self.preemptions += 1
         step.short_of_blocks = True
@@ -308,7 +310,7 @@ class Scheduler:
 
     def _start_swap(self, step: Schedule, sequence: Sequence, status: Status) -> None:
         sequence.status = status
-        sequence.flights += 1
+        sequence.in_flight += 1
         step.swapping.append(sequence)
         step.swapped_tokens += sequence.computed
 
@@ -335,7 +337,7 @@ class Scheduler:
             elif self._fits_with_headroom(head, match):
                 self._admit(step, head, match)
                 if head.status is Status.RUNNING:
-                    self._give_tokens(step, head, None, 1)
+                    self._schedule_sequence(step, head, None, 1)
             else:
                 step.short_of_blocks = True
         if step.short_of_blocks or (followers and step.tokens < self.max_tokens):
@@ -387,6 +389,6 @@ class Scheduler:
             self.swapped += change
 
     def _release_if_done(self, sequence: Sequence) -> None:
-        if sequence.status is Status.ENDED and not sequence.flights:
+        if sequence.status is Status.ENDED and not sequence.in_flight:
             self.cache.drop_swapped(sequence)
             self.cache.release(sequence)

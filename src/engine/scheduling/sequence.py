@@ -25,7 +25,7 @@ class Sequence:
     """
 
     __slots__ = (
-        "adapter", "cached", "computed", "first_logit", "flights", "furthest", "indivisible", "keys", "limit",
+        "adapter", "cached", "computed", "first_logit", "furthest", "in_flight", "indivisible", "keys", "limit",
         "preemptions", "prompt_length", "rank", "sampled_row", "scheduled", "second_part", "status", "tokens",
     )  # fmt: skip
 
@@ -41,7 +41,7 @@ class Sequence:
         self.status = Status.WAITING
         self.rank = (0, 0)
         self.computed = self.scheduled = self.furthest = 0
-        self.flights = 0  # how many steps in flight use its blocks
+        self.in_flight = 0  # how many steps in flight use its blocks
         self.sampled_row = 0  # the logits row from which its latest scheduled step samples
         self.cached: int | None = None  # prompt tokens found in the prefix cache; None until first admitted
         self.preemptions = 0

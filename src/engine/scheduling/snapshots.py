@@ -82,7 +82,7 @@ class Snapshots:
 
     def _publish(self, state: Extent) -> None:
         page = self._sequence.computed // BLOCK_TOKENS
-        parent, rest = self._sequence.key(page), self._sequence.page_tokens(page, self._sequence.computed)
+        parent, tail = self._sequence.key(page), self._sequence.page_tokens(page, self._sequence.computed)
         self._pool.publish(
-            state, Content(SNAPSHOT, parent, array("i", rest), next_key(parent, rest) if rest else parent)
+            state, Content(SNAPSHOT, parent, array("i", tail), next_key(parent, tail) if tail else parent)
         )

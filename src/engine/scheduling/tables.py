@@ -42,7 +42,7 @@ class PageTable:
 
 
 @dataclass
-class StatePlaces:
+class StateSlots:
     """A step reads one state slot and writes another, so that the committed state survives a failed step."""
 
     committed: Extent | None = None  # the state after the computed tokens
@@ -68,7 +68,7 @@ class StatePlaces:
 @dataclass(slots=True)
 class Allocation:
     tables: list[PageTable]
-    states: StatePlaces = field(default_factory=StatePlaces)
+    states: StateSlots = field(default_factory=StateSlots)
     # (source, own) pairs of partial pages to copy. The first span copies them, and does so again if its step fails.
     copies: list[tuple[Extent, Extent]] = field(default_factory=list)
     published: int = 0  # how many whole pages have been added to the prefix cache

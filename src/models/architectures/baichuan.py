@@ -3,8 +3,8 @@
 from ...kernels.ops import Buffer
 from ...kernels.weights import Vector
 from ..builder import Builder
-from ..layers.attention import Scores, attention, attention_weights
-from ..layers.positions import alibi_slopes, full_rotary
+from ..layers.attention import ScoreOptions, attention, attention_weights
+from ..layers.positions import alibi_slopes, full_rope
 from . import llama
 from .family import Family
 
@@ -24,12 +24,12 @@ ROLE_TOKENS = {"user_token": 195, "assistant_token": 196}
 def record(model: Builder) -> None:
     # No config field says whether a model uses RoPE or ALiBi. The two published widths are known, and otherwise only
     # RoPE configs have max_position_embeddings.
-    rotates = model.width == 4096 or (model.width != 5120 and model.config.get("max_position_embeddings"))
+    uses_rope = model.width == 4096 or (model.width != 5120 and model.config.get("max_position_embeddings"))
     slopes = Vector(model.heads, lambda: alibi_slopes(model.heads))
-    scores = Scores(full_rotary(model)) if rotates else Scores(slopes=slopes)
+    scores = ScoreOptions(full_rope(model)) if uses_rope else ScoreOptions(slopes=slopes)
 
-    def attend(x: Buffer, layer: int, at: str) -> None:
-        attention(model, x, attention_weights(model, at, fused="W_pack"), scores)
+    def attend(x: Buffer, layer: int, prefix: str) -> None:
+        attention(model, x, attention_weights(model, prefix, fused="W_pack"), scores)
 
     model.embed("model.embed_tokens")
     llama.decoder(model, attend, llama.gated_mlp(model))

@@ -15,7 +15,7 @@ from ..builder import Builder
 from ..checkpoints.matrices import whole
 from ..checkpoints.stored import Projection
 from ..config import ModelConfig
-from ..layers.attention import AttentionWeights, Scores, attention
+from ..layers.attention import AttentionWeights, ScoreOptions, attention
 from ..layers.mlp import mlp, mlp_weights
 from ..layers.pooling import dense, end_with, pool
 from .family import Family
@@ -30,25 +30,27 @@ class Names(NamedTuple):
     classifier: tuple[str, str] = ("classifier.dense", "classifier.out_proj")
 
 
-def record(model: Builder, names: Names, first_position: int, has_parts: bool = True) -> None:
+def record(model: Builder, names: Names, first_position: int, has_token_types: bool = True) -> None:
     config, width = model.config, model.width
     config.expect("position_embedding_type", "absolute")
     model.layer_norms = model.norm_biases = True
     model.embed("embeddings.word_embeddings")
     model.embed_positions("embeddings.position_embeddings", config.count("max_position_embeddings"), first_position)
-    if has_parts:
-        model.embed_parts("embeddings.token_type_embeddings", config.count("type_vocab_size"))
-    scores = Scores(bidirectional=True, biases=None if has_parts else _distance_biases(model))
-    x = model.norm_stream("embeddings.LayerNorm")
+    if has_token_types:
+        model.embed_token_types("embeddings.token_type_embeddings", config.count("type_vocab_size"))
+    scores = ScoreOptions(bidirectional=True, biases=None if has_token_types else _distance_biases(model))
+    x = model.post_norm("embeddings.LayerNorm")
     for layer in range(model.layers):
-        at = f"encoder.layer.{layer}"
-        *inputs, output = (Projection(f"{at}.attention.{name}", width, width, bias=True) for name in names.attention)
+        prefix = f"encoder.layer.{layer}"
+        *inputs, output = (
+            Projection(f"{prefix}.attention.{name}", width, width, bias=True) for name in names.attention
+        )
         queries, keys, values = (whole(each).runs(model.head_size) for each in inputs)
         attention(model, x, AttentionWeights(queries, keys, values, output), scores)
-        x = model.norm_stream(f"{at}.attention.{names.attention_norm}")
-        weights = mlp_weights(model, at, model.mlp_size, bias=True, names=("intermediate.dense", "output.dense"))
+        x = model.post_norm(f"{prefix}.attention.{names.attention_norm}")
+        weights = mlp_weights(model, prefix, model.mlp_size, bias=True, names=("intermediate.dense", "output.dense"))
         mlp(model, x, weights, model.activation("hidden_act"))
-        x = model.norm_stream(f"{at}.output.LayerNorm")
+        x = model.post_norm(f"{prefix}.output.LayerNorm")
     if model.shard.rank == 0:
         end_with(model, _pooled(model, x, *names.classifier))
 
@@ -108,7 +110,7 @@ ROBERTA = _encoder(
     first_position=_after_padding,
 )
 MPNET = _encoder(
-    partial(record, names=_MPNET_NAMES, first_position=2, has_parts=False),
+    partial(record, names=_MPNET_NAMES, first_position=2, has_token_types=False),
     _DEFAULTS | {"vocab_size": 30527, "relative_attention_num_buckets": _BUCKETS},
     first_position=lambda config: 2,
 )

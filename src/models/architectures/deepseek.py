@@ -9,7 +9,7 @@ from ..builder import Builder
 from ..layers.experts import add_shared_expert, expert_weights, experts, route, routed_scales, sigmoid_route
 from ..layers.latent_attention import latent_attention
 from ..layers.mlp import mlp_weights
-from ..layers.positions import rotary, rotary_settings, yarn_gain
+from ..layers.positions import rope_settings, rope_table, yarn_gain
 from . import llama
 from .family import Family, defaults
 
@@ -32,29 +32,29 @@ def dense_then_sparse(model: Builder, router: Router) -> llama.Block:
     config.expect("moe_layer_freq", 1)
     size, first = config.count("moe_intermediate_size"), config.count("first_k_dense_replace", 0)
 
-    def sparse_mlp(x: Buffer, layer: int, at: str) -> None:
-        choice = router(model, x, f"{at}.mlp.gate")
-        out = experts(model, x, choice, expert_weights(model, f"{at}.mlp.experts", size), activation)
+    def sparse_mlp(x: Buffer, layer: int, prefix: str) -> None:
+        choice = router(model, x, f"{prefix}.mlp.gate")
+        out = experts(model, x, choice, expert_weights(model, f"{prefix}.mlp.experts", size), activation)
         if shared := config.count("n_shared_experts", 0):
-            weights = mlp_weights(model, f"{at}.mlp.shared_experts", shared * size, bool(config.get("mlp_bias")))
+            weights = mlp_weights(model, f"{prefix}.mlp.shared_experts", shared * size, bool(config.get("mlp_bias")))
             add_shared_expert(model, out, x, weights, activation)
         model.end_block(out)
 
     blocks = {"dense": dense_mlp, "sparse": sparse_mlp}
     kinds = config.by_layer("mlp_layer_types", model.layers, lambda n: "dense" if n < first else "sparse", *blocks)
-    return lambda x, layer, at: blocks[kinds[layer]](x, layer, at)
+    return lambda x, layer, prefix: blocks[kinds[layer]](x, layer, prefix)
 
 
 def record(model: Builder, router: Router) -> None:
-    settings = rotary_settings(model.config)
+    settings = rope_settings(model.config)
     settings.expect("partial_rotary_factor", 1)
-    angles = rotary(model, settings, model.config.count("qk_rope_head_dim"))
+    rope = rope_table(model, settings, model.config.count("qk_rope_head_dim"))
     gain = 1.0
     if settings.get("rope_type") != "default":
         gain = yarn_gain(settings.number("factor", 1), settings.number("mscale_all_dim", 0)) ** 2
 
-    def attend(x: Buffer, layer: int, at: str) -> None:
-        latent_attention(model, x, at, angles, gain)
+    def attend(x: Buffer, layer: int, prefix: str) -> None:
+        latent_attention(model, x, prefix, rope, gain)
 
     model.embed("model.embed_tokens")
     llama.decoder(model, attend, dense_then_sparse(model, router))

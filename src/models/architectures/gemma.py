@@ -3,14 +3,14 @@
 from functools import partial
 
 from ..builder import Builder
-from ..layers.attention import Scores, attention, attention_weights
+from ..layers.attention import ScoreOptions, attention, attention_weights
 from ..layers.mlp import mlp, mlp_weights
-from ..layers.positions import full_rotary, rotary_for_kind
+from ..layers.positions import full_rope, rope_for_layer_type
 from . import llama
 from .family import Family, defaults, windows
 
 
-def record_first(model: Builder) -> None:
+def record_gemma1(model: Builder) -> None:
     model.norm_offset = 1.0
     if model.config.get("hidden_act") == "gelu":  # early configs say "gelu" but mean the tanh approximation
         model.config.fields["hidden_act"] = "gelu_pytorch_tanh"
@@ -24,27 +24,27 @@ def record(model: Builder, version: int) -> None:
     window = windows(model, lambda layer: (layer + 1) % period != 0)
     bias, scale = bool(config.get("attention_bias")), config.number("query_pre_attn_scalar") ** -0.5
     if version == 2:
-        local_angles = global_angles = full_rotary(model)
+        local_rope = global_rope = full_rope(model)
     else:
         config.expect("attn_logit_softcapping")
         local_theta = config.get("rope_local_base_freq", 10_000)
-        local_angles = rotary_for_kind(model, "sliding_attention", rope_theta=local_theta)
-        global_angles = rotary_for_kind(model, "full_attention")
+        local_rope = rope_for_layer_type(model, "sliding_attention", rope_theta=local_theta)
+        global_rope = rope_for_layer_type(model, "full_attention")
     cap = config.number("attn_logit_softcapping", 0)
 
     model.embed("model.embed_tokens", model.width**0.5)
     for layer in range(model.layers):
-        at = f"model.layers.{layer}"
+        prefix = f"model.layers.{layer}"
         attention(
             model,
-            model.norm(f"{at}.input_layernorm"),
-            attention_weights(model, f"{at}.self_attn", bias, bias, head_norms=version == 3),
-            Scores(local_angles if window[layer] else global_angles, window[layer], scale, cap),
+            model.norm(f"{prefix}.input_layernorm"),
+            attention_weights(model, f"{prefix}.self_attn", bias, bias, head_norms=version == 3),
+            ScoreOptions(local_rope if window[layer] else global_rope, window[layer], scale, cap),
         )
-        model.norm_output(f"{at}.post_attention_layernorm")
-        x = model.norm(f"{at}.pre_feedforward_layernorm")
-        mlp(model, x, mlp_weights(model, f"{at}.mlp", model.mlp_size), model.activation("hidden_activation"))
-        model.norm_output(f"{at}.post_feedforward_layernorm")
+        model.norm_output(f"{prefix}.post_attention_layernorm")
+        x = model.norm(f"{prefix}.pre_feedforward_layernorm")
+        mlp(model, x, mlp_weights(model, f"{prefix}.mlp", model.mlp_size), model.activation("hidden_activation"))
+        model.norm_output(f"{prefix}.post_feedforward_layernorm")
     model.head("model.norm", config.number("final_logit_softcapping", 0))
 
 
@@ -52,7 +52,7 @@ _ALL = {"head_dim": 256, "tie_word_embeddings": True}
 _ALL_GELU = _ALL | {"hidden_act": "gelu_pytorch_tanh", "hidden_activation": "gelu_pytorch_tanh"}
 _LATER = _ALL_GELU | {"num_key_value_heads": 4, "query_pre_attn_scalar": 256, "sliding_window": 4096}
 _CAPS = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
-GEMMA = Family(record_first, defaults(256000, 3072, 24576, 28, 16, context=8192, num_key_value_heads=16) | _ALL_GELU)
+GEMMA = Family(record_gemma1, defaults(256000, 3072, 24576, 28, 16, context=8192, num_key_value_heads=16) | _ALL_GELU)
 GEMMA2 = Family(
     partial(record, version=2),
     defaults(256000, 2304, 9216, 26, 8, context=8192) | _LATER | _CAPS,

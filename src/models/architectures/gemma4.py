@@ -12,10 +12,10 @@ from ..builder import Builder
 from ..checkpoints.matrices import whole
 from ..checkpoints.stored import Projection
 from ..config import ModelConfig
-from ..layers.attention import AttentionWeights, Scores, attention
+from ..layers.attention import AttentionWeights, ScoreOptions, attention
 from ..layers.experts import expert_weights, experts, route
 from ..layers.mlp import feed_forward, mlp_weights
-from ..layers.positions import rotary_for_kind
+from ..layers.positions import rope_for_layer_type
 from .family import Family, defaults, layer_types
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
@@ -39,38 +39,38 @@ def _layer_config(config: ModelConfig, layer: int, kind: str) -> ModelConfig:
     return ModelConfig(config.model, config.fields | own)
 
 
-def _attention_weights(model: Builder, at: str, own: ModelConfig, kind: str, borrows: bool) -> AttentionWeights:
+def _attention_weights(model: Builder, prefix: str, own: ModelConfig, kind: str, shares_kv: bool) -> AttentionWeights:
     size, kv_heads, bias = own.count("head_dim"), own.count("num_key_value_heads"), bool(own.get("attention_bias"))
     if model.heads % kv_heads:
         raise own.error("num_key_value_heads", f"it must divide the {model.heads} attention heads")
     value_name = "k" if kind == _FULL and own.get("attention_k_eq_v") else "v"
     queries, keys, values = (
-        whole(Projection(f"{at}.{name}_proj", heads * size, model.width, bias)).runs(size)
+        whole(Projection(f"{prefix}.{name}_proj", heads * size, model.width, bias)).runs(size)
         for name, heads in (("q", model.heads), ("k", kv_heads), (value_name, kv_heads))
     )
-    if borrows:
-        model.ignore(f"{at}.k_", f"{at}.v_")
+    if shares_kv:
+        model.ignore(f"{prefix}.k_", f"{prefix}.v_")
     return AttentionWeights(
         queries,
         keys,
         values,
-        Projection(f"{at}.o_proj", model.width, model.heads * size, bias),
-        query_norm=model.norm_weight(f"{at}.q_norm", size),
-        key_norm=None if borrows else model.norm_weight(f"{at}.k_norm", size),
+        Projection(f"{prefix}.o_proj", model.width, model.heads * size, bias),
+        query_norm=model.norm_weight(f"{prefix}.q_norm", size),
+        key_norm=None if shares_kv else model.norm_weight(f"{prefix}.k_norm", size),
         normalizes_values=True,
     )
 
 
-def _beside_experts(model: Builder, at: str, dense: Buffer) -> Buffer:
+def _add_experts(model: Builder, prefix: str, dense: Buffer) -> Buffer:
     config, vector = model.config, model.matrices.vector
-    x = model.stream(vector(f"{at}.router.scale", model.width, scale=model.width**-0.5))
-    scales = vector(f"{at}.router.per_expert_scale", config.count("num_local_experts"))
-    choice = route(model, x, f"{at}.router.proj", normalize=True, scales=scales)
-    weights = expert_weights(model, f"{at}.experts", config.count("moe_intermediate_size"))
-    x = model.norm(f"{at}.pre_feedforward_layernorm_2")
+    x = model.residual(vector(f"{prefix}.router.scale", model.width, scale=model.width**-0.5))
+    scales = vector(f"{prefix}.router.per_expert_scale", config.count("num_local_experts"))
+    choice = route(model, x, f"{prefix}.router.proj", normalize=True, scales=scales)
+    weights = expert_weights(model, f"{prefix}.experts", config.count("moe_intermediate_size"))
+    x = model.norm(f"{prefix}.pre_feedforward_layernorm_2")
     sparse = model.summed(experts(model, x, choice, weights, model.activation("hidden_activation")))
-    out = model.normalized("both", dense, f"{at}.post_feedforward_layernorm_1", fp32=True)
-    norm = model.norm_weight(f"{at}.post_feedforward_layernorm_2")
+    out = model.normalized("both", dense, f"{prefix}.post_feedforward_layernorm_1", fp32=True)
+    norm = model.norm_weight(f"{prefix}.post_feedforward_layernorm_2")
     model.record(ops.Gate(out, sparse, None, norm=norm, group=model.width, eps=model.eps, add=True))
     return out
 
@@ -81,57 +81,57 @@ def _layer_inputs(model: Builder, size: int) -> Buffer:
     inputs = Buffer(model.layers * size)
     model.record(ops.Embed(inputs, model.table("model.embed_tokens_per_layer", inputs.width), (size / 2) ** 0.5))
     weight = model.matrices.join([whole(Projection("model.per_layer_model_projection", inputs.width, model.width))])
-    projected = model.linear("projected inputs", model.stream(), weight)
+    projected = model.linear("projected inputs", model.residual(), weight)
     norm = model.norm_weight("model.per_layer_projection_norm", size, scale=0.5**0.5)
     # Gemma divides the projection by sqrt(width) before its norm, which is the same as multiplying eps by width.
     model.record(ops.Gate(inputs, projected, None, norm=norm, group=size, eps=model.eps * model.width, add=True))
     return inputs
 
 
-def _add_layer_input(model: Builder, at: str, inputs: Buffer, layer: int) -> None:
+def _add_layer_input(model: Builder, prefix: str, inputs: Buffer, layer: int) -> None:
     join, size = model.matrices.join, inputs.width // model.layers
     own, gated = model.buffer("layer input", size), model.buffer("gated", size)
     model.record(ops.Copy(own, inputs, size, source=layer * size))
-    opener = join([whole(Projection(f"{at}.per_layer_input_gate", size, model.width))])
-    opening = model.linear("gate", model.stream(), opener)
-    model.record(ops.Gate(gated, own, opening, model.activation("hidden_activation")))
-    output = join([whole(Projection(f"{at}.per_layer_projection", model.width, size))])
+    gate_weight = join([whole(Projection(f"{prefix}.per_layer_input_gate", size, model.width))])
+    gate_logits = model.linear("gate", model.residual(), gate_weight)
+    model.record(ops.Gate(gated, own, gate_logits, model.activation("hidden_activation")))
+    output = join([whole(Projection(f"{prefix}.per_layer_projection", model.width, size))])
     model.end_whole_block(model.linear("delta", gated, output, fp32=True))
-    model.norm_output(f"{at}.post_per_layer_input_norm")
+    model.norm_output(f"{prefix}.post_per_layer_input_norm")
 
 
 def record(model: Builder) -> None:
     config = model.config
     config.expect("use_bidirectional_attention", False, "vision")
     kinds = [*layer_types(model, _FULL, _SLIDING, lambda layer: (layer + 1) % 6 != 0)[:-1], _FULL]
-    first_borrower = model.layers - config.count("num_kv_shared_layers", 0)
-    if first_borrower <= 0 or set(kinds[:first_borrower]) != set(kinds):
+    first_shared = model.layers - config.count("num_kv_shared_layers", 0)
+    if first_shared <= 0 or set(kinds[:first_shared]) != set(kinds):
         raise config.error("num_kv_shared_layers", "it must leave a layer of each kind to share with")
-    angles = cache(lambda kind, size: rotary_for_kind(model, kind, size))
+    rope = cache(lambda kind, size: rope_for_layer_type(model, kind, size))
     pages: dict[str, Pages] = {}
 
     model.embed("model.embed_tokens", model.width**0.5)
     input_size = config.count("hidden_size_per_layer_input", 0)
     inputs = _layer_inputs(model, input_size) if input_size else None
     for layer, kind in enumerate(kinds):
-        at, own, borrows = f"model.layers.{layer}", _layer_config(config, layer, kind), layer >= first_borrower
+        prefix, own, shares_kv = f"model.layers.{layer}", _layer_config(config, layer, kind), layer >= first_shared
         window = config.count("sliding_window") if kind == _SLIDING else 0
-        scores = Scores(angles(kind, own.count("head_dim")), window, scale=1.0)
+        scores = ScoreOptions(rope(kind, own.count("head_dim")), window, scale=1.0)
         x, weights = (
-            model.norm(f"{at}.input_layernorm"),
-            _attention_weights(model, f"{at}.self_attn", own, kind, borrows),
+            model.norm(f"{prefix}.input_layernorm"),
+            _attention_weights(model, f"{prefix}.self_attn", own, kind, shares_kv),
         )
-        pages[kind] = attention(model, x, weights, scores, pages[kind] if borrows else None)
-        model.norm_output(f"{at}.post_attention_layernorm")
+        pages[kind] = attention(model, x, weights, scores, pages[kind] if shares_kv else None)
+        model.norm_output(f"{prefix}.post_attention_layernorm")
 
-        size = 2 * model.mlp_size if borrows and config.get("use_double_wide_mlp") else model.mlp_size
-        x, mlp = model.norm(f"{at}.pre_feedforward_layernorm"), mlp_weights(model, f"{at}.mlp", size)
+        size = 2 * model.mlp_size if shares_kv and config.get("use_double_wide_mlp") else model.mlp_size
+        x, mlp = model.norm(f"{prefix}.pre_feedforward_layernorm"), mlp_weights(model, f"{prefix}.mlp", size)
         out = model.summed(feed_forward(model, x, mlp, model.activation("hidden_activation")))
-        model.end_whole_block(_beside_experts(model, at, out) if config.get("enable_moe_block") else out)
-        model.norm_output(f"{at}.post_feedforward_layernorm")
+        model.end_whole_block(_add_experts(model, prefix, out) if config.get("enable_moe_block") else out)
+        model.norm_output(f"{prefix}.post_feedforward_layernorm")
         if inputs:
-            _add_layer_input(model, at, inputs, layer)
-        model.rescale(f"{at}.layer_scalar")
+            _add_layer_input(model, prefix, inputs, layer)
+        model.rescale(f"{prefix}.layer_scalar")
     model.head("model.norm", config.number("final_logit_softcapping", 0))
 
 

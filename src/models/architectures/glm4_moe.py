@@ -2,19 +2,19 @@
 
 from ...kernels.ops import Buffer
 from ..builder import Builder
-from ..layers.attention import Scores, attention, attention_weights
+from ..layers.attention import ScoreOptions, attention, attention_weights
 from ..layers.experts import sigmoid_route
-from ..layers.positions import rotary, rotary_settings
+from ..layers.positions import rope_settings, rope_table
 from . import deepseek, llama
 from .family import Family, defaults
 
 
 def record(model: Builder) -> None:
     bias, head_norms = bool(model.config.get("attention_bias")), bool(model.config.get("use_qk_norm"))
-    scores = Scores(rotary(model, rotary_settings(model.config)))
+    scores = ScoreOptions(rope_table(model, rope_settings(model.config)))
 
-    def attend(x: Buffer, layer: int, at: str) -> None:
-        attention(model, x, attention_weights(model, at, bias, head_norms=head_norms), scores)
+    def attend(x: Buffer, layer: int, prefix: str) -> None:
+        attention(model, x, attention_weights(model, prefix, bias, head_norms=head_norms), scores)
 
     model.embed("model.embed_tokens")
     llama.decoder(model, attend, deepseek.dense_then_sparse(model, sigmoid_route))

@@ -3,7 +3,7 @@
 from ..builder import Builder
 from ..checkpoints.matrices import whole
 from ..checkpoints.stored import Projection
-from ..layers.attention import AttentionWeights, Scores, attention
+from ..layers.attention import AttentionWeights, ScoreOptions, attention
 from ..layers.mlp import MlpWeights, mlp
 from .family import Family
 
@@ -21,19 +21,19 @@ def record(model: Builder) -> None:
     model.embed(f"{root}wte")
     model.embed_positions(f"{root}wpe", config.count("max_position_embeddings"))
     for layer in range(model.layers):
-        at = f"{root}h.{layer}"
-        layers = whole(linear(f"{at}.attn.c_attn", 3 * width, width)).runs(width)
+        prefix = f"{root}h.{layer}"
+        layers = whole(linear(f"{prefix}.attn.c_attn", 3 * width, width)).runs(width)
         queries, keys, values = (each.runs(model.head_size) for each in layers)
         attention(
             model,
-            model.norm(f"{at}.ln_1"),
-            AttentionWeights(queries, keys, values, linear(f"{at}.attn.c_proj", width, width)),
-            Scores(scale=scale / (layer + 1) if config.get("scale_attn_by_inverse_layer_idx") else scale),
+            model.norm(f"{prefix}.ln_1"),
+            AttentionWeights(queries, keys, values, linear(f"{prefix}.attn.c_proj", width, width)),
+            ScoreOptions(scale=scale / (layer + 1) if config.get("scale_attn_by_inverse_layer_idx") else scale),
         )
-        up, down = linear(f"{at}.mlp.c_fc", hidden, width), linear(f"{at}.mlp.c_proj", width, hidden)
+        up, down = linear(f"{prefix}.mlp.c_fc", hidden, width), linear(f"{prefix}.mlp.c_proj", width, hidden)
         mlp(
             model,
-            model.norm(f"{at}.ln_2"),
+            model.norm(f"{prefix}.ln_2"),
             MlpWeights([whole(up)], whole(down)),
             model.activation("activation_function"),
         )

@@ -4,37 +4,37 @@ from ...kernels import ops
 from ...kernels.ops import Buffer
 from ..builder import Builder
 from ..checkpoints.stored import Projection
-from ..layers.attention import Scores
+from ..layers.attention import ScoreOptions
 from ..layers.experts import ExpertWeights, experts, route, stacked_experts
 from ..layers.mlp import mlp_weights
-from ..layers.positions import full_rotary
+from ..layers.positions import full_rope
 from . import llama
 from .family import Family, defaults, windows
 
 
-def _expert_weights(model: Builder, at: str) -> ExpertWeights:
-    if model.has(f"{at}.0.gate_proj.weight"):  # GGUF files give each expert its own layers
-        return lambda expert: mlp_weights(model, f"{at}.{expert}", model.mlp_size, bias=True)
-    up = Projection(f"{at}.gate_up_proj", 2 * model.mlp_size, model.width, bias=True, transposed=True)
-    down = Projection(f"{at}.down_proj", model.width, model.mlp_size, bias=True, transposed=True)
-    return stacked_experts(model, up, down, zipped=True)
+def _expert_weights(model: Builder, prefix: str) -> ExpertWeights:
+    if model.has(f"{prefix}.0.gate_proj.weight"):  # GGUF files give each expert its own layers
+        return lambda expert: mlp_weights(model, f"{prefix}.{expert}", model.mlp_size, bias=True)
+    up = Projection(f"{prefix}.gate_up_proj", 2 * model.mlp_size, model.width, bias=True, transposed=True)
+    down = Projection(f"{prefix}.down_proj", model.width, model.mlp_size, bias=True, transposed=True)
+    return stacked_experts(model, up, down, interleaved=True)
 
 
 def record(model: Builder) -> None:
     model.config.expect("swiglu_alpha", ops.SWIGLU_SLOPE)
-    window, angles = windows(model, lambda layer: layer % 2 == 0), full_rotary(model)
+    window, rope = windows(model, lambda layer: layer % 2 == 0), full_rope(model)
 
-    def scores(layer: int) -> Scores:
+    def scores(layer: int) -> ScoreOptions:
         sinks = model.matrices.vector(f"model.layers.{layer}.self_attn.sinks", model.heads)
-        return Scores(angles, window[layer], sinks=sinks)
+        return ScoreOptions(rope, window[layer], sinks=sinks)
 
-    def mix(x: Buffer, layer: int, at: str) -> None:
-        choice = route(model, x, f"{at}.mlp.router", router_bias=True, normalize=True)
-        weights = _expert_weights(model, f"{at}.mlp.experts")
+    def mlp_block(x: Buffer, layer: int, prefix: str) -> None:
+        choice = route(model, x, f"{prefix}.mlp.router", router_bias=True, normalize=True)
+        weights = _expert_weights(model, f"{prefix}.mlp.experts")
         model.end_block(experts(model, x, choice, weights, "clamped_swiglu", model.config.number("swiglu_limit")))
 
     model.embed("model.embed_tokens")
-    llama.decoder(model, llama.plain_attention(model, scores), mix)
+    llama.decoder(model, llama.plain_attention(model, scores), mlp_block)
     model.head("model.norm")
 
 

@@ -6,17 +6,17 @@ from ...kernels.ops import Buffer
 from ...sizes import round_up
 from ..builder import Builder
 from ..checkpoints.stored import Projection
-from ..layers.attention import AttentionWeights, Scores, attention, attention_weights, with_head_norms
+from ..layers.attention import AttentionWeights, ScoreOptions, attention, attention_weights, with_head_norms
 from ..layers.convolution import count_taps, gated_convolution
 from ..layers.experts import expert_weights, experts, route, routed_scales
 from ..layers.mlp import NUMBERED_NAMES, mlp, mlp_weights
-from ..layers.positions import full_rotary
+from ..layers.positions import full_rope
 from .family import Family, defaults, layer_types
 
 
-def _attention_weights(model: Builder, at: str) -> AttentionWeights:
-    weights = with_head_norms(model, attention_weights(model, at), f"{at}.q_layernorm", f"{at}.k_layernorm")
-    return weights._replace(output=Projection(f"{at}.out_proj", model.width, model.heads * model.head_size))
+def _attention_weights(model: Builder, prefix: str) -> AttentionWeights:
+    weights = with_head_norms(model, attention_weights(model, prefix), f"{prefix}.q_layernorm", f"{prefix}.k_layernorm")
+    return weights._replace(output=Projection(f"{prefix}.out_proj", model.width, model.heads * model.head_size))
 
 
 def _adjusted_mlp_size(model: Builder) -> int:
@@ -30,14 +30,14 @@ def _adjusted_mlp_size(model: Builder) -> int:
     return round_up(int(config.number("block_ffn_dim_multiplier") * size), config.count("block_multiple_of"))
 
 
-def _experts(model: Builder, x: Buffer, at: str) -> None:
+def _experts(model: Builder, x: Buffer, prefix: str) -> None:
     config = model.config
     bias = None
     if config.get("use_expert_bias"):
-        bias = model.matrices.vector(f"{at}.expert_bias", config.count("num_local_experts"))
+        bias = model.matrices.vector(f"{prefix}.expert_bias", config.count("num_local_experts"))
     normalize, scales = bool(config.get("norm_topk_prob")), routed_scales(model)
-    choice = route(model, x, f"{at}.gate", normalize=normalize, sigmoid=True, bias=bias, scales=scales, eps=1e-6)
-    weights = expert_weights(model, f"{at}.experts", config.count("moe_intermediate_size"), NUMBERED_NAMES)
+    choice = route(model, x, f"{prefix}.gate", normalize=normalize, sigmoid=True, bias=bias, scales=scales, eps=1e-6)
+    weights = expert_weights(model, f"{prefix}.experts", config.count("moe_intermediate_size"), NUMBERED_NAMES)
     model.end_block(experts(model, x, choice, weights, "silu"))
 
 
@@ -45,23 +45,25 @@ def record(model: Builder, sparse: bool) -> None:
     config = model.config
     attending = config.get("full_attn_idxs", range(model.layers))
     kinds = layer_types(model, "conv", "full_attention", lambda layer: layer in attending)
-    scores = Scores(full_rotary(model))
+    scores = ScoreOptions(full_rope(model))
     dense_layers = config.count("num_dense_layers", 0) if sparse else model.layers
     size = model.mlp_size if sparse else _adjusted_mlp_size(model)
 
     model.embed("model.embed_tokens")
     for layer, kind in enumerate(kinds):
-        at = f"model.layers.{layer}"
-        x = model.norm(f"{at}.operator_norm")
+        prefix = f"model.layers.{layer}"
+        x = model.norm(f"{prefix}.operator_norm")
         if kind == "conv":
-            gated_convolution(model, x, f"{at}.conv", count_taps(config, "conv_L_cache"), bool(config.get("conv_bias")))
+            gated_convolution(
+                model, x, f"{prefix}.conv", count_taps(config, "conv_L_cache"), bool(config.get("conv_bias"))
+            )
         else:
-            attention(model, x, _attention_weights(model, f"{at}.self_attn"), scores)
-        x = model.norm(f"{at}.ffn_norm")
+            attention(model, x, _attention_weights(model, f"{prefix}.self_attn"), scores)
+        x = model.norm(f"{prefix}.ffn_norm")
         if layer < dense_layers:
-            mlp(model, x, mlp_weights(model, f"{at}.feed_forward", size, names=NUMBERED_NAMES), "silu")
+            mlp(model, x, mlp_weights(model, f"{prefix}.feed_forward", size, names=NUMBERED_NAMES), "silu")
         else:
-            _experts(model, x, f"{at}.feed_forward")
+            _experts(model, x, f"{prefix}.feed_forward")
     model.head("model.embedding_norm")
 
 

@@ -5,38 +5,38 @@ from typing import TypeAlias
 
 from ...kernels.ops import Buffer
 from ..builder import Builder
-from ..layers.attention import Scores, attention, attention_weights
+from ..layers.attention import ScoreOptions, attention, attention_weights
 from ..layers.mlp import mlp, mlp_weights
-from ..layers.positions import full_rotary
+from ..layers.positions import full_rope
 from .family import Family, defaults, windows
 
 Block: TypeAlias = Callable[[Buffer, int, str], object]  # takes the input, the layer's index and its weight prefix
 
 
-def decoder(model: Builder, attend: Block, mix: Block) -> None:
+def decoder(model: Builder, attend: Block, mlp_block: Block) -> None:
     """Records Llama's stack of pre-norm layers. Other families pass their own attention and MLP blocks."""
     for layer in range(model.layers):
-        at = f"model.layers.{layer}"
-        attend(model.norm(f"{at}.input_layernorm"), layer, f"{at}.self_attn")
-        mix(model.norm(f"{at}.post_attention_layernorm"), layer, at)
+        prefix = f"model.layers.{layer}"
+        attend(model.norm(f"{prefix}.input_layernorm"), layer, f"{prefix}.self_attn")
+        mlp_block(model.norm(f"{prefix}.post_attention_layernorm"), layer, prefix)
 
 
 def gated_mlp(model: Builder) -> Block:
     bias, activation = bool(model.config.get("mlp_bias")), model.activation("hidden_act")
-    return lambda x, layer, at: mlp(model, x, mlp_weights(model, f"{at}.mlp", model.mlp_size, bias), activation)
+    return lambda x, layer, prefix: mlp(model, x, mlp_weights(model, f"{prefix}.mlp", model.mlp_size, bias), activation)
 
 
-def plain_attention(model: Builder, scores: Callable[[int], Scores]) -> Block:
+def plain_attention(model: Builder, scores: Callable[[int], ScoreOptions]) -> Block:
     bias = bool(model.config.get("attention_bias"))
-    return lambda x, layer, at: attention(model, x, attention_weights(model, at, bias, bias), scores(layer))
+    return lambda x, layer, prefix: attention(model, x, attention_weights(model, prefix, bias, bias), scores(layer))
 
 
-def record(model: Builder, slides: bool = False, mix: Block | None = None, scale: float = 1.0) -> None:
+def record(model: Builder, slides: bool = False, mlp_block: Block | None = None, scale: float = 1.0) -> None:
     window = windows(model, lambda layer: True) if slides else [0] * model.layers
-    angles = full_rotary(model)
-    attend = plain_attention(model, lambda layer: Scores(angles, window[layer]))
+    rope = full_rope(model)
+    attend = plain_attention(model, lambda layer: ScoreOptions(rope, window[layer]))
     model.embed("model.embed_tokens", scale)
-    decoder(model, attend, mix or gated_mlp(model))
+    decoder(model, attend, mlp_block or gated_mlp(model))
     model.head("model.norm")
 
 

@@ -1,16 +1,16 @@
 """Ministral 3 is Mistral with queries that are scaled up at positions beyond its original context length."""
 
 from ..builder import Builder
-from ..layers.attention import Scores
-from ..layers.positions import full_rotary, rotary_settings
+from ..layers.attention import ScoreOptions
+from ..layers.positions import full_rope, rope_settings
 from . import llama
 from .family import Family, defaults
 
 
 def record(model: Builder) -> None:
-    settings = rotary_settings(model.config)
-    scores = Scores(
-        full_rotary(model),
+    settings = rope_settings(model.config)
+    scores = ScoreOptions(
+        full_rope(model),
         model.config.count("sliding_window", 0),
         growth=settings.number("llama_4_scaling_beta", 0),
         period=settings.count("original_max_position_embeddings"),

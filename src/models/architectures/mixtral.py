@@ -9,15 +9,15 @@ from .family import Family
 
 
 def record(model: Builder) -> None:
-    def mix(x: Buffer, layer: int, at: str) -> None:
+    def mlp_block(x: Buffer, layer: int, prefix: str) -> None:
         # Transformers has saved these under both sets of names.
-        renamed = model.has(f"{at}.mlp.gate.weight")
-        at += ".mlp" if renamed else ".block_sparse_moe"
-        weights = expert_weights(model, f"{at}.experts", model.mlp_size, USUAL_NAMES if renamed else NUMBERED_NAMES)
-        choice = route(model, x, f"{at}.gate", normalize=True)
+        renamed = model.has(f"{prefix}.mlp.gate.weight")
+        prefix += ".mlp" if renamed else ".block_sparse_moe"
+        weights = expert_weights(model, f"{prefix}.experts", model.mlp_size, USUAL_NAMES if renamed else NUMBERED_NAMES)
+        choice = route(model, x, f"{prefix}.gate", normalize=True)
         model.end_block(experts(model, x, choice, weights, model.activation("hidden_act")))
 
-    llama.record(model, slides=True, mix=mix)
+    llama.record(model, slides=True, mlp_block=mlp_block)
 
 
 _DEFAULTS = {"rms_norm_eps": 1e-5, "sliding_window": None, "rope_theta": 1e6}

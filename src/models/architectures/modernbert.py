@@ -5,10 +5,10 @@ from ...kernels.ops import Buffer
 from ..builder import Builder
 from ..checkpoints.matrices import whole
 from ..checkpoints.stored import Projection
-from ..layers.attention import AttentionWeights, Scores, attention
+from ..layers.attention import AttentionWeights, ScoreOptions, attention
 from ..layers.mlp import fused_mlp_weights, mlp
 from ..layers.pooling import dense, end_with, pool
-from ..layers.positions import rotary_for_kind
+from ..layers.positions import rope_for_layer_type
 from .family import Family, defaults, layer_types
 
 
@@ -18,22 +18,26 @@ def record(model: Builder) -> None:
     model.norm_biases = bool(config.get("norm_bias"))
     bias, every = bool(config.get("attention_bias")), config.count("global_attn_every_n_layers")
     kinds = layer_types(model, "full_attention", "sliding_attention", lambda layer: layer % every > 0)
-    near = rotary_for_kind(model, "sliding_attention", rope_theta=config.get("local_rope_theta"))
-    far = rotary_for_kind(model, "full_attention", rope_theta=config.get("global_rope_theta"))
+    near = rope_for_layer_type(model, "sliding_attention", rope_theta=config.get("local_rope_theta"))
+    far = rope_for_layer_type(model, "full_attention", rope_theta=config.get("global_rope_theta"))
     scores = {
-        "sliding_attention": Scores(near, bidirectional=True, reach=max(1, config.count("local_attention") // 2)),
-        "full_attention": Scores(far, bidirectional=True),
+        "sliding_attention": ScoreOptions(near, bidirectional=True, reach=max(1, config.count("local_attention") // 2)),
+        "full_attention": ScoreOptions(far, bidirectional=True),
     }
     model.embed("embeddings.tok_embeddings")
-    model.norm_stream("embeddings.norm", fp32=True)
+    model.post_norm("embeddings.norm", fp32=True)
     for layer in range(model.layers):
-        at = f"layers.{layer}"
-        fused = whole(Projection(f"{at}.attn.Wqkv", 3 * width, width, bias))
+        prefix = f"layers.{layer}"
+        fused = whole(Projection(f"{prefix}.attn.Wqkv", 3 * width, width, bias))
         queries, keys, values = (each.runs(model.head_size) for each in fused.runs(width))
-        weights = AttentionWeights(queries, keys, values, Projection(f"{at}.attn.Wo", width, width, bias))
-        attention(model, model.norm(f"{at}.attn_norm") if layer else model.stream(), weights, scores[kinds[layer]])
-        gated = fused_mlp_weights(model, f"{at}.mlp.Wi", f"{at}.mlp.Wo", model.mlp_size, bool(config.get("mlp_bias")))
-        mlp(model, model.norm(f"{at}.mlp_norm"), gated, model.activation("hidden_activation"))
+        weights = AttentionWeights(queries, keys, values, Projection(f"{prefix}.attn.Wo", width, width, bias))
+        attention(
+            model, model.norm(f"{prefix}.attn_norm") if layer else model.residual(), weights, scores[kinds[layer]]
+        )
+        gated = fused_mlp_weights(
+            model, f"{prefix}.mlp.Wi", f"{prefix}.mlp.Wo", model.mlp_size, bool(config.get("mlp_bias"))
+        )
+        mlp(model, model.norm(f"{prefix}.mlp_norm"), gated, model.activation("hidden_activation"))
     if model.shard.rank == 0:
         end_with(model, _pooled(model, model.norm("final_norm")))
 

@@ -6,7 +6,7 @@ from ..builder import Builder
 from ..checkpoints.matrices import whole
 from ..checkpoints.stored import Projection
 from ..config import ModelConfig
-from ..layers.attention import Scores, attention, attention_weights
+from ..layers.attention import ScoreOptions, attention, attention_weights
 from ..layers.convolution import count_taps
 from ..layers.experts import add_shared_expert, expert_weights, experts, sigmoid_route
 from ..layers.mamba2 import Mamba2, mamba2
@@ -14,41 +14,41 @@ from ..layers.mlp import UNGATED_NAMES, MlpWeights, mlp, mlp_weights
 from .family import Family, defaults
 
 
-def _mamba(model: Builder, x: Buffer, at: str) -> None:
+def _mamba(model: Builder, x: Buffer, prefix: str) -> None:
     config = model.config
     heads, head_size = config.count("mamba_num_heads"), config.count("mamba_head_dim")
     groups, key_size = config.count("n_groups"), config.count("ssm_state_size")
     taps, activation = count_taps(config, "conv_kernel"), model.activation("mamba_hidden_act")
     biases = bool(config.get("use_conv_bias")), bool(config.get("use_bias"))
-    mamba2(model, x, at, Mamba2(heads, head_size, groups, key_size, taps, activation, *biases))
+    mamba2(model, x, prefix, Mamba2(heads, head_size, groups, key_size, taps, activation, *biases))
 
 
-def _attention(model: Builder, x: Buffer, at: str) -> None:
-    attention(model, x, attention_weights(model, at), Scores())
+def _attention(model: Builder, x: Buffer, prefix: str) -> None:
+    attention(model, x, attention_weights(model, prefix), ScoreOptions())
 
 
-def _mlp_weights(model: Builder, at: str, size: int) -> MlpWeights:
-    return mlp_weights(model, at, size, bool(model.config.get("mlp_bias")), UNGATED_NAMES)
+def _mlp_weights(model: Builder, prefix: str, size: int) -> MlpWeights:
+    return mlp_weights(model, prefix, size, bool(model.config.get("mlp_bias")), UNGATED_NAMES)
 
 
-def _mlp(model: Builder, x: Buffer, at: str) -> None:
-    mlp(model, x, _mlp_weights(model, at, model.mlp_size), model.activation("mlp_hidden_act"))
+def _mlp(model: Builder, x: Buffer, prefix: str) -> None:
+    mlp(model, x, _mlp_weights(model, prefix, model.mlp_size), model.activation("mlp_hidden_act"))
 
 
-def _experts(model: Builder, x: Buffer, at: str) -> None:
+def _experts(model: Builder, x: Buffer, prefix: str) -> None:
     """Records an MoE block. With `moe_latent_size`, the routed experts work on a narrower projection of the input."""
     config, activation, join = model.config, model.activation("mlp_hidden_act"), model.matrices.join
-    choice, latent = sigmoid_route(model, x, f"{at}.gate"), config.count("moe_latent_size", 0)
-    weights = expert_weights(model, f"{at}.experts", config.count("moe_intermediate_size"), UNGATED_NAMES, latent)
+    choice, latent = sigmoid_route(model, x, f"{prefix}.gate"), config.count("moe_latent_size", 0)
+    weights = expert_weights(model, f"{prefix}.experts", config.count("moe_intermediate_size"), UNGATED_NAMES, latent)
     if latent:
         config.expect("mlp_bias", False)
-        narrow = model.linear("latent", x, join([whole(Projection(f"{at}.fc1_latent_proj", latent, model.width))]))
+        narrow = model.linear("latent", x, join([whole(Projection(f"{prefix}.fc1_latent_proj", latent, model.width))]))
         model.record(ops.Copy(narrow, experts(model, narrow, choice, weights, activation), latent))
-        widen = join([whole(Projection(f"{at}.fc2_latent_proj", model.width, latent))])
+        widen = join([whole(Projection(f"{prefix}.fc2_latent_proj", model.width, latent))])
         out = model.linear("widened", narrow, widen, fp32=True)
     else:
         out = experts(model, x, choice, weights, activation)
-    shared = _mlp_weights(model, f"{at}.shared_experts", config.count("moe_shared_expert_intermediate_size"))
+    shared = _mlp_weights(model, f"{prefix}.shared_experts", config.count("moe_shared_expert_intermediate_size"))
     add_shared_expert(model, out, x, shared, activation)
     model.end_block(out)
 

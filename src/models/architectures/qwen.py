@@ -5,9 +5,9 @@ from functools import partial
 from ...kernels.ops import Buffer
 from ..builder import Builder
 from ..config import ModelConfig
-from ..layers.attention import Scores, attention, attention_weights
+from ..layers.attention import ScoreOptions, attention, attention_weights
 from ..layers.experts import expert_weights, experts, route
-from ..layers.positions import full_rotary
+from ..layers.positions import full_rope
 from . import llama
 from .family import Family, defaults, windows
 
@@ -16,9 +16,9 @@ def has_experts(config: ModelConfig, layer: int) -> bool:
     return layer not in config.get("mlp_only_layers", []) and (layer + 1) % config.count("decoder_sparse_step", 1) == 0
 
 
-def routed_experts(model: Builder, x: Buffer, at: str, normalize: bool) -> Buffer:
-    weights = expert_weights(model, f"{at}.experts", model.config.count("moe_intermediate_size"))
-    choice = route(model, x, f"{at}.gate", normalize=normalize)
+def routed_experts(model: Builder, x: Buffer, prefix: str, normalize: bool) -> Buffer:
+    weights = expert_weights(model, f"{prefix}.experts", model.config.count("moe_intermediate_size"))
+    choice = route(model, x, f"{prefix}.gate", normalize=normalize)
     return experts(model, x, choice, weights, model.activation("hidden_act"))
 
 
@@ -28,20 +28,20 @@ def record(model: Builder, version: int, sparse: bool = False) -> None:
     window = [0] * model.layers
     if config.get("use_sliding_window"):
         window = windows(model, lambda layer: sparse or layer >= config.number("max_window_layers", 28))
-    angles = full_rotary(model)
+    rope = full_rope(model)
 
-    def attend(x: Buffer, layer: int, at: str) -> None:
-        weights = attention_weights(model, at, bias or version == 2, bias, head_norms=version == 3)
-        attention(model, x, weights, Scores(angles, window[layer]))
+    def attend(x: Buffer, layer: int, prefix: str) -> None:
+        weights = attention_weights(model, prefix, bias or version == 2, bias, head_norms=version == 3)
+        attention(model, x, weights, ScoreOptions(rope, window[layer]))
 
-    def mix(x: Buffer, layer: int, at: str) -> None:
+    def mlp_block(x: Buffer, layer: int, prefix: str) -> None:
         if has_experts(config, layer):
-            model.end_block(routed_experts(model, x, f"{at}.mlp", bool(config.get("norm_topk_prob"))))
+            model.end_block(routed_experts(model, x, f"{prefix}.mlp", bool(config.get("norm_topk_prob"))))
         else:
-            dense_mlp(x, layer, at)
+            dense_mlp(x, layer, prefix)
 
     model.embed("model.embed_tokens")
-    llama.decoder(model, attend, mix if sparse else dense_mlp)
+    llama.decoder(model, attend, mlp_block if sparse else dense_mlp)
     model.head("model.norm")
 
 

@@ -7,11 +7,11 @@ from ...kernels.ops import Buffer
 from ..builder import Builder
 from ..checkpoints.matrices import whole
 from ..checkpoints.stored import Projection
-from ..layers.attention import AttentionWeights, Scores, attention, attention_weights
+from ..layers.attention import AttentionWeights, ScoreOptions, attention, attention_weights
 from ..layers.delta_net import DeltaNetSizes, KeyHead, delta_net
 from ..layers.experts import add_shared_expert
 from ..layers.mlp import mlp_weights
-from ..layers.positions import rotary, rotary_settings
+from ..layers.positions import rope_settings, rope_table
 from . import llama
 from .family import Family, defaults, layer_types
 from .qwen import has_experts, routed_experts
@@ -19,28 +19,30 @@ from .qwen import has_experts, routed_experts
 Inputs = Callable[[Builder, str, DeltaNetSizes], list[KeyHead]]
 
 
-def _inputs_apart(model: Builder, at: str, sizes: DeltaNetSizes) -> list[KeyHead]:
+def _separate_inputs(model: Builder, prefix: str, sizes: DeltaNetSizes) -> list[KeyHead]:
     keys, values = sizes.key_heads * sizes.key_size, sizes.heads * sizes.value_size
     rows = {"qkv": 2 * keys + values, "z": values, "b": sizes.heads, "a": sizes.heads}
-    qkv, *others = (whole(Projection(f"{at}.in_proj_{name}", count, model.width)) for name, count in rows.items())
+    qkv, *others = (whole(Projection(f"{prefix}.in_proj_{name}", count, model.width)) for name, count in rows.items())
     by_head = (piece.runs(len(piece.rows) // sizes.key_heads) for piece in (*qkv.split(keys, keys, values), *others))
     return [KeyHead(*pieces) for pieces in zip(*by_head)]
 
 
-def _inputs_by_head(model: Builder, at: str, sizes: DeltaNetSizes) -> list[KeyHead]:
+def _inputs_by_head(model: Builder, prefix: str, sizes: DeltaNetSizes) -> list[KeyHead]:
     """Qwen3-Next stores all the rows of one key head together."""
     values = sizes.group * sizes.value_size
     widths = (sizes.key_size, sizes.key_size, values, values)
-    qkvz = whole(Projection(f"{at}.in_proj_qkvz", sizes.key_heads * sum(widths), model.width)).runs(sum(widths))
-    ba = whole(Projection(f"{at}.in_proj_ba", 2 * sizes.heads, model.width)).runs(2 * sizes.group)
+    qkvz = whole(Projection(f"{prefix}.in_proj_qkvz", sizes.key_heads * sum(widths), model.width)).runs(sum(widths))
+    ba = whole(Projection(f"{prefix}.in_proj_ba", 2 * sizes.heads, model.width)).runs(2 * sizes.group)
     return [KeyHead(*wide.split(*widths), *narrow.runs(sizes.group)) for wide, narrow in zip(qkvz, ba)]
 
 
-def _gated_attention(model: Builder, at: str) -> AttentionWeights:
+def _gated_attention(model: Builder, prefix: str) -> AttentionWeights:
     """Returns the attention weights. In q_proj, each head's query rows are followed by its gate rows."""
     bias = bool(model.config.get("attention_bias"))
-    rows = whole(Projection(f"{at}.q_proj", 2 * model.heads * model.head_size, model.width, bias)).runs(model.head_size)
-    return attention_weights(model, at, bias, bias, head_norms=True)._replace(queries=rows[0::2], gates=rows[1::2])
+    rows = whole(Projection(f"{prefix}.q_proj", 2 * model.heads * model.head_size, model.width, bias)).runs(
+        model.head_size
+    )
+    return attention_weights(model, prefix, bias, bias, head_norms=True)._replace(queries=rows[0::2], gates=rows[1::2])
 
 
 def record(model: Builder, inputs: Inputs, sparse: bool) -> None:
@@ -50,25 +52,25 @@ def record(model: Builder, inputs: Inputs, sparse: bool) -> None:
     interval = config.count("full_attention_interval", 4)
     types = layer_types(model, "full_attention", "linear_attention", lambda layer: (layer + 1) % interval != 0)
     sizes = DeltaNetSizes.of(config)
-    angles = rotary(model, rotary_settings(config))
+    rope = rope_table(model, rope_settings(config))
     dense_mlp = llama.gated_mlp(model)
 
-    def sparse_mlp(x: Buffer, layer: int, at: str) -> None:
-        out = routed_experts(model, x, f"{at}.mlp", bool(config.get("norm_topk_prob", True)))
-        shared = mlp_weights(model, f"{at}.mlp.shared_expert", config.count("shared_expert_intermediate_size"))
-        add_shared_expert(model, out, x, shared, model.activation("hidden_act"), f"{at}.mlp.shared_expert_gate")
+    def sparse_mlp(x: Buffer, layer: int, prefix: str) -> None:
+        out = routed_experts(model, x, f"{prefix}.mlp", bool(config.get("norm_topk_prob", True)))
+        shared = mlp_weights(model, f"{prefix}.mlp.shared_expert", config.count("shared_expert_intermediate_size"))
+        add_shared_expert(model, out, x, shared, model.activation("hidden_act"), f"{prefix}.mlp.shared_expert_gate")
         model.end_block(out)
 
     model.embed("model.embed_tokens")
     for layer in range(model.layers):
-        at = f"model.layers.{layer}"
-        x = model.norm(f"{at}.input_layernorm")
+        prefix = f"model.layers.{layer}"
+        x = model.norm(f"{prefix}.input_layernorm")
         if types[layer] == "full_attention":
-            attention(model, x, _gated_attention(model, f"{at}.self_attn"), Scores(angles))
+            attention(model, x, _gated_attention(model, f"{prefix}.self_attn"), ScoreOptions(rope))
         else:
-            delta_net(model, x, f"{at}.linear_attn", sizes, inputs(model, f"{at}.linear_attn", sizes))
-        mix = sparse_mlp if sparse and has_experts(config, layer) else dense_mlp
-        mix(model.norm(f"{at}.post_attention_layernorm"), layer, at)
+            delta_net(model, x, f"{prefix}.linear_attn", sizes, inputs(model, f"{prefix}.linear_attn", sizes))
+        mlp_block = sparse_mlp if sparse and has_experts(config, layer) else dense_mlp
+        mlp_block(model.norm(f"{prefix}.post_attention_layernorm"), layer, prefix)
     model.head("model.norm")
 
 
@@ -84,11 +86,11 @@ _ALL = {
 _SPARSE = _ALL | {"num_key_value_heads": 2, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
 _ALIASES = {"num_experts": "num_local_experts"}
 QWEN3_5 = Family(
-    partial(record, inputs=_inputs_apart, sparse=False),
+    partial(record, inputs=_separate_inputs, sparse=False),
     defaults(248320, 4096, 12288, 32, 16, context=32768, num_key_value_heads=4) | _ALL,
 )
 QWEN3_5_MOE = Family(
-    partial(record, inputs=_inputs_apart, sparse=True),
+    partial(record, inputs=_separate_inputs, sparse=True),
     defaults(248320, 2048, 0, 40, 16, context=32768, num_local_experts=256, num_experts_per_tok=8) | _SPARSE,
     _ALIASES,
 )

@@ -1,19 +1,19 @@
 """SmolLM3 is Llama without RoPE in every fourth layer."""
 
 from ..builder import Builder
-from ..layers.attention import Scores
-from ..layers.positions import full_rotary
+from ..layers.attention import ScoreOptions
+from ..layers.positions import full_rope
 from . import llama
 from .family import Family, defaults, windows
 
 
 def record(model: Builder) -> None:
-    config, angles = model.config, full_rotary(model)
+    config, rope = model.config, full_rope(model)
     interval = config.count("no_rope_layer_interval")
     # Despite its name, this field has a 1 for each layer that does use RoPE.
-    rotates = config.by_layer("no_rope_layers", model.layers, lambda layer: (layer + 1) % interval != 0)
-    window = windows(model, lambda layer: bool(config.get("use_sliding_window")) and not rotates[layer])
-    attend = llama.plain_attention(model, lambda layer: Scores(angles if rotates[layer] else None, window[layer]))
+    uses_rope = config.by_layer("no_rope_layers", model.layers, lambda layer: (layer + 1) % interval != 0)
+    window = windows(model, lambda layer: bool(config.get("use_sliding_window")) and not uses_rope[layer])
+    attend = llama.plain_attention(model, lambda layer: ScoreOptions(rope if uses_rope[layer] else None, window[layer]))
     model.embed("model.embed_tokens")
     llama.decoder(model, attend, llama.gated_mlp(model))
     model.head("model.norm")

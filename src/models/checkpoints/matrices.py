@@ -10,7 +10,7 @@ from ...kernels.encoding import Rows
 from ...kernels.weights import Matrix, Origin, Vector, concatenate
 from .formats import Formats
 from .quantize import ENCODINGS, quantize
-from .regrouping import regroup, widen
+from .regrouping import dequantize, regroup
 from .stored import Projection, Stored
 
 Role = Literal["layer", "vocabulary", "small", "widened"]  # "widened" is a layer that must leave its stored format
@@ -25,7 +25,7 @@ class Piece(NamedTuple):
     def part(self, rows: range) -> "Piece":
         return Piece(self.layer, self.rows[rows.start : rows.stop])
 
-    def unzipped(self) -> "list[Piece]":
+    def deinterleaved(self) -> "list[Piece]":
         """Returns the even rows and the odd rows."""
         return [Piece(self.layer, self.rows[0::2]), Piece(self.layer, self.rows[1::2])]
 
@@ -66,7 +66,7 @@ class Matrices:
             tensors.take(name, *shape)
         return Vector(math.prod(shape), lambda: (tensors.all[name].read().flatten().float() + offset) * scale)
 
-    def alike(self, pieces: list[Piece]) -> list[list[Piece]]:
+    def group_by_format(self, pieces: list[Piece]) -> list[list[Piece]]:
         """Splits the pieces into consecutive groups of one format, each of which can be joined without dequantizing."""
         merged = _merged(pieces)
         opened = {layer: self.formats.open(layer, True) for layer in {piece.layer for piece in merged}}
@@ -96,7 +96,7 @@ class Matrices:
         def convert(source: Stored, rows: Rows) -> Rows:
             if packed:
                 return packed(rows)
-            values = widen(source, rows, columns)
+            values = dequantize(source, rows, columns)
             return quantize(values, bits) if bits else Rows(values.to(self.dtype))
 
         def read(start: int, stop: int) -> Rows:
@@ -120,7 +120,7 @@ class Matrices:
         source, columns = self.formats.open(piece.layer, False), range(piece.layer.columns)
 
         def read(start: int, stop: int) -> Rows:
-            values = widen(source, _read(source, piece.rows, slice(0, len(columns))), columns)
+            values = dequantize(source, _read(source, piece.rows, slice(0, len(columns))), columns)
             return Rows(values.T[start:stop].to(self.dtype))
 
         return Matrix(len(columns), len(piece.rows), read, origins=(_origin(piece, columns, turned=True),))

@@ -25,7 +25,7 @@ def _by_column(rows: Rows, groups: Tensor, spans: Tensor) -> Rows:
     return Rows(rows.values, *picked)
 
 
-def widen(source: Stored, rows: Rows, columns: range) -> Tensor:
+def dequantize(source: Stored, rows: Rows, columns: range) -> Tensor:
     if not source.encoding:
         return rows.values
     groups = _groups(source, columns)

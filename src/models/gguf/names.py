@@ -71,7 +71,7 @@ def usual_tensors(header: Header, config: ModelConfig) -> dict[str, StoredTensor
         if stored_name == "rope_freqs.weight" or (layer and int(layer[1]) >= config.count("num_hidden_layers")):
             continue
         prefix, table = (f"model.layers.{layer[1]}.", layers) if layer else ("", _OUTER)
-        for name, tensor in _apart(
+        for name, tensor in _unfused(
             stored_name[layer.end() if layer else 0 :], stored, header.architecture, config
         ).items():
             stem, _, kind = name.partition(".")
@@ -93,7 +93,7 @@ def _rows(tensor: GgmlTensor, order: Tensor) -> GgmlTensor:
     return replace(tensor, shape=(*tensor.shape[:-2], len(order), tensor.shape[-1]), row_order=order)
 
 
-def _apart(name: str, tensor: GgmlTensor, architecture: str, config: ModelConfig) -> dict[str, GgmlTensor]:
+def _unfused(name: str, tensor: GgmlTensor, architecture: str, config: ModelConfig) -> dict[str, GgmlTensor]:
     """Splits the layers that the converter fused because they read the same input."""
     if name == "ffn_gate_up_exps.weight":
         gates, values = torch.arange(tensor.shape[1]).chunk(2)

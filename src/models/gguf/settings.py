@@ -98,7 +98,7 @@ def config_of(header: Header) -> dict[str, Any]:
         "mlp_bias": "blk.0.ffn_down.bias" in tensors,
         "norm_topk_prob": True,
         "rope_parameters": None,
-        "rope_scaling": _rotary_scaling(header),
+        "rope_scaling": _rope_scaling(header),
     }
     fields.setdefault("head_dim", own.count("embedding_length") // own.count("attention.head_count"))
     fields.setdefault("num_key_value_heads", own.count("attention.head_count"))
@@ -121,14 +121,14 @@ def config_of(header: Header) -> dict[str, Any]:
     return fields
 
 
-def _rotary_factors(header: Header) -> list[float]:
+def _rope_factors(header: Header) -> list[float]:
     factors = header.tensors.get("rope_freqs.weight")
     return factors.read()[0].tolist() if factors else []
 
 
-def _rotary_scaling(header: Header) -> dict[str, Any] | None:
+def _rope_scaling(header: Header) -> dict[str, Any] | None:
     own = header.own
-    if factors := _rotary_factors(header):  # Llama 3's scaling, stored as a factor for each frequency
+    if factors := _rope_factors(header):  # Llama 3's scaling, stored as a factor for each frequency
         return {"rope_type": "longrope", "short_factor": factors, "long_factor": factors}
     if own.get("rope.scaling.type", "none") == "none":
         return None
@@ -137,7 +137,7 @@ def _rotary_scaling(header: Header) -> dict[str, Any] | None:
 
 
 def _gemma4(header: Header, layers: int) -> dict[str, Any]:
-    own, factors = header.own, _rotary_factors(header) or [1.0]
+    own, factors = header.own, _rope_factors(header) or [1.0]
 
     def by_layer(name: str) -> list[Any]:
         return own.by_layer(name, layers, bool) if isinstance(own.get(name), list) else [own.count(name)] * layers

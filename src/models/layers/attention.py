@@ -25,10 +25,10 @@ class AttentionWeights(NamedTuple):
     row_norms: tuple[str, str] | None = None  # names of query and key norms that span all heads
 
 
-class Scores(NamedTuple):
+class ScoreOptions(NamedTuple):
     """These options say how attention scores are computed. `ops.WriteCache` and `ops.Attention` define them."""
 
-    angles: Buffer | None = None
+    rope: Buffer | None = None
     window: int = 0
     scale: float | None = None  # None means 1 / sqrt(head size)
     cap: float = 0.0
@@ -42,17 +42,26 @@ class Scores(NamedTuple):
 
 
 def attention_weights(
-    model: Builder, at: str, bias: bool = False, output_bias: bool = False, fused: str = "", head_norms: bool = False
+    model: Builder,
+    prefix: str,
+    bias: bool = False,
+    output_bias: bool = False,
+    fused: str = "",
+    head_norms: bool = False,
 ) -> AttentionWeights:
     """Returns the weights under their usual names: q_proj, k_proj and v_proj, or one layer named by `fused`."""
     sizes = [heads * model.head_size for heads in (model.heads, model.kv_heads, model.kv_heads)]
     if fused:
-        layers = whole(Projection(f"{at}.{fused}", sum(sizes), model.width, bias)).split(*sizes)
+        layers = whole(Projection(f"{prefix}.{fused}", sum(sizes), model.width, bias)).split(*sizes)
     else:
-        layers = [whole(Projection(f"{at}.{name}_proj", size, model.width, bias)) for name, size in zip("qkv", sizes)]
+        layers = [
+            whole(Projection(f"{prefix}.{name}_proj", size, model.width, bias)) for name, size in zip("qkv", sizes)
+        ]
     queries, keys, values = (layer.runs(model.head_size) for layer in layers)
-    weights = AttentionWeights(queries, keys, values, Projection(f"{at}.o_proj", model.width, sizes[0], output_bias))
-    return with_head_norms(model, weights, f"{at}.q_norm", f"{at}.k_norm") if head_norms else weights
+    weights = AttentionWeights(
+        queries, keys, values, Projection(f"{prefix}.o_proj", model.width, sizes[0], output_bias)
+    )
+    return with_head_norms(model, weights, f"{prefix}.q_norm", f"{prefix}.k_norm") if head_norms else weights
 
 
 def with_head_norms(model: Builder, weights: AttentionWeights, query: str, key: str) -> AttentionWeights:
@@ -61,7 +70,7 @@ def with_head_norms(model: Builder, weights: AttentionWeights, query: str, key: 
 
 
 def attention(
-    model: Builder, x: Buffer, weights: AttentionWeights, scores: Scores, shared: Pages | None = None
+    model: Builder, x: Buffer, weights: AttentionWeights, scores: ScoreOptions, shared: Pages | None = None
 ) -> Pages:
     """Records an attention block and returns its pages. Given `shared` pages, it computes no keys or values itself."""
     join = model.matrices.join
@@ -78,15 +87,15 @@ def attention(
     else:
         qkv = model.project("qkv", x, weights.queries[own] + weights.keys[own_kv] + weights.values[own_kv])
     norms = (weights.query_norm, weights.key_norm, model.eps, weights.normalizes_values)
-    model.record(ops.WriteCache(qkv, pages, len(heads), scores.angles, *norms, scores.growth, scores.period))
+    model.record(ops.WriteCache(qkv, pages, len(heads), scores.rope, *norms, scores.growth, scores.period))
 
     slopes, sinks, biases = (
         vector and _of_heads(vector, heads, len(weights.queries))
         for vector in (scores.slopes, scores.sinks, scores.biases)
     )
     attended = model.buffer("attended", len(heads) * size)
-    weighing = (scores.scale or size**-0.5, scores.cap, slopes, sinks, scores.bidirectional, scores.reach, biases)
-    model.record(ops.Attention(attended, qkv, pages, len(heads), *weighing))
+    options = (scores.scale or size**-0.5, scores.cap, slopes, sinks, scores.bidirectional, scores.reach, biases)
+    model.record(ops.Attention(attended, qkv, pages, len(heads), *options))
     if weights.gates:
         gated = model.buffer("gated", attended.width)
         model.record(ops.Gate(gated, attended, model.linear("gate", x, join(weights.gates[own])), "sigmoid"))

@@ -19,7 +19,7 @@ def count_taps(config: ModelConfig, field: str) -> int:
 
 
 def convolve(
-    model: Builder, x: Buffer, at: str, shape: tuple[int, int], own: list[range], activation: Activation, bias: bool
+    model: Builder, x: Buffer, prefix: str, shape: tuple[int, int], own: list[range], activation: Activation, bias: bool
 ) -> Buffer:
     """Records the convolution. `shape` is the stored (channels, kernel size), and `own` lists the channels in `x`."""
     channels, taps = shape
@@ -31,23 +31,25 @@ def convolve(
 
         return Vector(stored.size // channels * x.width, read)
 
-    weight = picked(model.matrices.vector(f"{at}.weight", (channels, 1, taps)))
-    biases = picked(model.matrices.vector(f"{at}.bias", channels)) if bias else None
+    weight = picked(model.matrices.vector(f"{prefix}.weight", (channels, 1, taps)))
+    biases = picked(model.matrices.vector(f"{prefix}.bias", channels)) if bias else None
     out = model.buffer("mixed", x.width, fp32=True)
     model.record(ops.Convolve(out, x, State((taps - 1, x.width)), weight, activation, biases))
     return out
 
 
-def gated_convolution(model: Builder, x: Buffer, at: str, taps: int, bias: bool) -> None:
+def gated_convolution(model: Builder, x: Buffer, prefix: str, taps: int, bias: bool) -> None:
     """Records LFM2's convolution block, which has one gate before the convolution and one after it."""
     join, width = model.matrices.join, model.width
     own = model.shard.of(width)
-    inputs = whole(Projection(f"{at}.in_proj", 3 * width, width, bias))
+    inputs = whole(Projection(f"{prefix}.in_proj", 3 * width, width, bias))
     before, after, values = (rows.part(own) for rows in inputs.runs(width))
     gated_input = join([before, values])
     gated_input.gated = True
-    mixed = convolve(model, model.linear("unmixed", x, gated_input), f"{at}.conv", (width, taps), [own], "none", bias)
+    mixed = convolve(
+        model, model.linear("unmixed", x, gated_input), f"{prefix}.conv", (width, taps), [own], "none", bias
+    )
     gated = model.buffer("gated", len(own))
     model.record(ops.Gate(gated, mixed, model.linear("gate", x, join([after]))))
-    output = join([whole(Projection(f"{at}.out_proj", width, width, bias))], own)
+    output = join([whole(Projection(f"{prefix}.out_proj", width, width, bias))], own)
     model.end_block(model.linear("delta", gated, output, fp32=True))

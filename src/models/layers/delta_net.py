@@ -48,42 +48,46 @@ class KeyHead(NamedTuple):
     decays: Piece
 
 
-def delta_net(model: Builder, x: Buffer, at: str, sizes: DeltaNetSizes, key_heads: list[KeyHead]) -> None:
+def delta_net(model: Builder, x: Buffer, prefix: str, sizes: DeltaNetSizes, key_heads: list[KeyHead]) -> None:
     if sizes.key_heads < model.shard.ranks:
         raise InvalidConfig(
             f"tensor_parallel={model.shard.ranks} is more than the model's {sizes.key_heads} linear key heads."
         )
     matrices = model.matrices
     own = model.shard.of(sizes.key_heads)
-    heads = stretched(own, sizes.group)
+    heads = elements_of(own, sizes.group)
     queries, keys, values, gates, strengths, decays = map(list, zip(*key_heads[own.start : own.stop]))
 
     projected = model.linear("unmixed", x, matrices.join(queries + keys + values))
     key_width, value_width = sizes.key_heads * sizes.key_size, sizes.heads * sizes.value_size
-    own_keys = stretched(own, sizes.key_size)
-    channels = [own_keys, stretched(own, sizes.key_size, key_width), stretched(heads, sizes.value_size, 2 * key_width)]
+    own_keys = elements_of(own, sizes.key_size)
+    channels = [
+        own_keys,
+        elements_of(own, sizes.key_size, key_width),
+        elements_of(heads, sizes.value_size, 2 * key_width),
+    ]
     shape = (2 * key_width + value_width, sizes.taps)
-    mixed = convolve(model, projected, f"{at}.conv1d", shape, channels, model.activation("hidden_act"), bias=False)
+    mixed = convolve(model, projected, f"{prefix}.conv1d", shape, channels, model.activation("hidden_act"), bias=False)
 
     # Errors in the decay compound over thousands of tokens, so we never quantize its projection.
     controls = model.linear("controls", x, matrices.join(strengths + decays, role="small"), fp32=True)
-    recalled = model.buffer("recalled", len(heads) * sizes.value_size, fp32=True)
-    memory = State((len(heads), sizes.key_size, sizes.value_size))
-    model.record(ops.Scan(recalled, mixed, controls, memory, len(own), *decay_rule(model, at, sizes.heads, heads)))
+    scanned = model.buffer("recalled", len(heads) * sizes.value_size, fp32=True)
+    state = State((len(heads), sizes.key_size, sizes.value_size))
+    model.record(ops.Scan(scanned, mixed, controls, state, len(own), *decay_rule(model, prefix, sizes.heads, heads)))
 
-    gated = model.buffer("gated", recalled.width)
-    norm = matrices.vector(f"{at}.norm.weight", sizes.value_size)
-    opening = model.linear("gate", x, matrices.join(gates))
-    model.record(ops.Gate(gated, recalled, opening, "silu", norm, sizes.value_size, model.eps))
-    model.end_block(project_heads(model, gated, Projection(f"{at}.out_proj", model.width, value_width), heads))
+    gated = model.buffer("gated", scanned.width)
+    norm = matrices.vector(f"{prefix}.norm.weight", sizes.value_size)
+    gate_logits = model.linear("gate", x, matrices.join(gates))
+    model.record(ops.Gate(gated, scanned, gate_logits, "silu", norm, sizes.value_size, model.eps))
+    model.end_block(project_heads(model, gated, Projection(f"{prefix}.out_proj", model.width, value_width), heads))
 
 
-def stretched(units: range, size: int, start: int = 0) -> range:
+def elements_of(units: range, size: int, start: int = 0) -> range:
     """Converts a range of heads or groups, each of `size` elements, to the range of their elements."""
     return range(start + units.start * size, start + units.stop * size)
 
 
-def decay_rule(model: Builder, at: str, count: int, heads: range) -> tuple[Vector, Vector]:
+def decay_rule(model: Builder, prefix: str, count: int, heads: range) -> tuple[Vector, Vector]:
     """Returns the decay rates and step biases of `ops.Scan` for this rank's `heads`, out of `count` in all."""
-    log_rates, biases = (model.matrices.vector(f"{at}.{name}", count).part(heads) for name in ("A_log", "dt_bias"))
+    log_rates, biases = (model.matrices.vector(f"{prefix}.{name}", count).part(heads) for name in ("A_log", "dt_bias"))
     return Vector(len(heads), lambda: log_rates.read().exp()), biases

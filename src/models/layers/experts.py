@@ -55,29 +55,32 @@ def sigmoid_route(model: Builder, x: Buffer, router: str) -> ops.Route:
     )
 
 
-def stacked_experts(model: Builder, up: Projection, down: Projection, zipped: bool = False) -> ExpertWeights:
-    """Reads experts from two tensors that stack them all. `zipped` means that gate and up rows are interleaved."""
+def stacked_experts(model: Builder, up: Projection, down: Projection, interleaved: bool = False) -> ExpertWeights:
+    """Reads experts from two tensors that stack them all. `interleaved` means that gate and up rows are interleaved."""
     count = model.config.count("num_local_experts")
 
     def weights(expert: int) -> MlpWeights:
         own_up, own_down = (whole(replace(layer, stack=count, index=expert)) for layer in (up, down))
-        return MlpWeights(own_up.unzipped() if zipped else own_up.runs(down.columns), own_down)
+        return MlpWeights(own_up.deinterleaved() if interleaved else own_up.runs(down.columns), own_down)
 
     return weights
 
 
 def expert_weights(
-    model: Builder, at: str, size: int, names: tuple[str, ...] = USUAL_NAMES, width: int = 0
+    model: Builder, prefix: str, size: int, names: tuple[str, ...] = USUAL_NAMES, width: int = 0
 ) -> ExpertWeights:
     """Finds the experts' weights: separate layers for each expert, or two stacked tensors, transposed or not."""
     width, halves = width or model.width, len(names) - 1
-    up = f"{at}.gate_up_proj" if halves == 2 else f"{at}.up_proj"
-    down = f"{at}.down_proj"
+    up = f"{prefix}.gate_up_proj" if halves == 2 else f"{prefix}.up_proj"
+    down = f"{prefix}.down_proj"
     if not model.has(up):
-        return lambda expert: mlp_weights(model, f"{at}.{expert}", size, names=names, width=width)
+        return lambda expert: mlp_weights(model, f"{prefix}.{expert}", size, names=names, width=width)
     count = model.config.count("num_local_experts")
-    turned = (model.shape(up), model.shape(down)) == ((count, width, halves * size), (count, size, width))
-    layers = Projection(up, halves * size, width, transposed=turned), Projection(down, width, size, transposed=turned)
+    transposed = (model.shape(up), model.shape(down)) == ((count, width, halves * size), (count, size, width))
+    layers = (
+        Projection(up, halves * size, width, transposed=transposed),
+        Projection(down, width, size, transposed=transposed),
+    )
     return stacked_experts(model, *layers)
 
 
@@ -98,8 +101,8 @@ def add_shared_expert(
     model: Builder, out: Buffer, x: Buffer, weights: MlpWeights, activation: Activation, gate: str = ""
 ) -> None:
     """Adds the shared expert's output to `out`, multiplied by the sigmoid of the layer `gate` if one is named."""
-    opening = None
+    gate_logits = None
     if gate:
-        opener = model.matrices.join([whole(Projection(gate, 1, model.width))], role="small")
-        opening = model.linear("shared gate", x, opener, fp32=True)
-    model.record(ops.Gate(out, feed_forward(model, x, weights, activation), opening, "sigmoid", add=True))
+        gate_weight = model.matrices.join([whole(Projection(gate, 1, model.width))], role="small")
+        gate_logits = model.linear("shared gate", x, gate_weight, fp32=True)
+    model.record(ops.Gate(out, feed_forward(model, x, weights, activation), gate_logits, "sigmoid", add=True))

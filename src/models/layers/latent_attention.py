@@ -17,7 +17,7 @@ from .attention import project_heads
 _EPS = 1e-6  # MLA's two internal norms use this, whatever the config says
 
 
-def latent_attention(model: Builder, x: Buffer, at: str, angles: Buffer, gain: float) -> None:
+def latent_attention(model: Builder, x: Buffer, prefix: str, rope: Buffer, gain: float) -> None:
     """Records an MLA block. `gain` multiplies the usual softmax scale."""
     config, join = model.config, model.matrices.join
     plain, rotated, value = map(config.count, ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
@@ -34,43 +34,45 @@ def latent_attention(model: Builder, x: Buffer, at: str, angles: Buffer, gain: f
 
     def paired(piece: Piece) -> list[Piece]:
         """De-interleaves RoPE pairs, because the kernels pair element i of the first half with i of the second."""
-        return piece.unzipped() if config.get("rope_interleave", True) else [piece]
+        return piece.deinterleaved() if config.get("rope_interleave", True) else [piece]
 
     def by_head(role: str, x: Buffer, weights: list[Matrix]) -> Buffer:
         out = model.buffer(role, len(weights) * weights[0].rows)
         model.record(ops.HeadLinear(out, x, weights))
         return out
 
-    expansions = whole(Projection(f"{at}.kv_b_proj", model.heads * (plain + value), rank)).runs(plain + value)[own]
+    expansions = whole(Projection(f"{prefix}.kv_b_proj", model.heads * (plain + value), rank)).runs(plain + value)[own]
     to_keys = model.each(expansions, lambda head: model.matrices.transposed(head.split(plain, value)[0]))
     to_values = model.each(expansions, lambda head: join(head.split(plain, value)[1:], role="small"))
 
-    query_input, queries = _query_projection(model, x, at, model.heads * (plain + rotated))
+    query_input, queries = _query_projection(model, x, prefix, model.heads * (plain + rotated))
     plain_rows, rotated_rows = zip(*(head.split(plain, rotated) for head in queries.runs(plain + rotated)[own]))
     rotated_queries = join([half for rows in rotated_rows for half in paired(rows)])
     place(model.linear("rotated", query_input, rotated_queries), 0, len(heads))
     plain_queries = model.linear("plain", query_input, join(list(plain_rows)))
     place(by_head("latent queries", plain_queries, to_keys), rotated, len(heads))
 
-    latent_rows, key_rows = whole(Projection(f"{at}.kv_a_proj_with_mqa", size, model.width, bias)).split(rank, rotated)
+    latent_rows, key_rows = whole(Projection(f"{prefix}.kv_a_proj_with_mqa", size, model.width, bias)).split(
+        rank, rotated
+    )
     place(model.linear("rotated", x, join(paired(key_rows))), len(heads) * size)
     latent = model.linear("low rank", x, join([latent_rows]))
-    place(model.normalized("latent", latent, f"{at}.kv_a_layernorm", _EPS), len(heads) * size + rotated)
+    place(model.normalized("latent", latent, f"{prefix}.kv_a_layernorm", _EPS), len(heads) * size + rotated)
 
     pages = Pages(1, size, rank, latent=True)
     attended = model.buffer("attended", len(heads) * rank)
-    model.record(ops.WriteCache(qkv, pages, len(heads), angles))
+    model.record(ops.WriteCache(qkv, pages, len(heads), rope))
     model.record(ops.Attention(attended, qkv, pages, len(heads), gain * (plain + rotated) ** -0.5))
-    output = Projection(f"{at}.o_proj", model.width, model.heads * value, bias)
+    output = Projection(f"{prefix}.o_proj", model.width, model.heads * value, bias)
     model.end_block(project_heads(model, by_head("values", attended, to_values), output, heads))
 
 
-def _query_projection(model: Builder, x: Buffer, at: str, rows: int) -> tuple[Buffer, Piece]:
+def _query_projection(model: Builder, x: Buffer, prefix: str, rows: int) -> tuple[Buffer, Piece]:
     """Returns the query projection's input and weight, after recording its low-rank stage if it has one."""
     rank = model.config.count("q_lora_rank", 0)
     if not rank:
-        return x, whole(Projection(f"{at}.q_proj", rows, model.width))
-    down = whole(Projection(f"{at}.q_a_proj", rank, model.width, bool(model.config.get("attention_bias"))))
+        return x, whole(Projection(f"{prefix}.q_proj", rows, model.width))
+    down = whole(Projection(f"{prefix}.q_a_proj", rank, model.width, bool(model.config.get("attention_bias"))))
     narrow = model.linear("low rank", x, model.matrices.join([down]))
-    normed = model.normalized("query latent", narrow, f"{at}.q_a_layernorm", _EPS)
-    return normed, whole(Projection(f"{at}.q_b_proj", rows, rank))
+    normed = model.normalized("query latent", narrow, f"{prefix}.q_a_layernorm", _EPS)
+    return normed, whole(Projection(f"{prefix}.q_b_proj", rows, rank))

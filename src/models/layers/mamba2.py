@@ -11,7 +11,7 @@ from ..checkpoints.matrices import whole
 from ..checkpoints.stored import Projection
 from .attention import project_heads
 from .convolution import convolve
-from .delta_net import decay_rule, stretched
+from .delta_net import decay_rule, elements_of
 
 
 class Mamba2(NamedTuple):
@@ -25,7 +25,7 @@ class Mamba2(NamedTuple):
     bias: bool
 
 
-def mamba2(model: Builder, x: Buffer, at: str, layer: Mamba2) -> None:
+def mamba2(model: Builder, x: Buffer, prefix: str, layer: Mamba2) -> None:
     """Records a Mamba-2 block. Ranks divide the groups, unless there are too few, when each rank computes them all."""
     config, join = model.config, model.matrices.join
     config.expect("time_step_limit", [0, math.inf], [0, {"__float__": "Infinity"}])
@@ -33,29 +33,29 @@ def mamba2(model: Builder, x: Buffer, at: str, layer: Mamba2) -> None:
         raise config.error("n_groups", f"it must divide the {layer.heads} Mamba heads")
     divided = layer.groups >= model.shard.ranks
     groups = model.shard.of(layer.groups) if divided else range(layer.groups)
-    heads = stretched(groups, layer.heads // layer.groups)
+    heads = elements_of(groups, layer.heads // layer.groups)
     inner, keys = layer.heads * layer.head_size, layer.groups * layer.key_size
-    inputs = Projection(f"{at}.in_proj", 2 * inner + 2 * keys + layer.heads, model.width, layer.bias)
+    inputs = Projection(f"{prefix}.in_proj", 2 * inner + 2 * keys + layer.heads, model.width, layer.bias)
     gates, mixed_rows, steps = whole(inputs).split(inner, inner + 2 * keys, layer.heads)
 
     # The checkpoint's order is values, keys, queries (x, B, C). `ops.Scan` takes the reverse.
-    own = stretched(heads, layer.head_size)
-    channels = [stretched(groups, layer.key_size, inner + keys), stretched(groups, layer.key_size, inner), own]
+    own = elements_of(heads, layer.head_size)
+    channels = [elements_of(groups, layer.key_size, inner + keys), elements_of(groups, layer.key_size, inner), own]
     projected = model.linear("unmixed", x, join([mixed_rows.part(run) for run in channels]))
     shape = (len(mixed_rows.rows), layer.taps)
-    mixed = convolve(model, projected, f"{at}.conv1d", shape, channels, layer.activation, layer.convolution_bias)
+    mixed = convolve(model, projected, f"{prefix}.conv1d", shape, channels, layer.activation, layer.convolution_bias)
 
     # Errors in the decay compound over thousands of tokens, so we never quantize its projection.
     controls = model.linear("controls", x, join([steps.part(heads)] * 2, role="small"), fp32=True)
-    recalled = model.buffer("recalled", len(own), fp32=True)
-    memory = State((len(heads), config.at_most("ssm_state_size", layer.key_size, ops.MAX_SCAN_KEY), layer.head_size))
-    rates, biases = decay_rule(model, at, layer.heads, heads)
-    skips = model.matrices.vector(f"{at}.D", layer.heads).part(heads)
-    model.record(ops.Scan(recalled, mixed, controls, memory, len(groups), rates, biases, skips))
+    scanned = model.buffer("recalled", len(own), fp32=True)
+    state = State((len(heads), config.at_most("ssm_state_size", layer.key_size, ops.MAX_SCAN_KEY), layer.head_size))
+    rates, biases = decay_rule(model, prefix, layer.heads, heads)
+    skips = model.matrices.vector(f"{prefix}.D", layer.heads).part(heads)
+    model.record(ops.Scan(scanned, mixed, controls, state, len(groups), rates, biases, skips))
 
     opened, normed = model.buffer("opened", len(own), fp32=True), model.buffer("gated", len(own))
-    model.record(ops.Gate(opened, recalled, model.linear("gate", x, join([gates.part(own)])), "silu"))
-    norm = model.norm_weight(f"{at}.norm", inner).part(own)
+    model.record(ops.Gate(opened, scanned, model.linear("gate", x, join([gates.part(own)])), "silu"))
+    norm = model.norm_weight(f"{prefix}.norm", inner).part(own)
     model.record(ops.Gate(normed, opened, None, norm=norm, group=inner // layer.groups, eps=model.eps))
-    output = project_heads(model, normed, Projection(f"{at}.out_proj", model.width, inner, layer.bias), heads)
+    output = project_heads(model, normed, Projection(f"{prefix}.out_proj", model.width, inner, layer.bias), heads)
     model.end_whole_block(model.summed(output) if divided else output)

@@ -19,11 +19,11 @@ class MlpWeights(NamedTuple):
 
 
 def mlp_weights(
-    model: Builder, at: str, size: int, bias: bool = False, names: tuple[str, ...] = USUAL_NAMES, width: int = 0
+    model: Builder, prefix: str, size: int, bias: bool = False, names: tuple[str, ...] = USUAL_NAMES, width: int = 0
 ) -> MlpWeights:
     width = width or model.width
-    up = [whole(Projection(f"{at}.{name}", size, width, bias)) for name in names[:-1]]
-    return MlpWeights(up, whole(Projection(f"{at}.{names[-1]}", width, size, bias)))
+    up = [whole(Projection(f"{prefix}.{name}", size, width, bias)) for name in names[:-1]]
+    return MlpWeights(up, whole(Projection(f"{prefix}.{names[-1]}", width, size, bias)))
 
 
 def fused_mlp_weights(model: Builder, up: str, down: str, size: int, bias: bool = False) -> MlpWeights:

@@ -12,20 +12,20 @@ from ..builder import Builder
 from ..config import ModelConfig
 
 
-def rotary(model: Builder, settings: ModelConfig, head_size: int = 0) -> Buffer:
-    frequencies, scale = rotary_frequencies(settings, head_size or model.head_size, model.context)
-    angles = Buffer(2 * len(frequencies), fp32=True)
-    model.record(ops.RopeTable(angles, Vector(len(frequencies), lambda: frequencies), scale))
-    return angles
+def rope_table(model: Builder, settings: ModelConfig, head_size: int = 0) -> Buffer:
+    frequencies, scale = rope_frequencies(settings, head_size or model.head_size, model.context)
+    rope = Buffer(2 * len(frequencies), fp32=True)
+    model.record(ops.RopeTable(rope, Vector(len(frequencies), lambda: frequencies), scale))
+    return rope
 
 
-def full_rotary(model: Builder) -> Buffer:
-    settings = rotary_settings(model.config)
+def full_rope(model: Builder) -> Buffer:
+    settings = rope_settings(model.config)
     settings.expect("partial_rotary_factor", 1)
-    return rotary(model, settings)
+    return rope_table(model, settings)
 
 
-def rotary_for_kind(model: Builder, kind: str, head_size: int = 0, **fields: object) -> Buffer:
+def rope_for_layer_type(model: Builder, kind: str, head_size: int = 0, **fields: object) -> Buffer:
     """Records the RoPE table for one layer type, in a model whose types have different settings.
 
     `fields` override the config's. The config's `rope_scaling` applies only to full attention.
@@ -34,10 +34,10 @@ def rotary_for_kind(model: Builder, kind: str, head_size: int = 0, **fields: obj
     fields["rope_parameters"] = config.section("rope_parameters").get(kind)
     if kind != "full_attention":
         fields["rope_scaling"] = None
-    return rotary(model, rotary_settings(ModelConfig(config.model, config.fields | fields)), head_size)
+    return rope_table(model, rope_settings(ModelConfig(config.model, config.fields | fields)), head_size)
 
 
-def rotary_settings(config: ModelConfig) -> ModelConfig:
+def rope_settings(config: ModelConfig) -> ModelConfig:
     """Gathers the RoPE settings from `rope_parameters` and from the older `rope_scaling` and top-level fields."""
     names = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
     settings = {name: config.get(name) for name in names}
@@ -56,14 +56,14 @@ def stretched_context(config: ModelConfig) -> int:
 
     Qwen2.5's instructions are to add YaRN while leaving max_position_embeddings at the trained length.
     """
-    settings = rotary_settings(config)
+    settings = rope_settings(config)
     if settings.get("rope_type") != "yarn" or "factor" not in settings.fields or "long_factor" in settings.fields:
         return 0
     return int(settings.count("original_max_position_embeddings") * settings.number("factor"))
 
 
 def long_factors_warning(config: ModelConfig, context: int) -> str | None:
-    settings = rotary_settings(config)
+    settings = rope_settings(config)
     if not settings.get("long_factor") or context <= (trained := settings.count("original_max_position_embeddings")):
         return None
     return (
@@ -72,7 +72,7 @@ def long_factors_warning(config: ModelConfig, context: int) -> str | None:
     )
 
 
-def rotary_frequencies(settings: ModelConfig, head_size: int, context: int) -> tuple[Tensor, float]:
+def rope_frequencies(settings: ModelConfig, head_size: int, context: int) -> tuple[Tensor, float]:
     """Returns RoPE's inverse frequencies, and the factor that multiplies the cosines and sines."""
     # Dynamic scaling begins only past max_position_embeddings, which no request can exceed.
     settings.expect("rope_type", "default", "dynamic", "linear", "llama3", "yarn", "longrope", "proportional")
@@ -96,11 +96,11 @@ def rotary_frequencies(settings: ModelConfig, head_size: int, context: int) -> t
     return 1 / periods, 1.0
 
 
-def _proportional(settings: ModelConfig, head_size: int, turning: int) -> Tensor:
+def _proportional(settings: ModelConfig, head_size: int, rotated_pairs: int) -> Tensor:
     """Returns frequencies spaced over the whole head, of which only the highest `rotated_pairs` are not zero."""
     exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size
     frequencies: Tensor = 1 / settings.number("rope_theta", 10_000) ** exponents / settings.number("factor", 1)
-    frequencies[turning:] = 0
+    frequencies[rotated_pairs:] = 0
     return frequencies
 
 
@@ -113,13 +113,13 @@ def _blend(periods: Tensor, factor: float, unscaled_share: Tensor) -> Tensor:
     return (1 - share) / (factor * periods) + share / periods
 
 
-def _stretch(settings: ModelConfig) -> tuple[int, float]:
+def _scaling(settings: ModelConfig) -> tuple[int, float]:
     trained = settings.count("original_max_position_embeddings")
     return trained, settings.number("factor", settings.count("max_position_embeddings") / trained)
 
 
 def _yarn(settings: ModelConfig, periods: Tensor) -> tuple[Tensor, float]:
-    trained, factor = _stretch(settings)
+    trained, factor = _scaling(settings)
 
     def pair_making(turns: float) -> float:
         return len(periods) * math.log(trained / (2 * math.pi * turns), settings.number("rope_theta", 10_000))
@@ -135,7 +135,7 @@ def _yarn(settings: ModelConfig, periods: Tensor) -> tuple[Tensor, float]:
 
 
 def _longrope(settings: ModelConfig, periods: Tensor, context: int) -> tuple[Tensor, float]:
-    trained, factor = _stretch(settings)
+    trained, factor = _scaling(settings)
     name = "long_factor" if context > trained else "short_factor"
     factors = settings.get(name)
     if not isinstance(factors, list) or len(factors) != len(periods):

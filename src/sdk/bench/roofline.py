@@ -11,7 +11,7 @@ import torch
 
 from ...engine.scheduling import sequence
 from ...engine.scheduling.blocks import BlockPool
-from ...engine.scheduling.cache import Cache, state_places
+from ...engine.scheduling.cache import Cache, state_slots
 from ...engine.scheduling.scheduler import Scheduler
 from ...kernels import ops
 from ...kernels.backend import Backend
@@ -128,7 +128,7 @@ def bound_seconds(
     attention = Counter(costs.attention)
     layout = backend.layout
     limits = backend.limits
-    cache = Cache(layout, BlockPool(2**30), 0, limits.tokens, state_places(runs_ahead=False), reuses=True)
+    cache = Cache(layout, BlockPool(2**30), 0, limits.tokens, state_slots(runs_ahead=False), reuses=True)
     scheduler = Scheduler(cache, max_running, limits.tokens, limits.logit_rows)
     later_turns = {}
 

@@ -21,7 +21,7 @@ class Expected:
     one_call: bool = False
     reasoning: Reasoning | None = None  # the reasoning block that the prompt leaves open
     may_reason: bool = True
-    shaped: bool = False  # the content is structured output, so nothing in it is a marker
+    constrained: bool = False  # the content is structured output, so nothing in it is a marker
     identity: bytes = b""  # makes the tool call ids differ from those of other turns
 
 
@@ -46,10 +46,10 @@ class ReplyParser:
         self._announced = 0  # calls begun, whether or not they were completed
         self._call = ToolCall(id="", name="", arguments={})
         self._fragments: list[str] = []
-        syntaxes = format.calls[:1] if expected.shaped else format.calls
+        syntaxes = format.calls[:1] if expected.constrained else format.calls
         self._syntaxes = {opening: each for each in reversed(syntaxes) for opening in each.openings if self.tools}
         within = (opening for opening, each in self._syntaxes.items() if not each.only_at_start and opening != BARE)
-        self._within_content = () if expected.shaped else (*within, *format.framing)
+        self._within_content = () if expected.constrained else (*within, *format.framing)
         self._reading = self._read()
 
     def feed(self, text: str, token: Token, last: bool = False) -> None:
@@ -110,7 +110,7 @@ class ReplyParser:
             self._reasoned = True
 
     def _add_content(self, text: str) -> None:
-        self._token.text += self._release(text) if self.tools and not self._expected.shaped else text
+        self._token.text += self._release(text) if self.tools and not self._expected.constrained else text
 
     def _release(self, text: str) -> str:
         """Returns any held whitespace and the text, holding back the text's own trailing whitespace."""
