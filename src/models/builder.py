@@ -186,8 +186,11 @@ class Builder:
         return self.matrices.vector(f"{name}.weight", size or self.width, self.norm_offset, scale)
 
     def _read_residual(self, out: Buffer, weight: Vector | None, bias: Vector | None = None) -> Buffer:
-        joining = (self.layer_norms and weight is not None, self.delta_scale, self._rescale)
-        self.record(norm := ops.Norm(out, self._residual, self._delta, weight, self.eps, bias, *joining))
+        centered = self.layer_norms and weight is not None
+        norm = ops.Norm(
+            out, self._residual, self._delta, weight, self.eps, bias, centered, self.delta_scale, self._rescale
+        )
+        self.record(norm)
         if not norm.gathers:
             self._delta = self._rescale = None
         return out

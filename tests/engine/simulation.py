@@ -247,7 +247,7 @@ class Simulation:
             "blocks were released under a step, or kept too long"
         )
         held = Counter(extent for allocation in self.cache.allocations.values() for extent in allocation)
-        assert all(extent.ref_count == count for extent, count in held.items()), "holders are miscounted"
+        assert all(extent.ref_count == count for extent, count in held.items()), "references are miscounted"
         blocks = [block for extent in held for block in extent.blocks]
         assert len(set(blocks)) == len(blocks) == self.pool.used, "blocks not conserved"
         slots = [slot for each in self.cache.swapped.values() for slot in each]

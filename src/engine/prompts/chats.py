@@ -91,15 +91,10 @@ class ChatWriter:
         opened = next((each for each in self.format.reasonings if ending.endswith(each.opening)), None)
         if thought is not None:
             own = opened or self.format.reasonings[0]
-            return RenderedChat(
-                text + (thought.lstrip() if opened else own.opening + thought),
-                own,
-                True,
-                self._tokenizer.unshield(thought),
-            )
-        return RenderedChat(
-            text, opened, not ending.endswith(tuple(each.closing for each in self.format.reasonings)), ""
-        )
+            text += thought.lstrip() if opened else own.opening + thought
+            return RenderedChat(text, own, may_reason=True, begun=self._tokenizer.unshield(thought))
+        closed = ending.endswith(tuple(each.closing for each in self.format.reasonings))
+        return RenderedChat(text, opened, may_reason=not closed, begun="")
 
     def _unfinished_reasoning(self, message: Message) -> str | None:
         """Returns the reasoning of a reply that stopped in the middle of it. Templates render only closed reasoning."""

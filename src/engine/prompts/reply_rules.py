@@ -69,9 +69,8 @@ class ReplyRules:
         if constrained:
             if rules.reasoning_tokens is None:
                 rules.reasoning_tokens = (prepared.limit - len(prepared.prompt)) // 2
-            output_grammar = rules.output_grammar = self._reply_grammar(
-                prepared, params, parameters, must_call, several, may_reason
-            )
+            output_grammar = self._reply_grammar(prepared, params, parameters, must_call, several, may_reason)
+            rules.output_grammar = output_grammar
             rules.end_tokens = prepared.end_tokens
             rules.stop_tokens = frozenset(params.stop_token_ids)
             rules.reasoning_mark = format.reasonings[0].opening

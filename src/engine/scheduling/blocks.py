@@ -37,7 +37,7 @@ class Extent:
     It stores one page of a group of layers, or one recurrent state.
     """
 
-    __slots__ = ("blocks", "content", "holders")
+    __slots__ = ("blocks", "content", "ref_count")
 
     def __init__(self, blocks: "array[int]") -> None:
         self.blocks = blocks

@@ -75,8 +75,10 @@ class Cache:
         cached = match.tokens
         end = min(cached + BLOCK_TOKENS, sequence.first_logit)
         wanted = sequence.tokens[cached:end]
-        for other in running if wanted else ():
-            if not (other.computed < other.prompt_length >= end and other.tokens[cached:end] == wanted):
+        if not wanted:
+            return False
+        for other in running:
+            if other.computed >= other.prompt_length or other.prompt_length < end or other.tokens[cached:end] != wanted:
                 continue
             if other.key(0) != sequence.key(0) or other.tokens[:cached] != sequence.tokens[:cached]:
                 continue
@@ -91,7 +93,9 @@ class Cache:
     def expect(self, sequence: Sequence, running: Iterable[Sequence]) -> None:
         """Asks each running prefill for a snapshot where the waiting `sequence` diverges, before it passes that
         point."""
-        for other in running if self._snapshots else ():
+        if not self._snapshots:
+            return
+        for other in running:
             if other.scheduled < other.prompt_length:
                 self._snapshots[other].ask(_shared_length(sequence, other))
 

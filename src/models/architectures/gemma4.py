@@ -117,10 +117,8 @@ def record(model: Builder) -> None:
         prefix, own, shares_kv = f"model.layers.{layer}", _layer_config(config, layer, kind), layer >= first_shared
         window = config.count("sliding_window") if kind == _SLIDING else 0
         scores = ScoreOptions(rope(kind, own.count("head_dim")), window, scale=1.0)
-        x, weights = (
-            model.norm(f"{prefix}.input_layernorm"),
-            _attention_weights(model, f"{prefix}.self_attn", own, kind, shares_kv),
-        )
+        x = model.norm(f"{prefix}.input_layernorm")
+        weights = _attention_weights(model, f"{prefix}.self_attn", own, kind, shares_kv)
         pages[kind] = attention(model, x, weights, scores, pages[kind] if shares_kv else None)
         model.norm_output(f"{prefix}.post_attention_layernorm")
 

@@ -31,9 +31,8 @@ def record(model: Builder) -> None:
         fused = whole(Projection(f"{prefix}.attn.Wqkv", 3 * width, width, bias))
         queries, keys, values = (each.runs(model.head_size) for each in fused.runs(width))
         weights = AttentionWeights(queries, keys, values, Projection(f"{prefix}.attn.Wo", width, width, bias))
-        attention(
-            model, model.norm(f"{prefix}.attn_norm") if layer else model.residual(), weights, scores[kinds[layer]]
-        )
+        x = model.norm(f"{prefix}.attn_norm") if layer else model.residual()
+        attention(model, x, weights, scores[kinds[layer]])
         gated = fused_mlp_weights(
             model, f"{prefix}.mlp.Wi", f"{prefix}.mlp.Wo", model.mlp_size, bool(config.get("mlp_bias"))
         )

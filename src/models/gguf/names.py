@@ -71,9 +71,8 @@ def usual_tensors(header: Header, config: ModelConfig) -> dict[str, StoredTensor
         if stored_name == "rope_freqs.weight" or (layer and int(layer[1]) >= config.count("num_hidden_layers")):
             continue
         prefix, table = (f"model.layers.{layer[1]}.", layers) if layer else ("", _OUTER)
-        for name, tensor in _unfused(
-            stored_name[layer.end() if layer else 0 :], stored, header.architecture, config
-        ).items():
+        own_name = stored_name[layer.end() :] if layer else stored_name
+        for name, tensor in _unfused(own_name, stored, header.architecture, config).items():
             stem, _, kind = name.partition(".")
             if name not in table and stem not in table:
                 raise ModelError(f"{stored_name} in {stored.path} has no place in a {header.architecture} model.")

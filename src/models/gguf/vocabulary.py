@@ -61,9 +61,8 @@ def tokenizer_of(metadata: ModelConfig) -> Tokenizer:
     kinds, scores = (metadata.get(f"tokenizer.ggml.{name}", [1] * len(texts)) for name in ("token_type", "scores"))
     pieces = [Piece(*each) for each in zip(texts, scores, kinds, strict=True)]
     # Spaces within tokens are escaped by the byte-level alphabet, so a literal space separates a merge's halves.
-    merges = [
-        (left, right) for merge in metadata.get("tokenizer.ggml.merges", []) for left, right in [merge.split(" ", 1)]
-    ]
+    halves = (merge.split(" ", 1) for merge in metadata.get("tokenizer.ggml.merges", []))
+    merges = [(left, right) for left, right in halves]
     if kind == "gpt2":
         tokenizer = _byte_level(metadata, pieces, merges)
     else:

@@ -86,16 +86,22 @@ def attention(
         qkv = _project_with_row_norms(model, x, weights, heads, kv_heads)
     else:
         qkv = model.project("qkv", x, weights.queries[own] + weights.keys[own_kv] + weights.values[own_kv])
-    norms = (weights.query_norm, weights.key_norm, model.eps, weights.normalizes_values)
-    model.record(ops.WriteCache(qkv, pages, len(heads), scores.rope, *norms, scores.growth, scores.period))
+    write = ops.WriteCache(
+        qkv, pages, len(heads), scores.rope, query_norm=weights.query_norm, key_norm=weights.key_norm, eps=model.eps,
+        normalizes_values=weights.normalizes_values, growth=scores.growth, period=scores.period,
+    )  # fmt: skip
+    model.record(write)
 
     slopes, sinks, biases = (
         vector and _of_heads(vector, heads, len(weights.queries))
         for vector in (scores.slopes, scores.sinks, scores.biases)
     )
     attended = model.buffer("attended", len(heads) * size)
-    options = (scores.scale or size**-0.5, scores.cap, slopes, sinks, scores.bidirectional, scores.reach, biases)
-    model.record(ops.Attention(attended, qkv, pages, len(heads), *options))
+    attend = ops.Attention(
+        attended, qkv, pages, len(heads), scale=scores.scale or size**-0.5, cap=scores.cap, slopes=slopes, sinks=sinks,
+        bidirectional=scores.bidirectional, reach=scores.reach, biases=biases,
+    )  # fmt: skip
+    model.record(attend)
     if weights.gates:
         gated = model.buffer("gated", attended.width)
         model.record(ops.Gate(gated, attended, model.linear("gate", x, join(weights.gates[own])), "sigmoid"))

@@ -33,8 +33,9 @@ class ReplyFormat:
     def markers(self, with_calls: bool) -> str:
         """Returns one string that contains every special token that the parser must see."""
         texts = [*(marker for reasoning in self.reasonings for marker in reasoning), *self.framing]
-        for syntax in self.calls if with_calls else ():
-            texts += [*syntax.openings, *syntax.markers]
+        if with_calls:
+            for syntax in self.calls:
+                texts += [*syntax.openings, *syntax.markers]
         return "\0".join(texts)
 
 

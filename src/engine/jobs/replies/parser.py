@@ -125,7 +125,7 @@ class ReplyParser:
 
     def _read_calls(self, syntax: CallSyntax, opening: str) -> Reading[bool]:
         """Returns whether the whole block was parsed. If not, the reader's log has the text that made no call."""
-        is_usual = opening == syntax.openings[0] != BARE or syntax.only_at_start
+        is_usual = (opening == syntax.openings[0] and opening != BARE) or syntax.only_at_start
         if syntax is self._format.calls[0] and is_usual:
             self.after_opening = self._reader.unread
         self.in_call = True
