@@ -50,9 +50,7 @@ class Scheduler:
         self._queue: list[tuple[tuple[int, int], Sequence]] = []  # a heap that may still list ended sequences
         # New requests, while `hold_newcomers` applies.
         self._held_back: list[tuple[tuple[int, int], Sequence]] | None = None
-        self._placeholders = [
-            [-1 - row] for row in range(max_rows)
-        ]  # placeholders for the token that each row will sample
+        self._placeholders = [[-1 - row] for row in range(max_rows)]  # for the token that each row will sample
         self._serial = itertools.count()
         self._steps_in_flight = 0
         self._preemption_due = False  # a preemption is waiting until no step is in flight
