@@ -74,7 +74,7 @@ async def test_one_that_fails_or_knows_other_tokens_harms_no_request(tiny, tmp_p
 def test_a_kind_of_draft_that_always_loses_costs_under_three_percent():
     drafter = drafts.Drafter(cautious=True, model=mock.Mock(has_failed=False, guess=lambda wanted: {}))
     job = mock.Mock(sequence=mock.Mock(tokens=[1, 2], prompt_length=1, limit=10**6))
-    step = mock.Mock(tokens=1, shares=[mock.Mock(sequence=job.sequence, span=mock.Mock(start=5))])
+    step = mock.Mock(tokens=1, batch=[mock.Mock(sequence=job.sequence, span=mock.Mock(start=5))])
     with mock.patch.object(drafts.time, "perf_counter", side_effect=range(10**6)) as clock:  # a guess costs a step
         for _ in range(2000):
             if drafter.active(1) and drafter.may_guess:
