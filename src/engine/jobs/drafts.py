@@ -1,7 +1,7 @@
-"""Speculation: guesses at a reply's next tokens, and whether they are worth making.
+"""The drafter proposes tokens for speculative decoding, and measures whether they save time.
 
-The first guess is that the text will go on as it did the last time these tokens appeared. Where they never did, a
-draft model may guess.
+It tries n-gram lookup first, which proposes what followed the latest tokens when they last appeared. If they never
+appeared before, a draft model may propose instead.
 """
 
 import time
@@ -14,60 +14,65 @@ from .protocol import Job
 
 _MATCH_LENGTHS = (8, 4, 2)
 _LONGEST_DRAFT = 16
-_LONGEST_GUESS = 4  # of a draft model, which takes a step for each
-_MOST_SAVED, _MOST_LOST = 8, 2  # steps
-_REST_FOR_A_LOST_STEP = 100
+_LONGEST_GUESS = 4  # the draft model takes a forward pass for each token
+_MOST_SAVED, _MOST_LOST = 8, 2  # bounds on a `_Payoff`'s balance, in steps
+_PAUSE_PER_LOST_STEP = 100
 
 
 @dataclass
 class _History:
     tokens: bytearray = field(default_factory=bytearray)
-    length: int = 1  # of the next draft
-    guess: list[int] = field(default_factory=list)  # the draft model's, for this step
+    length: int = 1  # the length of the next draft
+    guess: list[int] = field(default_factory=list)  # the draft model's proposal for this step
 
 
-class _Account:
-    """The steps that one kind of draft has saved. Overdrawn, it rests until what it lost is a small share."""
+class _Payoff:
+    """A payoff is the time, in steps, that one source of drafts has saved.
+
+    A source that has lost time is paused for long enough to make the loss a small fraction of the total.
+    """
 
     def __init__(self) -> None:
-        self.resting = 0
+        self.paused_steps = 0
         self._saved = 0.0
 
     def add(self, steps: float) -> None:
         self._saved = min(_MOST_SAVED, self._saved + steps)
         if self._saved < -_MOST_LOST:
-            self.resting = round(-self._saved * _REST_FOR_A_LOST_STEP)
+            self.paused_steps = round(-self._saved * _PAUSE_PER_LOST_STEP)
             self._saved = 0
 
 
 class Drafter:
-    """When `cautious`, it drafts only while that saves time."""
+    """A `cautious` drafter proposes tokens only while that saves time."""
 
     def __init__(self, cautious: bool, model: DraftModel | None) -> None:
         self.drafted = self.accepted = 0
         self.model = model
         self._cautious = cautious
         self._histories: dict[Job, _History] = {}
-        self._plain_seconds: dict[int, float] = {}  # of a step without drafts, by batch size
-        self._repeats, self._guesses = _Account(), _Account()
-        self._guessing_seconds = 0.0  # for the step that is under way
+        self._plain_seconds: dict[int, float] = {}  # the time of a step without drafts, by batch size
+        self._ngram_payoff, self._model_payoff = _Payoff(), _Payoff()
+        self._guessing_seconds = 0.0  # the draft model's time for the current step
 
     def active(self, running: int) -> bool:
-        return not self._cautious or (running in self._plain_seconds and (not self._repeats.resting or self.may_guess))
+        return not self._cautious or (
+            running in self._plain_seconds and (not self._ngram_payoff.paused_steps or self.may_guess)
+        )
 
     @property
     def may_guess(self) -> bool:
-        return bool(self.model and not self.model.has_failed and not self._guesses.resting)
+        return bool(self.model and not self.model.has_failed and not self._model_payoff.paused_steps)
 
     def guess(self, running: list[Job]) -> None:
-        """Before a step is scheduled, for all its requests at once."""
+        """Runs the draft model before a step is scheduled, in one batch for the requests that have no n-gram match."""
         assert self.model
         wanted = {}
         for job in running[:MOST_DRAFTED]:
             sequence = job.sequence
             room = sequence.limit - len(sequence.tokens) - 1
             is_replying = len(sequence.tokens) > sequence.prompt_length
-            if job.may_draft and is_replying and room > 0 and not self._repeat(job, 1):
+            if job.may_draft and is_replying and room > 0 and not self._ngram_draft(job, 1):
                 wanted[sequence] = min(room, self._history(job).length, _LONGEST_GUESS)
         if wanted:
             started = time.perf_counter()
@@ -81,13 +86,13 @@ class Drafter:
             return []
         history = self._history(job)
         guess, history.guess = history.guess, []
-        return guess[:most] or self._repeat(job, most)
+        return guess[:most] or self._ngram_draft(job, most)
 
     def _history(self, job: Job) -> _History:
         return self._histories.setdefault(job, _History())
 
-    def _repeat(self, job: Job, most: int) -> list[int]:
-        if self._repeats.resting:
+    def _ngram_draft(self, job: Job, most: int) -> list[int]:
+        if self._ngram_payoff.paused_steps:
             return []
         tokens, history = job.sequence.tokens, self._history(job)
         text = history.tokens
@@ -95,7 +100,7 @@ class Drafter:
         for length in _MATCH_LENGTHS:
             at = text.rfind(text[-4 * length :], 0, len(text) - 4)
             if at >= 0 and at % 4 == 0:
-                # A match near the end is a loop, so the draft repeats it.
+                # A match near the end means that the text is looping, so the draft repeats the loop.
                 start, count = at // 4 + length, min(most, history.length)
                 return (tokens[start : start + count] * count)[:count]
         return []
@@ -108,8 +113,8 @@ class Drafter:
 
     def account(self, step: Schedule, new_tokens: int, seconds: float) -> None:
         guessing, self._guessing_seconds = self._guessing_seconds, 0.0
-        for account in (self._repeats, self._guesses):
-            account.resting = max(0, account.resting - 1)
+        for payoff in (self._ngram_payoff, self._model_payoff):
+            payoff.paused_steps = max(0, payoff.paused_steps - 1)
         batch = len(step.batch)
         if not self._cautious or not 0 < batch <= MOST_DRAFTED:
             return
@@ -120,7 +125,7 @@ class Drafter:
             self._plain_seconds[batch] = 0.7 * plain + 0.3 * seconds
         elif not reads_prompt:
             saved += new_tokens / batch - seconds / plain
-        (self._guesses if guessing else self._repeats).add(saved)
+        (self._model_payoff if guessing else self._ngram_payoff).add(saved)
 
     def forget(self, job: Job) -> None:
         self._histories.pop(job, None)

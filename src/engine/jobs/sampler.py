@@ -1,4 +1,4 @@
-"""One request's sampling state, as the draws that the kernels take."""
+"""The sampler keeps one request's sampling state, and packs it into the `Draw` records that the kernels read."""
 
 import math
 from typing import Any
@@ -18,18 +18,19 @@ _NEARLY_GREEDY = 1e-30  # the reciprocal of a lower temperature may overflow
 
 
 def _scramble(bits: Any) -> Any:
-    """The output function of SplitMix64, of a number or an array of them."""
+    """Applies SplitMix64's output function to an integer or an array of them."""
     bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 & _MASK
     bits = (bits ^ bits >> 27) * 0x94D049BB133111EB & _MASK
     return bits ^ bits >> 31
 
 
 class Sampler:
-    """A draw's random number depends only on the seed and the position. Stored batch jobs rely on the formula."""
+    """A token's random number depends only on the seed and its position. Stored batch jobs rely on this formula."""
 
     __slots__ = (
-        "_adjustments", "_banned", "_counts", "_filter", "_filters", "_generated", "_greedy", "_key", "_params",
-        "_penalized", "_places", "_plain", "_ready", "_ready_from", "_repeated", "_repetition", "_top_count", "_top_k",
+        "_adjustments", "_banned", "_counts", "_filter", "_filters", "_generated", "_greedy", "_key", "_offsets",
+        "_params", "_penalized", "_plain", "_ready", "_ready_from", "_repeated", "_repetition", "_top_count",
+        "_top_k",
     )  # fmt: skip
 
     def __init__(
@@ -49,23 +50,23 @@ class Sampler:
         self._banned = end_tokens if params.min_tokens else frozenset()
         self._generated = 0
         self._adjustments = bytearray()
-        self._places: dict[int, int] = {}
+        self._offsets: dict[int, int] = {}  # where each token's entry is in `_adjustments`
         for token in {*self._repeated, *self._banned, *(params.logit_bias or ())}:
             self._adjust(token)
         self._greedy = greedy
         self._plain = DRAW.pack(*Draw(*self._filters, 0.0, self._repetition, self._top_k, top_count=self._top_count))
-        # Draws without a mask or adjustments, made many at a time, and the position of the first.
+        # A batch of draws without a mask or logit adjustments, packed in advance, and the position of the first.
         self._ready = b""
         self._ready_from = -_DRAWS_AT_ONCE
 
     @property
     def is_plain(self) -> bool:
-        """Whether `plain_draw` is all that `add_draw` would add, where there is no mask."""
-        return not (self._filter or self._places or self._penalized or self._top_count > 0)
+        """Whether `plain_draw` can replace `add_draw` for a token that has no mask."""
+        return not (self._filter or self._offsets or self._penalized or self._top_count > 0)
 
     @property
     def depends_on_output(self) -> bool:
-        """If not, draws for later positions can be made before the earlier ones are known."""
+        """Whether a draw depends on earlier output. If not, it can be made before the previous token is known."""
         return self._penalized or bool(self._banned or (self._filter and self._filter.depends_on_output))
 
     def _adjust(self, token: int) -> None:
@@ -76,11 +77,11 @@ class Sampler:
         entry = ADJUSTMENT.pack(
             token, count > 0 or token in self._repeated, -math.inf if token in self._banned else added
         )
-        at = self._places.setdefault(token, len(self._adjustments))
+        at = self._offsets.setdefault(token, len(self._adjustments))
         self._adjustments[at : at + ADJUSTMENT.size] = entry
 
     def plain_draw(self, position: int) -> bytes:
-        """The packed `Draw` for the token at `position`, without a mask or adjustments."""
+        """Returns the packed `Draw` for the token at `position`, without a mask or logit adjustments."""
         if self._greedy:
             return self._plain
         index = position - self._ready_from
@@ -104,13 +105,13 @@ class Sampler:
             draws.wants_top = True
         if self._filter:
             allowed = self._filter.narrow(allowed)
-        if allowed or self._places:
+        if allowed or self._offsets:
             mask = len(draws.masks) // len(allowed) if allowed else -1
             first = len(draws.adjustments) // ADJUSTMENT.size
-            steered = Draw(*DRAW.unpack(packed))._replace(
-                mask=mask, first_adjustment=first, adjustments=len(self._places)
+            adjusted = Draw(*DRAW.unpack(packed))._replace(
+                mask=mask, first_adjustment=first, adjustments=len(self._offsets)
             )
-            packed = DRAW.pack(*steered)
+            packed = DRAW.pack(*adjusted)
             draws.masks += allowed or b""
             draws.adjustments += self._adjustments
         draws.rows += packed

@@ -1,4 +1,4 @@
-"""Gives a GGUF file's tensors their usual names, and undoes what llama.cpp's converter did to them."""
+"""This module gives GGUF tensors their Hugging Face names, and undoes the changes of llama.cpp's converter."""
 
 import re
 from collections.abc import Callable
@@ -71,9 +71,8 @@ def usual_tensors(header: Header, config: ModelConfig) -> dict[str, StoredTensor
         if stored_name == "rope_freqs.weight" or (layer and int(layer[1]) >= config.count("num_hidden_layers")):
             continue
         prefix, table = (f"model.layers.{layer[1]}.", layers) if layer else ("", _OUTER)
-        for name, tensor in _apart(
-            stored_name[layer.end() if layer else 0 :], stored, header.architecture, config
-        ).items():
+        own_name = stored_name[layer.end() :] if layer else stored_name
+        for name, tensor in _unfused(own_name, stored, header.architecture, config).items():
             stem, _, kind = name.partition(".")
             if name not in table and stem not in table:
                 raise ModelError(f"{stored_name} in {stored.path} has no place in a {header.architecture} model.")
@@ -86,15 +85,15 @@ def usual_tensors(header: Header, config: ModelConfig) -> dict[str, StoredTensor
 
 
 def _rows(tensor: GgmlTensor, order: Tensor) -> GgmlTensor:
-    """Some rows of each matrix, or elements of a vector."""
+    """Selects rows of a matrix, or of each matrix in a stack, or elements of a vector."""
     if len(tensor.shape) == 1:
         return replace(tensor, shape=(len(order),), column_order=order)
     order = order if tensor.row_order is None else tensor.row_order[order]
     return replace(tensor, shape=(*tensor.shape[:-2], len(order), tensor.shape[-1]), row_order=order)
 
 
-def _apart(name: str, tensor: GgmlTensor, architecture: str, config: ModelConfig) -> dict[str, GgmlTensor]:
-    """The converter joins some layers that read one input."""
+def _unfused(name: str, tensor: GgmlTensor, architecture: str, config: ModelConfig) -> dict[str, GgmlTensor]:
+    """Splits the layers that the converter fused because they read the same input."""
     if name == "ffn_gate_up_exps.weight":
         gates, values = torch.arange(tensor.shape[1]).chunk(2)
         return {"ffn_gate_exps.weight": _rows(tensor, gates), "ffn_up_exps.weight": _rows(tensor, values)}
@@ -111,7 +110,7 @@ def _apart(name: str, tensor: GgmlTensor, architecture: str, config: ModelConfig
 
 def _restored(name: str, tensor: GgmlTensor, architecture: str, config: ModelConfig) -> StoredTensor:
     if architecture in ("llama", "mistral3") and re.search(r"\.[qk]_proj\.", name):
-        # The two halves of each head are interleaved.
+        # The converter interleaves the two RoPE halves of each head.
         pairs = config.count("head_dim") // 2
         return _rows(tensor, torch.arange(tensor.shape[0]).view(-1, pairs, 2).mT.flatten())
     if architecture in ("qwen35", "qwen35moe") and ".linear_attn." in name:
@@ -132,7 +131,8 @@ def _computed(tensor: GgmlTensor, shape: tuple[int, ...], make: Callable[[Tensor
 
 
 def _grouped_by_key_head(name: str, tensor: GgmlTensor, config: ModelConfig) -> GgmlTensor:
-    """The file has the first value head of every key head, then the second of each, and so on."""
+    """Reorders value heads by key head. The file has every key head's first value head, then every second, and so
+    on."""
     key_heads, heads = config.count("linear_num_key_heads"), config.count("linear_num_value_heads")
     if key_heads == heads or ".norm." in name:
         return tensor
@@ -140,5 +140,5 @@ def _grouped_by_key_head(name: str, tensor: GgmlTensor, config: ModelConfig) -> 
     order = torch.arange(heads * size).view(-1, key_heads, size).transpose(0, 1).flatten()
     if ".out_proj." in name:
         return replace(tensor, column_order=order)
-    before = tensor.shape[0] - len(order)  # queries and keys
+    before = tensor.shape[0] - len(order)  # the query and key rows come first
     return _rows(tensor, torch.cat([torch.arange(before), before + order]))

@@ -1,4 +1,4 @@
-"""Attention over paged keys and values."""
+"""This module records multi-head attention over the paged KV cache."""
 
 from typing import NamedTuple
 
@@ -12,25 +12,25 @@ from ..checkpoints.stored import Projection
 
 
 class AttentionWeights(NamedTuple):
-    """Each list has a piece for each head."""
+    """These are one attention layer's weights. Each list has one piece per head."""
 
     queries: list[Piece]
     keys: list[Piece]
     values: list[Piece]
     output: Projection
-    gates: list[Piece] | None = None  # open each head's output through a sigmoid
-    query_norm: Vector | None = None  # of each head
+    gates: list[Piece] | None = None  # each head's output is multiplied by the sigmoid of its gate
+    query_norm: Vector | None = None  # applied to each head separately
     key_norm: Vector | None = None
     normalizes_values: bool = False
-    row_norms: tuple[str, str] | None = None  # of all the queries together, and all the keys
+    row_norms: tuple[str, str] | None = None  # names of query and key norms that span all heads
 
 
-class Scores(NamedTuple):
-    """How a query weighs a key. See `ops.WriteCache` and `ops.Attention`."""
+class ScoreOptions(NamedTuple):
+    """These options say how attention scores are computed. `ops.WriteCache` and `ops.Attention` define them."""
 
-    angles: Buffer | None = None
+    rope: Buffer | None = None
     window: int = 0
-    scale: float | None = None  # if not the usual one
+    scale: float | None = None  # None means 1 / sqrt(head size)
     cap: float = 0.0
     slopes: Vector | None = None
     sinks: Vector | None = None
@@ -42,17 +42,26 @@ class Scores(NamedTuple):
 
 
 def attention_weights(
-    model: Builder, at: str, bias: bool = False, output_bias: bool = False, fused: str = "", head_norms: bool = False
+    model: Builder,
+    prefix: str,
+    bias: bool = False,
+    output_bias: bool = False,
+    fused: str = "",
+    head_norms: bool = False,
 ) -> AttentionWeights:
-    """Under the usual names: queries, keys and values apart, or as the one layer `fused`."""
+    """Returns the weights under their usual names: q_proj, k_proj and v_proj, or one layer named by `fused`."""
     sizes = [heads * model.head_size for heads in (model.heads, model.kv_heads, model.kv_heads)]
     if fused:
-        layers = whole(Projection(f"{at}.{fused}", sum(sizes), model.width, bias)).split(*sizes)
+        layers = whole(Projection(f"{prefix}.{fused}", sum(sizes), model.width, bias)).split(*sizes)
     else:
-        layers = [whole(Projection(f"{at}.{name}_proj", size, model.width, bias)) for name, size in zip("qkv", sizes)]
+        layers = [
+            whole(Projection(f"{prefix}.{name}_proj", size, model.width, bias)) for name, size in zip("qkv", sizes)
+        ]
     queries, keys, values = (layer.runs(model.head_size) for layer in layers)
-    weights = AttentionWeights(queries, keys, values, Projection(f"{at}.o_proj", model.width, sizes[0], output_bias))
-    return with_head_norms(model, weights, f"{at}.q_norm", f"{at}.k_norm") if head_norms else weights
+    weights = AttentionWeights(
+        queries, keys, values, Projection(f"{prefix}.o_proj", model.width, sizes[0], output_bias)
+    )
+    return with_head_norms(model, weights, f"{prefix}.q_norm", f"{prefix}.k_norm") if head_norms else weights
 
 
 def with_head_norms(model: Builder, weights: AttentionWeights, query: str, key: str) -> AttentionWeights:
@@ -61,15 +70,15 @@ def with_head_norms(model: Builder, weights: AttentionWeights, query: str, key: 
 
 
 def attention(
-    model: Builder, x: Buffer, weights: AttentionWeights, scores: Scores, shared: Pages | None = None
+    model: Builder, x: Buffer, weights: AttentionWeights, scores: ScoreOptions, shared: Pages | None = None
 ) -> Pages:
-    """With `shared` pages, the layer computes no keys or values of its own."""
+    """Records an attention block and returns its pages. Given `shared` pages, it computes no keys or values itself."""
     join = model.matrices.join
     heads, kv_heads = model.shard.heads(len(weights.queries), len(weights.keys))
     own, own_kv = slice(heads.start, heads.stop), slice(kv_heads.start, kv_heads.stop)
     size = model.config.at_most("head_dim", len(weights.keys[0].rows), ops.MAX_HEAD)
     pages = shared or Pages(len(kv_heads), size, size, scores.window)
-    if scores.bidirectional:  # no later step reads them, so every layer writes over the last one's
+    if scores.bidirectional:  # no later step reads these pages, so all layers reuse the first one's
         pages = next((op.pages for op in model.recording.ops if isinstance(op, ops.Attention)), pages)
     if shared:
         qkv = model.linear("qkv", x, join(weights.queries[own]))
@@ -77,16 +86,22 @@ def attention(
         qkv = _project_with_row_norms(model, x, weights, heads, kv_heads)
     else:
         qkv = model.project("qkv", x, weights.queries[own] + weights.keys[own_kv] + weights.values[own_kv])
-    norms = (weights.query_norm, weights.key_norm, model.eps, weights.normalizes_values)
-    model.record(ops.WriteCache(qkv, pages, len(heads), scores.angles, *norms, scores.growth, scores.period))
+    write = ops.WriteCache(
+        qkv, pages, len(heads), scores.rope, query_norm=weights.query_norm, key_norm=weights.key_norm, eps=model.eps,
+        normalizes_values=weights.normalizes_values, growth=scores.growth, period=scores.period,
+    )  # fmt: skip
+    model.record(write)
 
     slopes, sinks, biases = (
         vector and _of_heads(vector, heads, len(weights.queries))
         for vector in (scores.slopes, scores.sinks, scores.biases)
     )
     attended = model.buffer("attended", len(heads) * size)
-    weighing = (scores.scale or size**-0.5, scores.cap, slopes, sinks, scores.bidirectional, scores.reach, biases)
-    model.record(ops.Attention(attended, qkv, pages, len(heads), *weighing))
+    attend = ops.Attention(
+        attended, qkv, pages, len(heads), scale=scores.scale or size**-0.5, cap=scores.cap, slopes=slopes, sinks=sinks,
+        bidirectional=scores.bidirectional, reach=scores.reach, biases=biases,
+    )  # fmt: skip
+    model.record(attend)
     if weights.gates:
         gated = model.buffer("gated", attended.width)
         model.record(ops.Gate(gated, attended, model.linear("gate", x, join(weights.gates[own])), "sigmoid"))
@@ -101,7 +116,7 @@ def _of_heads(vector: Vector, own: range, heads: int) -> Vector:
 
 
 def project_heads(model: Builder, x: Buffer, output: Projection, heads: range) -> Buffer:
-    """What the heads in x add to the block's output."""
+    """Records the output projection of this rank's heads, and returns its partial sum."""
     size = x.width // len(heads)
     weight = model.matrices.join([whole(output)], range(heads.start * size, heads.stop * size))
     return model.linear("delta", x, weight, fp32=True)
@@ -110,7 +125,7 @@ def project_heads(model: Builder, x: Buffer, output: Projection, heads: range) -
 def _project_with_row_norms(
     model: Builder, x: Buffer, weights: AttentionWeights, heads: range, kv_heads: range
 ) -> Buffer:
-    """The norms span every head, so each rank computes them all, and keeps its own."""
+    """Records QKV with norms that span all heads. Each rank computes every query and key, and keeps its own."""
     assert weights.row_norms
     join, size = model.matrices.join, len(weights.keys[0].rows)
     qkv = model.buffer("qkv", (len(heads) + 2 * len(kv_heads)) * size)
