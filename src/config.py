@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 from typing_extensions import Unpack
 
+from .effects import CONTEXT, MODEL, NUMERICS, RESOURCES, UNRECORDED
 from .errors import HeadraceError, InvalidConfig
 from .keywords import EngineOptions, ReplyFormatName
 from .sizes import parse_size
@@ -27,7 +28,7 @@ TextOrPath = Annotated[str, BeforeValidator(_text), Field(min_length=1)]
 
 
 class EngineConfig(Options):
-    """How an engine is set up. No option is needed."""
+    """An engine's options. Every one has a default."""
 
     _error: ClassVar[type[HeadraceError]] = InvalidConfig
     _other_engines_names: ClassVar[dict[str, str]] = {
@@ -45,79 +46,103 @@ class EngineConfig(Options):
         "tensor_parallel_size": "tensor_parallel",
     }
 
-    device: str | None = option(None, '`"cpu"`, `"cuda"`, `"cuda:1"`, `"xpu"` or `"mps"`', "The best present")
+    device: str | None = option(
+        None, NUMERICS, '`"cpu"`, `"cuda"`, `"cuda:1"`, `"xpu"` or `"mps"`', "The best available"
+    )
     backend: Literal["triton", "native", "reference"] | None = option(
-        None, '`"native"` (CPU), `"triton"` or `"reference"` (plain torch)', "The fastest for the device"
+        None, NUMERICS, '`"native"` (CPU), `"triton"` or `"reference"` (plain torch)', "The fastest for the device"
     )
     dtype: Literal["float32", "bfloat16", "float16"] | None = option(
         None,
-        '`"float32"`, `"bfloat16"` or `"float16"`. The native back end has [one 16-bit '
-        "format](design.md#the-cpu-kernels) for both.",
-        "As stored, or 16 bits for an encoder",
+        NUMERICS,
+        '`"float32"`, `"bfloat16"` or `"float16"`. The native back end uses [one 16-bit '
+        "format](design.md#the-cpu-kernels) for the last two.",
+        "The checkpoint's, or 16-bit for an encoder",
     )
     memory_limit: Size | None = option(
-        None, "All that the engine may hold on a device", "[From what is free](memory.md)"
+        None, RESOURCES, "The most memory that the engine may use on each device", "[Set from free memory](memory.md)"
     )
-    kv_cache_tokens: int | None = option(None, "The cache's size", "From the plan", ge=16)
+    kv_cache_tokens: int | None = option(
+        None, RESOURCES, "The size of the KV cache in tokens", "Set by the memory plan", ge=16
+    )
     offload: Literal["auto", "off"] = option(
         "auto",
+        RESOURCES,
         '`"auto"` [keeps in host memory](memory.md#weights-in-host-memory) the weights that don\'t fit on'
-        ' a GPU. `"off"` refuses.',
+        ' a GPU. `"off"` refuses to start instead.',
         '`"auto"`',
     )
     host_memory_limit: Size | None = option(
-        None, "All that an engine on a GPU may hold on the host: offloaded weights and swap", "85% of what is free"
+        None, RESOURCES, "The most host memory for a GPU engine's offloaded weights and swap", "85% of free host memory"
     )
-    swap_space: Size | None = option(None, "Room for swapped-out cache", "From free host memory")
-    swap_dir: Path | None = option(None, "A folder for swapped-out cache, in place of memory")
-    preemption: Literal["auto", "swap", "recompute"] = option("auto", '`"auto"`, `"swap"` or `"recompute"`', '`"auto"`')
+    swap_space: Size | None = option(None, RESOURCES, "Room for swapped-out KV cache", "Set from free host memory")
+    swap_dir: Path | None = option(None, RESOURCES, "A folder for swapped-out KV cache, in place of host memory")
+    preemption: Literal["auto", "swap", "recompute"] = option(
+        "auto",
+        RESOURCES,
+        'How a preempted request gets its KV cache back: `"auto"`, `"swap"` or `"recompute"`',
+        '`"auto"`',
+    )
     max_context: int | None = option(
-        None, "The longest prompt plus output", "The model's, or the cache's if that is less", ge=2
+        None, CONTEXT, "The most tokens of prompt plus output", "The model's, or the KV cache's size if less", ge=2
     )
     max_running: int | None = option(
-        None, "Requests in one step", "64 on a CPU and 256 on a GPU, or less to fit", ge=1, le=4096
+        None, RESOURCES, "The most requests in one step", "64 on a CPU and 256 on a GPU, or less to fit", ge=1, le=4096
     )
     max_step_tokens: int | None = option(
         None,
-        "Tokens in one step. Fewer shorten the gaps in streams while a long prompt is read.",
+        RESOURCES,
+        "The most tokens in one step. A lower value shortens the pauses in streams during a long prefill.",
         "256 on a CPU and 2,048 on a GPU, or less to fit",
         ge=1,
         le=65536,
     )
-    max_queued: int = option(131_072, "Requests in the queue", "131,072", ge=1)
-    when_full: Literal["wait", "reject"] = option("wait", 'Past `max_queued`, `"wait"` or `"reject"`', '`"wait"`')
-    prefix_cache: bool = option(True, "Reuse shared prefixes", "On")
-    quantization: Literal["int8", "int4"] | None = option(None, '`"int8"` or `"int4"` weights, made while loading')
-    kv_dtype: Literal["int8"] | None = option(None, '`"int8"` for the cache', "`dtype`")
-    deterministic: bool = option(True, "Off allows a GPU vendor's matmul", "On")
-    tensor_parallel: int = option(1, "Devices to split the model over", "1", ge=1, le=64)
+    max_queued: int = option(131_072, RESOURCES, "The most requests in the queue", "131,072", ge=1)
+    when_full: Literal["wait", "reject"] = option(
+        "wait", RESOURCES, 'What to do with a request past `max_queued`: `"wait"` or `"reject"`', '`"wait"`'
+    )
+    prefix_cache: bool = option(True, RESOURCES, "Reuse the KV cache of shared prompt prefixes", "On")
+    quantization: Literal["int8", "int4"] | None = option(
+        None, NUMERICS, 'Quantize the weights to `"int8"` or `"int4"` while loading'
+    )
+    kv_dtype: Literal["int8"] | None = option(None, NUMERICS, '`"int8"` quantizes the KV cache', "`dtype`")
+    deterministic: bool = option(
+        True, UNRECORDED, "Off allows a GPU vendor's matmul, which is not batch-invariant", "On"
+    )
+    tensor_parallel: int = option(1, NUMERICS, "The number of devices to split the model over", "1", ge=1, le=64)
     speculation: Literal["auto", "ngram", "off"] = option(
         "auto",
-        '`"ngram"` always [drafts tokens](applications.md#speculation), `"auto"` does so while it pays, or `"off"`.'
-        " The output is the same.",
+        RESOURCES,
+        '[Speculative decoding](applications.md#speculation): `"ngram"` always drafts tokens, `"auto"` drafts while'
+        ' that is faster, and `"off"` never does. The output is the same.',
         '`"auto"`',
     )
     draft_model: TextOrPath | None = option(
-        None, "A smaller model with the same tokenizer, which drafts where the text does not repeat itself"
+        None, RESOURCES, "A smaller model with the same tokenizer, which drafts tokens where no n-gram matches"
     )
-    threads: int | None = option(None, "Threads for the native kernels", "The physical cores allowed", ge=1, le=1024)
+    threads: int | None = option(
+        None, RESOURCES, "Threads for the native kernels", "The physical cores that the process may use", ge=1, le=1024
+    )
     cpu_variant: Literal["portable", "avx2", "avx512", "avx512_vnni"] | None = option(
-        None, '`"portable"`, `"avx2"`, `"avx512"` or `"avx512_vnni"`', "The fastest that runs"
+        None, NUMERICS, '`"portable"`, `"avx2"`, `"avx512"` or `"avx512_vnni"`', "The fastest that the CPU supports"
     )
-    revision: str | None = option(None, "A branch, tag or commit on the hub", "The main branch")
+    revision: str | None = option(None, MODEL, "A branch, tag or commit on the hub", "The main branch")
     gguf_file: TextOrPath | None = option(
-        None, "Which [GGUF file](models.md#gguf) of a repository or folder", "A folder's only one"
+        None, MODEL, "The [GGUF file](models.md#gguf) to load from a repository or folder", "A folder's only one"
     )
     adapters: dict[Annotated[str, Field(min_length=1)], TextOrPath] | None = option(
-        None, "[LoRA adapters](training.md#adapters) to load at start: names, and each one's folder or hub name"
+        None, MODEL, "[LoRA adapters](training.md#adapters) to load at start, as a map from name to folder or hub name"
     )
-    tokenizer: TextOrPath | None = option(None, "Another hub name or folder to take it from", "The model's")
-    chat_template: TextOrPath | None = option(None, "Jinja text, or a file", "The model's")
+    tokenizer: TextOrPath | None = option(None, MODEL, "A hub name or folder to take the tokenizer from", "The model's")
+    chat_template: TextOrPath | None = option(None, MODEL, "A Jinja chat template, as text or a file", "The model's")
     reply_format: ReplyFormatName | None = option(
-        None, "[How reasoning and calls are spelled](agents.md#reply-formats)", "From the template"
+        None,
+        UNRECORDED,
+        "[How the model writes reasoning and tool calls](agents.md#reply-formats)",
+        "From the chat template",
     )
-    trust_remote_code: bool = option(False, "Allow the checkpoint's own Python", "Off")
-    progress: bool | None = option(None, "A bar while loading", "On a terminal")
+    trust_remote_code: bool = option(False, UNRECORDED, "Allow running Python code from the checkpoint", "Off")
+    progress: bool | None = option(None, RESOURCES, "Show a progress bar while loading", "On if there is a terminal")
 
     if TYPE_CHECKING:
 
@@ -137,6 +162,6 @@ class EngineConfig(Options):
         if self.max_context and self.kv_cache_tokens and self.max_context > self.kv_cache_tokens:
             raise ValueError(
                 f"max_context={self.max_context:,} exceeds kv_cache_tokens={self.kv_cache_tokens:,}: "
-                f"raise the cache, or lower max_context to {self.kv_cache_tokens:,}"
+                f"raise kv_cache_tokens, or lower max_context to {self.kv_cache_tokens:,}"
             )
         return self

@@ -6,25 +6,35 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeAlias
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 from typing_extensions import Unpack
 
+from .effects import ANY_ANSWER, COMPILED, CONSTRAINT, GENERATION, ISOLATION, RESOURCES, SEED
 from .errors import HeadraceError, InvalidRequest
 from .keywords import SamplingOptions
-from .validation import Options, given_options, option
+from .validation import Options, declarations, given_options, is_free_form, option
 
 MAX_TOP_LOGPROBS = 20
-OWN_ADAPTER = ""  # the name of an adapter that is the model itself, and so serves requests that name none
+OWN_ADAPTER = ""  # names the adapter that was given as the model, which serves requests that name no adapter
 
 Message: TypeAlias = Mapping[str, Any]
 StopString = Annotated[str, Field(min_length=1, max_length=1024)]
+
+
+def _as_sequence(value: Any) -> Any:
+    if value is None:
+        return ()
+    return (value,) if isinstance(value, str) else value
+
+
+_OneOrMany = BeforeValidator(_as_sequence)
 
 with warnings.catch_warnings():
     # `schema` hides a method that pydantic has deprecated.
     warnings.filterwarnings("ignore", 'Field name "schema"')
 
     class SamplingParams(Options):
-        """How one request is sampled and when it ends."""
+        """A request's options: how its tokens are sampled, and when it ends."""
 
         _error: ClassVar[type[HeadraceError]] = InvalidRequest
         _other_engines_names: ClassVar[dict[str, str]] = {
@@ -41,116 +51,197 @@ with warnings.catch_warnings():
 
         max_tokens: int | None = option(
             None,
-            "The longest reply. 0 only reads the prompt.",
+            GENERATION,
+            "The most tokens to generate. 0 only runs the prefill.",
             "Until the context is full, or 4,096 in bulk calls",
+            not_in_commands=("bench",),
             ge=0,
         )
-        min_tokens: int = option(0, "No end token or stop before this many", "0", ge=0)
-        temperature: float | None = option(None, "0 is greedy", "The model's, or 1", ge=0, le=1e6)
+        min_tokens: int = option(
+            0, GENERATION, "No end token or stop string ends the output before this many tokens", "0", ge=0
+        )
+        temperature: float | None = option(
+            None,
+            GENERATION,
+            "Divides the logits. 0 is greedy decoding.",
+            "The model's, or 1",
+            neutral=1.0,
+            ge=0,
+            le=1e6,
+        )
         top_p: float | None = option(
-            None, "Then keep the likeliest that have this share of the probability", "The model's, or 1", gt=0, le=1
+            None,
+            GENERATION,
+            "After `top_k`, keep the likeliest tokens that together have this probability",
+            "The model's, or 1",
+            neutral=1.0,
+            gt=0,
+            le=1,
         )
         top_k: int | None = option(
-            None, "Keep this many likeliest tokens, after the temperature", "The model's, or all", ge=-1
+            None, GENERATION, "Keep this many of the likeliest tokens", "The model's, or all", neutral=0, ge=-1
         )
         min_p: float | None = option(
             None,
-            "Then keep those with at least this share of the likeliest one's probability",
+            GENERATION,
+            "After `top_p`, keep the tokens with at least this fraction of the likeliest one's probability",
             "The model's, or 0",
+            neutral=0.0,
             ge=0,
             le=1,
         )
-        seed: int | None = option(None, "Makes sampling repeatable", "Random, and reported in `params`")
-        stop: tuple[StopString, ...] = option((), "A string or a list. The content ends before it.", max_length=256)
-        stop_token_ids: tuple[int, ...] = option((), "More end tokens", max_length=4096)
-        ignore_eos: bool = option(False, "Go on past the model's end tokens", "Off")
+        seed: int | None = option(None, SEED, "Makes sampling repeatable", "Random, and reported in `params`")
+        stop: Annotated[tuple[StopString, ...], _OneOrMany] = option(
+            (), GENERATION, "A stop string, or a list of them. The content ends before the first match.", max_length=256
+        )
+        stop_token_ids: Annotated[tuple[int, ...], _OneOrMany] = option(
+            (), GENERATION, "Token ids that end the output, beside the model's end tokens", max_length=4096
+        )
+        ignore_eos: bool = option(
+            False, GENERATION, "Keep generating past the model's end tokens", "Off", not_in_commands=("bench",)
+        )
         repetition_penalty: float | None = option(
-            None, "Scales the logits of tokens in the prompt or output", "The model's, or 1", ge=1e-6, le=1e6
+            None,
+            GENERATION,
+            "Scales the logits of tokens in the prompt or output",
+            "The model's, or 1",
+            neutral=1.0,
+            ge=1e-6,
+            le=1e6,
         )
         presence_penalty: float = option(
-            0, "Subtracted once from the logit of each token in the output", "0", ge=-1e6, le=1e6
+            0, GENERATION, "Subtracted once from the logit of each token in the output", "0", ge=-1e6, le=1e6
         )
-        frequency_penalty: float = option(0, "Subtracted for each use of a token in the output", "0", ge=-1e6, le=1e6)
+        frequency_penalty: float = option(
+            0, GENERATION, "Subtracted from a token's logit for each time it is in the output", "0", ge=-1e6, le=1e6
+        )
         logit_bias: dict[int, Annotated[float, Field(allow_inf_nan=True, le=1e9)]] | None = option(
-            None, "Token ids, and what to add to each"
+            None, GENERATION, "A map from token id to what is added to its logit"
         )
         allowed_token_ids: tuple[int, ...] | None = option(
             None,
-            "The only tokens that may be written. List the end token too, if the reply should end by itself.",
+            COMPILED,
+            "The only tokens that may be generated. List the end token too, if the reply should end by itself.",
             "All",
             min_length=1,
             max_length=2**20,
         )
-        bad_words: tuple[StopString, ...] = option(
+        bad_words: Annotated[tuple[StopString, ...], _OneOrMany] = option(
             (),
-            "Texts that the output may not have, as they are usually tokenized, with or without a space before",
+            COMPILED,
+            "Texts that the output may not contain in their usual tokenization, with or without a leading space",
             max_length=4096,
         )
         skip_special_tokens: bool = option(
-            True, "Leave special tokens out of the text. The end token is never in it.", "On"
+            True, GENERATION, "Leave special tokens out of the text. The end token is always left out.", "On"
         )
         logprobs: bool = option(
-            False, "Report each new token's log-probability, from the model's own distribution", "Off"
+            False, GENERATION, "Report each generated token's log-probability, from the unmodified logits", "Off"
         )
-        prompt_logprobs: bool = option(False, "The same for the prompt's tokens", "Off")
-        top_logprobs: int = option(0, "Also report this many likeliest tokens", "0", ge=0, le=MAX_TOP_LOGPROBS)
-        priority: int | None = option(None, "Lower runs first", "0, or 10 in `map`, `generate_many` and batch files")
-        timeout: float | None = option(None, "Seconds, queueing included", gt=0)
-        truncate: bool = option(False, "Drop the start of raw text, or the oldest turns, to fit", "Off")
-        continue_final_message: bool = option(False, "Go on with the last message", "Off")
-        cache_salt: str | None = option(None, "Share cached prefixes only within this", max_length=4096)
-        adapter: str | None = option(None, "The name of a loaded [adapter](training.md#adapters)", min_length=1)
-        schema: Any = option(None, "[A type or JSON Schema](agents.md#typed-output) that the output must fit")
-        regex: str | None = option(None, "A regular expression that the output must match", max_length=65536)
+        prompt_logprobs: bool = option(False, GENERATION, "Report each prompt token's log-probability", "Off")
+        top_logprobs: int = option(
+            0,
+            GENERATION,
+            "Also report this many of the likeliest tokens at each position",
+            "0",
+            ge=0,
+            le=MAX_TOP_LOGPROBS,
+        )
+        priority: int | None = option(
+            None, RESOURCES, "A lower number runs first", "0, or 10 in `map`, `generate_many` and batch files"
+        )
+        timeout: float | None = option(None, RESOURCES, "The time limit in seconds, queueing included", gt=0)
+        truncate: bool = option(
+            False, ANY_ANSWER, "Drop the start of raw text, or a chat's oldest turns, to fit the context", "Off"
+        )
+        continue_final_message: bool = option(
+            False, GENERATION, "Continue the last message instead of starting a new one", "Off"
+        )
+        cache_salt: str | None = option(
+            None, ISOLATION, "Share cached prefixes only with requests that have the same salt", max_length=4096
+        )
+        adapter: str | None = option(
+            None, ANY_ANSWER, "The name of a loaded [LoRA adapter](training.md#adapters)", min_length=1
+        )
+        schema: Any = option(
+            None, CONSTRAINT, "Structured output: [a type or JSON Schema](agents.md#typed-output) that it must fit"
+        )
+        regex: str | None = option(
+            None, CONSTRAINT, "A regular expression that the output must match", max_length=65536
+        )
         choices: tuple[str, ...] | None = option(
             None,
-            "Texts, of which the output is one. It is decided token by token, so to find the likeliest, use "
-            "`classify`.",
+            CONSTRAINT,
+            "The output must be one of these texts. It is chosen token by token, so use `classify` for the likeliest.",
             min_length=1,
             max_length=65536,
         )
         grammar: str | None = option(
-            None, "Lark or GBNF text that the output must follow", min_length=1, max_length=262_144
+            None,
+            CONSTRAINT,
+            "A Lark or GBNF grammar that the output must follow",
+            from_file=True,
+            min_length=1,
+            max_length=262_144,
         )
         tools: tuple[Any, ...] | None = option(
-            None, "[Functions](agents.md#tools), or their schemas, that the reply may call", max_length=1024
+            None,
+            COMPILED,
+            "[Functions](agents.md#tools), or their schemas, that the reply may call",
+            not_in_commands=("chat",),
+            max_length=1024,
         )
         tool_choice: str | dict[str, Any] | None = option(
-            None, '`"auto"`, `"none"`, `"required"` or a tool\'s name', '`"auto"`'
+            None,
+            GENERATION,
+            '`"auto"`, `"none"`, `"required"` or a tool\'s name',
+            '`"auto"`',
+            not_in_commands=("chat",),
         )
         parallel_tool_calls: bool | None = option(
-            None, "Off allows one call", 'On for `"auto"`, off for a required call'
+            None,
+            GENERATION,
+            "Allow more than one tool call in a reply",
+            'On for `"auto"`, off for a required call',
+            not_in_commands=("chat",),
         )
         max_reasoning_tokens: int | None = option(
             None,
-            "[Closes the reasoning](agents.md#reasoning) after this many",
-            "None, or half the reply under a shape",
+            GENERATION,
+            "[Closes the reasoning](agents.md#reasoning) after this many tokens",
+            "None, or half the reply under an output constraint or a required call",
             ge=0,
         )
-        template_kwargs: dict[str, Any] | None = option(None, "More variables for the chat template")
+        template_kwargs: dict[str, Any] | None = option(None, GENERATION, "Extra variables for the chat template")
 
         if TYPE_CHECKING:
 
             def __init__(self, **options: Unpack[SamplingOptions[Any]]) -> None: ...
 
-        @field_validator("stop", "stop_token_ids", "bad_words", mode="before")
-        @classmethod
-        def _one_or_many(cls, value: Any) -> Any:
-            if value is None:
-                return ()
-            return (value,) if isinstance(value, str) else value
-
         @model_validator(mode="after")
         def _consistent(self) -> "SamplingParams":
             if self.max_tokens is not None and self.min_tokens > self.max_tokens:
                 raise ValueError(f"min_tokens={self.min_tokens} exceeds max_tokens={self.max_tokens}")
-            if len(shapes := constraints_in(self)) > 1:
-                raise ValueError(f"{' and '.join(shapes)} each fix the output's shape: give only one")
+            if len(constraints := constraints_in(self)) > 1:
+                raise ValueError(f"{' and '.join(constraints)} each constrain the output: give only one")
             return self
 
 
+_DECLARED = declarations(SamplingParams)
+_CONSTRAINTS = [name for name, each in _DECLARED.items() if each.effects.is_constraint]
+_SLOW_TO_PREPARE = [name for name, each in _DECLARED.items() if each.effects.is_slow_to_prepare]
+EMBEDDING_OPTIONS = frozenset(name for name, each in _DECLARED.items() if each.effects.applies_to_embedding)
+NEUTRAL_VALUES = {name: each.neutral for name, each in _DECLARED.items() if each.neutral is not None}
+FREE_FORM_OPTIONS = [name for name, field in SamplingParams.model_fields.items() if is_free_form(field.annotation)]
+
+
 def constraints_in(params: SamplingParams) -> list[str]:
-    return [name for name in ("schema", "regex", "choices", "grammar") if getattr(params, name) is not None]
+    """Returns the names of the output constraints that are set."""
+    return [name for name in _CONSTRAINTS if getattr(params, name) is not None]
+
+
+def is_slow_to_prepare(params: SamplingParams) -> bool:
+    return any(getattr(params, name) not in (None, ()) for name in _SLOW_TO_PREPARE)
 
 
 @dataclass(frozen=True)
@@ -168,7 +259,7 @@ _DEFAULTS = SamplingParams.model_construct()
 
 
 def merge(*layers: SamplingParams | Mapping[str, Any] | None) -> SamplingParams:
-    """Combines sets of options. What a later one sets overrides an earlier one."""
+    """Combines sets of options. An option that a later layer sets overrides the earlier layers."""
     given = [layer for layer in layers if layer is not None and layer != {}]
     if len(given) == 1 and isinstance(given[0], SamplingParams):
         return given[0]
@@ -181,5 +272,5 @@ def merge(*layers: SamplingParams | Mapping[str, Any] | None) -> SamplingParams:
 
 
 def derive_seed(seed: int, index: int) -> int:
-    """The seed of one item of a bulk call. Stored batch jobs depend on this formula."""
+    """Returns the seed for one item of a bulk call. Never change the formula: stored batch jobs resume with it."""
     return int.from_bytes(hashlib.sha256(f"{seed}:{index}".encode()).digest()[:8], "little") >> 11

@@ -11,7 +11,7 @@ import pytest
 import headrace
 from headrace import AsyncEngine, Engine, InvalidConfig
 from headrace.kernels.native import library
-from headrace.validation import described
+from headrace.validation import declarations
 from tests.support import run_python
 
 ROOT = Path(__file__).parents[1]
@@ -126,8 +126,8 @@ async def test_results_become_json_and_pickle(engine):
 def test_the_reference_names_every_export_and_describes_options_as_the_help_does():
     reference = (ROOT / "docs/reference.md").read_text()
     assert [name for name in headrace.__all__ if f"`{name}" not in reference] == []
-    options = described(headrace.EngineConfig), described(headrace.SamplingParams)
-    rows = [f"| `{name}` | {meaning} | {usual} |" for each in options for name, (meaning, usual) in each.items()]
+    options = declarations(headrace.EngineConfig) | declarations(headrace.SamplingParams)
+    rows = [f"| `{name}` | {each.meaning} | {each.shown_default} |" for name, each in options.items()]
     assert [row for row in rows if row not in reference] == []
 
 

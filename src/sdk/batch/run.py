@@ -16,7 +16,7 @@ import anyio.to_thread
 from ...engine.requests.ticket import Ticket
 from ...errors import InvalidConfig, InvalidRequest
 from ...kernels.native.library import usable_variants
-from ...params import OWN_ADAPTER, Request, SamplingParams, merge
+from ...params import EMBEDDING_OPTIONS, OWN_ADAPTER, Request, SamplingParams, merge
 from ...progress import ProgressBar
 from ...results import BatchSummary, Completion
 from ...validation import given_options
@@ -39,7 +39,6 @@ _Result = TypeVar("_Result")
 logger = logging.getLogger("headrace")
 _PARQUET = (".parquet", ".pq")
 _OTHER_FORMATS = (".arrow", ".feather", ".xlsx", ".xls", ".gz", ".zip", ".zst", ".bz2", ".xz")
-_EMBEDDING_OPTIONS = {"truncate", "priority", "timeout", "cache_salt", "adapter"}
 
 
 def _open_input(source: Source, encoding: str | None) -> Input:
@@ -98,7 +97,7 @@ class BatchRun:
         task = Task(merge(params, options), embedding if embeds else None)
         if not embeds and any(value is not None for value in embedding.values()):
             raise InvalidRequest("dimensions and prompt_name are for embedding. Add embed=True (--embed).")
-        if embeds and (framing.chat or framing.system or given_options(task.params).keys() - _EMBEDDING_OPTIONS):
+        if embeds and (framing.chat or framing.system or given_options(task.params).keys() - EMBEDDING_OPTIONS):
             raise InvalidRequest("Embedding takes plain text, and of the sampling options only truncate and adapter.")
         return cls(source, Path(output), task, retry_errors, progress)
 

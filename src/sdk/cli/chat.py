@@ -10,7 +10,7 @@ from ...errors import InvalidRequest
 from ...params import SamplingParams
 from ..blocking import Engine
 from .arguments import given
-from .terminal import harmless
+from .terminal import escape_controls
 
 
 def chat(arguments: argparse.Namespace) -> None:
@@ -19,7 +19,8 @@ def chat(arguments: argparse.Namespace) -> None:
     messages: list[dict[str, Any]] = list(opening)
     interactive = sys.stdin.isatty()
     with Engine(arguments.model, **given(arguments, EngineConfig)) as engine:
-        engine.generate([*opening, {"role": "user", "content": "Hi"}], params, max_tokens=0, min_tokens=0)  # or refuse
+        # A model that can't chat, or a wrong option, is refused before the user has typed anything.
+        engine.generate([*opening, {"role": "user", "content": "Hi"}], params, max_tokens=0, min_tokens=0)
         if interactive:
             with contextlib.suppress(ImportError):
                 import readline  # noqa: F401  (it gives `input` its editing keys)
@@ -35,20 +36,20 @@ def chat(arguments: argparse.Namespace) -> None:
 def _exchange(
     engine: Engine, before: list[dict[str, Any]], question: dict[str, Any], params: SamplingParams
 ) -> list[dict[str, Any]]:
-    """What the conversation gains. Reasoning goes to standard error, so that a pipe gets only the answers."""
-    show = harmless if sys.stdout.isatty() else str
+    """Streams a reply and returns the new messages. Reasoning goes to stderr, so that a pipe gets only answers."""
+    show = escape_controls if sys.stdout.isatty() else str
     pieces = []
     try:
         with engine.stream([*before, question], params) as stream:
             for token in stream:
                 pieces.append(token.text)
-                print(harmless(token.reasoning), end="", file=sys.stderr, flush=True)
+                print(escape_controls(token.reasoning), end="", file=sys.stderr, flush=True)
                 print(show(token.text), end="", flush=True)
     except KeyboardInterrupt:
         if not sys.stdin.isatty():
             raise
     except InvalidRequest as error:
-        print(harmless(f"headrace: {error}"), file=sys.stderr)
+        print(escape_controls(f"headrace: {error}"), file=sys.stderr)
         return []
     print(flush=True)
     return [question, {"role": "assistant", "content": "".join(pieces)}]

@@ -21,14 +21,14 @@ from .arguments import given, make_parser
 from .chat import chat
 from .doctor import doctor
 from .serve import serve
-from .terminal import harmless
+from .terminal import escape_controls
 
 
 async def _generate(arguments: argparse.Namespace) -> None:
     params = SamplingParams(**given(arguments, SamplingParams))
     text = sys.stdin.read(MAX_CHARACTERS + 1) if arguments.prompt == "-" else arguments.prompt
     check_length(len(text))
-    show = harmless if sys.stdout.isatty() else str
+    show = escape_controls if sys.stdout.isatty() else str
     async with AsyncEngine(arguments.model, **given(arguments, EngineConfig)) as engine:
         stream = engine.stream([{"role": "user", "content": text}] if arguments.chat else text, params)
         async for token in stream:
@@ -40,7 +40,7 @@ async def _generate(arguments: argparse.Namespace) -> None:
 
 async def _plan(arguments: argparse.Namespace) -> None:
     result = plan(arguments.model, **given(arguments, EngineConfig))
-    print(json.dumps(result.to_dict(), indent=2) if arguments.json else harmless(str(result)))
+    print(json.dumps(result.to_dict(), indent=2) if arguments.json else escape_controls(str(result)))
 
 
 async def _batch(arguments: argparse.Namespace) -> None:
@@ -49,7 +49,7 @@ async def _batch(arguments: argparse.Namespace) -> None:
     own = {name: value for name, value in vars(arguments).items() if name in BatchOptions.__annotations__}
     job = BatchRun.of(arguments.input, arguments.output, None, {"progress": on_terminal(), **own})
     options = job.engine_options(arguments.model) | given(arguments, EngineConfig)
-    job.read_input()  # a mistake there should not wait for the model to load
+    job.read_input()  # so that bad input is reported before the model loads
     async with AsyncEngine(arguments.model, **options) as engine:
         summary = await job.run(engine.session)
     print(
@@ -86,19 +86,19 @@ _COMMANDS = {"generate": _generate, "plan": _plan, "batch": _batch, "bench": _be
 def main(argv: Sequence[str] | None = None) -> None:
     words = sys.argv[1:] if argv is None else list(argv)
     try:
-        if words[:1] == ["eval"]:  # all the rest is lm-eval's to parse
+        if words[:1] == ["eval"]:  # lm-eval parses the remaining arguments
             return _evaluate(words[1:])
         arguments = make_parser().parse_args(words)
-        if arguments.command == "chat":  # it waits for the keyboard, and takes Ctrl-C itself
+        if arguments.command == "chat":  # chat blocks on the keyboard, and handles Ctrl-C itself
             return chat(arguments)
-        if arguments.command == "doctor":  # it sets the exit status itself
+        if arguments.command == "doctor":  # doctor sets the exit status itself
             return doctor(arguments)
         asyncio.run(_COMMANDS[arguments.command](arguments))
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the last flush would complain
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # so that the flush at exit can't fail too
         sys.exit(141)
     except (HeadraceError, OSError, ImportError) as error:
-        print(harmless(f"headrace: {error}"), file=sys.stderr)
+        print(escape_controls(f"headrace: {error}"), file=sys.stderr)
         sys.exit(2 if isinstance(error, InvalidConfig | InvalidRequest) else 1)

@@ -13,7 +13,7 @@ from ...kernels.findings import Finding
 from ..doctor.checks import Doctor
 from ..doctor.redaction import redact
 from .arguments import given
-from .terminal import harmless
+from .terminal import escape_controls
 
 
 def doctor(arguments: argparse.Namespace) -> None:
@@ -22,7 +22,7 @@ def doctor(arguments: argparse.Namespace) -> None:
     def show(text: str) -> None:
         if not arguments.json:
             encoding = report.encoding or "utf-8"
-            print(harmless(text).encode(encoding, "backslashreplace").decode(encoding), file=report, flush=True)
+            print(escape_controls(text).encode(encoding, "backslashreplace").decode(encoding), file=report, flush=True)
 
     def finished(finding: Finding) -> None:
         findings.append(finding := finding._replace(detail=redact(finding.detail)))
