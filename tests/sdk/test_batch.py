@@ -16,8 +16,9 @@ import pytest
 from openai.types.chat import ChatCompletion
 
 from headrace import AsyncEngine, Engine, InvalidConfig, InvalidRequest
-from headrace.sdk.batch import store, text_file
-from headrace.sdk.batch.text_file import TextFile
+from headrace.sdk.batch import store
+from headrace.sdk.batch.formats import text_reader
+from headrace.sdk.batch.formats.text_reader import TextReader
 from headrace.sdk.cli import main
 from tests.checkpoints import variant
 from tests.support import paused, until
@@ -79,16 +80,15 @@ def test_csv_records_are_those_of_the_csv_module(tmp_path):
     ]
     with (tmp_path / "a.csv").open("w", newline="", encoding="cp1252") as file:
         csv.writer(file).writerows(records)
-    file = TextFile(tmp_path / "a.csv")
-    file.use_encoding("cp1252")
+    file = TextReader(tmp_path / "a.csv", "cp1252")
     assert [record.fields for record in file.records(",")] == records
 
 
 def test_quotes_that_never_close_are_scanned_once(tmp_path, monkeypatch):
     (tmp_path / "a.csv").write_text('a",b,"c\n' * 2000)
-    split = mock.Mock(wraps=text_file._split)
-    monkeypatch.setattr(text_file, "_split", split)
-    assert sum(1 for record in TextFile(tmp_path / "a.csv").records(",") if record.problem) == 2000
+    split = mock.Mock(wraps=text_reader._split)
+    monkeypatch.setattr(text_reader, "_split", split)
+    assert sum(1 for record in TextReader(tmp_path / "a.csv", "utf-8").records(",") if record.problem) == 2000
     assert split.call_count < 3 * 2000
 
 

@@ -1,5 +1,6 @@
 """Jobs that a release left half done must still finish."""
 
+import ast
 import json
 import shutil
 from pathlib import Path
@@ -7,7 +8,12 @@ from pathlib import Path
 import pyarrow.parquet
 import pytest
 
-from headrace import Engine, InvalidConfig
+from headrace import Engine, EngineConfig, InvalidConfig, InvalidRequest, SamplingParams
+from headrace.effects import GENERATION
+from headrace.engine.prompts import structured_output, tools
+from headrace.sdk.batch import formats, text_input
+from headrace.sdk.batch.formats import CURRENT_FORMAT
+from headrace.validation import declarations, option
 from tests.sdk.stored_jobs.calls import CALLS, ENGINE, FORMAT_2_CALLS, prepare_engine
 
 STORED = Path(__file__).parent / "stored_jobs"
@@ -89,3 +95,107 @@ def test_a_half_done_job_of_format_2_gives_the_rows_that_its_release_gave(name, 
 def test_a_job_of_format_2_is_refused_on_other_weights(name, prepared_as, tmp_path):
     with pytest.raises(InvalidConfig, match="other weights"):
         resume_format_2(name, tmp_path, prepared_as)
+
+
+@pytest.fixture(scope="module")
+def llama():
+    with Engine(STORED / "models/llama", **ENGINE) as engine:
+        yield engine
+
+
+def copy_job(folder, tmp_path):
+    """Returns a copy of a stored job's input and output, and the options that began it."""
+    if folder.startswith("format_2/"):
+        source, output, options = FORMAT_2_CALLS[folder.removeprefix("format_2/")]
+    else:
+        (_, source, options), output = CALLS[folder], "out.jsonl"
+    job = shutil.copytree(STORED / folder, tmp_path / "job")
+    return job / source, job / output, options
+
+
+@pytest.mark.parametrize("name", ["template", "tools", "parquet"])
+def test_a_new_job_writes_the_file_that_the_release_of_format_2_wrote(name, llama, tmp_path):
+    source, output, options = copy_job(f"format_2/{name}", tmp_path)
+    llama.run_batch(source, tmp_path / output.name, **options)
+    written, stored = (tmp_path / f"{output.name}.job").read_text(), Path(f"{output}.job").read_text()
+    for entry in ("model", "date"):
+        written = written.replace(json.loads(written)[entry], json.loads(stored)[entry])
+    assert written == stored
+
+
+@pytest.mark.parametrize("folder", ["decimal_schema", "partial_tool", "format_2/template", "format_2/tools"])
+def test_a_job_resumes_after_schemas_and_tools_are_rewritten_differently(folder, llama, tmp_path, monkeypatch):
+    rewritten = []
+
+    def with_new_rewrite(describe):
+        def rewrite(given):
+            rewritten.append(given)
+            typed = describe(given)
+            return typed._replace(shown=typed.shown | {"description": "New"})
+
+        return rewrite
+
+    monkeypatch.setattr(structured_output, "from_type", with_new_rewrite(structured_output.from_type))
+    monkeypatch.setattr(tools, "from_adapter", with_new_rewrite(tools.from_adapter))
+    source, output, options = copy_job(folder, tmp_path)
+    summary = llama.run_batch(source, output, **options)
+    assert (summary.resumed, summary.rows) == (3, 6) and rewritten
+
+
+class LaterParams(SamplingParams):
+    """The options of a later release, which has changed a default and added an option."""
+
+    top_k: int | None = option(1, GENERATION, "")
+    typical_p: float = option(0.9, GENERATION, "")
+
+
+@pytest.mark.parametrize("folder", ["cp1252", "format_2/template", "format_2/parquet"])
+def test_a_job_keeps_its_defaults_and_knows_a_new_option_only_when_it_is_set(folder, llama, tmp_path):
+    source, output, options = copy_job(folder, tmp_path)
+    sampling = {name: value for name, value in options.items() if name in SamplingParams.model_fields}
+    reading = {name: value for name, value in options.items() if name not in sampling}
+    with pytest.raises(InvalidConfig, match=r"this one: typical_p was None and is 0\.5\. "):
+        llama.run_batch(source, output, LaterParams(**sampling, typical_p=0.5), **reading)
+    assert llama.run_batch(source, output, LaterParams(**sampling), **reading).resumed == 3
+    assert rows(output) == rows(output.with_stem("whole"))
+
+
+@pytest.mark.parametrize("folder", ["cp1252", "format_2/template"])
+def test_a_grown_job_resumes_after_csv_is_read_differently(folder, llama, tmp_path, monkeypatch):
+    def entries(self, entries=text_input.TextInput.entries):
+        return (each._replace(content=[text.upper() for text in each.content]) for each in entries(self))
+
+    monkeypatch.setattr(text_input.TextInput, "entries", entries)
+    monkeypatch.setattr(text_input, "detect_encoding", lambda reader: "iso8859-1")
+    source, output, options = copy_job(folder, tmp_path)
+    source.write_bytes(source.read_bytes() + b"7,more\n")
+    summary = llama.run_batch(source, output, **options)
+    assert (summary.resumed, summary.rows) == (3, 7) and "MORE" in rows(output)[6].values()
+
+
+def test_a_malformed_schema_or_tool_is_refused_before_the_job_begins(llama, tmp_path):
+    for options, message in (({"schema": "{"}, "schema must be"), ({"tools": [3]}, "A tool is")):
+        with pytest.raises(InvalidRequest, match=message):
+            llama.run_batch(STORED / "format_2/tools/in.jsonl", tmp_path / "out.jsonl", **options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_current_format_records_every_option_that_is_declared_part_of_a_job():
+    options = declarations(EngineConfig) | declarations(SamplingParams)
+    declared = {(each.effects.job_entry, name) for name, each in options.items() if each.effects.job_entry}
+    assert declared == {(entry, name) for entry, names in CURRENT_FORMAT.recorded_options.items() for name in names}
+    unrecorded = {name for name, each in options.items() if each.effects.changes_answer and not each.effects.job_entry}
+    assert unrecorded == {"deterministic", "reply_format", "trust_remote_code"}  # format 2's gaps: add no others
+
+
+def test_the_current_format_has_the_live_defaults():
+    """A changed default needs a new format, or a job begun with it could not resume after the next change."""
+    defaults = CURRENT_FORMAT.option_defaults
+    assert {name: getattr(SamplingParams(), name) for name in defaults} == defaults
+
+
+def test_the_formats_import_no_live_code_but_the_types_of_their_arguments():
+    trees = [ast.parse(path.read_text()) for path in Path(formats.__file__).parent.glob("*.py")]
+    imports = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and node.level > 1]
+    names = {alias.name for node in imports for alias in node.names}
+    assert names == {"Input", "InvalidRequest", "JobFile", "ModelIdentity", "RowTask"}

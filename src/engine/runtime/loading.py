@@ -1,8 +1,6 @@
 """Loads a model and assembles the engine around it. This is where torch is first imported."""
 
 import gc
-import hashlib
-import json
 import logging
 import queue
 from collections.abc import Callable
@@ -67,9 +65,8 @@ class Loaded:
     def revision(self) -> str | None:
         return None if self.source.files.folder else self.source.files.revision
 
-    def fingerprints(self) -> dict[str, str]:
-        """Tell one model from another wherever its files lie. Stored batch jobs depend on these formulas."""
-        tokenizer, files = self.preparer.encoder.tokenizer, self.source.files
+    def weight_samples(self) -> dict[str, str]:
+        """Returns each tensor's first bytes, or its digest once updated. Stored batch jobs depend on this formula."""
         # Of all wrappers, only Gemma 3's has always been read as its text model.
         source = self.source
         tensors = source.usual_names(source.stored) if source.model_type == "gemma3_text" else source.stored
@@ -78,16 +75,7 @@ class Loaded:
             for name, tensor in tensors.items()
             if all(tensor.shape)
         }
-        parts = {
-            "weights": samples | self.updates.digests(),
-            "settings": [files.json("config.json"), files.json("generation_config.json")],
-            "tokens": tokenizer.fast.get_vocab(),
-            "chat templates": tokenizer.templates,
-            "additional chat templates": tokenizer.additional_templates,
-        }
-        return {
-            name: hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest() for name, part in parts.items()
-        }
+        return samples | self.updates.digests()
 
 
 def explain(model: str, error: Exception) -> HeadraceError:

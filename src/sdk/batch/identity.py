@@ -1,102 +1,70 @@
-"""What a job's file records, and whether a run is that same job."""
+"""Decides whether a run is the job that an output belongs to. Each value is compared by the job's own format."""
 
-import json
 import secrets
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
-from ...engine.prompts.structured_output import json_schema
-from ...engine.prompts.tools import read_tools
 from ...errors import InvalidConfig
 from ...params import OWN_ADAPTER, SamplingParams
-from . import format_1
+from ...validation import declarations
+from .formats import CURRENT_FORMAT, JOB_FORMATS
+from .formats.format_2 import Format2
+from .job import JobFile, ModelIdentity, RowTask
 from .rows import Input, Source
-from .store import VERSION, Store
-from .text_input import TextInput
-
-if TYPE_CHECKING:
-    from ...engine.runtime.loading import Loaded
-
-JobFile = dict[str, Any]
-_NUMERICS = ("backend", "cpu_variant", "dtype", "quantization", "kv_dtype", "tensor_parallel")
+from .store import Store
 
 
-def encoding_of(saved: JobFile | None, source: Source) -> str | None:
-    """A job goes on reading its input as it began, unless it found that unreadable."""
+def format_of(saved: JobFile) -> Format2:
+    return JOB_FORMATS[saved["headrace_job"]]
+
+
+def new_job(rows: Input, model: ModelIdentity, task: RowTask) -> JobFile:
+    seed = secrets.randbits(53) if task.params.seed is None else task.params.seed
+    job = CURRENT_FORMAT.describe(rows, model, task, seed, datetime.now().isoformat(timespec="seconds"))
+    job["options"] |= _unknown_options(task.params, CURRENT_FORMAT)
+    return job
+
+
+def saved_encoding(saved: JobFile | None, source: Source) -> str | None:
+    """A job resumes in the encoding that it began with, whatever detection would say."""
     if not saved or saved["input"]["format"] in ("jsonl", "parquet") or not source.path.is_file():
         return None
-    if saved["headrace_job"] > 1:
-        return str(saved["input"]["encoding"])
-    return "cp1252" if format_1.encoding(source.path) == "cp1252" else None
+    return format_of(saved).encoding(saved, source.path)
 
 
-def _options(params: SamplingParams, version: int) -> dict[str, Any]:
-    """Those that shape the text, as JSON, leaving out any at its default."""
-    options = params.model_dump(
-        mode="json", exclude_defaults=True, exclude={"seed", "timeout", "priority", "schema", "tools"}
-    )
-    shapes = {
-        "schema": None if params.schema is None else json_schema(params.schema).shown,
-        "tools": [tool.shown for tool in read_tools(params)] or None,
-    }
-    if version == 1:
-        shapes = format_1.shapes(params)
-    given = {name: value for name, value in shapes.items() if value is not None}
-    return options | dict(json.loads(json.dumps(given, default=str)))
+def with_saved_defaults(saved: JobFile, params: SamplingParams) -> SamplingParams:
+    """An option that neither the caller nor the saved job sets keeps the default that the job began with."""
+    are_set = params.model_fields_set | saved["options"].keys()
+    defaults = format_of(saved).option_defaults.items()
+    changed = {name: value for name, value in defaults if name not in are_set and getattr(params, name) != value}
+    return params.model_copy(update=changed)
 
 
-class Task(NamedTuple):
-    """What is done with each row. `embedding` has the options of `embed`, if it is that."""
-
-    params: SamplingParams
-    embedding: dict[str, Any] | None
-
-
-def adapter_digests(rows: Input, loaded: "Loaded", task: Task) -> dict[str, str | None]:
-    """Of those that the job names, so that loading another for other work does not stop it."""
-    adapters = dict(loaded.loop.register.adapters)
-    names = {task.params.adapter or OWN_ADAPTER, *rows.adapters}
-    return {name: adapters[name].digest for name in names if name in adapters}
+def _unknown_options(params: SamplingParams, job_format: Format2) -> dict[str, Any]:
+    """Returns the options that are part of a job's identity but newer than its format, unless at their default."""
+    elsewhere = {name for name, each in declarations(type(params)).items() if each.effects.job_entry != "options"}
+    return params.model_dump(mode="json", exclude_defaults=True, exclude={*elsewhere, *job_format.option_defaults})
 
 
-def describe_job(rows: Input, loaded: "Loaded", task: Task, version: int = VERSION) -> JobFile:
-    source, plan, framing = rows.source, loaded.plan, rows.source.framing
-    reading = {
-        "format": rows.format,
-        "column": source.column,
-        "chat": framing.chat,
-        "keep_columns": source.keep_columns,
-    }
-    newer = {"template": framing.template, "system": framing.system, "id_column": source.id_column}
-    return {
-        "input": {"sha256": rows.sha256, **reading, **newer, "encoding": rows.encoding, "rows": rows.count},
-        "model": plan.model,
-        "revision": loaded.revision,
-        "fingerprints": loaded.fingerprints(),
-        "adapters": adapter_digests(rows, loaded, task),
-        "options": _options(task.params, version) | ({} if task.embedding is None else {"embed": task.embedding}),
-        "seed": secrets.randbits(53) if task.params.seed is None else task.params.seed,
-        "max_context": plan.max_context,
-        "date": datetime.now().isoformat(timespec="seconds"),
-        "numerics": {"device": plan.device.split(":")[0], **{name: getattr(plan, name) for name in _NUMERICS}},
-    }
+def check_same(saved: JobFile, rows: Input, model: ModelIdentity, task: RowTask, store: Store) -> None:
+    """Raises InvalidConfig, naming every difference, unless this run may add rows to the saved job."""
+    if differences := _differences(saved, rows, model, task):
+        raise InvalidConfig(
+            f"{store.output} belongs to a job that differs from this one: {'; '.join(differences)}. Run it as "
+            "it began, or choose another output. To finish on other hardware, and accept other rounding, remove "
+            f"that entry from the numerics in {store.job_path.name}."
+        )
+    if mistake := format_of(saved).misreading(rows):
+        raise InvalidConfig(
+            f"{store.output} was begun by an earlier headrace that misread {rows.source.path}: {mistake}. Its rows "
+            "are not this file's, so the job can't go on. They are untouched. Choose another output."
+        )
 
 
-def over_all_rows(job: JobFile, rows: Input, adapters: dict[str, str | None]) -> JobFile:
-    """The job as it is saved, for its input as that is now."""
-    extent = {"sha256": rows.sha256, "rows": rows.count, "rows_sha256": rows.digest(rows.count)}
-    return job | {"input": job["input"] | extent, "adapters": adapters}
-
-
-def _has_only_grown(saved: JobFile, rows: Input) -> bool:
-    if "rows_sha256" in saved:
-        return bool(saved["rows"] <= rows.count and rows.digest(saved["rows"]) == saved["rows_sha256"])
-    return isinstance(rows, TextInput) and format_1.begins_with(rows.source.path, saved["sha256"])
-
-
-def check_same(saved: JobFile, rows: Input, loaded: "Loaded", task: Task, store: Store) -> None:
-    """What the saved job derived is compared by the formulas of its format. Options that it lacks were not set."""
-    job, params = describe_job(rows, loaded, task, saved["headrace_job"]), task.params
+def _differences(saved: JobFile, rows: Input, model: ModelIdentity, task: RowTask) -> list[str]:
+    job_format, params = format_of(saved), task.params
+    job = job_format.describe(rows, model, task, saved["seed"], saved["date"])
+    job["options"] |= _unknown_options(params, job_format)
 
     def changes(part: str, names: Any) -> list[str]:
         old, new = saved[part], job[part]
@@ -104,8 +72,9 @@ def check_same(saved: JobFile, rows: Input, loaded: "Loaded", task: Task, store:
 
     differences = []
     is_same_input = saved["input"]["sha256"] == rows.sha256
-    if not is_same_input and not _has_only_grown(saved["input"], rows):
+    if not is_same_input and not job_format.has_only_grown(saved, rows):
         differences.append("the input file has other content")
+    # Format 1 has no entry for these three, since its jobs could not set them.
     compared = {*saved["input"], "template", "system", "id_column"} - {"sha256", "rows_sha256"}
     differences += changes("input", sorted(compared if is_same_input else compared - {"rows"}))
     adapters = saved.get("adapters", {})
@@ -123,16 +92,6 @@ def check_same(saved: JobFile, rows: Input, loaded: "Loaded", task: Task, store:
         differences.append(f"max_context was {saved['max_context']:,} and is only {job['max_context']:,}")
     numerics = saved["numerics"].keys()
     if saved["numerics"].get("backend") == "transformers":
-        # Its bits varied with load anyway, and its family may since have gained our kernels.
+        # The fallback was not batch-invariant anyway, and the architecture may since have gained our kernels.
         numerics -= {"backend", "cpu_variant"}
-    if differences := differences + changes("numerics", sorted(numerics)):
-        raise InvalidConfig(
-            f"{store.output} belongs to a job that differs from this one: {'; '.join(differences)}. Run it as "
-            "it began, or choose another output. To finish on other hardware, and accept other rounding, remove "
-            f"that entry from the numerics in {store.job_path.name}."
-        )
-    if saved["headrace_job"] == 1 and isinstance(rows, TextInput) and (mistake := format_1.misreading(rows)):
-        raise InvalidConfig(
-            f"{store.output} was begun by an earlier headrace that misread {rows.source.path}: {mistake}. Its rows "
-            "are not this file's, so the job can't go on. They are untouched. Choose another output."
-        )
+    return differences + changes("numerics", sorted(numerics))

@@ -21,8 +21,9 @@ from ...errors import InvalidConfig
 from ...params import constraints_in
 from ...results import Usage
 from .answers import Columns, output_names
-from .arrow_types import JSON, NOTHING, fitted, parsed_type, storage_of, widened
-from .parquet_input import ROWS_AT_ONCE, ParquetInput, read_batches
+from .arrow_types import JSON, NOTHING, convert, parsed_type, storage_of, widen
+from .formats.parquet_reader import ROWS_AT_ONCE, read_batches
+from .parquet_input import ParquetInput
 from .rows import Input, Row, column_key
 from .store import Store, has_content, replacing
 
@@ -31,7 +32,7 @@ _TEXT, _FLOATS = pyarrow.string(), pyarrow.list_(pyarrow.float64())
 
 
 def _answer_types(columns: Columns, any_extra: bool) -> dict[str, Any]:
-    """`any_extra` is for rows with options of their own."""
+    """Returns each answer column's type. With `any_extra`, rows have their own options, so any column may be needed."""
     params, usage = columns.params, pyarrow.struct(dict.fromkeys(Usage.__struct_fields__, pyarrow.int64()))
     if columns.vector_width:
         return {"embedding": pyarrow.list_(pyarrow.float32()), "usage": usage, "error": _TEXT}
@@ -49,28 +50,28 @@ def _answer_types(columns: Columns, any_extra: bool) -> dict[str, Any]:
     return types | {name: kind for name, (asked, kind) in extras.items() if asked or any_extra}
 
 
-def _fitted_answer(row: dict[str, Any], types: dict[str, Any]) -> dict[str, Any]:
+def _converted_answer(row: dict[str, Any], types: dict[str, Any]) -> dict[str, Any]:
     answer = {name: row.get(name) for name in types if name in ("embedding", "logprobs", "prompt_logprobs")}
-    answer |= {name: fitted(row.get(name), kind) for name, kind in types.items() if name not in (*answer, "parsed")}
+    answer |= {name: convert(row.get(name), kind) for name, kind in types.items() if name not in (*answer, "parsed")}
     try:
-        return answer | ({"parsed": fitted(row.get("parsed"), types["parsed"])} if "parsed" in types else {})
+        return answer | ({"parsed": convert(row.get("parsed"), types["parsed"])} if "parsed" in types else {})
     except ValueError as error:
         return answer | {"parse_error": f"{error}. The text has it."}
 
 
 def _input_columns(rows: Input) -> Iterator[tuple[int, Any, dict[str, Any]]]:
-    """A batch at a time: how many rows it has, their ids, and the columns to keep. There is at least one batch."""
+    """Yields each batch's row count, ids and kept columns. Even an empty input gives one batch."""
     if isinstance(rows, ParquetInput):
         names = rows.schema.names
-        identity = next((name for name in names if column_key(name) == column_key(rows.id_column)), None)
+        id_name = next((name for name in names if column_key(name) == column_key(rows.id_column)), None)
         for batch in rows.batches() if rows.count else [rows.schema.empty_table()]:
-            ids = batch[identity] if identity else pyarrow.nulls(len(batch), _TEXT)
+            ids = batch[id_name] if id_name else pyarrow.nulls(len(batch), _TEXT)
             yield len(batch), ids, {name: batch[name] for name in rows.kept(names)}
         return
     id_type, types = NOTHING, dict[str, Any]()
     for row in rows.rows(bytearray(rows.count)):
-        id_type = widened(id_type, row.id)
-        types |= {name: widened(types.get(name, NOTHING), value) for name, value in row.columns.items()}
+        id_type = widen(id_type, row.id)
+        types |= {name: widen(types.get(name, NOTHING), value) for name, value in row.columns.items()}
     remaining = rows.rows(bytearray(rows.count))
     for _ in range(0, max(rows.count, 1), ROWS_AT_ONCE):
         some = list(islice(remaining, ROWS_AT_ONCE))
@@ -79,7 +80,7 @@ def _input_columns(rows: Input) -> Iterator[tuple[int, Any, dict[str, Any]]]:
 
 
 def _array(values: list[Any], kind: Any) -> Any:
-    return pyarrow.array([fitted(value, kind) for value in values], storage_of(kind))
+    return pyarrow.array([convert(value, kind) for value in values], storage_of(kind))
 
 
 class ParquetStore(Store):
@@ -120,24 +121,24 @@ class ParquetStore(Store):
         self.rows_path.unlink()
 
     def _answers(self, count: int, types: dict[str, Any]) -> Generator[dict[str, Any], None, None]:
-        """In the input's order. Where each row lies is itself kept on disk."""
-        with tempfile.TemporaryFile(dir=self.rows_path.parent) as places, self.rows_path.open("rb") as file:
-            places.truncate(8 * count)
+        """Yields the answers in input order. Each row's offset (plus 1) is kept on disk, so memory use is constant."""
+        with tempfile.TemporaryFile(dir=self.rows_path.parent) as offsets, self.rows_path.open("rb") as file:
+            offsets.truncate(8 * count)
             end = 0
             for line in file:
                 if line.strip():
-                    os.pwrite(places.fileno(), (end + 1).to_bytes(8, "little"), 8 * json.loads(line)["index"])
+                    os.pwrite(offsets.fileno(), (end + 1).to_bytes(8, "little"), 8 * json.loads(line)["index"])
                 end += len(line)
             published = self._published_rows(list(types))
             for _ in range(count):
-                place, earlier = int.from_bytes(places.read(8), "little"), next(published, None)
-                if not place:
+                offset, earlier = int.from_bytes(offsets.read(8), "little"), next(published, None)
+                if not offset:
                     assert earlier
                     yield earlier
                     continue
-                file.seek(place - 1)
+                file.seek(offset - 1)
                 row = json.loads(file.readline())
-                answer = _fitted_answer(row, types)
+                answer = _converted_answer(row, types)
                 if answer.get("parse_error") and not row.get("parse_error"):
                     self.tally["unparsed"] += 1
                 yield answer

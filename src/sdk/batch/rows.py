@@ -1,6 +1,5 @@
-"""Reads a job's input as requests. A row that can't be read is still a row, with its problem."""
+"""Reads a job's input as requests. A row that can't be read keeps its index, and carries its error."""
 
-import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -13,7 +12,8 @@ from ..framing import Framing
 from ..http.completions import Call
 
 FORMATS = ("jsonl", "csv", "lines", "parquet")
-# Only these are read from the top level of a row, so that a later option never takes over a column of data.
+# Only these options are read from the top level of a row. Never add to them: a new option would take over a column of
+# that name in someone's data. Every option can be given under `options`.
 _ROW_OPTIONS = {
     "max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "stop_token_ids",
     "ignore_eos", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "logprobs",
@@ -24,7 +24,7 @@ _ROW_OPTIONS = {
 
 @dataclass(frozen=True)
 class Source:
-    """The input, and how to read it."""
+    """The input's path, and the options that say how to read it."""
 
     path: Path
     format: str | None
@@ -46,7 +46,7 @@ class Source:
 
     @property
     def required_columns(self) -> list[str]:
-        """Beside those of the prompt."""
+        """The columns that the input must have, beside the prompt's."""
         kept = self.keep_columns if isinstance(self.keep_columns, list) else []
         return [*kept, *filter(None, [self.id_column])]
 
@@ -54,14 +54,14 @@ class Source:
 @dataclass
 class Row:
     index: int
-    place: str  # for an error to begin with
+    place: str  # such as "line 3", to start an error message
     id: Any = None
     prompt: Any = ""
     params: SamplingParams | None = None
     columns: dict[str, Any] = field(default_factory=dict)  # those to keep
     call: Call | None = None  # of a row in OpenAI's format
     problem: str | None = None
-    is_typed: bool = False  # its values may be dates, decimals or bytes
+    is_typed: bool = False  # whether values may be of types that JSON lacks, such as dates, decimals or bytes
 
     def request(self) -> Request:
         return Request(self.prompt, self.params, self.id, self)
@@ -72,7 +72,7 @@ def column_key(name: str) -> str:
 
 
 def by_key(columns: dict[str, Any]) -> dict[str, Any]:
-    """Names match in any case, unless one matches exactly."""
+    """Indexes the columns for `value_in`, which prefers an exact name and otherwise ignores case."""
     return {column_key(name): value for name, value in columns.items()} | columns
 
 
@@ -94,43 +94,33 @@ class Entry(NamedTuple):
 
 
 class Input(ABC):
-    """Opening it reads it through, to count its rows and hash them."""
+    """A job's input. The constructor reads all of it once, to hash it and count its rows."""
 
     format: str
-    sha256: str  # of its bytes
+    sha256: str  # of the input's bytes
     encoding: str | None = None
     openai = False
     header_line = 0
-    skipped = 0  # lines above that
+    skipped = 0  # lines above the header
     has_messages = False  # whether a row may have `messages` for a prompt
     has_options = False
 
     def __init__(self, source: Source) -> None:
         self.source = source
         self.count = 0
-        self.adapters: set[str] = set()  # those that rows name
+        self.adapters: set[str] = set()  # the LoRA adapters that rows name
 
     @abstractmethod
     def entries(self) -> Iterator[Entry]: ...
 
     @abstractmethod
     def columns_of(self, entry: Entry) -> dict[str, Any]:
-        """It raises InvalidRequest if the row can't be read."""
-
-    def digest(self, rows: int) -> str:
-        """Of its first rows. If a job began with those, the input has only grown. Stored jobs rely on the formula."""
-        digest = hashlib.sha256()
-        for _, entry in zip(range(rows), self.entries()):
-            digest.update(self.identity_of(entry))
-        return digest.hexdigest()
-
-    @abstractmethod
-    def identity_of(self, entry: Entry) -> bytes: ...
+        """Parses a row into its columns, or raises InvalidRequest."""
 
     def rows(self, done: bytearray) -> Iterator[Row]:
         for index, entry in enumerate(self.entries()):
             if index >= self.count:
-                return  # it has grown meanwhile, and the next run takes those
+                return  # the input has grown since it was opened, and the next run takes the new rows
             if not done[index]:
                 row = Row(index, entry.place, problem=entry.problem, is_typed=self.format == "parquet")
                 try:

@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio.to_thread
 
+from ...engine.prompts.structured_output import json_schema
+from ...engine.prompts.tools import read_tools
 from ...engine.requests.ticket import Ticket
 from ...errors import InvalidConfig, InvalidRequest
 from ...kernels.native.library import usable_variants
@@ -27,7 +29,8 @@ from ..framing import Framing
 from ..session import Session
 from ..vectors import Pooler
 from .answers import Columns, openai_row, plain_row, vector_row
-from .identity import JobFile, Task, adapter_digests, check_same, describe_job, encoding_of, over_all_rows
+from .identity import check_same, format_of, new_job, saved_encoding, with_saved_defaults
+from .job import JobFile, ModelIdentity, RowTask
 from .rows import Input, Source
 from .store import Store
 from .text_input import TextInput
@@ -64,8 +67,23 @@ def _open_store(output: Path) -> Store:
     return ParquetStore(output)
 
 
+def _model_identity(loaded: "Loaded") -> ModelIdentity:
+    """Reads from the checkpoint's files, so it must not run on the event loop."""
+    files = loaded.source.files
+    return ModelIdentity(
+        name=loaded.plan.model,
+        revision=loaded.revision,
+        plan=loaded.plan,
+        adapter_digests={name: each.digest for name, each in dict(loaded.loop.register.adapters).items()},
+        weight_samples=loaded.weight_samples(),
+        config=files.json("config.json"),
+        generation_config=files.json("generation_config.json"),
+        tokenizer=loaded.preparer.encoder.tokenizer,
+    )
+
+
 class BatchRun:
-    def __init__(self, source: Source, output: Path, task: Task, retry_errors: bool, progress: bool) -> None:
+    def __init__(self, source: Source, output: Path, task: RowTask, retry_errors: bool, progress: bool) -> None:
         self.source = source
         self.store = _open_store(output)
         self.task = task
@@ -84,7 +102,7 @@ class BatchRun:
         params: SamplingParams | None,
         given: Mapping[str, Any],
     ) -> "BatchRun":
-        """From `BatchOptions`."""
+        """Makes a run from the arguments of `run_batch`. `given` holds `BatchOptions`."""
         options = dict(given)
         take = options.pop
         framing = Framing(take("template", None), take("system", None), take("chat", False))
@@ -94,7 +112,7 @@ class BatchRun:
         source = Source(Path(input), take("format", None), *columns, framing, keep, take("encoding", None))
         embeds, embedding = take("embed", False), {name: take(name, None) for name in ("dimensions", "prompt_name")}
         retry_errors, progress = take("retry_errors", False), take("progress", False)
-        task = Task(merge(params, options), embedding if embeds else None)
+        task = RowTask(merge(params, options), embedding if embeds else None)
         if not embeds and any(value is not None for value in embedding.values()):
             raise InvalidRequest("dimensions and prompt_name are for embedding. Add embed=True (--embed).")
         if embeds and (framing.chat or framing.system or given_options(task.params).keys() - EMBEDDING_OPTIONS):
@@ -102,7 +120,7 @@ class BatchRun:
         return cls(source, Path(output), task, retry_errors, progress)
 
     def engine_options(self, model: str) -> dict[str, Any]:
-        """What an engine needs in order to go on as the job began, as far as this machine allows."""
+        """Returns the engine options that the saved job began with, as far as this machine supports them."""
         job = self.store.saved_job()
         if not job or job["model"] != model:
             return {}
@@ -110,21 +128,25 @@ class BatchRun:
         return {"revision": job["revision"], "cpu_variant": variant if variant in usable_variants() else None}
 
     def read_input(self) -> Input:
-        self._input = self._input or _open_input(self.source, encoding_of(self.store.saved_job(), self.source))
+        self._input = self._input or _open_input(self.source, saved_encoding(self.store.saved_job(), self.source))
         return self._input
 
-    def _open(self, loaded: "Loaded") -> tuple[Input, JobFile, bytearray]:
+    def _open(self, model: ModelIdentity) -> tuple[Input, JobFile, bytearray]:
+        """Starts or resumes the job. Returns its input, its file, and a flag for each row that is done."""
         rows, store = self.read_input(), self.store
         if rows.openai and self.task.embedding is not None:
             raise InvalidRequest("An OpenAI Batch file can't be embedded. Name its texts with a template.")
         if not store.saved_job():
             _check_name(store.output)
+        _check_schemas(self.task.params)
         store.lock()
         if saved := store.saved_job():
-            check_same(saved, rows, loaded, self.task, store)
-        job = saved or describe_job(rows, loaded, self.task)
+            self.task = RowTask(with_saved_defaults(saved, self.task.params), self.task.embedding)
+            check_same(saved, rows, model, self.task, store)
+        job = saved or new_job(rows, model, self.task)
         if not saved or saved["input"]["sha256"] != rows.sha256:
-            store.save_job(job := over_all_rows(job, rows, adapter_digests(rows, loaded, self.task)))
+            job = format_of(job).extend(job, rows, model, self.task)
+            store.save_job(job)
         if rows.skipped:
             logger.warning(
                 "%s: skipped %d lines above the header on line %d.", self.source.path, rows.skipped, rows.header_line
@@ -132,7 +154,7 @@ class BatchRun:
         return rows, job, store.open(rows, self.retry_errors)
 
     async def run(self, session: Session) -> BatchSummary:
-        files = threading.Lock()  # a cancelled call's thread goes on, and must end before the files are closed
+        files = threading.Lock()  # a cancelled call's thread keeps running, and must end before the files close
         closed = False
 
         def guarded(function: Callable[..., _Result], *arguments: Any) -> _Result:
@@ -175,7 +197,7 @@ class BatchRun:
             loaded.preparer.check_generates()
         updates = loaded.updates.count
         with ExitStack() as resources:
-            rows, job, done = await aside(self._open, loaded)
+            rows, job, done = await aside(self._open, await aside(_model_identity, loaded))
             resumed, answering = store.rows, _Answering(rows, job, loaded, pooler, updates)
             bar = resources.enter_context(closing(ProgressBar("Rows", rows.count, resumed))) if self.progress else None
 
@@ -204,7 +226,7 @@ class BatchRun:
 
 
 class _Answering:
-    """Each row is run as the job was begun, whatever has happened to the engine since."""
+    """Runs each row with the job's saved date and context limit, and stops if the weights or its adapter change."""
 
     def __init__(self, rows: Input, job: JobFile, loaded: "Loaded", pooler: Pooler | None, updates: int) -> None:
         self._openai = rows.openai
@@ -238,6 +260,13 @@ class _Answering:
         if self._pooler:
             return vector_row(result, None if result.error else self._pooler.vector_of(ticket).tolist())
         return openai_row(result, self._loaded, self._now) if self._openai else plain_row(result)
+
+
+def _check_schemas(params: SamplingParams) -> None:
+    """Raises InvalidRequest for a malformed schema or tool, which a job format's formulas don't check for."""
+    if params.schema is not None:
+        json_schema(params.schema)
+    read_tools(params)
 
 
 def _check_name(output: Path) -> None:

@@ -1,7 +1,7 @@
-"""A job's two files: OUTPUT, with a row a line, and OUTPUT.job, which says what job it belongs to.
+"""A job's two files: OUTPUT, with one row on each line, and OUTPUT.job, which identifies the job.
 
 The job file is written before the first row, and its lock keeps out a second run. The rows themselves are the
-record of progress, so there is no moment at which the two could disagree.
+record of progress, so the two files can never disagree about it.
 """
 
 import contextlib
@@ -17,9 +17,10 @@ import msgspec
 
 from ...errors import InvalidConfig
 from .answers import Columns, output_names
+from .formats import CURRENT_FORMAT
+from .job import JobFile
 from .rows import Input, Row
 
-VERSION = 2
 _JOB_START = b'{"headrace_job":'
 _ROW_START = b'{"index":'
 _SYNC_SECONDS = 2
@@ -53,7 +54,7 @@ def _lock(file: IO[bytes], output: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path, draft: Path) -> Iterator[IO[bytes]]:
-    """What is written takes the file's place whole, or not at all."""
+    """Yields `draft` to write to, and then replaces `path` with it atomically."""
     try:
         with draft.open("wb") as file:
             if path.exists():
@@ -63,7 +64,7 @@ def replacing(path: Path, draft: Path) -> Iterator[IO[bytes]]:
             os.fsync(file.fileno())
         draft.replace(path)
         folder = os.open(path.parent, os.O_RDONLY)
-        with contextlib.suppress(OSError):  # some file systems can't
+        with contextlib.suppress(OSError):  # some file systems can't sync a folder
             os.fsync(folder)
         os.close(folder)
     finally:
@@ -88,38 +89,38 @@ class Store:
     def _not_ours(self, path: Path, detail: str = "") -> InvalidConfig:
         return InvalidConfig(f"{path} exists and is not this job's{detail}. Move it away, or choose another output.")
 
-    def saved_job(self) -> dict[str, Any] | None:
-        """The job that the rows so far belong to. Without rows, any job may start here."""
+    def saved_job(self) -> JobFile | None:
+        """Returns the job that the saved rows belong to. Without rows it returns None, and any job may start here."""
         data = self.job_path.read_bytes() if self.job_path.exists() else b""
         if not _begins_like(data, _JOB_START):
             raise self._not_ours(self.job_path)
         if not self._has_rows():
             return None
         try:
-            job: dict[str, Any] = json.loads(data)
+            job: JobFile = json.loads(data)
         except ValueError:
             raise self._not_ours(self.output, f": {self.job_path.name} is missing or damaged") from None
-        if job["headrace_job"] not in range(1, VERSION + 1):
+        if job["headrace_job"] not in range(1, CURRENT_FORMAT.version + 1):
             raise InvalidConfig(f"{self.job_path} is in format {job['headrace_job']}, of a newer headrace. Upgrade it.")
         return job
 
     def lock(self) -> None:
-        self.saved_job()  # a refusal leaves no file behind
+        self.saved_job()  # it may refuse, which must not leave a new file behind
         self.output.parent.mkdir(parents=True, exist_ok=True)
         file = self._files.enter_context(self.job_path.open("ab"))
         _lock(file, self.output)
         if not os.path.samestat(os.fstat(file.fileno()), self.job_path.stat()):  # another run has just replaced it
             self.lock()
 
-    def save_job(self, job: dict[str, Any]) -> None:
+    def save_job(self, job: JobFile) -> None:
         real = self.job_path.resolve()
         draft = real.with_name(real.name + ".new")
         with replacing(real, draft) as file:
             _lock(self._files.enter_context(draft.open("ab")), self.output)
-            file.write(_line({"headrace_job": VERSION, **job}))
+            file.write(_line(job))
 
     def _saved_rows(self, count: int) -> Iterator[tuple[bytes, dict[str, Any]]]:
-        """Each whole row, as it is written and as data. A torn last row is cut off."""
+        """Yields each complete row, as its line and parsed. A half-written last row is truncated from the file."""
         with self.rows_path.open("r+b") as file:
             end = 0
             for number, line in enumerate(file, 1):
@@ -139,7 +140,7 @@ class Store:
                     file.write(b"\n")
 
     def open(self, rows: Input, retry_errors: bool) -> bytearray:
-        """Returns a flag for each input row that is done."""
+        """Opens the output for appending, and returns a flag for each input row that says whether it is done."""
         done = bytearray(rows.count)
         for _, row in self._saved_rows(rows.count) if has_content(self.rows_path) else ():
             if row["error"] is None or not retry_errors:
@@ -159,13 +160,13 @@ class Store:
 
     def with_columns(self, answer: dict[str, Any], row: Row) -> dict[str, Any]:
         plain = msgspec.json.decode(msgspec.json.encode([row.id, row.columns], enc_hook=str)) if row.is_typed else None
-        identity, columns = plain or (row.id, row.columns)
-        answer["custom_id" if "custom_id" in answer else "id"] = identity
+        row_id, columns = plain or (row.id, row.columns)
+        answer["custom_id" if "custom_id" in answer else "id"] = row_id
         return answer | dict(zip(output_names(columns, answer), columns.values()))
 
     def _count(self, row: dict[str, Any]) -> None:
-        is_openais = "finish_reason" not in row and row.get("response")
-        answer = row["response"]["body"]["choices"][0] if is_openais else row
+        is_openai_row = "finish_reason" not in row and row.get("response")
+        answer = row["response"]["body"]["choices"][0] if is_openai_row else row
         if row["error"] is not None:
             self.tally["errors"] += 1
         if answer.get("finish_reason") == "length":
@@ -196,7 +197,7 @@ class Store:
         self._synced = time.monotonic()
 
     def finish(self, rows: Input, columns: Columns) -> None:
-        """Every row has been appended."""
+        """Completes the output, after the last row has been appended."""
         self.sync()
 
     def close(self) -> None:

@@ -1,0 +1,34 @@
+"""The values that a batch job's identity is computed from, beside its input."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from ...memory_plan import MemoryPlan
+from ...params import SamplingParams
+
+if TYPE_CHECKING:
+    from ...models.tokenizers.tokenizer import Tokenizer
+
+JobFile: TypeAlias = dict[str, Any]  # the JSON object in OUTPUT.job
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelIdentity:
+    """The model that an engine is serving, as far as a job must know it to tell it from another."""
+
+    name: str
+    revision: str | None  # the hub commit, or None for a local folder
+    plan: MemoryPlan
+    adapter_digests: Mapping[str, str]  # by name, for every loaded adapter
+    weight_samples: dict[str, str]  # by tensor name: its first bytes in hex, or its SHA-256 if it has been updated
+    config: dict[str, Any]  # config.json
+    generation_config: dict[str, Any]  # generation_config.json, or empty
+    tokenizer: "Tokenizer"
+
+
+class RowTask(NamedTuple):
+    """What a job does with each row."""
+
+    params: SamplingParams
+    embedding: dict[str, Any] | None  # `dimensions` and `prompt_name` if the job embeds, and None if it generates
