@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 
 
 class HeadraceError(Exception):
-    """The base of every headrace error."""
+    """The base class of every headrace error."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Plain pickling drops __cause__, which is what a caller in another process needs most.
@@ -47,15 +47,15 @@ class RequestFailed(HeadraceError):
 
 
 class EngineOverloaded(HeadraceError):
-    """The queue is full, and the engine was told to reject instead of wait."""
+    """The queue is full, and the engine has `when_full="reject"`."""
 
 
 class EngineClosed(HeadraceError):
-    """The engine has not started, is closing, or has failed."""
+    """The engine has not started, is draining or closed, or has failed."""
 
 
 class InvalidConfig(HeadraceError, ValueError):
-    """An engine option is wrong."""
+    """An engine option is wrong, or a batch job can't use its output."""
 
 
 class ModelError(HeadraceError):
@@ -63,20 +63,20 @@ class ModelError(HeadraceError):
 
 
 class InsufficientMemory(HeadraceError):
-    """The model and a usable cache do not fit."""
+    """The model and a usable KV cache do not fit in memory."""
 
 
 _Error = TypeVar("_Error", bound=BaseException)
 
 
 def caused_by(error: _Error, cause: BaseException | None) -> _Error:
-    """`raise error from cause`, for an error that is handed over instead of raised."""
+    """Sets the cause as `raise error from cause` does, for an error that is passed on instead of raised."""
     error.__cause__ = cause
     return error
 
 
 def clear_locals(error: BaseException) -> None:
-    """An error that is kept would otherwise keep what its frames, and those of its causes, refer to."""
+    """Clears the local variables in the tracebacks of an error and its causes, so that keeping it pins no memory."""
     pending, seen = [error], set()
     while pending:
         if id(each := pending.pop()) not in seen:

@@ -1,4 +1,4 @@
-"""A histogram of durations, cheap enough to feed on every token."""
+"""A histogram of durations, cheap enough to update for every token."""
 
 import bisect
 
@@ -7,7 +7,7 @@ BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0
 
 class Histogram:
     def __init__(self) -> None:
-        self.counts = [0] * (len(BOUNDS) + 1)  # up to each bound, and past the last
+        self.counts = [0] * (len(BOUNDS) + 1)  # one for each upper bound, and one for longer times; not cumulative
         self.total = 0.0
 
     def observe(self, seconds: float, times: int = 1) -> None:

@@ -1,4 +1,7 @@
-"""The options as keywords, for editors and type checkers. These say what is accepted, and the models what is kept."""
+"""The options as typed keywords, for editors and type checkers.
+
+These types say what a call accepts. `EngineConfig` and `SamplingParams` hold the values after conversion.
+"""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -97,7 +100,7 @@ class RowOptions(SamplingOptions[Parsed], total=False):
 
 
 class BulkOptions(RowOptions[Parsed], total=False):
-    """Those of `map`."""
+    """The keywords of `map`."""
 
     ordered: bool
     window: int | None
@@ -105,7 +108,7 @@ class BulkOptions(RowOptions[Parsed], total=False):
 
 
 class BatchOptions(RowOptions[Any], total=False):
-    """Those of `run_batch`."""
+    """The keywords of `run_batch`."""
 
     format: Literal["jsonl", "csv", "lines", "parquet"] | None
     column: str | None

@@ -7,7 +7,7 @@ _BAR_WIDTH = 32
 
 
 class MemoryPlan(Result, kw_only=True):
-    """Sizes are bytes on each device. `notes` says where the plan departs from what one might expect."""
+    """How an engine divides its memory. Sizes are in bytes for each device, and `notes` explains unusual choices."""
 
     model: str
     device: str
@@ -29,14 +29,14 @@ class MemoryPlan(Result, kw_only=True):
     max_running: int
     max_step_tokens: int
     notes: list[str]
-    state_bytes: int = 0  # of the cache, for each running request, whatever its length
-    offloaded_bytes: int = 0  # of weights in host memory, beside `weights_bytes`
+    state_bytes: int = 0  # recurrent state that each running request takes from the KV cache, at any length
+    offloaded_bytes: int = 0  # weights in host memory, which `weights_bytes` does not count
     adapter_bytes: int = 0
-    draft_bytes: int = 0  # all that a draft model holds
+    draft_bytes: int = 0  # all of the draft model's memory
 
     @property
     def total_bytes(self) -> int:
-        """What the device holds when the cache is full. Swap is apart from it."""
+        """The device memory in use when the KV cache is full. Swap space is not counted."""
         models = self.weights_bytes + self.adapter_bytes + self.draft_bytes
         return models + self.kv_cache_bytes + self.scratch_bytes + self.graph_bytes
 

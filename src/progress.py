@@ -10,7 +10,7 @@ def on_terminal() -> bool:
 
 
 class ProgressBar:
-    """Counts items and their tokens, or with `percent`, only the share done."""
+    """Shows a count of items and a token rate. With `percent` it shows a percentage, and disappears when closed."""
 
     def __init__(self, label: str, total: int | None, done: int = 0, percent: bool = False) -> None:
         from rich import progress

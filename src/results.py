@@ -1,4 +1,4 @@
-"""What a caller gets back."""
+"""The results that calls return."""
 
 import json
 from collections.abc import Iterator
@@ -29,17 +29,17 @@ def _plain(value: Any) -> Any:
 
 class Result(msgspec.Struct, kw_only=True):
     def to_dict(self) -> dict[str, Any]:
-        """The same data as dictionaries, lists and scalars, ready for `json.dumps`."""
+        """Returns the data as dictionaries, lists and scalars, ready for `json.dumps`."""
         plain: dict[str, Any] = msgspec.to_builtins(self, enc_hook=_plain)
         return plain
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
-        """As a pydantic model's, so that `dict(result)` works. That is how FastAPI serializes what it doesn't know."""
+        """Yields each name and value, so that `dict(result)` works. FastAPI serializes unknown types that way."""
         return iter(self.to_dict().items())
 
     @classmethod
     def __get_pydantic_core_schema__(cls, *_: object) -> core_schema.CoreSchema:
-        """Lets a result be a field's type, or an endpoint's."""
+        """Lets a result be the type of a pydantic field, or a FastAPI endpoint's return type."""
         as_dict = core_schema.plain_serializer_function_ser_schema(cls.to_dict, return_schema=core_schema.dict_schema())
         checks = core_schema.dict_schema(), core_schema.is_instance_schema(cls)
         return core_schema.json_or_python_schema(*checks, serialization=as_dict)
@@ -53,7 +53,7 @@ class Usage(Result, kw_only=True):
 
 
 class Timings(Result, kw_only=True):
-    """Seconds from the call to the first step, to the first token (if any) and to the end."""
+    """The seconds from the call to the request's first step, to its first token (if any) and to its end."""
 
     queued: float = 0.0
     first_token: float | None = None
@@ -66,9 +66,10 @@ class ToolCall(Result, kw_only=True):
     arguments: dict[str, Any]
 
     async def invoke(self, tools: Functions) -> dict[str, Any]:
-        """Calls the function of its name, and returns the message to append. A plain one runs in a thread.
+        """Calls the function in `tools` that has this name, and returns the tool message to append to the chat.
 
-        An unknown name or invalid arguments raise InvalidRequest. What the function raises passes through.
+        A function that is not async runs in a thread. An unknown name or invalid arguments raise InvalidRequest, and
+        the function's own exceptions pass through.
         """
         return self._answer(await call_async(bind(tools, self.name, self.arguments)))
 
@@ -80,7 +81,7 @@ class ToolCall(Result, kw_only=True):
 
 
 class ToolCallDelta(Result, kw_only=True):
-    """A piece of the call numbered `index`. The first has its id and name, and the `arguments` join to JSON."""
+    """A streamed piece of tool call `index`. Its first piece has the id and name, and its `arguments` join to JSON."""
 
     index: int
     id: str | None = None
@@ -128,7 +129,7 @@ class Completion(Result, Generic[Parsed], kw_only=True):
 
     @property
     def message(self) -> dict[str, Any]:
-        """The reply in OpenAI's shape, ready to append to the conversation."""
+        """The reply as a message in OpenAI's format, ready to append to the conversation."""
         message: dict[str, Any] = {"role": "assistant", "content": self.text}
         if self.reasoning:
             message["reasoning_content"] = self.reasoning
@@ -146,7 +147,7 @@ def openai_tool_call(call: ToolCall) -> dict[str, Any]:
 
 
 class Score(Result, kw_only=True):
-    """A continuation's summed log-probability, its length, and whether greedy decoding would write it."""
+    """A continuation's summed log-probability, its length in tokens, and whether greedy decoding would produce it."""
 
     logprob: float
     tokens: int
@@ -154,14 +155,14 @@ class Score(Result, kw_only=True):
 
 
 class Ranked(Result, kw_only=True):
-    """A document's place in the list that was given, and how well it answers the query."""
+    """A document's index in the list that was given, and its relevance to the query."""
 
     index: int
     score: float
 
 
 class Stats(Result, kw_only=True):
-    """The engine's load now, and counters since it started."""
+    """The engine's current load, and counters since it started."""
 
     running: int = 0
     waiting: int = 0
@@ -185,7 +186,7 @@ class Stats(Result, kw_only=True):
 
 
 class BatchSummary(Result, kw_only=True):
-    """A batch job's rows: all of them, those that hold an error, and those that an earlier run wrote."""
+    """A batch job's counts. `rows` and `errors` cover every run, and `resumed` is the rows that earlier runs wrote."""
 
     rows: int
     errors: int
@@ -198,7 +199,7 @@ class BatchSummary(Result, kw_only=True):
 
     @property
     def advice(self) -> list[str]:
-        """What to change, for each kind of row that fell short."""
+        """One line of advice for each kind of row that was cut off, did not parse or failed."""
         counted = {
             "were cut off. Raise max_tokens (--max-tokens), and run into another output.": self.cut_off,
             "did not parse. Each has a parse_error: raise max_tokens, or loosen the schema's checks.": self.unparsed,

@@ -1,4 +1,4 @@
-"""Sizes in bytes, as people write and read them."""
+"""Parses, formats and rounds sizes."""
 
 import re
 

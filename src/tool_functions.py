@@ -1,4 +1,4 @@
-"""Python functions as tools: their names, their open parameters, and calling them."""
+"""Names, describes and calls the Python functions that are given as tools."""
 
 import functools
 import inspect
@@ -19,7 +19,7 @@ Functions: TypeAlias = Iterable[Function | Mapping[str, Any]] | Mapping[str, Fun
 
 
 def innermost(tool: Function) -> tuple[Function, set[str]]:
-    """The function within any partials, and the keywords that they have bound."""
+    """Returns the function inside any `functools.partial`s, and the keywords that they bind."""
     bound = set[str]()
     while isinstance(tool, functools.partial):
         bound |= tool.keywords.keys()
@@ -33,7 +33,7 @@ def name_of(tool: Function) -> str:
 
 
 def stand_in(tool: Function) -> Any:
-    """A function with only the parameters that are left open. It returns its arguments."""
+    """Returns a function for pydantic to inspect, which has the tool's unbound parameters and returns its arguments."""
 
     def arguments(**given: Any) -> dict[str, Any]:
         return given
@@ -41,7 +41,7 @@ def stand_in(tool: Function) -> Any:
     (function, bound), signature = innermost(tool), inspect.signature(tool)
     left = [parameter for name, parameter in signature.parameters.items() if name not in bound]
     vars(arguments)["__signature__"] = signature.replace(parameters=left)
-    arguments.__module__ = function.__module__  # where annotations that are strings are looked up
+    arguments.__module__ = function.__module__  # where string annotations are resolved
     arguments.__annotations__ = {each.name: each.annotation for each in left if each.annotation is not each.empty}
     return arguments
 
@@ -62,7 +62,7 @@ def bind(tools: Functions, name: str, arguments: dict[str, Any]) -> Callable[[],
 async def call_async(call: Callable[[], Any]) -> Any:
     if inspect.iscoroutinefunction(call):
         return await call()
-    (result,) = await anyio.to_thread.run_sync(lambda: [call()])  # in a list, since trio refuses a thread's coroutine
+    (result,) = await anyio.to_thread.run_sync(lambda: [call()])  # trio refuses a bare coroutine from a thread
     return await result if inspect.isawaitable(result) else result
 
 
@@ -74,7 +74,7 @@ def call_blocking(call: Callable[[], Any]) -> Any:
     async def finish() -> Any:
         return await result
 
-    with ThreadPoolExecutor(1) as thread:  # this one may have a loop already, as a notebook's does
+    with ThreadPoolExecutor(1) as thread:  # the calling thread may be running an event loop, as in a notebook
         return thread.submit(anyio.run, finish).result()
 
 

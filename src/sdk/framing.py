@@ -1,4 +1,4 @@
-"""Makes prompts of data: a template's fields are filled from a row, and the text may become a chat."""
+"""Turns a row of data into a prompt: fills in a template's fields, and may wrap the text in a chat."""
 
 import math
 import string
@@ -15,7 +15,7 @@ from ..errors import InvalidRequest
 
 @dataclass(frozen=True)
 class Framing:
-    """A field is only ever a name. Nothing is evaluated, and what is filled in is not read again."""
+    """A template's field is only a column's name. Nothing is evaluated, and braces in the values are left alone."""
 
     template: str | None = None
     system: str | None = None
@@ -30,7 +30,7 @@ class Framing:
 
     @cached_property
     def _pieces(self) -> list[tuple[str, str | None]]:
-        """Each text, and the field after it."""
+        """The template's literal texts, each with the name of the field that follows it."""
         advice = "A field is a column's name in braces, such as {text}. Write {{ and }} for a brace itself."
         try:
             parsed = list(string.Formatter().parse(self.template or ""))
@@ -51,7 +51,7 @@ class Framing:
         return "".join(pieces)
 
     def frame(self, prompt: Any) -> Any:
-        """A chat that has a system message of its own keeps it."""
+        """Applies `chat` and `system` to a prompt. A chat that has its own system message keeps that one."""
         if isinstance(prompt, str) and (self.chat or self.system is not None):
             prompt = [{"role": "user", "content": prompt}]
         if self.system is None:

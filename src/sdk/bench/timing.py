@@ -1,4 +1,4 @@
-"""Times an engine on a workload, and compares it with what the machine allows."""
+"""Times an engine on a workload, and compares the time with the machine's roofline."""
 
 import time
 from itertools import pairwise
@@ -13,28 +13,28 @@ from .workloads import MIXES, Conversation, Turn, mix, sharegpt
 
 
 def percentiles(seconds: list[float]) -> dict[str, float]:
-    """In milliseconds."""
+    """Returns p50, p90 and p99 in milliseconds."""
     ordered = sorted(seconds)
     return {
-        f"p{rank}": 1000 * ordered[min(len(ordered) * rank // 100, len(ordered) - 1)]
-        for rank in (50, 90, 99)
+        f"p{percent}": 1000 * ordered[min(len(ordered) * percent // 100, len(ordered) - 1)]
+        for percent in (50, 90, 99)
         if ordered
     }
 
 
 async def measure(engine: AsyncEngine, conversations: list[Conversation], **options: Any) -> dict[str, Any]:
-    firsts: list[float] = []
+    first_token_times: list[float] = []
     gaps: list[float] = []
     errors: list[Exception] = []
-    read = written = 0
+    prompt_tokens = output_tokens = 0
 
     async def converse(turns: Conversation) -> None:
-        nonlocal read, written
+        nonlocal prompt_tokens, output_tokens
         history: list[int] = []
         for turn in turns:
             history += turn.tokens
             times = [time.perf_counter()]
-            read = read + len(history)
+            prompt_tokens += len(history)
             try:
                 async for token in engine.stream(
                     history, **{"temperature": 0, **options}, max_tokens=turn.output, ignore_eos=True
@@ -43,8 +43,8 @@ async def measure(engine: AsyncEngine, conversations: list[Conversation], **opti
                     history.append(token.id)
             except Exception as error:
                 return errors.append(error)
-            written += len(times) - 1
-            firsts.append(times[1] - times[0])
+            output_tokens += len(times) - 1
+            first_token_times.append(times[1] - times[0])
             gaps.extend(later - earlier for earlier, later in pairwise(times[1:]))
 
     started, preemptions = time.perf_counter(), engine.stats().preemptions
@@ -55,13 +55,13 @@ async def measure(engine: AsyncEngine, conversations: list[Conversation], **opti
     if errors:
         raise errors[0]
     return {
-        "requests": len(firsts),
-        "prompt_tokens": read,
-        "output_tokens": written,
+        "requests": len(first_token_times),
+        "prompt_tokens": prompt_tokens,
+        "output_tokens": output_tokens,
         "seconds": seconds,
-        "prompt_tokens_per_second": read / seconds,
-        "output_tokens_per_second": written / seconds,
-        "first_token_ms": percentiles(firsts),
+        "prompt_tokens_per_second": prompt_tokens / seconds,
+        "output_tokens_per_second": output_tokens / seconds,
+        "first_token_ms": percentiles(first_token_times),
         "between_tokens_ms": percentiles(gaps),
         "preemptions": engine.stats().preemptions - preemptions,
     }
@@ -102,9 +102,8 @@ async def bench(
         await _from_file(engine, dataset, requests or MIXES["chat"]) if dataset else mix(name, vocabulary, requests)
     )
     chosen = fit(chosen, context)
-    await measure(
-        engine, fit([[Turn(turns[0].tokens, 4)] for turns in mix("chat", vocabulary, 4, seed=1)], context), **options
-    )
+    warm_up = [[Turn(turns[0].tokens, 4)] for turns in mix("chat", vocabulary, 4, seed=1)]
+    await measure(engine, fit(warm_up, context), **options)
     report = await measure(engine, chosen, **options)
     machine = measure_machine(backend)
     return {
@@ -118,7 +117,7 @@ async def bench(
 
 def describe_report(report: dict[str, Any]) -> str:
     def spread(name: str) -> str:
-        return ", ".join(f"{rank} {value:,.1f} ms" for rank, value in report[name].items()) or "none"
+        return ", ".join(f"{label} {value:,.1f} ms" for label, value in report[name].items()) or "none"
 
     return (
         "{workload}: {requests:,} requests, {prompt_tokens:,} tokens in and {output_tokens:,} out, in {seconds:.2f} s\n"

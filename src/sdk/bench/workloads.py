@@ -10,7 +10,7 @@ from ...errors import InvalidRequest
 
 
 class Turn(NamedTuple):
-    """New prompt tokens, which follow all that was said before, and how many tokens to answer with."""
+    """A turn's prompt tokens, which are appended to the conversation so far, and the number of tokens to generate."""
 
     tokens: list[int]
     output: int
@@ -22,13 +22,13 @@ MIXES = {"chat": 64, "stream": 1, "prefill": 1, "agent": 16, "arrival": 8, "long
 
 
 def mix(name: str, vocabulary: int, requests: int | None = None, seed: int = 0) -> list[Conversation]:
-    """Conversations to start all at once. The seed changes the tokens, and not the lengths."""
+    """Returns a workload's conversations, to start all at once. The seed changes the tokens but not the lengths."""
     lengths = random.Random(_LENGTHS_SEED)
     words = random.Random(seed)
     count = requests or MIXES[name]
 
     def tokens(length: int) -> list[int]:
-        return words.choices(range(vocabulary // 16, vocabulary // 2), k=length)  # clear of special tokens
+        return words.choices(range(vocabulary // 16, vocabulary // 2), k=length)  # this range avoids special tokens
 
     def lognormal(mu: float, least: int, most: int) -> int:
         return min(most, max(least, round(lengths.lognormvariate(mu, 0.8))))
@@ -49,7 +49,7 @@ def mix(name: str, vocabulary: int, requests: int | None = None, seed: int = 0) 
 
 
 def sharegpt(path: Path) -> Iterator[tuple[str, str]]:
-    """Each conversation's first question and answer, from a JSON array or JSON Lines."""
+    """Yields each conversation's first question and answer, from a JSON array or JSON Lines."""
     data = path.read_bytes()
     try:
         text = data.decode(json.detect_encoding(data)).strip()

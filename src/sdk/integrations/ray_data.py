@@ -11,10 +11,10 @@ from ..engine import AsyncEngine
 
 
 class RayGenerator:
-    """Keeps one engine in each actor. Its call is async, so the next batch is fed while the last one finishes.
+    """Keeps one engine in each actor. `__call__` is async, so the next batch starts while the last one finishes.
 
-    It adds the columns `generated_text`, `finish_reason`, `prompt_tokens`, `completion_tokens` and `error`, which
-    is empty unless the row failed. Other keywords are the engine's options.
+    A call adds the columns `generated_text`, `finish_reason`, `prompt_tokens`, `completion_tokens` and `error`,
+    which is empty unless the row failed. Other keywords are engine options.
     """
 
     def __init__(
