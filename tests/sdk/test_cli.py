@@ -97,6 +97,4 @@ def test_every_option_has_help(command):
     (commands,) = (action for action in make_parser()._actions if action.choices)
     parser = commands.choices[command]
     assert [action.dest for action in parser._actions if not action.help] == []
-    assert "may use on each device. Default: set from free memory." in " ".join(
-        parser.format_help().split()
-    )
+    assert "may use on each device. Default: set from free memory." in " ".join(parser.format_help().split())
