@@ -1,4 +1,4 @@
-"""What a job writes for each row."""
+"""This module turns each result of a batch job into an output row."""
 
 from collections.abc import Container, Iterable
 from datetime import datetime
@@ -8,23 +8,24 @@ import msgspec
 
 from ...params import SamplingParams
 from ...results import Completion
-from ..http.errors import error_body
+from ..protocols.generation import ReplyContext
+from ..protocols.openai.errors import error_response
 
 if TYPE_CHECKING:
-    from ...engine.runtime.loading import Loaded
+    from ...models.tokenizers.tokenizer import Tokenizer
 
 EXTRAS = ("reasoning", "tool_calls", "parsed", "parse_error", "logprobs", "prompt_logprobs", "top_logprobs")
 
 
 class Columns(NamedTuple):
-    """What decides an output's columns."""
+    """These settings decide which columns an output has."""
 
     params: SamplingParams
     vector_width: int | None
 
 
 def output_names(kept: Iterable[str], taken: Container[str]) -> list[str]:
-    """For the input's columns."""
+    """Names the input columns that are kept. A name that clashes with another column gets the prefix `input_`."""
     names: list[str] = []
     for name in kept:
         while name in taken or name in EXTRAS or name in names:
@@ -50,7 +51,7 @@ def plain_row(result: Completion) -> dict[str, Any]:
     )
 
 
-def openai_row(result: Completion, loaded: "Loaded", now: datetime) -> dict[str, Any]:
+def openai_row(result: Completion, model: str, tokenizer: "Tokenizer", now: datetime) -> dict[str, Any]:
     row = {
         "index": result.index,
         "id": f"batch_req_{result.index}",
@@ -59,9 +60,8 @@ def openai_row(result: Completion, loaded: "Loaded", now: datetime) -> dict[str,
         "error": None,
     }
     if result.error:
-        return row | {"error": {"code": error_body(result.error)[1]["error"]["code"], "message": _error_text(result)}}
-    call = result.metadata.call
-    call.answer_as(loaded.plan.model, loaded.preparer.encoder.tokenizer, str(result.index), int(now.timestamp()))
-    return row | {
-        "response": {"status_code": 200, "request_id": f"req_{result.index}", "body": call.response([result])}
-    }
+        code = error_response(result.error).body["error"]["code"]
+        return row | {"error": {"code": code, "message": _error_text(result)}}
+    context = ReplyContext(model=model, tokenizer=tokenizer, id=str(result.index), created=int(now.timestamp()))
+    body = result.metadata.generation.make_writer(context).whole([result])
+    return row | {"response": {"status_code": 200, "request_id": f"req_{result.index}", "body": body}}

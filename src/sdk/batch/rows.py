@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from ...errors import InvalidRequest
 from ...params import Request, SamplingParams
 from ..framing import Framing
-from ..http.completions import Call
+from ..protocols.generation import Generation
+from ..protocols.openai.completions_input import read_batch_request
 
 FORMATS = ("jsonl", "csv", "lines", "parquet")
 # Only these are read from the top level of a row, so that a later option never takes over a column of data.
@@ -59,7 +60,7 @@ class Row:
     prompt: Any = ""
     params: SamplingParams | None = None
     columns: dict[str, Any] = field(default_factory=dict)  # those to keep
-    call: Call | None = None  # of a row in OpenAI's format
+    generation: Generation | None = None  # of a row in OpenAI's format
     problem: str | None = None
     is_typed: bool = False  # its values may be dates, decimals or bytes
 
@@ -156,11 +157,11 @@ class Input(ABC):
         row.id = value_in(named, self.id_column)
         row.columns = {name: columns[name] for name in self.kept(columns)}
         if self.openai:
-            row.call = Call(str(named.get("url", "/v1/chat/completions")), named.get("body"))
-            if len(row.call.prompts) * row.call.n > 1:
+            row.generation = read_batch_request(str(named.get("url", "/v1/chat/completions")), named.get("body"))
+            if len(row.generation.prompts) * row.generation.n > 1:
                 raise InvalidRequest("asks for several completions. Give each a row of its own")
-            row.prompt = row.call.prompts[0]
-            row.params = row.call.params
+            row.prompt = row.generation.prompts[0]
+            row.params = row.generation.params
             return
         if self.has_options:
             row.params = _row_options(columns, framing.fields)

@@ -238,7 +238,9 @@ class _Answering:
             )
         if self._pooler:
             return vector_row(result, None if result.error else self._pooler.vector_of(ticket).tolist())
-        return openai_row(result, self._loaded, self._now) if self._openai else plain_row(result)
+        if self._openai:
+            return openai_row(result, self._loaded.plan.model, self._loaded.preparer.encoder.tokenizer, self._now)
+        return plain_row(result)
 
 
 def _check_name(output: Path) -> None:

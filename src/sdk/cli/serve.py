@@ -1,4 +1,4 @@
-"""`headrace serve`: the ASGI app under uvicorn."""
+"""`headrace serve` runs the ASGI app under uvicorn."""
 
 import argparse
 import contextlib
@@ -16,7 +16,7 @@ from ..extras import require
 from ..integrations import asgi_app
 from .arguments import given
 
-_DRAIN_SECONDS = 600  # so that a client that has stopped reading can't keep the server up for good
+_DRAIN_SECONDS = 600  # without a limit, a client that has stopped reading would keep the server up forever
 _BACKLOG = 4096
 
 
@@ -26,7 +26,7 @@ def _listen(host: str, port: int) -> socket.socket:
         listener = socket.create_server(address, family=family, backlog=_BACKLOG)
     except (OSError, UnicodeError) as error:
         raise InvalidConfig(f"Can't listen on {host}:{port} ({error}). Choose another --host or --port.") from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # each token is sent as it comes
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # sends each token without delay
     return listener
 
 
@@ -44,7 +44,8 @@ async def serve(arguments: argparse.Namespace) -> None:
     engine = AsyncEngine(arguments.model, **given(arguments, EngineConfig))
     app = asgi_app(engine, api_key=key)
     _allow_many_connections()
-    with _listen(arguments.host, arguments.port) as listener:  # first, so that a busy port needs no wait to find out
+    # The port is bound before the model loads, so that a busy port is reported at once.
+    with _listen(arguments.host, arguments.port) as listener:
         host, port = listener.getsockname()[:2]
         if key is None and not ipaddress.ip_address(host).is_loopback:
             print(f"Warning: anyone who can reach {host}:{port} can use this model. Set --api-key.", file=sys.stderr)
@@ -53,6 +54,7 @@ async def serve(arguments: argparse.Namespace) -> None:
             server = uvicorn.Server(
                 uvicorn.Config(app, log_level="warning", backlog=_BACKLOG, timeout_graceful_shutdown=_DRAIN_SECONDS)
             )
-            # uvicorn drains on this signal, and then raises it again. It must not kill us before the engine closes.
+            # uvicorn drains on SIGTERM and then raises it again, which by default would end the process at once.
+            # With this handler in place, the engine closes first.
             signal.signal(signal.SIGTERM, server.handle_exit)
             await server.serve([listener])

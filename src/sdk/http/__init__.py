@@ -1,1 +1,1 @@
-"""OpenAI's HTTP API, apart from how its bytes travel."""
+"""The router answers HTTP requests, which reach it through the ASGI app or the in-process transport."""

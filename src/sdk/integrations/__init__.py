@@ -1,4 +1,4 @@
-"""Adapters to other libraries. Each is an optional extra, imported when first used."""
+"""These functions connect an engine to other libraries. Each library is an optional extra, imported on first use."""
 
 from typing import TYPE_CHECKING, Literal, overload
 
@@ -31,24 +31,24 @@ def openai_client(engine: "AsyncEngine | Engine", *, blocking: Literal[True]) ->
 
 
 def openai_client(engine: "AsyncEngine | Engine", *, blocking: bool = False) -> "AsyncOpenAI | OpenAI":
-    """A real OpenAI client whose requests go to this engine, in process and without a socket."""
+    """Returns an `openai` client whose requests go to this engine in process, with no socket."""
     require("openai", "openai")
-    from .openai_transport import make_client
+    from ..http.transport import make_client
 
     return make_client(_session_of(engine), blocking)
 
 
 def asgi_app(engine: "AsyncEngine | Engine", *, api_key: str | None = None) -> "Starlette":
-    """OpenAI's HTTP API over this engine, to mount in an app or to run under a server."""
+    """Returns an ASGI app that serves OpenAI's API from this engine. Mount it, or run it under a server."""
     require("starlette", "serve")
     require("prometheus_client", "serve")
-    from .asgi import make_app
+    from ..http.asgi import make_app
 
-    return make_app(_session_of(engine), api_key)
+    return make_app(_session_of(engine), api_key, prometheus_collector(engine))
 
 
 def lm_eval_model() -> "type[HeadraceLM]":
-    """The model class for lm-eval, which from now on knows it as "headrace"."""
+    """Returns the model class for lm-eval, and registers it there as "headrace"."""
     require("lm_eval", "eval")
     from .evaluation import HeadraceLM
 
@@ -56,7 +56,7 @@ def lm_eval_model() -> "type[HeadraceLM]":
 
 
 def prometheus_collector(engine: "AsyncEngine | Engine") -> "Collector":
-    """The engine's metrics, to pass to a registry's `register`."""
+    """Returns a collector of the engine's metrics, to pass to a Prometheus registry's `register`."""
     require("prometheus_client", "prometheus")
     from .prometheus import EngineCollector
 

@@ -1,4 +1,4 @@
-"""A Prometheus collector. It reads the engine's counters when scraped, and costs nothing in between."""
+"""The Prometheus collector reads the engine's counters when it is scraped, and costs nothing in between."""
 
 import weakref
 from collections.abc import Iterator
@@ -12,28 +12,28 @@ from ...histogram import BOUNDS
 from ..session import Session
 
 _GAUGES = {
-    "running": "Requests that hold cache and take part in steps",
+    "running": "Requests that hold KV cache and take part in steps",
     "waiting": "Requests in the queue",
-    "swapped": "Requests whose cache is swapped out",
-    "kv_tokens_total": "Tokens that the cache can hold",
-    "kv_tokens_used": "Cache tokens held by live requests",
-    "kv_bytes_held": "Memory that the cache has taken",
+    "swapped": "Requests whose KV cache is swapped out",
+    "kv_tokens_total": "Tokens that the KV cache can hold",
+    "kv_tokens_used": "KV cache tokens held by unfinished requests",
+    "kv_bytes_held": "Bytes of memory that the KV cache holds",
 }
 _COUNTERS = {
-    "preemptions": "Times that a request gave up its cache",
-    "swap_outs": "Preemptions that swapped",
-    "prompt_tokens": "Prompt tokens taken in",
+    "preemptions": "Times that a request was preempted and gave up its KV cache",
+    "swap_outs": "Preemptions that swapped the KV cache out",
+    "prompt_tokens": "Prompt tokens received",
     "cached_tokens": "Prompt tokens that came from the prefix cache",
     "generated_tokens": "Tokens generated",
     "recomputed_tokens": "Tokens computed again after a preemption",
     "finished": "Requests that finished",
     "failed": "Requests that failed or timed out",
-    "cancelled": "Requests that their caller left",
+    "cancelled": "Requests that their caller cancelled or abandoned",
 }
 
 
 class EngineCollector(Collector):
-    """Several may share a registry. One whose model is already being served also has the label `engine`."""
+    """Collectors may share a registry. If another collector has the same model, this one adds the label `engine`."""
 
     _owners: ClassVar["weakref.WeakValueDictionary[tuple[str, int], EngineCollector]"] = weakref.WeakValueDictionary()
 
@@ -44,11 +44,11 @@ class EngineCollector(Collector):
         self._owners[self._key] = self
 
     def yields_to(self, newer: "EngineCollector") -> bool:
-        """An engine that takes the place of a closed one carries its series on."""
+        """A new engine continues the time series of a closed engine of the same model."""
         return self.session.finished and newer.session is not self.session
 
     def describe(self) -> list[Metric]:
-        return []  # or a registry would refuse a second collector of the same names
+        return []  # otherwise a registry would refuse a second collector with the same metric names
 
     def collect(self) -> Iterator[Metric]:
         if self._owners.get(self._key, self) is not self:
@@ -58,7 +58,7 @@ class EngineCollector(Collector):
         labels = {"model": model} if number == 1 else {"model": model, "engine": str(number)}
         for kind, descriptions in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for name, description in descriptions.items():
-                # Prometheus keeps the ending _total for counters.
+                # Prometheus reserves the suffix _total for counters.
                 metric = kind(f"headrace_{name.replace('_total', '_capacity')}", description, labels=list(labels))
                 metric.add_metric(list(labels.values()), getattr(stats, name))
                 yield metric

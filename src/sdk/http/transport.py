@@ -1,4 +1,4 @@
-"""HTTP transports that answer from an engine. httpx2's own ASGI transport would buffer every stream."""
+"""This transport takes an OpenAI client's requests straight to the router. httpx2's ASGI transport buffers streams."""
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
@@ -7,9 +7,9 @@ from typing import Any
 import httpx2
 import openai
 
-from ..http.api import Reply, answer
 from ..session import Session
 from ..waiting import run_blocking
+from .router import Router, StreamReply
 
 _SETTINGS: dict[str, Any] = {
     "api_key": "unused",
@@ -45,23 +45,25 @@ class _Transport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
         return await self._respond(request, await request.aread(), blocking=False)
 
     async def _respond(self, request: httpx2.Request, body: bytes, blocking: bool) -> httpx2.Response:
-        session = self._session.view(blocking, request.extensions.get("timeout", {}).get("read"))
+        timeout = request.extensions.get("timeout", {}).get("read")
+        router = Router(self._session, blocking=blocking, client_timeout=timeout)
         with _as_read_timeout(request):
-            reply = await answer(session, request.method, request.url.path, body)
-        headers = {"content-type": reply.content_type}
-        if reply.events:
-            return httpx2.Response(reply.status, headers=headers, stream=_Events(reply, request))
-        return httpx2.Response(reply.status, headers=headers, content=reply.body)
+            reply = await router.answer(request.method, request.url.path, body)
+        if isinstance(reply, StreamReply):
+            return httpx2.Response(200, headers={"content-type": "text/event-stream"}, stream=_Events(reply, request))
+        return httpx2.Response(reply.status, headers={"content-type": "application/json"}, content=reply.body)
 
 
 class _Events(httpx2.SyncByteStream, httpx2.AsyncByteStream):
-    def __init__(self, reply: Reply, request: httpx2.Request) -> None:
+    def __init__(self, reply: StreamReply, request: httpx2.Request) -> None:
         self._reply = reply
         self._request = request
+        self._closed = False
 
     async def _next(self) -> bytes:
-        """Empty at the end."""
-        assert self._reply.events
+        """Returns no bytes at the end of the stream."""
+        if self._closed:
+            return b""
         with _as_read_timeout(self._request):
             return await anext(self._reply.events, b"")
 
@@ -80,7 +82,8 @@ class _Events(httpx2.SyncByteStream, httpx2.AsyncByteStream):
             self.close()
 
     def close(self) -> None:
-        self._reply.leave()
+        self._closed = True
+        self._reply.close()
 
     async def aclose(self) -> None:
         self.close()

@@ -1,0 +1,25 @@
+"""Every route of OpenAI's API treats null, ignored and extra fields alike."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+from msgspec import Struct
+
+from ..bodies import Json, convert
+
+_Fields = TypeVar("_Fields", bound=Struct)
+# These fields tell OpenAI's service how to handle a request, and don't change the answer.
+_IGNORED = {
+    "model", "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key",
+    "prompt_cache_retention", "verbosity", "prediction",
+}  # fmt: skip
+
+
+def split_fields(body: Json, kind: type[_Fields], advice: Mapping[str, str]) -> tuple[_Fields, Json]:
+    """Returns the fields that `kind` declares, and the other fields unchecked. A null field counts as left out.
+
+    A struct declares a field as `Any` if the engine checks it, or if only its truth value matters.
+    """
+    others = {name: value for name, value in body.items() if value is not None and name not in _IGNORED}
+    declared = {name: others.pop(name) for name in kind.__struct_fields__ if name in others}
+    return convert(declared, kind, advice=advice), others
