@@ -81,9 +81,8 @@ class Session:
         return self._service.adapters.digests()
 
     @property
-    def weights_version(self) -> int | None:
-        loaded = self._service.loaded
-        return loaded.weights.version if loaded else None
+    def weights_version(self) -> int:
+        return self._service.weights_version
 
     @property
     def latencies(self) -> Latencies:

@@ -8,7 +8,7 @@ import msgspec
 from pydantic import BaseModel
 
 from ...errors import ContextTooLong, InvalidRequest
-from ...params import Request, SamplingParams, merge
+from ...params import FREE_FORM_OPTIONS, Request, SamplingParams, merge
 from ..requests.tasks import GenerateTask
 
 MAX_CHARACTERS = 2**24
@@ -78,7 +78,7 @@ def snapshot_options(params: SamplingParams) -> SamplingParams:
     """Returns the options with copies of the dictionaries and lists in them."""
     copies = {
         name: map_strings(value, str, keep_objects=True)
-        for name in ("schema", "tools", "tool_choice", "template_kwargs")
+        for name in FREE_FORM_OPTIONS
         if isinstance(value := getattr(params, name), Mapping | tuple)
     }
     if "tools" in copies:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...errors import InvalidRequest, ModelError
 from ...models.source import ModelSource
-from ...params import SamplingParams, merge
+from ...params import NEUTRAL_VALUES, SamplingParams, merge
 from ...validation import given_options
 from ..jobs.generation import Generation, Prepared
 from ..jobs.protocol import Job
@@ -22,7 +22,6 @@ from .texts import TextPreparer
 from .tools import Tool, read_tools, tool_choice
 
 BULK_MAX_TOKENS = 4096
-_NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
 class Preparer:
@@ -31,13 +30,15 @@ class Preparer:
         tokenizer = encoder.tokenizer
         generation = source.files.json("generation_config.json")
         try:
-            stated = SamplingParams(**{name: generation[name] for name in _NEUTRAL if generation.get(name) is not None})
+            stated = SamplingParams(
+                **{name: generation[name] for name in NEUTRAL_VALUES if generation.get(name) is not None}
+            )
             ends = generation.get("eos_token_id")
             ends = source.config.get("eos_token_id", tokenizer.eos) if ends is None else ends
             listed = merge({"stop_token_ids": [ends] if isinstance(ends, int) else ends})
         except InvalidRequest as error:
             raise ModelError(f"generation_config.json of {source.files.name} has {error}.") from error
-        self._defaults = _NEUTRAL | given_options(stated)
+        self._defaults = NEUTRAL_VALUES | given_options(stated)
         self._text_ends = self._in_vocabulary(*listed.stop_token_ids)
         # Some chat models end a turn with a token that their generation config leaves out.
         turn_ends = map(tokenizer.fast.token_to_id, ("<end_of_turn>", *encoder.chats.format.ends))

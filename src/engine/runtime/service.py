@@ -14,7 +14,7 @@ from ...config import EngineConfig
 from ...errors import EngineClosed, HeadraceError, RequestFailed, caused_by, clear_locals, describe
 from ...histogram import Latencies
 from ...memory_plan import MemoryPlan
-from ...params import constraints_in
+from ...params import is_slow_to_prepare
 from ...results import Stats
 from ..requests.admission import OpenRequests
 from ..requests.signals import Signal, wake_waiters
@@ -52,6 +52,7 @@ class Service:
         self.latencies = Latencies()
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._last_stats = Stats()
+        self._last_weights_version = 0
         self._stopping = False
         self._process = os.getpid()
         self._thread = threading.Thread(target=self._main, name="headrace-engine", daemon=True)
@@ -60,6 +61,11 @@ class Service:
     @property
     def forked(self) -> bool:
         return self.state != "new" and os.getpid() != self._process
+
+    @property
+    def weights_version(self) -> int:
+        loaded = self.loaded
+        return loaded.weights.version if loaded else self._last_weights_version
 
     def start(self) -> None:
         with self._lock:
@@ -139,9 +145,7 @@ class Service:
         self._inbox.put(Command(task))
 
     def _dispatch(self, ticket: Ticket[Any]) -> None:
-        params = ticket.task.params
-        slow = bool(constraints_in(params) or params.tools or params.bad_words or params.allowed_token_ids)
-        self.run_aside(partial(self._prepare, ticket), ticket.task.size, slow)
+        self.run_aside(partial(self._prepare, ticket), ticket.task.size, is_slow_to_prepare(ticket.task.params))
 
     def _prepare(self, ticket: Ticket[Any]) -> None:
         if ticket.result or not (loaded := self.loaded):
@@ -186,6 +190,7 @@ class Service:
                 gone = {"running": 0, "waiting": 0, "swapped": 0, "kv_tokens_used": 0, "kv_bytes_held": 0}
                 self._last_stats = Stats(**self.stats().to_dict() | gone)
                 self.plan = self.loaded.plan if self.loaded else self.plan
+                self._last_weights_version = self.weights_version
                 self.loaded = None
         finally:
             while not self._inbox.empty():

@@ -1,4 +1,4 @@
-"""This module turns each result of a batch job into an output row."""
+"""Turns each result of a batch job into an output row."""
 
 from collections.abc import Container, Iterable
 from datetime import datetime
@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
+from ...engine.requests.tasks import Pooled
 from ...params import SamplingParams
 from ...results import Completion
 from ..protocols.generation import ReplyContext
 from ..protocols.openai.errors import error_response
+from .rows import Row
 
 if TYPE_CHECKING:
     from ...models.tokenizers.tokenizer import Tokenizer
@@ -34,20 +36,22 @@ def output_names(kept: Iterable[str], taken: Container[str]) -> list[str]:
     return names
 
 
-def vector_row(result: Completion, vector: list[float] | None) -> dict[str, Any]:
-    usage = result.usage.to_dict()
-    return {"index": result.index, "id": None, "embedding": vector, "usage": usage, "error": _error_text(result)}
+def vector_row(row: Row, result: Pooled, vector: list[float]) -> dict[str, Any]:
+    embedding, error = None if result.error else vector, _error_text(row, result.error)
+    return {"index": row.index, "id": None, "embedding": embedding, "usage": result.usage.to_dict(), "error": error}
 
 
-def _error_text(result: Completion) -> str | None:
-    return f"{result.metadata.place}: {result.error}" if result.error else None
+def _error_text(row: Row, error: Exception | None) -> str | None:
+    return f"{row.place}: {error}" if error else None
 
 
 def plain_row(result: Completion) -> dict[str, Any]:
     plain = msgspec.structs.replace(result, id=None, metadata=None, params=None).to_dict()
     usual = {name: plain[name] for name in ("index", "id", "text", "finish_reason", "usage")}
     return (
-        usual | {"error": _error_text(result)} | {name: plain[name] for name in EXTRAS if plain[name] not in (None, [])}
+        usual
+        | {"error": _error_text(result.metadata, result.error)}
+        | {name: plain[name] for name in EXTRAS if plain[name] not in (None, [])}
     )
 
 
@@ -61,7 +65,7 @@ def openai_row(result: Completion, model: str, tokenizer: "Tokenizer", now: date
     }
     if result.error:
         code = error_response(result.error).body["error"]["code"]
-        return row | {"error": {"code": code, "message": _error_text(result)}}
+        return row | {"error": {"code": code, "message": _error_text(result.metadata, result.error)}}
     context = ReplyContext(model=model, tokenizer=tokenizer, id=str(result.index), created=int(now.timestamp()))
     body = result.metadata.generation.make_writer(context).whole([result])
     return row | {"response": {"status_code": 200, "request_id": f"req_{result.index}", "body": body}}

@@ -21,6 +21,7 @@ class ModelIdentity:
     revision: str | None  # the hub commit, or None for a local folder
     plan: MemoryPlan
     adapter_digests: Mapping[str, str]  # by name, for every loaded adapter
+    weights_version: int  # it tells whether they change while the job runs, and is not stored
     weight_samples: dict[str, str]  # by tensor name: its first bytes in hex, or its SHA-256 if it has been updated
     config: dict[str, Any]  # config.json
     generation_config: dict[str, Any]  # generation_config.json, or empty

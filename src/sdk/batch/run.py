@@ -6,10 +6,9 @@ import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
-from datetime import datetime
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import anyio.to_thread
 
@@ -18,25 +17,23 @@ from ...engine.prompts.tools import read_tools
 from ...engine.requests.ticket import Ticket
 from ...errors import InvalidConfig, InvalidRequest
 from ...kernels.native.library import usable_variants
-from ...params import EMBEDDING_OPTIONS, OWN_ADAPTER, Request, SamplingParams, merge
+from ...params import EMBEDDING_OPTIONS, Request, SamplingParams, merge
 from ...progress import ProgressBar
-from ...results import BatchSummary, Completion
+from ...results import BatchSummary
 from ...validation import given_options
-from ..bulk import CompletionStream
+from ..bulk import ResultStream
 from ..extras import require
 from ..feed import Feed
 from ..framing import Framing
 from ..session import Session
 from ..vectors import Pooler
-from .answers import Columns, openai_row, plain_row, vector_row
+from .answering import Answering
+from .answers import Columns
 from .identity import check_same, format_of, new_job, saved_encoding, with_saved_defaults
 from .job import JobFile, ModelIdentity, RowTask
 from .rows import Input, Source
 from .store import Store
 from .text_input import TextInput
-
-if TYPE_CHECKING:
-    from ...engine.runtime.loading import Loaded
 
 _Result = TypeVar("_Result")
 logger = logging.getLogger("headrace")
@@ -67,18 +64,18 @@ def _open_store(output: Path) -> Store:
     return ParquetStore(output)
 
 
-def _model_identity(loaded: "Loaded") -> ModelIdentity:
-    """Reads from the checkpoint's files, so it must not run on the event loop."""
-    files = loaded.source.files
+async def _model_identity(session: Session) -> ModelIdentity:
+    info, weights = await session.model_info(), await session.weights()
     return ModelIdentity(
-        name=loaded.plan.model,
-        revision=loaded.revision,
-        plan=loaded.plan,
-        adapter_digests={name: each.digest for name, each in dict(loaded.loop.register.adapters).items()},
-        weight_samples=loaded.weight_samples(),
-        config=files.json("config.json"),
-        generation_config=files.json("generation_config.json"),
-        tokenizer=loaded.preparer.encoder.tokenizer,
+        name=session.plan.model,
+        revision=info.revision,
+        plan=session.plan,
+        adapter_digests=session.adapter_digests,
+        weights_version=weights.version,
+        weight_samples=weights.samples,
+        config=info.config,
+        generation_config=info.generation_config,
+        tokenizer=info.tokenizer,
     )
 
 
@@ -190,29 +187,28 @@ class BatchRun:
                     yield request
 
         started, store, tokens = time.monotonic(), self.store, 0
-        loaded = await session.loaded()
-        loaded.loop.register.adapter_named(self.task.params.adapter)
+        model = await _model_identity(session)
+        session.check_adapter(self.task.params.adapter)
         pooler = None if self.task.embedding is None else await Pooler.to_embed(session, **self.task.embedding)
         if not pooler:
-            loaded.preparer.check_generates()
-        updates = loaded.updates.count
+            await session.check_generates()
         with ExitStack() as resources:
-            rows, job, done = await aside(self._open, await aside(_model_identity, loaded))
-            resumed, answering = store.rows, _Answering(rows, job, loaded, pooler, updates)
+            rows, job, done = await aside(self._open, model)
+            resumed, answering = store.rows, Answering(session, model, job, pooler, rows.openai)
             bar = resources.enter_context(closing(ProgressBar("Rows", rows.count, resumed))) if self.progress else None
 
-            def save(results: list[Completion]) -> None:
-                for result in results:
-                    store.append(store.with_columns(answering.row(result), result.metadata))
+            def save(tickets: list[Ticket[Any]]) -> None:
+                for ticket in tickets:
+                    store.append(store.with_columns(answering.row(ticket), ticket.task.metadata))
 
-            feed = Feed(session, self.task.params.model_copy(update={"seed": job["seed"]}), None, answering.amend)
+            feed = Feed(session, self.task.params.model_copy(update={"seed": job["seed"]}), answering, ordered=False)
             requests = (row.request() for row in rows.rows(done))
-            async with CompletionStream(feed, requests if session.blocking else read_aside(requests)) as results:
-                async for result in results:
-                    await aside(save, finished := [result, *results.take_finished()])
-                    tokens += (new := sum(each.usage.completion_tokens for each in finished))
+            async with ResultStream(feed, requests if session.blocking else read_aside(requests)) as results:
+                while ended := await results.ended_tickets():
+                    await aside(save, ended)
+                    tokens += (new := sum(each.result.usage.completion_tokens for each in ended if each.result))
                     if bar:
-                        bar.advance(len(finished), tokens=new)
+                        bar.advance(len(ended), tokens=new)
             await aside(store.finish, rows, Columns(self.task.params, pooler.width if pooler else None))
         seconds = time.monotonic() - started
         return BatchSummary(
@@ -223,45 +219,6 @@ class BatchRun:
             skipped=rows.skipped,
             **store.tally,
         )
-
-
-class _Answering:
-    """Runs each row with the job's saved date and context limit, and stops if the weights or its adapter change."""
-
-    def __init__(self, rows: Input, job: JobFile, loaded: "Loaded", pooler: Pooler | None, updates: int) -> None:
-        self._openai = rows.openai
-        self._job = job
-        self._now = datetime.fromisoformat(job["date"])
-        self._loaded = loaded
-        self._pooler = pooler
-        self._updates = updates
-        self._tickets: dict[int | None, Ticket] = {}
-
-    def amend(self, ticket: Ticket) -> None:
-        row = ticket.request.metadata
-        ticket.index = row.index
-        ticket.now = self._now
-        ticket.max_context = self._job["max_context"]
-        self._tickets[row.index] = ticket
-        if row.problem:
-            raise InvalidRequest(row.problem)
-        if self._pooler:
-            self._pooler.amend(ticket)
-
-    def row(self, result: Completion) -> dict[str, Any]:
-        ticket = self._tickets.pop(result.index)
-        digest = self._job.get("adapters", {}).get(ticket.params.adapter or OWN_ADAPTER)
-        is_other_adapter = ticket.adapter and ticket.adapter.digest != digest
-        is_unloaded = digest and ticket.params.adapter not in (None, *self._loaded.loop.register.adapters)
-        if self._loaded.updates.count != self._updates or is_other_adapter or (is_unloaded and result.error):
-            raise InvalidConfig(
-                "The engine's weights or the job's adapter changed while the job ran. The rows from before are saved."
-            )
-        if self._pooler:
-            return vector_row(result, None if result.error else self._pooler.vector_of(ticket).tolist())
-        if self._openai:
-            return openai_row(result, self._loaded.plan.model, self._loaded.preparer.encoder.tokenizer, self._now)
-        return plain_row(result)
 
 
 def _check_schemas(params: SamplingParams) -> None:

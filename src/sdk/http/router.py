@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 from functools import partial
 
-from ...engine.prompts.intake import make_ticket
+from ...engine.prompts.intake import generate_task
 from ...errors import HeadraceError, RequestFailed, caused_by, describe
 from ...params import Request
 from ...results import Token
@@ -123,25 +123,25 @@ class Router:
 
     async def _generate(self, generation: Generation) -> Reply:
         session, params = self._session, generation.params
-        tokenizer = await session.tokenizer()
+        tokenizer = (await session.model_info()).tokenizer
         model = params.adapter or session.model
         writer = generation.make_writer(
             ReplyContext(model=model, tokenizer=tokenizer, id=secrets.token_hex(12), created=int(time.time()))
         )
-        tickets = []
+        tasks = []
         for prompt in generation.prompts:
             for request in Samples(prompt, generation.n, params) if generation.n > 1 else [Request(prompt, params)]:
-                tickets.append(make_ticket(request))
+                tasks.append(generate_task(request))
                 await session.checkpoint()
         if not generation.stream:
-            results = await session.complete(*tickets)
+            results = await session.complete(*tasks)
             scored = sum(len(each.logprobs or ()) + len(each.prompt_logprobs or ()) + 4 for each in results)
             return await self._encode(partial(writer.whole, results), numbers=8 * scored * (1 + params.top_logprobs))
         # The engine accepts every request before the first byte is sent, so that a refusal can still have its status.
         streams: list[TokenStream] = []
         try:
-            for ticket in tickets:
-                streams.append(await TokenStream.submitted(session, ticket))
+            for task in tasks:
+                streams.append(await TokenStream(session, task).accepted())
         except BaseException:
             _abandon(streams)
             raise
