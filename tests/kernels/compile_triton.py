@@ -86,7 +86,7 @@ def launcher_for(name, target, limits=LIMITS):
 def launches_by_operation(name, target, quick, limits=LIMITS):
     """Lists of launches. Those in one list may compute the same token, in steps of different sizes."""
     launcher = launcher_for(name, target, limits)
-    recording, products = launcher.backend.recording, launcher.products
+    recording, matmuls = launcher.backend.recording, launcher.matmuls
     adapters = launcher.make_adapters() if SETUPS[name].get("adapted") else None
     groups = collections.defaultdict(list)
     for tokens in [1, limits.tokens] if quick else buckets(limits.tokens):
@@ -94,12 +94,12 @@ def launches_by_operation(name, target, quick, limits=LIMITS):
             for call in launcher.calls([op], tokens, adapters):
                 if isinstance(call, Launch) and call.kernel.__name__ != "matmul":
                     groups[index, call.kernel.__name__].append(call)
-    for product in products.asked.values():
-        tiles = products.candidates(product)
-        tiles = tiles[:1] if quick else [*tiles, plain_matmul_tile(target, product.stack, product.x.itemsize)]
-        groups[product.kind] += [products.with_tile(product, tile)[0] for tile in tiles]
-    others = launcher.sample(launcher.own["step"], 1) if recording.logits else []
-    others += [launcher.copy_blocks(launcher.own["step"], 1), launcher.find_blocks()]
+    for matmul in matmuls.requested.values():
+        tiles = matmuls.candidates(matmul)
+        tiles = tiles[:1] if quick else [*tiles, plain_matmul_tile(target, matmul.stack, matmul.x.itemsize)]
+        groups[matmul.kind] += [matmuls.with_tile(matmul, tile)[0] for tile in tiles]
+    others = launcher.sample(launcher.scratch["step"], 1) if recording.logits else []
+    others += [launcher.copy_blocks(launcher.scratch["step"], 1), launcher.find_blocks()]
     return [*groups.values(), *([each] for each in others)]
 
 

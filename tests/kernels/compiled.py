@@ -1,4 +1,4 @@
-"""Compiles a launch for a card that is not there, and reads what the compiler made of it."""
+"""Compiles a launch for a GPU that is not present, and inspects the compiler's output."""
 
 import re
 import subprocess
@@ -28,12 +28,12 @@ _ALIGNED = [["tt.divisibility", 16]]
 
 
 def specialization(launch):
-    """The signature, constants, attributes and options that Triton would give a real launch."""
-    signature, attributes = {}, {}
-    constants = {name: value for name, value in launch.constants.items() if name.isupper()}
-    for index, (parameter, value) in enumerate(zip(launch.kernel.params, launch.arguments)):
+    """Returns the signature, constants, attributes and options that Triton would give a real launch."""
+    signature, constants, attributes = {}, {}, {}
+    for index, parameter in enumerate(launch.kernel.params):
+        value = launch.arguments[parameter.name]
         is_specialized = isinstance(value, int) and not parameter.do_not_specialize
-        if value is None or (is_specialized and value == 1):
+        if parameter.is_constexpr or value is None or (is_specialized and value == 1):
             constants[parameter.name] = value
         elif isinstance(value, torch.Tensor):
             signature[parameter.name] = "*" + _TYPES[value.dtype]
@@ -44,16 +44,16 @@ def specialization(launch):
             if is_specialized and value % 16 == 0:
                 attributes[(index,)] = _ALIGNED
     signature = {name: signature.get(name, "constexpr") for name in launch.kernel.arg_names}
-    options = {name: value for name, value in launch.constants.items() if name.islower()}
+    options = {name: value for name, value in launch.arguments.items() if name not in signature}
     return signature, constants, attributes, options
 
 
 class Compiled:
-    """`arch` is an NVIDIA card's compute capability, such as "90", or the name of an AMD card's."""
+    """`arch` is an NVIDIA compute capability, such as "90", or an AMD architecture, such as "gfx942"."""
 
     def __init__(self, launch, arch):
-        self.name, self.constants, self.is_nvidia = launch.kernel.__name__, launch.constants, arch.isdigit()
         signature, constants, attributes, options = specialization(launch)
+        self.name, self.constants, self.is_nvidia = launch.kernel.__name__, constants | options, arch.isdigit()
         target = GPUTarget("cuda", int(arch), 32) if self.is_nvidia else GPUTarget("hip", arch, 64)
         self._kernel = triton.compile(ASTSource(launch.kernel, signature, constants, attributes), target, options)
         self.assembly = self._kernel.asm["ptx" if self.is_nvidia else "amdgcn"]
@@ -65,7 +65,7 @@ class Compiled:
 
     @cached_property
     def _operations(self):
-        """Of the IR that has layouts."""
+        """These come from the TritonGPU IR, which has layouts."""
         return list(parse(self._kernel.asm["ttgir"]).walk())
 
     @cached_property
@@ -90,7 +90,7 @@ class Compiled:
 
     @property
     def float_sums(self):
-        """The tile, layout and axis of each reduction or scan whose result depends on its order."""
+        """Lists the tile, layout and axis of each reduction or scan whose result depends on its order."""
         return [
             (each.name, each.number("axis"), re.search(r"\((tensor<.*>)\) ->", each.text)[1])
             for each in self._operations
@@ -110,7 +110,7 @@ class Compiled:
 
     @property
     def k_widths(self):
-        """How many neighbours along K a thread holds, for each dot. That decides which terms one instruction adds.
+        """Lists how many neighbours along K a thread holds in each dot, which decides the terms of one instruction.
 
         An operand in shared or tensor memory is read in the natural order, which for 16 bits is that of a width of 2.
         """
@@ -119,7 +119,7 @@ class Compiled:
 
     @property
     def dots_from_loads(self):
-        """Those that begin their sum with something read from memory, such as a bias that was meant to come last."""
+        """Lists the dots whose accumulator starts from a load, such as a bias that was meant to be added last."""
         operations = list(parse(self._kernel.asm["ttir"]).walk())
         made_by = {result: each for each in operations for result in each.results}
 
@@ -132,14 +132,14 @@ class Compiled:
 
     @property
     def pipeline_buffers(self):
-        """The most copies of a tile that are on their way from global to shared memory."""
+        """Returns the most copies of a tile that are in flight from global to shared memory."""
         buffers = (each for each in self._operations if each.name == "ttg.local_alloc" and not each.operands)
         shapes = [shape_and_element(each.text)[0] for each in buffers]
         return max((shape[0] for shape in shapes if len(shape) == 3), default=0)
 
     @property
     def waits_before_memory(self):
-        """Whether no instruction before the wait for the last kernel touches global memory."""
+        """No instruction may touch global memory before the wait for the previous kernel."""
         before, wait, _ = self.assembly.partition("griddepcontrol.wait")
         return bool(wait) and not re.search(r"\b(ld|st|atom|red)\.[\w.:]*global|cp\.async", before)
 

@@ -1,12 +1,12 @@
-"""What must hold of compiled kernels. Each function yields the problems that it finds."""
+"""The rules that compiled kernels must obey. Each function yields the problems that it finds."""
 
-_TILED = ("matmul", "attention")  # whose tiles change with the step
+_TILED = ("matmul", "attention")  # These kernels' tiles change with the step's size.
 
-_MOST_PROGRAMS = (2**31 - 1, 65535, 65535)
+_MAX_PROGRAMS = (2**31 - 1, 65535, 65535)
 
 
 def of_grid(grid):
-    if any(count > most for count, most in zip(grid, _MOST_PROGRAMS)):
+    if any(count > most for count, most in zip(grid, _MAX_PROGRAMS)):
         yield f"has a grid of {grid}"
 
 
@@ -22,7 +22,7 @@ def of_one(kernel, target, is_16_bit):
         yield "begins a dot's sum with a value from memory"
     if kernel.name in _TILED and kernel.float_sums:
         yield "adds floats in an order that follows its tile"
-    if kernel.constants.get("FOLLOWS") and not kernel.waits_before_memory:
+    if kernel.constants.get("PDL") and not kernel.waits_before_memory:
         yield "uses memory before the kernel that it follows has ended"
     if kernel.name in _TILED and is_16_bit and target.has_tensor_cores:
         yield from _of_tiles(kernel, target)
@@ -39,11 +39,11 @@ def _of_tiles(kernel, target):
     if kernel.name == "matmul":
         # `mma.sync` has its last stage in registers.
         least = sizes["num_stages"] - (kernel.dot_instruction == "mma.sync")
-        is_deep = sizes["DEPTH"] // sizes["PARTS"] > sizes["TILE_K"] * sizes["num_stages"]
+        fills_pipeline = sizes["K"] // sizes["SPLIT_K"] > sizes["TILE_K"] * sizes["num_stages"]
     else:
-        # Half of the stages go to the table by which keys are found.
-        least, is_deep = sizes["num_stages"] // 2, True
-    if is_deep and kernel.pipeline_buffers < least:
+        # Half of the stages go to the block table lookups.
+        least, fills_pipeline = sizes["num_stages"] // 2, True
+    if fills_pipeline and kernel.pipeline_buffers < least:
         yield f"loads {kernel.pipeline_buffers} tiles ahead, where {least} were intended"
     if kernel.name == "attention" and sizes["TILE_M"] == 16 and sizes["TILE_D"] <= 128:
         most = 208 if sizes["TILE_D"] * sizes["TILE_N"] > 64 * 64 else 168
@@ -52,7 +52,7 @@ def _of_tiles(kernel, target):
 
 
 def of_variants(kernels, is_16_bit):
-    """The kernels compute one operation, in steps of different sizes, and must agree bit for bit."""
+    """The kernels compute one op in steps of different sizes, and must be bit-identical."""
     if any(each.float_sums != kernels[0].float_sums for each in kernels):
         yield "adds floats in different orders in different steps"
     if is_16_bit and len(widths := {frozenset(each.k_widths) for each in kernels}) > 1:

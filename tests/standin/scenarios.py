@@ -397,7 +397,7 @@ def the_rules_catch_faults():
     from headrace.kernels.triton.tiles import Target
 
     def launch(grid=(1,)):
-        return launch_on(Target(), relay, grid, out, x, place, TILE=16)
+        return launch_on(Target(), relay, grid, out=out, x=x, offset=offset, TILE=16)
 
     def assert_caught(words, *steps):
         for step in steps:
@@ -411,7 +411,7 @@ def the_rules_catch_faults():
         with torch.cuda.stream(side):
             step()
 
-    out, x, place = (torch.zeros(16, dtype=dtype, device="cuda") for dtype in (torch.int32, torch.int32, torch.int64))
+    out, x, offset = (torch.zeros(16, dtype=dtype, device="cuda") for dtype in (torch.int32, torch.int32, torch.int64))
     side = torch.cuda.Stream()
     launch()()
     graph = Graph([launch()], side)

@@ -11,11 +11,11 @@ from ..backend import Backend, Packed
 from ..memory import zeros
 from ..step import Limits, most_adapter_tiles
 from ..weights import MAX_ADAPTERS, Matrix
-from . import low_rank
+from . import lora
 from .common import INTERPRETED, UNIT_BYTES
 from .launch import Launch, launch_on
-from .low_rank import Entry
-from .products import Product
+from .lora import Entry
+from .matmul_launches import Matmul
 from .tiles import Target
 
 
@@ -38,7 +38,7 @@ class Adapters:
 
     def __init__(self, backend: Backend, target: Target, tiles: Tensor, count: Tensor) -> None:
         self._target = target
-        self._step = tiles, count
+        self._step = {"tiles": tiles, "count": count}
         self._most_spans = backend.limits.logit_rows
         self._most_ranks = backend.recording.adaptable()
         self._numbers = {matrix: number for number, matrix in enumerate(self._most_ranks)}
@@ -59,20 +59,14 @@ class Adapters:
         self._table[slot] = entries
         self._held[slot] = held
 
-    def launches(self, product: Product) -> list[Launch]:
+    def launches(self, matmul: Matmul) -> list[Launch]:
         """They add to `sums`."""
-        like: Matrix = product.stack.like
-        heads, tiles = len(product.stack.matrices), most_adapter_tiles(product.rows, self._most_spans)
-        arguments = (*self._step, self._table[0, self._numbers[like] :])
-        sizes = {"MATRICES": self._table.shape[1], "HEADS": heads, "MOST_RANKS": self._most_ranks[like]}
+        like: Matrix = matmul.stack.like
+        heads, tiles = len(matmul.stack.matrices), most_adapter_tiles(matmul.rows, self._most_spans)
+        arguments = self._step | {"shrunk": self._narrowed, "updates": self._table[0, self._numbers[like] :]}
+        sizes = {"MATRICES": self._table.shape[1], "HEADS": heads, "MAX_RANK": self._most_ranks[like]}
         narrowing, widening = (tiles, 1 if INTERPRETED else 4, heads), (tiles, ceil_div(like.rows, 128), heads)
         return [
-            launch_on(
-                self._target, low_rank.narrow, narrowing, self._narrowed, product.x, *arguments,
-                **sizes, COLUMNS=like.columns, TILE=128,
-            ),
-            launch_on(
-                self._target, low_rank.widen, widening, self.sums, self._narrowed, *arguments,
-                **sizes, OUTPUTS=like.rows, TILE=128,
-            ),
-        ]  # fmt: skip
+            launch_on(self._target, lora.shrink, narrowing, x=matmul.x, **arguments, **sizes, K=like.columns, TILE=128),
+            launch_on(self._target, lora.expand, widening, sums=self.sums, **arguments, **sizes, N=like.rows, TILE=128),
+        ]

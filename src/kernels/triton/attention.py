@@ -1,64 +1,90 @@
-"""Ragged paged attention.
+"""Paged attention over a ragged batch, with a batch-invariant online softmax.
 
-A tile holds the queries of some consecutive tokens for every head that shares one cache head: many for a prompt, and
-few for decoding. The context is cut into splits at fixed positions, and a split into tiles of keys. Each is summed
-from nothing, and the splits are merged first to last. That is done by one program, or by one for each split and then
-`merge_splits`. The bits are the same every way. Scores are in units of log2.
+A query tile holds consecutive tokens, for all query heads that share a KV head. A tall tile has many tokens, for
+prefill, and a short tile has few, for decode. The context is cut into splits at fixed positions, and a split into tiles
+of keys. Each split is summed from zero, tile by tile, and the splits are merged first to last. Either one program does
+all of that, or each split gets a program and `merge_splits` follows. The results are bit-identical either way.
+
+Exponentials are base 2, so the softmax max is in units of log2.
 """
 
 import math
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from . import attention_work as work
-from .common import BLOCK, dot, follow, moved, soft_cap
+from .common import BLOCK, at_offset, await_previous_kernel, dot, soft_cap
 from .fields import offsets_of
 
 _ITEM, _MERGE = offsets_of(work.Item), offsets_of(work.Merge)
-_SHORTEST_SPLIT, _SPLITS_A_DOUBLING = tl.constexpr(work.SHORTEST_SPLIT), tl.constexpr(work.SPLITS_A_DOUBLING)
-_NO_PEAK = tl.constexpr(-1e30)
+_SHORTEST_SPLIT, _SPLITS_PER_DOUBLING = tl.constexpr(work.SHORTEST_SPLIT), tl.constexpr(work.SPLITS_PER_DOUBLING)
+_EMPTY_MAX = tl.constexpr(-1e30)
 _BITS_OF_ONE = tl.constexpr(0x3F800000)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
+class _Softmax(NamedTuple):
+    max: tl.tensor  # [queries]
+    denominator: tl.tensor  # [queries]
+    accumulator: tl.tensor  # [queries, TILE_D], not yet divided
+
+
+class _Queries(NamedTuple):
+    tile: tl.tensor
+    front: tl.tensor  # the elements that multiply the front of a latent key
+    positions: tl.tensor
+    slope: tl.tensor  # ALiBi
+    bias: tl.tensor  # points at each query's relative position bias for distance 0
+
+
+class _Cache(NamedTuple):
+    block_table: tl.tensor
+    key_cache: tl.tensor
+    value_cache: tl.tensor
+    key_scales: tl.tensor
+    value_scales: tl.tensor
+
+
 @triton.jit
 def _split_end(position: tl.tensor) -> tl.tensor:
-    """As `attention_work.split_end`. The exponent of a float is the power of two below it."""
-    coarse = tl.cast(position // _SPLITS_A_DOUBLING, tl.float32).to(tl.int32, bitcast=True) & 0x7F800000
+    """Mirrors `attention_work.split_end`. Clearing a float's mantissa rounds it down to a power of two."""
+    coarse = tl.cast(position // _SPLITS_PER_DOUBLING, tl.float32).to(tl.int32, bitcast=True) & 0x7F800000
     size = tl.maximum(coarse.to(tl.float32, bitcast=True).to(tl.int32), _SHORTEST_SPLIT)
     return (position | (size - 1)) + 1
 
 
 @triton.jit
-def _nothing(ROWS: tl.constexpr, TILE_D: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The peak, total and result before any key."""
-    return tl.full((ROWS,), _NO_PEAK, tl.float32), tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, TILE_D), tl.float32)
+def _empty(ROWS: tl.constexpr, TILE_D: tl.constexpr) -> _Softmax:
+    return _Softmax(
+        tl.full((ROWS,), _EMPTY_MAX, tl.float32), tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, TILE_D), tl.float32)
+    )
 
 
 @triton.jit
-def _merge(
-    peak: tl.tensor, total: tl.tensor, result: tl.tensor, new_peak: tl.tensor, new_total: tl.tensor,
-    new_result: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    highest = tl.maximum(peak, new_peak)
-    old, new = tl.exp2(peak - highest), tl.exp2(new_peak - highest)
-    return highest, tl.fma(total, old, new_total * new), tl.fma(result, old[:, None], new_result * new[:, None])
+def _merge(old: _Softmax, new: _Softmax) -> _Softmax:
+    highest = tl.maximum(old.max, new.max)
+    old_scale, new_scale = tl.exp2(old.max - highest), tl.exp2(new.max - highest)
+    denominator = tl.fma(old.denominator, old_scale, new.denominator * new_scale)
+    accumulator = tl.fma(old.accumulator, old_scale[:, None], new.accumulator * new_scale[:, None])
+    return _Softmax(highest, denominator, accumulator)
 
 
 @triton.jit
-def _averaged(peak: tl.tensor, total: tl.tensor, result: tl.tensor, sinks: tl.tensor, heads: tl.tensor) -> tl.tensor:
+def _normalize(softmax: _Softmax, sinks: tl.tensor, heads: tl.tensor) -> tl.tensor:
+    denominator = softmax.denominator
     if sinks is not None:
-        total += tl.exp2(tl.minimum(tl.load(sinks + heads) * _LOG2_E - peak, 120.0))
-    # Rounded exactly, so that the compiler has no choice in it.
-    return result * tl.div_rn(tl.full(total.shape, 1, tl.float32), total)[:, None]
+        denominator += tl.exp2(tl.minimum(tl.load(sinks + heads) * _LOG2_E - softmax.max, 120.0))
+    # IEEE division leaves the compiler no choice of approximation.
+    return softmax.accumulator * tl.div_rn(tl.full(denominator.shape, 1, tl.float32), denominator)[:, None]
 
 
 @triton.jit
 def _row_sums(weights: tl.tensor) -> tl.tensor:
-    """Of weights from 0 to 1. A sum of floats would depend on its order, which follows the tile's layout.
+    """Sums weights in [0, 1] as integers, because the order of a float sum would depend on the tile's layout.
 
-    The mantissa of 1 + weight is the weight in fixed point, and integers have one sum in any order.
+    The mantissa of 1 + weight is the weight in fixed point.
     """
     ones = tl.full((), _BITS_OF_ONE, tl.int32) * weights.shape[1]
     return (tl.sum((weights + 1).to(tl.int32, bitcast=True), 1) - ones).to(tl.float32) * 2.0**-23
@@ -66,183 +92,198 @@ def _row_sums(weights: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _read_cache(
-    entries: tl.tensor, entry_scales: tl.tensor, places: tl.tensor, head: tl.tensor, present: tl.tensor,
-    SIZE: tl.constexpr, STRIDE: tl.constexpr, TILE_D: tl.constexpr, EDGE: tl.constexpr,
+    entries: tl.tensor, entry_scales: tl.tensor, blocks: tl.tensor, head: tl.tensor, present: tl.tensor,
+    SIZE: tl.constexpr, STRIDE: tl.constexpr, TILE_D: tl.constexpr, MASKED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """SIZE elements of entries STRIDE apart. Slots past a request's end may hold anything, so they are never read."""
-    slots, elements = tl.arange(0, places.shape[0]) % BLOCK, tl.arange(0, TILE_D)[None, :]
-    at = moved(entries + head * (BLOCK * STRIDE), places)[:, None] + (slots[:, None] * STRIDE + elements)
-    if EDGE:
+    """Loads SIZE elements of keys or values that lie STRIDE apart. `blocks` has the offset of each one's block.
+
+    Slots past a request's end may hold anything, so they are never read.
+    """
+    slots, elements = tl.arange(0, blocks.shape[0]) % BLOCK, tl.arange(0, TILE_D)[None, :]
+    at = at_offset(entries + head * (BLOCK * STRIDE), blocks)[:, None] + (slots[:, None] * STRIDE + elements)
+    if MASKED:
         tile = tl.load(at, mask=present[:, None] & (elements < SIZE), other=0)
     else:
         tile = tl.load(at) if SIZE == TILE_D else tl.load(at, mask=elements < SIZE, other=0)
     if entry_scales is not None:
-        scales = tl.load(moved(entry_scales + head * BLOCK, places) + slots, mask=present, other=0)
+        scales = tl.load(at_offset(entry_scales + head * BLOCK, blocks) + slots, mask=present, other=0)
         tile = tile.to(tl.float32) * scales[:, None]
     return tile
 
 
 @triton.jit
-def _sum_keys(
-    peak: tl.tensor, total: tl.tensor, result: tl.tensor, first: tl.tensor, end: tl.tensor, query: tl.tensor,
-    query_front: tl.tensor, positions: tl.tensor, slope: tl.tensor, bias: tl.tensor, table: tl.tensor,
-    stored_head: tl.tensor, cached_keys: tl.tensor, cached_values: tl.tensor, key_scales: tl.tensor,
-    value_scales: tl.tensor, scale: float, cap: float, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
-    FRONT: tl.constexpr, WINDOW: tl.constexpr, AHEAD: tl.constexpr, CAPPED: tl.constexpr, TILE_N: tl.constexpr,
-    EDGE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """One tile of them. Unless it is at an EDGE, every query sees every key."""
-    TILE_D: tl.constexpr = query.shape[1]
-    seen = tl.multiple_of(first, TILE_N) + tl.arange(0, TILE_N)
-    present = seen < end
-    places = tl.load(table + seen // BLOCK, mask=present, other=0) if EDGE else tl.load(table + seen // BLOCK)
-    scores = tl.zeros((query.shape[0], TILE_N), tl.float32)
+def _add_keys(
+    softmax: _Softmax, queries: _Queries, cache: _Cache, head: tl.tensor, first: tl.tensor, end: tl.tensor,
+    scale: float, cap: float, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, FRONT: tl.constexpr,
+    WINDOW: tl.constexpr, BIDIRECTIONAL: tl.constexpr, CAPPED: tl.constexpr, TILE_N: tl.constexpr, MASKED: tl.constexpr,
+) -> _Softmax:  # fmt: skip
+    """Adds the TILE_N keys from position `first` to the softmax. Unless MASKED, every query attends to all of them."""
+    TILE_D: tl.constexpr = queries.tile.shape[1]
+    DTYPE: tl.constexpr = queries.tile.dtype
+    positions = tl.multiple_of(first, TILE_N) + tl.arange(0, TILE_N)
+    present = positions < end
+    entries = cache.block_table + positions // BLOCK
+    blocks = tl.load(entries, mask=present, other=0) if MASKED else tl.load(entries)
+    scores = tl.zeros((queries.tile.shape[0], TILE_N), tl.float32)
     if FRONT > 0:
         fronts = _read_cache(
-            cached_keys, key_scales, places, stored_head, present, FRONT, KEY_SIZE, query_front.shape[1], EDGE
-        )
-        scores = dot(query_front, tl.trans(fronts.to(query.dtype)), scores)
+            cache.key_cache, cache.key_scales, blocks, head, present,
+            SIZE=FRONT, STRIDE=KEY_SIZE, TILE_D=queries.front.shape[1], MASKED=MASKED,
+        )  # fmt: skip
+        scores = dot(queries.front, tl.trans(fronts.to(DTYPE)), scores)
     keys = _read_cache(
-        cached_keys + FRONT, key_scales, places, stored_head, present, KEY_SIZE - FRONT, KEY_SIZE, TILE_D, EDGE
-    )
-    scores = dot(query, tl.trans(keys.to(query.dtype)), scores)
-    distance = positions[:, None] - seen[None, :]
+        cache.key_cache + FRONT, cache.key_scales, blocks, head, present,
+        SIZE=KEY_SIZE - FRONT, STRIDE=KEY_SIZE, TILE_D=TILE_D, MASKED=MASKED,
+    )  # fmt: skip
+    scores = dot(queries.tile, tl.trans(keys.to(DTYPE)), scores)
+    distance = queries.positions[:, None] - positions[None, :]
     if CAPPED:
         scores, scale = soft_cap(scores * scale, cap), 1.0
-    if slope is not None:
-        scores, scale = scores * scale - slope[:, None] * distance, 1.0
-    if bias is not None:
-        known = present[None, :] & (positions < end)[:, None]
-        scores, scale = scores * scale + tl.load(bias[:, None] - distance, mask=known, other=0), 1.0
-    if EDGE:
-        visible = present[None, :] if AHEAD else distance >= 0
+    if queries.slope is not None:
+        scores, scale = scores * scale - queries.slope[:, None] * distance, 1.0
+    if queries.bias is not None:
+        in_range = present[None, :] & (queries.positions < end)[:, None]
+        scores, scale = scores * scale + tl.load(queries.bias[:, None] - distance, mask=in_range, other=0), 1.0
+    if MASKED:
+        visible = present[None, :] if BIDIRECTIONAL else distance >= 0
         if WINDOW > 0:
-            visible &= (tl.abs(distance) if AHEAD else distance) < WINDOW
+            visible &= (tl.abs(distance) if BIDIRECTIONAL else distance) < WINDOW
         scores = tl.where(visible, scores, float("-inf"))
-    unit = scale * _LOG2_E
-    highest = tl.maximum(peak, tl.max(scores, 1) * unit)
-    weights, decay = tl.exp2(tl.fma(scores, unit, -highest[:, None])), tl.exp2(peak - highest)
+    log2_scale = scale * _LOG2_E
+    highest = tl.maximum(softmax.max, tl.max(scores, 1) * log2_scale)
+    weights, rescale = tl.exp2(tl.fma(scores, log2_scale, -highest[:, None])), tl.exp2(softmax.max - highest)
     if FRONT > 0:
         values = keys
     else:
         values = _read_cache(
-            cached_values, value_scales, places, stored_head, present, VALUE_SIZE, VALUE_SIZE, TILE_D, EDGE
-        )
-    result = dot(weights.to(query.dtype), values.to(query.dtype), result * decay[:, None])
-    return highest, tl.fma(total, decay, _row_sums(weights)), result
+            cache.value_cache, cache.value_scales, blocks, head, present,
+            SIZE=VALUE_SIZE, STRIDE=VALUE_SIZE, TILE_D=TILE_D, MASKED=MASKED,
+        )  # fmt: skip
+    accumulator = dot(weights.to(DTYPE), values.to(DTYPE), softmax.accumulator * rescale[:, None])
+    return _Softmax(highest, tl.fma(softmax.denominator, rescale, _row_sums(weights)), accumulator)
 
 
 @triton.jit
 def attention(
-    out: tl.tensor, qkv: tl.tensor, cached_keys: tl.tensor, cached_values: tl.tensor, key_scales: tl.tensor,
+    out: tl.tensor, qkv: tl.tensor, key_cache: tl.tensor, value_cache: tl.tensor, key_scales: tl.tensor,
     value_scales: tl.tensor, slopes: tl.tensor, sinks: tl.tensor, biases: tl.tensor, table_starts: tl.tensor,
-    tables: tl.tensor, counts: tl.tensor, items: tl.tensor, partials: tl.tensor, sums: tl.tensor, scale: float,
-    cap: float, AHEAD: tl.constexpr, BIASES: tl.constexpr,
+    tables: tl.tensor, count: tl.tensor, items: tl.tensor, accumulators: tl.tensor, statistics: tl.tensor, scale: float,
+    cap: float, BIDIRECTIONAL: tl.constexpr, BIASES: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
-    LATENT: tl.constexpr, PARTS: tl.constexpr, QKV_WIDTH: tl.constexpr, WINDOW: tl.constexpr, CAPPED: tl.constexpr,
+    LATENT: tl.constexpr, REPLICAS: tl.constexpr, QKV_WIDTH: tl.constexpr, WINDOW: tl.constexpr, CAPPED: tl.constexpr,
     SLOT_ROWS: tl.constexpr, TALL: tl.constexpr, TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_D: tl.constexpr,
-    TILE_FRONT: tl.constexpr, FOLLOWS: tl.constexpr,
+    TILE_FRONT: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The grid is (KV_HEADS, any number). partials is [slots, KV_HEADS, SLOT_ROWS, TILE_D], and sums [..., 2].
+    """Runs `count` work items. The grid is (KV_HEADS, any number), and its second axis strides over the items.
 
-    Each PARTS of the KV_HEADS read one stored head. A latent key is multiplied as its front, and then its value.
+    A row of qkv begins with KV_HEADS * GROUP queries, and out is [tokens, KV_HEADS * GROUP, VALUE_SIZE]. A KV cache
+    block is [KV_HEADS / REPLICAS, BLOCK, size], so REPLICAS consecutive programs read one cached head. A LATENT (MLA)
+    key is a front followed by the value, and its score sums the front first.
+
+    An item with a slot writes its unfinished softmax there, not to out. accumulators is
+    [slots, KV_HEADS, SLOT_ROWS, TILE_D], and statistics is [slots, KV_HEADS, SLOT_ROWS, max or denominator].
     """
-    follow(FOLLOWS)
+    await_previous_kernel(PDL)
     FRONT: tl.constexpr = KEY_SIZE - VALUE_SIZE if LATENT else 0
     kv_head = tl.program_id(0)
-    queries = tl.arange(0, TILE_M)
+    lanes = tl.arange(0, TILE_M)
     elements, front = tl.arange(0, TILE_D)[None, :], tl.arange(0, TILE_FRONT)[None, :]
-    heads = kv_head * GROUP + queries % GROUP
+    heads = kv_head * GROUP + lanes % GROUP
     slope = None if slopes is None else tl.load(slopes + heads)
     bias = None if biases is None else biases + heads * BIASES + BIASES // 2
-    for index in tl.range(tl.program_id(1), tl.load(counts), tl.num_programs(1), disable_licm=True):
+    for index in tl.range(tl.program_id(1), tl.load(count), tl.num_programs(1), disable_licm=True):
         item = items + _ITEM.WORDS * index
         first_position, tokens = tl.load(item + _ITEM.first_position), tl.load(item + _ITEM.tokens)
-        table = tables + tl.load(table_starts + tl.load(item + _ITEM.span))
+        block_table = tables + tl.load(table_starts + tl.load(item + _ITEM.span))
+        cache = _Cache(block_table, key_cache, value_cache, key_scales, value_scales)
         begin, end = tl.load(item + _ITEM.begin), tl.load(item + _ITEM.end)
-        rows, live = tl.load(item + _ITEM.first_row) + queries // GROUP, queries // GROUP < tokens
-        positions = first_position + queries // GROUP
+        rows, valid = tl.load(item + _ITEM.first_row) + lanes // GROUP, lanes // GROUP < tokens
+        positions = first_position + lanes // GROUP
         at = qkv + (rows.to(tl.int64) * QKV_WIDTH + heads * KEY_SIZE)[:, None]
-        query = tl.load(at + FRONT + elements, mask=live[:, None] & (elements < KEY_SIZE - FRONT), other=0)
-        query_front = tl.load(at + front, mask=live[:, None] & (front < FRONT), other=0) if LATENT else None
-        clear_begin, clear_end = begin, first_position // TILE_N * TILE_N  # the tiles that need no mask
-        if AHEAD and WINDOW == 0:
-            clear_end = end // TILE_N * TILE_N
+        query = tl.load(at + FRONT + elements, mask=valid[:, None] & (elements < KEY_SIZE - FRONT), other=0)
+        query_front = tl.load(at + front, mask=valid[:, None] & (front < FRONT), other=0) if LATENT else None
+        queries = _Queries(tile=query, front=query_front, positions=positions, slope=slope, bias=bias)
+        unmasked_begin, unmasked_end = begin, first_position // TILE_N * TILE_N
+        if BIDIRECTIONAL and WINDOW == 0:
+            unmasked_end = end // TILE_N * TILE_N
         if WINDOW > 0:
             begin = tl.maximum(begin, tl.maximum(first_position - WINDOW + 1, 0) // TILE_N * TILE_N)
-            clear_begin = tl.cdiv(tl.maximum(first_position + tokens - WINDOW, 0), TILE_N) * TILE_N
+            unmasked_begin = tl.cdiv(tl.maximum(first_position + tokens - WINDOW, 0), TILE_N) * TILE_N
 
-        peak, total, result = _nothing(TILE_M, TILE_D)
-        if TALL:  # it is bound by arithmetic, so most of its tiles go without a mask
+        merged = _empty(TILE_M, TILE_D)
+        if TALL:  # Prefill is compute-bound, so most key tiles skip the mask.
             while begin < end:
                 stop = tl.minimum(_split_end(begin), end)
-                own_peak, own_total, own_result = _nothing(TILE_M, TILE_D)
-                clear_stop = tl.where(begin < clear_begin, begin, tl.minimum(stop, clear_end))
-                for first in tl.range(begin, clear_stop, TILE_N, disable_licm=True):
-                    own_peak, own_total, own_result = _sum_keys(
-                        own_peak, own_total, own_result, first, end, query, query_front, positions, slope, bias, table,
-                        kv_head // PARTS, cached_keys, cached_values, key_scales, value_scales, scale, cap,
-                        KEY_SIZE, VALUE_SIZE, FRONT, WINDOW, AHEAD, CAPPED, TILE_N, False,
+                split = _empty(TILE_M, TILE_D)
+                unmasked_stop = tl.where(begin < unmasked_begin, begin, tl.minimum(stop, unmasked_end))
+                for first in tl.range(begin, unmasked_stop, TILE_N, disable_licm=True):
+                    split = _add_keys(
+                        split, queries, cache, head=kv_head // REPLICAS, first=first, end=end, scale=scale, cap=cap,
+                        KEY_SIZE=KEY_SIZE, VALUE_SIZE=VALUE_SIZE, FRONT=FRONT, WINDOW=WINDOW,
+                        BIDIRECTIONAL=BIDIRECTIONAL, CAPPED=CAPPED, TILE_N=TILE_N, MASKED=False,
                     )  # fmt: skip
-                for first in tl.range(tl.maximum(begin, clear_stop), stop, TILE_N, num_stages=1, disable_licm=True):
-                    own_peak, own_total, own_result = _sum_keys(
-                        own_peak, own_total, own_result, first, end, query, query_front, positions, slope, bias, table,
-                        kv_head // PARTS, cached_keys, cached_values, key_scales, value_scales, scale, cap,
-                        KEY_SIZE, VALUE_SIZE, FRONT, WINDOW, AHEAD, CAPPED, TILE_N, True,
+                for first in tl.range(tl.maximum(begin, unmasked_stop), stop, TILE_N, num_stages=1, disable_licm=True):
+                    split = _add_keys(
+                        split, queries, cache, head=kv_head // REPLICAS, first=first, end=end, scale=scale, cap=cap,
+                        KEY_SIZE=KEY_SIZE, VALUE_SIZE=VALUE_SIZE, FRONT=FRONT, WINDOW=WINDOW,
+                        BIDIRECTIONAL=BIDIRECTIONAL, CAPPED=CAPPED, TILE_N=TILE_N, MASKED=True,
                     )  # fmt: skip
-                peak, total, result = _merge(peak, total, result, own_peak, own_total, own_result)
+                merged = _merge(merged, split)
                 begin = stop
-        else:  # it is bound by memory, so one loop keeps its loads going from one split into the next
-            own_peak, own_total, own_result = _nothing(TILE_M, TILE_D)
+        else:  # Decode is memory-bound, so a single loop keeps its loads in flight from one split into the next.
+            split = _empty(TILE_M, TILE_D)
             for first in tl.range(begin, end, TILE_N, disable_licm=True):
-                own_peak, own_total, own_result = _sum_keys(
-                    own_peak, own_total, own_result, first, end, query, query_front, positions, slope, bias, table,
-                    kv_head // PARTS, cached_keys, cached_values, key_scales, value_scales, scale, cap,
-                    KEY_SIZE, VALUE_SIZE, FRONT, WINDOW, AHEAD, CAPPED, TILE_N, True,
+                split = _add_keys(
+                    split, queries, cache, head=kv_head // REPLICAS, first=first, end=end, scale=scale, cap=cap,
+                    KEY_SIZE=KEY_SIZE, VALUE_SIZE=VALUE_SIZE, FRONT=FRONT, WINDOW=WINDOW,
+                    BIDIRECTIONAL=BIDIRECTIONAL, CAPPED=CAPPED, TILE_N=TILE_N, MASKED=True,
                 )  # fmt: skip
                 if first + TILE_N >= tl.minimum(_split_end(first), end):
-                    peak, total, result = _merge(peak, total, result, own_peak, own_total, own_result)
-                    own_peak, own_total, own_result = _nothing(TILE_M, TILE_D)
+                    merged = _merge(merged, split)
+                    split = _empty(TILE_M, TILE_D)
 
-        # Read again, so that they take no registers meanwhile.
+        # The rows are loaded again so that they take no registers during the loops.
         slot, first_row = tl.load(item + _ITEM.slot), tl.load(item + _ITEM.first_row, volatile=True)
-        rows, live = first_row + queries // GROUP, queries // GROUP < tl.load(item + _ITEM.tokens, volatile=True)
+        rows, valid = first_row + lanes // GROUP, lanes // GROUP < tl.load(item + _ITEM.tokens, volatile=True)
         if slot < 0:
             to = out + ((rows.to(tl.int64) * GROUP * KV_HEADS + heads) * VALUE_SIZE)[:, None] + elements
-            averaged = _averaged(peak, total, result, sinks, heads).to(out.dtype.element_ty)
-            tl.store(to, averaged, mask=live[:, None] & (elements < VALUE_SIZE))
-        elif not TALL:  # only short tiles are split
-            places = (slot * KV_HEADS + kv_head) * SLOT_ROWS + queries
-            tl.store(partials + places[:, None] * TILE_D + elements, result, mask=live[:, None])
-            tl.store(sums + 2 * places, peak, mask=live)
-            tl.store(sums + 2 * places + 1, total, mask=live)
+            result = _normalize(merged, sinks, heads).to(out.dtype.element_ty)
+            tl.store(to, result, mask=valid[:, None] & (elements < VALUE_SIZE))
+        elif not TALL:  # Only short tiles get a program for each split.
+            slot_rows = (slot * KV_HEADS + kv_head) * SLOT_ROWS + lanes
+            tl.store(accumulators + slot_rows[:, None] * TILE_D + elements, merged.accumulator, mask=valid[:, None])
+            tl.store(statistics + 2 * slot_rows, merged.max, mask=valid)
+            tl.store(statistics + 2 * slot_rows + 1, merged.denominator, mask=valid)
 
 
 @triton.jit
 def merge_splits(
-    out: tl.tensor, counts: tl.tensor, merges: tl.tensor, partials: tl.tensor, sums: tl.tensor, sinks: tl.tensor,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, SLOT_ROWS: tl.constexpr, TILE_D: tl.constexpr,
-    FOLLOWS: tl.constexpr,
+    out: tl.tensor, count: tl.tensor, merges: tl.tensor, accumulators: tl.tensor, statistics: tl.tensor,
+    sinks: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, VALUE_SIZE: tl.constexpr, SLOT_ROWS: tl.constexpr,
+    TILE_D: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    follow(FOLLOWS)
+    """Merges the slots that `attention` wrote, first to last. The grid and the layouts are the same as there."""
+    await_previous_kernel(PDL)
     kv_head = tl.program_id(0)
-    queries = tl.arange(0, SLOT_ROWS)
-    elements, heads = tl.arange(0, TILE_D)[None, :], kv_head * GROUP + queries % GROUP
-    for index in range(tl.program_id(1), tl.load(counts), tl.num_programs(1)):
+    lanes = tl.arange(0, SLOT_ROWS)
+    elements, heads = tl.arange(0, TILE_D)[None, :], kv_head * GROUP + lanes % GROUP
+    for index in range(tl.program_id(1), tl.load(count), tl.num_programs(1)):
         entry = merges + _MERGE.WORDS * index
-        rows = (tl.load(entry + _MERGE.first_row) + queries // GROUP).to(tl.int64)
-        live = queries // GROUP < tl.load(entry + _MERGE.tokens)
+        rows = (tl.load(entry + _MERGE.first_row) + lanes // GROUP).to(tl.int64)
+        valid = lanes // GROUP < tl.load(entry + _MERGE.tokens)
         first_slot = tl.load(entry + _MERGE.first_slot)
-        last_slot = first_slot + tl.load(entry + _MERGE.slots)
-        peak, total, result = _nothing(SLOT_ROWS, TILE_D)
-        for slot in range(first_slot, last_slot, 4):
+        end_slot = first_slot + tl.load(entry + _MERGE.slots)
+        merged = _empty(SLOT_ROWS, TILE_D)
+        for slot in range(first_slot, end_slot, 4):
             for more in tl.static_range(4):  # unrolled, so that the loads overlap
-                places = ((slot + more) * KV_HEADS + kv_head) * SLOT_ROWS + queries
-                there = queries < tl.where(slot + more < last_slot, GROUP * tl.load(entry + _MERGE.tokens), 0)
-                own_peak = tl.load(sums + 2 * places, mask=there, other=_NO_PEAK)
-                own_total = tl.load(sums + 2 * places + 1, mask=there, other=0)
-                own_result = tl.load(partials + places[:, None] * TILE_D + elements, mask=there[:, None], other=0)
-                peak, total, result = _merge(peak, total, result, own_peak, own_total, own_result)
-        at = out + ((rows * KV_HEADS * GROUP + heads) * SIZE)[:, None] + elements
-        averaged = _averaged(peak, total, result, sinks, heads).to(out.dtype.element_ty)
-        tl.store(at, averaged, mask=live[:, None] & (elements < SIZE))
+                slot_rows = ((slot + more) * KV_HEADS + kv_head) * SLOT_ROWS + lanes
+                written = lanes < tl.where(slot + more < end_slot, GROUP * tl.load(entry + _MERGE.tokens), 0)
+                split = _Softmax(
+                    tl.load(statistics + 2 * slot_rows, mask=written, other=_EMPTY_MAX),
+                    tl.load(statistics + 2 * slot_rows + 1, mask=written, other=0),
+                    tl.load(accumulators + slot_rows[:, None] * TILE_D + elements, mask=written[:, None], other=0),
+                )
+                merged = _merge(merged, split)
+        at = out + ((rows * KV_HEADS * GROUP + heads) * VALUE_SIZE)[:, None] + elements
+        result = _normalize(merged, sinks, heads).to(out.dtype.element_ty)
+        tl.store(at, result, mask=valid[:, None] & (elements < VALUE_SIZE))

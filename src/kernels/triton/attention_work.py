@@ -1,4 +1,4 @@
-"""Divides a step's attention among programs. How it is divided never changes a bit."""
+"""Divides a step's attention into work items for the kernel's programs. The division never changes the result."""
 
 from array import array
 from typing import NamedTuple
@@ -8,13 +8,13 @@ from ..step import Limits, Span
 from .tiles import largest_group, power_of_two
 
 SHORTEST_SPLIT = 256
-SPLITS_A_DOUBLING = 16  # of the position, so a long context has few splits to merge
+SPLITS_PER_DOUBLING = 16  # Splits lengthen as the position doubles, so that a long context has few to merge.
 MAX_SLOTS = 512  # partial results in one step
-_ENOUGH_PROGRAMS = 512  # to fill a device without splitting contexts
+_ENOUGH_PROGRAMS = 512  # to fill a GPU without splitting contexts
 
 
 class Item(NamedTuple):
-    """A tile's tokens, and the range of the context that one program sums for them."""
+    """The tokens of one query tile, and the range of the context that one program attends over for them."""
 
     first_row: int
     tokens: int
@@ -22,10 +22,12 @@ class Item(NamedTuple):
     span: int
     begin: int
     end: int
-    slot: int  # for its partial result, or -1 if it is whole
+    slot: int  # for its partial result, or -1 if the range is the whole context
 
 
 class Merge(NamedTuple):
+    """The tokens of a query tile whose context was split, and the slots that hold its partial results."""
+
     first_row: int
     tokens: int
     first_slot: int
@@ -33,31 +35,31 @@ class Merge(NamedTuple):
 
 
 class Heads(NamedTuple):
-    """Attention layers with equal heads and windows share one list of work."""
+    """Attention layers with equal heads and windows share one work list."""
 
     kv_heads: int
-    group: int
+    group: int  # query heads per KV head
     size: int
     window: int
-    bidirectional: bool = False  # as far as it sees behind
+    bidirectional: bool = False  # The window then applies in both directions.
 
     @classmethod
     def of(cls, op: ops.Attention) -> "Heads":
-        """A group too large for a tile counts as several, each with a copy of the cache head."""
+        """A group of query heads that is too large for a tile counts as several groups that read the same KV head."""
         pages = op.pages
         size = pages.value_size if pages.latent else max(pages.key_size, pages.value_size)
-        sharing = op.heads // pages.kv_heads
-        group = max(count for count in range(1, largest_group(size) + 1) if sharing % count == 0)
+        per_kv_head = op.heads // pages.kv_heads
+        group = max(count for count in range(1, largest_group(size) + 1) if per_kv_head % count == 0)
         return cls(op.heads // group, group, size, op.reach + 1 if op.reach else pages.window, op.bidirectional)
 
 
 def split_end(position: int) -> int:
-    size = max(SHORTEST_SPLIT, (1 << position.bit_length()) // 2 // SPLITS_A_DOUBLING)
+    size = max(SHORTEST_SPLIT, (1 << position.bit_length()) // 2 // SPLITS_PER_DOUBLING)
     return (position // size + 1) * size
 
 
 class WorkList:
-    """One buffer: three counts, and then the merges, the items for short tiles, and those for tall ones."""
+    """The layout of one int32 buffer: three counts, the merges, the items for short tiles, and those for tall tiles."""
 
     merge_count, short_count, tall_count = range(3)
     merges = 4
@@ -73,7 +75,7 @@ class WorkList:
         self.size = self.tall + len(Item._fields) * (limits.logit_rows + limits.tokens // self.short_tokens)
 
     def fill(self, buffer: memoryview, spans: list[Span]) -> int:
-        """Returns how many entries it reaches. Plain tuples stand for items, since this runs for every token."""
+        """Writes a step's work and returns how many words to upload. Items are plain tuples, since this is hot code."""
         merges: list[int] = []
         short: list[int] = []
         tall: list[tuple[int, ...]] = []
@@ -85,7 +87,7 @@ class WorkList:
             if count > short_tokens:
                 for first in range(0, count, self.tall_tokens):
                     tokens = min(self.tall_tokens, count - first)
-                    end = self._end(span, start + first + tokens)
+                    end = self._end_of_keys(span, start + first + tokens)
                     tall.append((row + first, tokens, start + first, index, 0, end, -1))
             elif splitting and 1 < len(splits := self._splits(span)) <= MAX_SLOTS - slots:
                 merges += Merge(row, count, slots, len(splits))
@@ -95,7 +97,7 @@ class WorkList:
             else:
                 short += (row, count, start, index, 0, start + count, -1)
             row += count
-        tall.sort(key=lambda item: -item[2])  # the longest start first
+        tall.sort(key=lambda item: -item[2])  # so that the longest contexts start first
         buffer[self.merge_count] = len(merges) // len(Merge._fields)
         buffer[self.short_count] = len(short) // len(Item._fields)
         buffer[self.tall_count] = len(tall)
@@ -104,8 +106,8 @@ class WorkList:
             buffer[at : at + len(words)] = array("i", words)
         return self.tall + len(tall_words) if tall else self.short + len(short)
 
-    def _end(self, span: Span, end_of_queries: int) -> int:
-        """Of the keys that they see."""
+    def _end_of_keys(self, span: Span, end_of_queries: int) -> int:
+        """Returns the end of the keys that these queries attend to."""
         if not self.heads.bidirectional:
             return end_of_queries
         return min(span.end, end_of_queries + self.heads.window - 1) if self.heads.window else span.end

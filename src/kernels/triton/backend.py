@@ -32,14 +32,14 @@ from .common import INTERPRETED, UNIT_BYTES
 from .graphs import as_graphs
 from .launch import Call, compile_all, run_all
 from .launches import Launcher
-from .low_rank import RANK_TILE
+from .lora import RANK_TILE
 from .offload import Offload
 from .probes import Probes
 from .sampling import Header
 from .self_test import FEATURES, SelfTest
 from .staging import Staging
 from .tall_tiles import TallTileCheck
-from .tiles import Target, has_plain_nibbles
+from .tiles import Target, is_plain_int4
 from .tuning import Tuner
 from .workspace import Workspace
 
@@ -103,9 +103,9 @@ class TritonBackend(RowMajorBackend):
         workspace = launcher.workspace
         self._fills = {"step": workspace.step.fill} | {each.name: each.fill for each in workspace.work_lists.values()}
         # Two of each, since one step is written while the one before may still be read.
-        self._inputs = {name: self._stagings(launcher.own[name].numel()) for name in self._fills}
+        self._inputs = {name: self._stagings(launcher.scratch[name].numel()) for name in self._fills}
         self._others = self._stagings(_UPLOAD_WORDS)
-        self._results = Staging(self.device, launcher.own["sampled"].numel())
+        self._results = Staging(self.device, launcher.scratch["sampled"].numel())
         self._pooled = Staging(self.device, self.buffers[self.recording.pooled].numel() if self.recording.pooled else 1)
         self._uploaded = torch.empty(0, dtype=torch.int32, device=self.device)
         self.grow_cache(limits.blocks if not self.grows_on_demand else 1)
@@ -128,7 +128,7 @@ class TritonBackend(RowMajorBackend):
             follows = test.passes("dependent launch", partial(probes.dependent_launch, self.capture_stream))
             target = replace(target, has_dependent_launch=follows)
         if target.has_paired_arithmetic and any(
-            has_plain_nibbles(each, dtype.itemsize) for each in self.recording.parts(Matrix)
+            is_plain_int4(each, dtype.itemsize) for each in self.recording.parts(Matrix)
         ):
             pairs = test.passes("inline assembly", partial(probes.inline_assembly, dtype), str(dtype))
             target = replace(target, has_paired_arithmetic=pairs)
@@ -140,7 +140,7 @@ class TritonBackend(RowMajorBackend):
         for tokens in self._buckets:
             self._calls(tokens, adapted)  # which tells the tuner what products there are
         filler = self.slabs.parts[0].view(torch.int32)
-        Tuner(self.launcher.products, self._self_test, self.offload, filler).choose_tiles(checkpoint)
+        Tuner(self.launcher.matmuls, self._self_test, self.offload, filler).choose_tiles(checkpoint)
         replays = {(tokens, adapted): self._calls(tokens, adapted) for tokens in self._buckets}
         segments = [calls for replay in replays.values() for calls in replay]
         sampling = self.launcher.sample(self._uploaded, 1) if self.recording.logits else []
@@ -182,7 +182,7 @@ class TritonBackend(RowMajorBackend):
         while slabs.held < min(blocks, slabs.size):
             first, slab = slabs.held, slabs.grow()
             offsets = slab.data_ptr() - slabs.anchor.data_ptr() + slab.stride(0) * torch.arange(len(slab))
-            self.launcher.own["block places"][first : slabs.held] = offsets // UNIT_BYTES
+            self.launcher.scratch["block offsets"][first : slabs.held] = offsets // UNIT_BYTES
 
     def _stagings(self, words: int) -> Iterator[Staging]:
         return itertools.cycle([Staging(self.device, words) for _ in range(2)])
@@ -208,7 +208,7 @@ class TritonBackend(RowMajorBackend):
     def _upload_step(self, spans: list[Span]) -> None:
         for name, fill in self._fills.items():
             staging = next(self._inputs[name])
-            staging.upload(self.launcher.own[name], fill(staging.view(), spans))
+            staging.upload(self.launcher.scratch[name], fill(staging.view(), spans))
 
     def forward(self, spans: list[Span]) -> None:
         self.offload.before_step()
@@ -229,7 +229,7 @@ class TritonBackend(RowMajorBackend):
 
     def sample(self, draws: Draws) -> Callable[[], Sampled]:
         run_all(self.sampling_calls(draws))
-        self._results.download(self.launcher.own["sampled"])
+        self._results.download(self.launcher.scratch["sampled"])
         return partial(self._fetch, len(draws), draws.wants_top)
 
     def _fetch(self, rows: int, wants_top: bool) -> Sampled:

@@ -1,4 +1,4 @@
-"""What several kernels do alike."""
+"""Constants and device functions that several kernels share."""
 
 import triton
 import triton.language as tl
@@ -9,35 +9,37 @@ from ..storage import BLOCK_TOKENS
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 BLOCK = tl.constexpr(BLOCK_TOKENS)
-UNIT_BYTES = 16  # a place in memory is given as so many of these from a pointer, which keeps it aligned
+# Kernels reach other allocations by an offset from a pointer. Offsets count these units, which preserves alignment.
+UNIT_BYTES = 16
 _UNIT = tl.constexpr(UNIT_BYTES)
 _SLOPE = tl.constexpr(SWIGLU_SLOPE)
 
 
 @triton.jit
-def follow(FOLLOWS: tl.constexpr) -> None:
-    """With dependent launch, a kernel starts before the last has ended. It must call this before it reads anything."""
-    if FOLLOWS:
+def await_previous_kernel(PDL: tl.constexpr) -> None:
+    """With programmatic dependent launch, a kernel starts before the previous one ends, and must call this first."""
+    if PDL:
         gdc_wait()
         gdc_launch_dependents()
 
 
 @triton.jit
-def moved(pointer: tl.tensor, place: tl.tensor) -> tl.tensor:
-    return pointer + place * (8 * _UNIT // pointer.dtype.element_ty.primitive_bitwidth)
+def at_offset(pointer: tl.tensor, offset: tl.tensor) -> tl.tensor:
+    return pointer + offset * (8 * _UNIT // pointer.dtype.element_ty.primitive_bitwidth)
 
 
 @triton.jit
-def own_rows(counts: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def program_rows(count: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns this program's rows, and which of them the step has."""
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    return rows.to(tl.int64), rows < tl.load(counts)
+    return rows.to(tl.int64), rows < tl.load(count)
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+def dot(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor) -> tl.tensor:
     if INTERPRETED:  # the interpreter can't multiply bfloat16
         a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, total, input_precision="ieee")
+    return tl.dot(a, b, accumulator, input_precision="ieee")
 
 
 @triton.jit
@@ -47,7 +49,7 @@ def soft_cap(x: tl.tensor, cap: float) -> tl.tensor:
 
 @triton.jit
 def gelu(y: tl.tensor) -> tl.tensor:
-    """By a fit to the log of the normal tail, within 1e-7. `erf` takes more registers than a large tile leaves."""
+    """Fits the log of the normal tail to within 1e-7, because `erf` needs more registers than a large tile leaves."""
     size = tl.minimum(tl.abs(y), 6.0)
     log = ((2.90409034e-5 * size - 7.32309656e-4) * size + 7.95374212e-3) * size - 0.0532050441
     log = ((log * size - 0.458934871) * size - 1.15114493) * size - 0.999999098
@@ -76,7 +78,7 @@ def activate(y: tl.tensor, cap: float, ACTIVATION: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def gated_value(value: tl.tensor, cap: float, ACTIVATION: tl.constexpr) -> tl.tensor:
-    """What an activated gate is multiplied by."""
+    """Returns the factor that multiplies the activated gate."""
     if ACTIVATION == "clamped_swiglu":
         value = tl.where(value > cap, cap, tl.where(value < -cap, -cap, value)) + 1
     return value

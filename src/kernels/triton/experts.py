@@ -1,59 +1,65 @@
-"""Routing around the grouped matrix product. A token's k-th choice is assignment token * TOP_K + k."""
+"""The MoE kernels around the grouped matmul. A token's k-th chosen expert is assignment token * TOP_K + k."""
 
 import triton
 import triton.language as tl
 
-from .common import activate, own_rows
+from .common import activate, program_rows
 
-_OUT = tl.constexpr(-3e38)  # the rank of an expert that is taken or closed
-
-
-@triton.jit
-def _take_best(ranks: tl.tensor, places: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Which is each row's first highest, and the ranks without it."""
-    best = places == tl.argmax(ranks, 1, tie_break_left=True)[:, None]
-    return best, tl.where(best, _OUT, ranks)
+_EXCLUDED = tl.constexpr(-3e38)  # the score of an expert that is already chosen, or whose group is not
 
 
 @triton.jit
-def _close_groups(
-    ranks: tl.tensor, experts: tl.tensor, SIZE: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
+def _take_best(scores: tl.tensor, experts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Returns a mask of each row's first highest score, and the scores with that one excluded."""
+    best = experts == tl.argmax(scores, 1, tie_break_left=True)[:, None]
+    return best, tl.where(best, _EXCLUDED, scores)
+
+
+@triton.jit
+def _keep_top_groups(
+    scores: tl.tensor, experts: tl.tensor, SIZE: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
     LEADERS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    group_ranks = tl.full(ranks.shape, _OUT, tl.float32)  # group g's is in column g
+    group_scores = tl.full(scores.shape, _EXCLUDED, tl.float32)  # Column g holds the score of group g.
     for group in range(GROUPS):
-        members, total = tl.where(experts // SIZE == group, ranks, _OUT), tl.zeros((ranks.shape[0],), tl.float32)
+        candidates = tl.where(experts // SIZE == group, scores, _EXCLUDED)
+        total = tl.zeros((scores.shape[0],), tl.float32)
         for _ in tl.static_range(LEADERS):
-            total += tl.max(members, 1)
-            members = _take_best(members, experts)[1]
-        group_ranks = tl.where(experts == group, total[:, None], group_ranks)
-    opened = tl.full(ranks.shape, _OUT, tl.float32)
+            total += tl.max(candidates, 1)
+            candidates = _take_best(candidates, experts)[1]
+        group_scores = tl.where(experts == group, total[:, None], group_scores)
+    kept = tl.full(scores.shape, _EXCLUDED, tl.float32)
     for _turn in range(TOP_GROUPS):
-        opened = tl.where(experts // SIZE == tl.argmax(group_ranks, 1, tie_break_left=True)[:, None], ranks, opened)
-        group_ranks = _take_best(group_ranks, experts)[1]
-    return opened
+        kept = tl.where(experts // SIZE == tl.argmax(group_scores, 1, tie_break_left=True)[:, None], scores, kept)
+        group_scores = _take_best(group_scores, experts)[1]
+    return kept
 
 
 @triton.jit
 def route(
-    chosen: tl.tensor, shares: tl.tensor, router: tl.tensor, bias: tl.tensor, scales: tl.tensor, counts: tl.tensor,
-    eps: float, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, NORMALIZE: tl.constexpr, SIGMOID: tl.constexpr,
-    GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, LEADERS: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
+    topk_ids: tl.tensor, topk_weights: tl.tensor, logits: tl.tensor, bias: tl.tensor, scales: tl.tensor,
+    count: tl.tensor, eps: float, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, NORMALIZE: tl.constexpr,
+    SIGMOID: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, LEADERS: tl.constexpr, ROWS: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    rows, live = own_rows(counts, ROWS)
+    """Picks topk_ids and topk_weights, both [tokens, TOP_K], from logits[tokens, EXPERTS], as `ops.Route` describes.
+
+    A token's logits are one tile, so its sums have a fixed order.
+    """
+    rows, valid = program_rows(count, ROWS)
     experts = tl.arange(0, TILE)[None, :]
-    scores = tl.load(router + rows[:, None] * EXPERTS + experts, mask=live[:, None] & (experts < EXPERTS), other=-1e30)
-    weights = activate(scores, 0.0, "sigmoid") if SIGMOID else tl.exp(scores - tl.max(scores, 1)[:, None])
-    ranks = weights
+    row = tl.load(logits + rows[:, None] * EXPERTS + experts, mask=valid[:, None] & (experts < EXPERTS), other=-1e30)
+    weights = activate(row, 0.0, "sigmoid") if SIGMOID else tl.exp(row - tl.max(row, 1)[:, None])
+    scores = weights
     if bias is not None:
-        ranks += tl.load(bias + experts, mask=experts < EXPERTS, other=0)
-    # A token with NaN scores still takes TOP_K different experts, and its shares carry the NaN on.
-    ranks = tl.where(experts < EXPERTS, tl.where(tl.abs(ranks) < 1e30, ranks, 1e30), _OUT)
+        scores += tl.load(bias + experts, mask=experts < EXPERTS, other=0)
+    # A token with NaN logits still gets TOP_K different experts, and its weights carry the NaN on.
+    scores = tl.where(experts < EXPERTS, tl.where(tl.abs(scores) < 1e30, scores, 1e30), _EXCLUDED)
     if TOP_GROUPS < GROUPS:
-        ranks = _close_groups(ranks, experts, EXPERTS // GROUPS, GROUPS, TOP_GROUPS, LEADERS)
+        scores = _keep_top_groups(scores, experts, EXPERTS // GROUPS, GROUPS, TOP_GROUPS, LEADERS)
     choice = tl.full((ROWS, TILE), -1, tl.int32)
     for k in range(TOP_K):
-        best, ranks = _take_best(ranks, experts)
+        best, scores = _take_best(scores, experts)
         choice = tl.where(best, k, choice)
     if NORMALIZE:
         weights /= tl.sum(tl.where(choice >= 0, weights, weights * 0), 1)[:, None] + eps
@@ -61,41 +67,41 @@ def route(
         weights /= tl.sum(weights, 1)[:, None]
     if scales is not None:
         weights *= tl.load(scales + experts, mask=experts < EXPERTS, other=0)
-    places, picked = rows[:, None] * TOP_K + choice, live[:, None] & (choice >= 0)
-    tl.store(chosen + places, tl.broadcast_to(experts, (ROWS, TILE)), mask=picked)
-    tl.store(shares + places, weights, mask=picked)
+    assignments, picked = rows[:, None] * TOP_K + choice, valid[:, None] & (choice >= 0)
+    tl.store(topk_ids + assignments, tl.broadcast_to(experts, (ROWS, TILE)), mask=picked)
+    tl.store(topk_weights + assignments, weights, mask=picked)
 
 
 @triton.jit
-def list_members(
-    members: tl.tensor, member_counts: tl.tensor, uses: tl.tensor, chosen: tl.tensor, counts: tl.tensor,
-    TOP_K: tl.constexpr, MEMBERS: tl.constexpr, TILE: tl.constexpr,
+def group_by_expert(
+    expert_rows: tl.tensor, expert_counts: tl.tensor, uses: tl.tensor, topk_ids: tl.tensor, count: tl.tensor,
+    TOP_K: tl.constexpr, EXPERT_STRIDE: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program for each expert lists its assignments."""
+    """Program e lists expert e's assignments in expert_rows[e], in order. `uses[e]` counts the steps that have any."""
     expert = tl.program_id(0)
-    assignments = tl.load(counts) * TOP_K
+    end = tl.load(count) * TOP_K
     found = 0
-    for first in range(0, assignments, TILE):
-        places = first + tl.arange(0, TILE)
-        own = (tl.load(chosen + places, mask=places < assignments, other=-1) == expert).to(tl.int32)
-        tl.store(members + expert * MEMBERS + found + tl.cumsum(own, 0) - 1, places, mask=own > 0)
-        found += tl.sum(own, 0)
-    tl.store(member_counts + expert, found)
+    for first in range(0, end, TILE):
+        assignments = first + tl.arange(0, TILE)
+        hits = (tl.load(topk_ids + assignments, mask=assignments < end, other=-1) == expert).to(tl.int32)
+        tl.store(expert_rows + expert * EXPERT_STRIDE + found + tl.cumsum(hits, 0) - 1, assignments, mask=hits > 0)
+        found += tl.sum(hits, 0)
+    tl.store(expert_counts + expert, found)
     if uses is not None:
         tl.atomic_add(uses + expert, tl.minimum(found, 1))
 
 
 @triton.jit
 def combine(
-    out: tl.tensor, results: tl.tensor, shares: tl.tensor, counts: tl.tensor,
+    out: tl.tensor, results: tl.tensor, topk_weights: tl.tensor, count: tl.tensor,
     WIDTH: tl.constexpr, TOP_K: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Sums each token's experts, from its first choice to its last."""
-    rows, live = own_rows(counts, ROWS)
+    """out[tokens, WIDTH] is the weighted sum of results[tokens, TOP_K, WIDTH], from the first choice to the last."""
+    rows, valid = program_rows(count, ROWS)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
-    inside = live[:, None] & (columns < WIDTH)
+    mask = valid[:, None] & (columns < WIDTH)
     total = tl.zeros((ROWS, TILE), tl.float32)
     for k in range(TOP_K):
-        share = tl.load(shares + rows * TOP_K + k, mask=live, other=0)
-        total += share[:, None] * tl.load(results + (rows[:, None] * TOP_K + k) * WIDTH + columns, mask=inside, other=0)
-    tl.store(out + rows[:, None] * WIDTH + columns, total.to(out.dtype.element_ty), mask=inside)
+        weight = tl.load(topk_weights + rows * TOP_K + k, mask=valid, other=0)
+        total += weight[:, None] * tl.load(results + (rows[:, None] * TOP_K + k) * WIDTH + columns, mask=mask, other=0)
+    tl.store(out + rows[:, None] * WIDTH + columns, total.to(out.dtype.element_ty), mask=mask)

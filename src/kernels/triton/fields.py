@@ -6,13 +6,14 @@ import triton.language as tl
 
 
 class _Offsets(tl.constexpr):  # type: ignore[misc]
-    """Triton's cache knows a kernel by its source and by the text of the constants that it reads, and by no other
-    global. So the layout is a constant, and a kernel that was compiled for another layout is never loaded.
+    """Triton's cache key covers a kernel's source and the constexpr globals that it reads, but no other globals.
+
+    Making the layout a constexpr ensures that a kernel compiled for another layout is never loaded.
     """
 
     def __init__(self, fields: tuple[str, ...]) -> None:
         super().__init__(_Fields(fields))
-        vars(self).update(vars(self.value))  # for the interpreter, which does not unwrap a constant
+        vars(self).update(vars(self.value))  # for the interpreter, which does not unwrap a constexpr
 
 
 class _Fields(tuple[str, ...]):
@@ -21,5 +22,5 @@ class _Fields(tuple[str, ...]):
 
 
 def offsets_of(kind: Any) -> Any:
-    """Each field's word, and WORDS in all."""
+    """Returns an object with each field's index as an attribute, and their number as WORDS."""
     return _Offsets(kind._fields)

@@ -1,7 +1,7 @@
-"""Captures launches as CUDA graphs, through the driver itself.
+"""Captures launches as CUDA graphs, by calling the CUDA driver directly.
 
-torch's own capture takes over the default random generator, which breaks the host's threads while it lasts. So torch
-does not know of these captures, and they hold only our own launches, which allocate nothing.
+torch's capture takes over the default random generator, which breaks the application's other threads while it lasts.
+So torch is not told of these captures, and they may hold only our own launches, which allocate nothing.
 """
 
 import contextlib
@@ -16,16 +16,16 @@ from ..backend import KernelError
 from ..streams import Stream
 from .launch import Call, Launch, run_all
 
-# The capture mode that forbids nothing, to other threads or to finalizers that happen to run on this one.
+# This capture mode forbids no calls, whether from other threads or from finalizers that happen to run on this one.
 _RELAXED = 2
-_ATTEMPTS = 3  # since another thread spoils a capture if it waits for the whole device meanwhile
+_ATTEMPTS = 3  # Another thread invalidates a capture if it synchronizes the device meanwhile.
 
 
 class Graph:
-    """It is captured on `stream`, which nothing else may use meanwhile, and launched on the current stream."""
+    """A CUDA graph is captured on `stream`, which nothing else may use meanwhile, and runs on the current stream."""
 
     def __init__(self, launches: list[Call], stream: Stream) -> None:
-        handle, captured, self._ready = ctypes.c_void_p(stream.cuda_stream), ctypes.c_void_p(), ctypes.c_void_p()
+        handle, captured, self._executable = ctypes.c_void_p(stream.cuda_stream), ctypes.c_void_p(), ctypes.c_void_p()
         driver.call("StreamBeginCapture", handle, _RELAXED)
         try:
             try:
@@ -33,14 +33,14 @@ class Graph:
                     run_all(launches)
             finally:
                 driver.call("StreamEndCapture", handle, ctypes.byref(captured))
-            driver.call("GraphInstantiateWithFlags", ctypes.byref(self._ready), captured, ctypes.c_ulonglong(0))
+            driver.call("GraphInstantiateWithFlags", ctypes.byref(self._executable), captured, ctypes.c_ulonglong(0))
         finally:
             if captured:
                 driver.call("GraphDestroy", captured)
-        weakref.finalize(self, _destroy, self._ready).atexit = False
+        weakref.finalize(self, _destroy, self._executable).atexit = False
 
     def __call__(self) -> None:
-        driver.call("GraphLaunch", self._ready, ctypes.c_void_p(torch.cuda.current_stream().cuda_stream))
+        driver.call("GraphLaunch", self._executable, ctypes.c_void_p(torch.cuda.current_stream().cuda_stream))
 
 
 def _destroy(graph: ctypes.c_void_p) -> None:

@@ -18,20 +18,19 @@ from .common import INTERPRETED
 from .tiles import Target
 
 Call: TypeAlias = Callable[[], object]
-_MOST_COMPILERS = 8
-_interpreter_lock = threading.Lock()  # it keeps its state in globals
+_MAX_COMPILER_THREADS = 8
+_interpreter_lock = threading.Lock()  # Triton's interpreter keeps its state in globals.
 
 
 @dataclass
 class Launch:
     kernel: Any
     grid: tuple[int, ...]
-    arguments: tuple[Any, ...]
-    constants: dict[str, Any]
+    arguments: dict[str, Any]  # the kernel's parameters, and compiler options such as num_warps
 
     def __call__(self) -> None:
         try:
-            self.kernel[self.grid](*self.arguments, **self.constants)
+            self.kernel[self.grid](**self.arguments)
         except Exception as error:
             # A compiler's error begins with the kernel's source, and ends with what is wrong.
             lines = describe(error).strip().splitlines()
@@ -40,24 +39,28 @@ class Launch:
 
     @property
     def specialization(self) -> Hashable:
-        """Launches that agree in this run the same compiled code."""
+        """Launches with equal specializations run the same compiled code."""
+        at_runtime = {parameter.name for parameter in self.kernel.params if not parameter.is_constexpr}
 
-        def traits(argument: Any) -> Hashable:
+        def traits(name: str) -> Hashable:
+            argument = self.arguments[name]
+            if name not in at_runtime:
+                return repr(argument)
             if isinstance(argument, Tensor):
                 return argument.dtype, argument.data_ptr() % 16 == 0
             return (argument == 1, argument % 16 == 0) if isinstance(argument, int) else type(argument)
 
-        return self.kernel.__name__, *map(traits, self.arguments), *self.constants.items()
+        return self.kernel.__name__, *((name, traits(name)) for name in sorted(self.arguments))
 
 
-def launch_on(target: Target, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> Launch:
-    # With fusion off, the compiler never chooses where a multiply and an add are joined.
-    constants["enable_fp_fusion"] = False
-    if "FOLLOWS" in kernel.arg_names:
-        constants["FOLLOWS"] = target.has_dependent_launch
+def launch_on(target: Target, kernel: Any, grid: tuple[int, ...], /, **arguments: Any) -> Launch:
+    # Otherwise the compiler would choose which multiplies and adds become FMAs, and that changes the rounding.
+    arguments["enable_fp_fusion"] = False
+    if "PDL" in kernel.arg_names:
+        arguments["PDL"] = target.has_dependent_launch
         if target.has_dependent_launch:
-            constants["launch_pdl"] = True
-    return Launch(kernel, grid, arguments, constants)
+            arguments["launch_pdl"] = True
+    return Launch(kernel, grid, arguments)
 
 
 def run_all(calls: Iterable[Call]) -> None:
@@ -70,17 +73,17 @@ def run_all(calls: Iterable[Call]) -> None:
 
 
 def compile_all(calls: Iterable[Call], device: torch.device, checkpoint: Callable[[], None]) -> None:
-    """On several threads, to save time. A kernel that does not compile says so when it is launched."""
+    """Compiles the launches in parallel. A kernel that fails to compile raises its error when it is launched."""
     module = torch.get_device_module(device)
     index = module.current_device()
 
     def compile_one(launch: Launch) -> None:
         module.set_device(index)
         with contextlib.suppress(Exception):
-            launch.kernel.warmup(*launch.arguments, grid=launch.grid, **launch.constants)
+            launch.kernel.warmup(grid=launch.grid, **launch.arguments)
 
     distinct = {call.specialization: call for call in calls if isinstance(call, Launch)}
-    threads = ThreadPoolExecutor(min(_MOST_COMPILERS, os.cpu_count() or 1), "headrace-compile")
+    threads = ThreadPoolExecutor(min(_MAX_COMPILER_THREADS, os.cpu_count() or 1), "headrace-compile")
     try:
         for _ in threads.map(compile_one, distinct.values()):
             checkpoint()

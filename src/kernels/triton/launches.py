@@ -1,10 +1,11 @@
-"""Turns a recording into kernel launches over static buffers, for a step of up to some number of tokens."""
+"""Turns a recording's ops into kernel launches over static buffers, for a bucket: a step of up to `tokens` tokens."""
 
-from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import assert_never
 
 from ...sizes import ceil_div
 from .. import ops
@@ -19,13 +20,13 @@ from .adapters import Adapters
 from .attention_work import Heads
 from .common import INTERPRETED
 from .launch import Call, Launch, launch_on
+from .matmul_launches import Matmul, MatmulLauncher
 from .offload import Offload
-from .products import Product, Products
-from .tiles import AttentionTiles, Target, attention_tiles, power_of_two, rows_at_once, sampling_runs, scan_tiles
+from .tiles import AttentionTiles, Target, attention_tiles, power_of_two, rows_per_program, sampling_runs, scan_tiles
 from .workspace import Workspace
 
-_MOST_ROWS_WITHOUT_VENDOR = 128
-_MOST_PROGRAMS = 65535  # along a grid's second or third axis
+_MAX_ROWS_WITHOUT_VENDOR = 128  # A small step gains more from a CUDA graph, which can't hold the vendor's matmul.
+_MAX_PROGRAMS = 65535  # along a grid's second or third axis
 
 
 class Launcher:
@@ -34,20 +35,61 @@ class Launcher:
         self.backend = backend
         self.target = target
         self.workspace = Workspace(backend, backend.limits)
-        self.own = {name: zeros(*layout, backend.device) for name, layout in self.workspace.buffers.items()}
+        self.scratch = {name: zeros(*layout, backend.device) for name, layout in self.workspace.buffers.items()}
         self._launch = partial(launch_on, target)
-        self.products = Products(target, self.own["part sums"])
+        self.matmuls = MatmulLauncher(target, self.scratch["split-K sums"])
         self.attention_tiles: dict[Heads, AttentionTiles] = {}
         for heads in self.workspace.work_lists:
-            item, int8_cache = backend.numerics.dtype.itemsize, backend.numerics.int8_cache
-            self.use_tiles(heads, attention_tiles(target, heads.size, heads.group, item, int8_cache))
+            itemsize, int8_cache = backend.numerics.dtype.itemsize, backend.numerics.int8_cache
+            self.use_tiles(heads, attention_tiles(target, heads.size, heads.group, itemsize, int8_cache))
 
     def use_tiles(self, heads: Heads, tiles: AttentionTiles) -> None:
         self.attention_tiles[heads] = tiles
         self.workspace.work_lists[heads].tall_tokens = tiles.tall["TILE_M"] // heads.group
 
+    def make_adapters(self) -> Adapters:
+        return Adapters(self.backend, self.target, self._step("adapter_tiles"), self._count("adapter_tiles"))
+
+    def calls(self, kernels: list[ops.Kernel], tokens: int, adapters: Adapters | None = None) -> list[Call]:
+        return [call for op in kernels for call in self._dispatch(op, tokens, adapters)]
+
+    def _dispatch(self, op: ops.Kernel, tokens: int, adapters: Adapters | None) -> list[Call]:
+        match op:
+            case ops.Embed():
+                return [self._embed(op, tokens)]
+            case ops.Norm():
+                return [self._norm(op, tokens)]
+            case ops.Pool():
+                return [self._pool(op, tokens)]
+            case ops.Linear() | ops.HeadLinear() if adapters and adapters.covers(op):
+                return self._linear_with_lora(op, tokens, adapters)
+            case ops.Linear():
+                return self._linear(op, tokens)
+            case ops.HeadLinear():
+                return self._multiply(self._matmul(op, tokens), tokens)
+            case ops.Copy():
+                return [self._copy(op, tokens)]
+            case ops.RopeTable():
+                return [self._rope_table(op, tokens)]
+            case ops.Gate():
+                return [self._gate(op, tokens)]
+            case ops.WriteCache():
+                return [self._write_cache(op, tokens)]
+            case ops.Attention():
+                return self._attention(op, tokens)
+            case ops.Convolve():
+                return [self._convolve(op, tokens)]
+            case ops.Scan():
+                return self._scan(op, tokens)
+            case ops.Route():
+                return [self._route(op, tokens)]
+            case ops.Experts():
+                return self._experts(op, tokens)
+            case _:
+                assert_never(op)
+
     def _step(self, part: str) -> Tensor:
-        return self.own["step"][getattr(self.workspace.step, part) :]
+        return self.scratch["step"][getattr(self.workspace.step, part) :]
 
     def _count(self, name: str) -> Tensor:
         return self._step("counts")[Counts._fields.index(name) :]
@@ -55,280 +97,265 @@ class Launcher:
     def _table_starts(self, table: int) -> Tensor:
         return self._step("table_starts")[table * self.workspace.step.table_stride :]
 
-    def _tensor(self, part: ops.Buffer | Vector | None) -> Tensor | None:
-        if isinstance(part, Vector):
-            return self.backend.vectors[part]
-        return None if part is None else self.backend.buffers[part]
+    def _tensors(self, **parts: ops.Buffer | Vector | None) -> dict[str, Tensor | None]:
+        """Maps each named buffer or vector of the recording to its tensor."""
+        tensors: dict[str, Tensor | None] = dict.fromkeys(parts)
+        for name, part in parts.items():
+            if isinstance(part, Vector):
+                tensors[name] = self.backend.vectors[part]
+            elif part:
+                tensors[name] = self.backend.buffers[part]
+        return tensors
 
-    def _tensors(self, *parts: ops.Buffer | Vector | None) -> list[Tensor | None]:
-        return [self._tensor(part) for part in parts]
+    def _cache_arguments(self, pages: Pages) -> dict[str, Any]:
+        """Returns the arguments by which a kernel finds a layer's KV cache."""
+        keys, values, scales = self.backend.views[pages]
+        key_scales, value_scales = (None, None) if scales is None else scales.unbind(1)
+        return dict(
+            key_cache=keys, value_cache=values, key_scales=key_scales, value_scales=value_scales,
+            table_starts=self._table_starts(self.backend.places[pages].table), tables=self.scratch["tables"],
+            KEY_SIZE=pages.key_size, VALUE_SIZE=pages.value_size, LATENT=pages.latent,
+        )  # fmt: skip
 
-    def _extent(self, op: ops.Kernel, tokens: int) -> tuple[int, Tensor]:
-        """The most rows that an operation has in this bucket, and where the step's real count is."""
-        if isinstance(op, ops.Norm | ops.Pool | ops.Linear) and op.out.per_logit_row:
+    def _state_arguments(self, state: State) -> dict[str, Any]:
+        """Returns the arguments by which a kernel finds a layer's recurrent state."""
+        table, start = self.backend.places[state]
+        return dict(
+            cache=self.backend.cache.view(torch.float32), spans=self._step("spans"), tables=self.scratch["tables"],
+            read_starts=self._table_starts(table), write_starts=self._table_starts(table + 1), state_start=start,
+            BLOCK_FLOATS=self.backend.layout.block_floats,
+        )  # fmt: skip
+
+    def _rows(self, out: ops.Buffer, tokens: int) -> tuple[int, Tensor]:
+        """Returns the most rows that `out` has in this bucket, and the tensor that holds a step's actual count."""
+        if out.per_logit_row:
             return min(tokens, self.backend.limits.logit_rows), self._count("logit_rows")
         return tokens, self._count("tokens")
 
-    def calls(self, kernels: list[ops.Kernel], tokens: int, adapters: Adapters | None = None) -> list[Call]:
-        calls: list[Call] = []
-        for op in kernels:
-            if adapters and isinstance(op, ops.Linear | ops.HeadLinear) and adapters.covers(op):
-                calls += self._adapted(self._product(op, tokens), adapters)
-            else:
-                calls += self._calls(op, tokens)
-        return calls
+    def _over_tokens(self, kernel: Any, tokens: int, columns: int = 1, /, **arguments: Any) -> Launch:
+        """Launches a kernel that takes ROWS tokens per program, with `columns` programs along the second axis."""
+        rows = rows_per_program()
+        grid = (ceil_div(tokens, rows), columns)
+        return self._launch(kernel, grid, count=self._count("tokens"), ROWS=rows, **arguments)
 
-    def make_adapters(self) -> Adapters:
-        return Adapters(self.backend, self.target, self._step("adapter_tiles"), self._count("adapter_tiles"))
-
-    def _product(self, op: ops.Linear | ops.HeadLinear, tokens: int) -> Product:
-        (rows, count), stacks = self._extent(op, tokens), self.backend.stacks
-        out, x = self.backend.buffers[op.out], self.backend.buffers[op.x]
-        if isinstance(op, ops.HeadLinear):
-            return Product(out, x, stacks[op.weights[0]], count, rows)
-        return Product(out, x, stacks[op.weight], count, rows, op.activation, op.cap)
-
-    def _adapted(self, product: Product, adapters: Adapters) -> list[Call]:
-        before, product.places = self._offload.prepare(product.stack, product.rows, product.counts)
-        sums = self.products.bare(product, adapters.sums)
-        return [*before, *sums, *adapters.launches(product), self.products.finish(product, adapters.sums, parts=1)]
-
-    def _calls(self, op: ops.Kernel, tokens: int) -> Iterator[Call]:
-        tensor, at_once = self._tensor, rows_at_once()
-        rows, count = self._extent(op, tokens)
-        programs = ceil_div(rows, at_once)
-        match op:
-            case ops.Embed() if self.backend.stacks[op.table] in self._offload.splits and not self._offload.is_pinned:
-                yield partial(self._embed_on_host, op)
-            case ops.Embed():
-                ids = self._step("tokens" if op.by == "token" else "positions")
-                parts = (self._step("token_spans"), self._step("spans")) if op.by == "part" else (None, None)
-                weights, constants = self.products.weights(self.backend.stacks[op.table])
-                yield self._launch(
-                    rowwise.embed, (programs, ceil_div(op.out.width, SLAB)), tensor(op.out), *weights, ids,
-                    self.own["sampled"], *parts, count, float(op.scale), WIDTH=op.out.width, ENTRIES=op.table.rows,
-                    **constants, ADD=op.by != "token", ROWS=at_once, num_warps=1,
-                )  # fmt: skip
-            case ops.Pool():
-                yield self._launch(
-                    rowwise.pool, (rows, ceil_div(op.out.width, 128)), *self._tensors(op.out, op.x),
-                    *map(self._step, ("logit_rows", "token_spans", "spans")), count,
-                    WIDTH=op.out.width, MODE=op.mode, TOKENS=16, TILE=128,
-                )  # fmt: skip
-            case ops.Norm():
-                tile, sources = power_of_two(op.out.width), self._step("logit_rows") if op.gathers else None
-                yield self._launch(
-                    rowwise.norm, (programs,), *self._tensors(op.out, op.x, op.delta, op.weight, op.bias, op.rescale),
-                    sources, count, float(op.eps), float(op.delta_scale),
-                    WIDTH=op.out.width, CENTERED=op.centered, ROWS=at_once, TILE=tile, num_warps=_warps_for_row(tile),
-                )  # fmt: skip
-            case ops.RopeTable():
-                yield self._launch(
-                    rowwise.angles, (programs,), tensor(op.out), tensor(op.frequencies), self._step("positions"), count,
-                    float(op.scale), PAIRS=op.frequencies.size, ROWS=at_once, TILE=power_of_two(op.frequencies.size),
-                )  # fmt: skip
-            case ops.Linear():
-                yield from self._linear(op, tokens)
-            case ops.HeadLinear():
-                yield from self.products.launches(self._product(op, tokens))
-            case ops.Copy():
-                yield self._launch(
-                    rowwise.copy, (programs, ceil_div(op.runs * op.size, 1024)), *self._tensors(op.out, op.x), count,
-                    op.source, OUT_WIDTH=op.out.width, X_WIDTH=op.x.width, SIZE=op.size, START=op.start, RUNS=op.runs,
-                    STEP=op.step, ROWS=at_once, TILE=1024,
-                )  # fmt: skip
-            case ops.Gate():
-                size = op.group if op.norm else 1024
-                yield self._launch(
-                    rowwise.gate, (programs, ceil_div(op.out.width, size)),
-                    *self._tensors(op.out, op.x, op.gate, op.norm), count, float(op.eps),
-                    WIDTH=op.out.width, GATE_WIDTH=op.gate.width if op.gate else 0,
-                    NORM_SIZE=op.norm.size if op.norm else 0, SIZE=size, ACTIVATION=op.activation, ADD=op.add,
-                    ROWS=at_once, TILE=power_of_two(size), num_warps=_warps_for_row(size) if op.norm else 4,
-                )  # fmt: skip
-            case ops.WriteCache():
-                yield self._write_cache(op, tokens)
-            case ops.Attention():
-                yield from self._attention(op, tokens)
-            case ops.Convolve():
-                state, blocks = self._state(op.state)
-                yield self._launch(
-                    recurrent.convolve, (programs, ceil_div(op.x.width, 512)),
-                    *self._tensors(op.out, op.x, op.weight, op.bias), self._step("token_spans"), count, *state,
-                    CHANNELS=op.x.width, TAPS=op.taps, ACTIVATION=op.activation, **blocks, ROWS=at_once, TILE=512,
-                )  # fmt: skip
-            case ops.Scan():
-                yield from self._scan(op, tokens)
-            case ops.Route():
-                yield self._launch(
-                    experts.route, (programs,), *self._tensors(op.chosen, op.shares, op.scores, op.bias, op.scales),
-                    count, float(op.eps), EXPERTS=op.scores.width, TOP_K=op.chosen.width, NORMALIZE=op.normalize,
-                    SIGMOID=op.sigmoid, GROUPS=op.groups, TOP_GROUPS=op.top_groups, LEADERS=op.group_leaders,
-                    ROWS=at_once, TILE=power_of_two(op.scores.width), num_warps=1,
-                )  # fmt: skip
-            case ops.Experts():
-                yield from self._experts(op, tokens, count)
-
-    def _pages(self, pages: Pages) -> tuple[tuple[Tensor | None, ...], dict[str, int]]:
-        """The arguments and constants by which a kernel finds a layer's keys and values."""
-        keys, values, scales = self.backend.views[pages]
-        sides = (None, None) if scales is None else scales.unbind(1)
-        sizes = {"KEY_SIZE": pages.key_size, "VALUE_SIZE": pages.value_size, "LATENT": pages.latent}
-        return (keys, values, *sides), sizes
-
-    def _tables(self, pages: Pages) -> tuple[Tensor, Tensor]:
-        return self._table_starts(self.backend.places[pages].table), self.own["tables"]
-
-    def _state(self, state: State) -> tuple[tuple[Tensor | int, ...], dict[str, int]]:
-        """The arguments and constants by which a kernel finds a layer's state."""
-        table, offset = self.backend.places[state]
-        cache = self.backend.cache.view(torch.float32)
-        starts = (self._table_starts(table), self._table_starts(table + 1))
-        blocks = {"BLOCK_FLOATS": self.backend.layout.block_floats}
-        return (cache, self._step("spans"), *starts, self.own["tables"], offset), blocks
-
-    def _write_cache(self, op: ops.WriteCache, tokens: int) -> Launch:
-        # In an int8 cache every token takes the same instructions, wherever it is in the step.
-        at_once = rows_at_once(1 if self.backend.numerics.int8_cache else 8)
-        pages, sizes = self._pages(op.pages)
-        return self._launch(
-            rowwise.write_cache, (ceil_div(tokens, at_once), op.heads + op.written_heads),
-            self._tensor(op.qkv), *pages, *self._tensors(op.angles, op.query_norm, op.key_norm or op.query_norm),
-            self._step("positions"), self._step("token_spans"), *self._tables(op.pages), self._count("tokens"),
-            float(op.eps), float(op.growth), HEADS=op.heads, KV_HEADS=op.pages.kv_heads, **sizes,
-            QKV_WIDTH=op.qkv.width, PAIRS=op.angles.width // 2 if op.angles else 0,
-            NORMALIZES_VALUES=op.normalizes_values, PERIOD=op.period if op.growth else 0, ROWS=at_once,
-            TILE=power_of_two(max(op.pages.key_size, op.pages.value_size)),
-        )  # fmt: skip
-
-    def _scan(self, op: ops.Scan, tokens: int) -> Iterator[Call]:
-        heads, key_size, value_size = op.state.shape
-        sizes = {"HEADS": heads, "KEY_HEADS": op.key_heads, "KEY_SIZE": key_size, "QKV_WIDTH": op.qkv.width}
-        yield self._launch(
-            recurrent.prepare_scan, (ceil_div(tokens, rows_at_once()), 1 if op.skips else 2 * op.key_heads),
-            *self._tensors(op.qkv, op.gates, op.rates, op.biases), self._count("tokens"), **sizes, DELTA=not op.skips,
-            ROWS=rows_at_once(), TILE=power_of_two(key_size), TILE_HEADS=power_of_two(heads), num_warps=1,
-        )  # fmt: skip
-        state, blocks = self._state(op.state)
-        tiles = scan_tiles(key_size, value_size)
-        grid = (ceil_div(value_size, tiles["TILE_V"]), heads, min(tokens, self.backend.limits.logit_rows))
-        yield self._launch(
-            recurrent.scan, grid, *self._tensors(op.out, op.qkv, op.gates, op.skips), self._count("spans"), *state,
-            **sizes, VALUE_SIZE=value_size, **blocks, **tiles,
+    def _embed(self, op: ops.Embed, tokens: int) -> Call:
+        stack, by_part = self.backend.stacks[op.table], op.by == "part"
+        if stack in self._offload.splits and not self._offload.is_pinned:
+            return partial(self._embed_on_host, op)
+        return self._over_tokens(
+            rowwise.embed, tokens, ceil_div(op.out.width, SLAB), **self._tensors(out=op.out),
+            **self.matmuls.weight_arguments(stack), ids=self._step("tokens" if op.by == "token" else "positions"),
+            last_sampled=self.scratch["sampled"], token_spans=self._step("token_spans") if by_part else None,
+            spans=self._step("spans") if by_part else None, scale=float(op.scale),
+            WIDTH=op.out.width, ENTRIES=op.table.rows, ADD=op.by != "token", num_warps=1,
         )  # fmt: skip
 
     def _embed_on_host(self, op: ops.Embed) -> None:
-        """For a table that the device can't see."""
+        """The GPU can't read an offloaded table that is not pinned, so the host looks the tokens up."""
         ids = self._step("tokens")[: int(self._count("tokens")[0])]
-        ids = torch.where(ids < 0, self.own["sampled"][0][(-1 - ids).clamp_min(0)], ids).clamp_min(0)
+        ids = torch.where(ids < 0, self.scratch["sampled"][0][(-1 - ids).clamp_min(0)], ids).clamp_min(0)
         out = self.backend.buffers[op.out][: len(ids)]
         rows = self.backend.stacks[op.table].rows(0, ids.cpu())[:, : op.out.width].to(out.device).float() * op.scale
         out.copy_(rows)
 
-    def _multiply(self, product: Product, tokens: int) -> list[Call]:
-        before, product.places = self._offload.prepare(product.stack, tokens, product.counts)
-        return [*before, *self.products.launches(product)]
+    def _norm(self, op: ops.Norm, tokens: int) -> Launch:
+        rows, count = self._rows(op.out, tokens)
+        return self._launch(
+            rowwise.norm, (ceil_div(rows, rows_per_program()),),
+            **self._tensors(out=op.out, x=op.x, delta=op.delta, weight=op.weight, bias=op.bias, rescale=op.rescale),
+            sources=self._step("logit_rows") if op.gathers else None, count=count, eps=float(op.eps),
+            delta_scale=float(op.delta_scale), WIDTH=op.out.width, CENTERED=op.centered, ROWS=rows_per_program(),
+            TILE=power_of_two(op.out.width), num_warps=_warps_for_row(op.out.width),
+        )  # fmt: skip
 
-    def _linear(self, op: ops.Linear, tokens: int) -> Iterator[Call]:
-        product = self._product(op, tokens)
-        x, stack, rows = product.x, product.stack, product.rows
-        needs_ours = op.weight.encoding or op.out.per_logit_row or stack in self._offload.splits
-        # The vendor's can't be in a graph, which a small step needs more.
-        if self.backend.numerics.deterministic or needs_ours or rows <= _MOST_ROWS_WITHOUT_VENDOR:
-            yield from self._multiply(product, tokens)
-        else:
-            sums = self.own["product"][: rows * op.weight.rows].view(rows, -1)
-            yield partial(torch.mm, x[:rows], stack.rows(0, slice(None)).T, out=sums)
-            yield self.products.finish(product, sums, parts=1)
+    def _pool(self, op: ops.Pool, tokens: int) -> Launch:
+        rows, count = self._rows(op.out, tokens)
+        return self._launch(
+            rowwise.pool, (rows, ceil_div(op.out.width, 128)), **self._tensors(out=op.out, x=op.x),
+            sources=self._step("logit_rows"), token_spans=self._step("token_spans"), spans=self._step("spans"),
+            count=count, WIDTH=op.out.width, MODE=op.mode, TOKENS=16, TILE=128,
+        )  # fmt: skip
 
-    def _attention(self, op: ops.Attention, tokens: int) -> Iterator[Call]:
+    def _matmul(self, op: ops.Linear | ops.HeadLinear, tokens: int) -> Matmul:
+        (rows, count), stacks = self._rows(op.out, tokens), self.backend.stacks
+        out, x = self.backend.buffers[op.out], self.backend.buffers[op.x]
+        if isinstance(op, ops.HeadLinear):
+            return Matmul(out, x, stacks[op.weights[0]], count, rows)
+        return Matmul(out, x, stacks[op.weight], count, rows, activation=op.activation, cap=op.cap)
+
+    def _multiply(self, matmul: Matmul, tokens: int) -> list[Call]:
+        copies, matmul.matrix_offsets = self._offload.prepare(matmul.stack, tokens, matmul.counts)
+        return [*copies, *self.matmuls.launches(matmul)]
+
+    def _linear(self, op: ops.Linear, tokens: int) -> list[Call]:
+        matmul = self._matmul(op, tokens)
+        stack, rows = matmul.stack, matmul.rows
+        needs_our_kernel = op.weight.encoding or op.out.per_logit_row or stack in self._offload.splits
+        if self.backend.numerics.deterministic or needs_our_kernel or rows <= _MAX_ROWS_WITHOUT_VENDOR:
+            return self._multiply(matmul, tokens)
+        sums = self.scratch["vendor sums"][: rows * op.weight.rows].view(rows, -1)
+        multiply = partial(torch.mm, matmul.x[:rows], stack.rows(0, slice(None)).T, out=sums)
+        return [multiply, self.matmuls.epilogue(matmul, sums)]
+
+    def _linear_with_lora(self, op: ops.Linear | ops.HeadLinear, tokens: int, adapters: Adapters) -> list[Call]:
+        matmul = self._matmul(op, tokens)
+        copies, matmul.matrix_offsets = self._offload.prepare(matmul.stack, matmul.rows, matmul.counts)
+        base = self.matmuls.without_epilogue(matmul, adapters.sums)
+        return [*copies, *base, *adapters.launches(matmul), self.matmuls.epilogue(matmul, adapters.sums)]
+
+    def _copy(self, op: ops.Copy, tokens: int) -> Launch:
+        return self._over_tokens(
+            rowwise.copy, tokens, ceil_div(op.runs * op.size, 1024), **self._tensors(out=op.out, x=op.x),
+            source=op.source, OUT_WIDTH=op.out.width, X_WIDTH=op.x.width, SIZE=op.size, START=op.start, RUNS=op.runs,
+            STEP=op.step, TILE=1024,
+        )  # fmt: skip
+
+    def _rope_table(self, op: ops.RopeTable, tokens: int) -> Launch:
+        pairs = op.frequencies.size
+        return self._over_tokens(
+            rowwise.rope_table, tokens, **self._tensors(out=op.out, frequencies=op.frequencies),
+            positions=self._step("positions"), scale=float(op.scale), PAIRS=pairs, TILE=power_of_two(pairs),
+        )  # fmt: skip
+
+    def _gate(self, op: ops.Gate, tokens: int) -> Launch:
+        size = op.group if op.norm else 1024
+        return self._over_tokens(
+            rowwise.gate, tokens, ceil_div(op.out.width, size),
+            **self._tensors(out=op.out, x=op.x, gates=op.gate, weight=op.norm), eps=float(op.eps), WIDTH=op.out.width,
+            GATE_WIDTH=op.gate.width if op.gate else 0, NORM_SIZE=op.norm.size if op.norm else 0, SIZE=size, ADD=op.add,
+            ACTIVATION=op.activation, TILE=power_of_two(size), num_warps=_warps_for_row(size) if op.norm else 4,
+        )  # fmt: skip
+
+    def _write_cache(self, op: ops.WriteCache, tokens: int) -> Launch:
+        # With an int8 KV cache, every token must run the same instructions, wherever it is in the step.
+        rows = rows_per_program(1 if self.backend.numerics.int8_cache else 8)
+        key_norm = op.key_norm or op.query_norm
+        return self._launch(
+            rowwise.write_cache, (ceil_div(tokens, rows), op.heads + op.written_heads),
+            **self._tensors(qkv=op.qkv, rope=op.angles, query_norm=op.query_norm, key_norm=key_norm),
+            **self._cache_arguments(op.pages), positions=self._step("positions"), token_spans=self._step("token_spans"),
+            count=self._count("tokens"), eps=float(op.eps), growth=float(op.growth), HEADS=op.heads,
+            KV_HEADS=op.pages.kv_heads, QKV_WIDTH=op.qkv.width, PAIRS=op.angles.width // 2 if op.angles else 0,
+            NORMALIZES_VALUES=op.normalizes_values, PERIOD=op.period if op.growth else 0, ROWS=rows,
+            TILE=power_of_two(max(op.pages.key_size, op.pages.value_size)),
+        )  # fmt: skip
+
+    def _attention(self, op: ops.Attention, tokens: int) -> list[Call]:
         heads = Heads.of(op)
         layout, tiles = self.workspace.work_lists[heads], self.attention_tiles[heads]
-        work, partial_results = self.own[layout.name], (self.own["partials"], self.own["sums"])
-        spans = min(tokens, self.backend.limits.logit_rows)
-        pages, sizes = self._pages(op.pages)
+        work, spans = self.scratch[layout.name], min(tokens, self.backend.limits.logit_rows)
+        shared: dict[str, Any] = dict(
+            self._tensors(out=op.out, sinks=op.sinks), accumulators=self.scratch["partials"],
+            statistics=self.scratch["sums"], KV_HEADS=heads.kv_heads, GROUP=heads.group, SLOT_ROWS=layout.slot_rows,
+        )  # fmt: skip
+
+        def grid(programs: int) -> tuple[int, int]:
+            """Programs stride over the work list, so any number of them gives the same result."""
+            return heads.kv_heads, 1 if INTERPRETED else min(programs, _MAX_PROGRAMS)
 
         def attend(programs: int, count: int, items: int, tall: bool) -> Launch:
-            """Programs stride over the list, and leave at once if it has nothing for them."""
             return self._launch(
-                attention.attention, (heads.kv_heads, 1 if INTERPRETED else min(programs, _MOST_PROGRAMS)),
-                *self._tensors(op.out, op.qkv), *pages, *self._tensors(op.slopes, op.sinks, op.biases),
-                *self._tables(op.pages), work[count:], work[items:], *partial_results, float(op.scale), float(op.cap),
-                AHEAD=op.bidirectional, BIASES=op.biases_a_head,
-                KV_HEADS=heads.kv_heads, PARTS=heads.kv_heads // op.pages.kv_heads, **sizes, GROUP=heads.group,
-                QKV_WIDTH=op.qkv.width, WINDOW=heads.window, CAPPED=bool(op.cap), SLOT_ROWS=layout.slot_rows,
-                TALL=tall and tiles.tall != tiles.short, **(tiles.tall if tall else tiles.short),
+                attention.attention, grid(programs), **shared, **self._cache_arguments(op.pages),
+                **self._tensors(qkv=op.qkv, slopes=op.slopes, biases=op.biases), count=work[count:], items=work[items:],
+                scale=float(op.scale), cap=float(op.cap), BIDIRECTIONAL=op.bidirectional, BIASES=op.biases_a_head,
+                REPLICAS=heads.kv_heads // op.pages.kv_heads, QKV_WIDTH=op.qkv.width, WINDOW=heads.window,
+                CAPPED=bool(op.cap), TALL=tall and tiles.tall != tiles.short, **(tiles.tall if tall else tiles.short),
                 TILE_FRONT=power_of_two(op.pages.key_size - heads.size),
             )  # fmt: skip
 
-        if tokens > layout.short_tokens:
-            yield attend(ceil_div(tokens, layout.tall_tokens) + 8, layout.tall_count, layout.tall, tall=True)
-        yield attend(
-            spans + ceil_div(3 * self.target.multiprocessors, heads.kv_heads),
-            layout.short_count,
-            layout.short,
-            tall=False,
-        )
-        yield self._launch(
-            attention.merge_splits, (heads.kv_heads, 1 if INTERPRETED else min(spans, 32)),
-            self._tensor(op.out), work[layout.merge_count :], work[layout.merges :], *partial_results,
-            self._tensor(op.sinks), KV_HEADS=heads.kv_heads, GROUP=heads.group, SIZE=op.pages.value_size,
-            SLOT_ROWS=layout.slot_rows, TILE_D=tiles.short["TILE_D"], num_warps=8 if heads.size > 256 else 4,
+        short_programs = spans + ceil_div(3 * self.target.multiprocessors, heads.kv_heads)
+        decode = attend(short_programs, layout.short_count, layout.short, tall=False)
+        merge = self._launch(
+            attention.merge_splits, grid(min(spans, 32)), **shared, count=work[layout.merge_count :],
+            merges=work[layout.merges :], VALUE_SIZE=op.pages.value_size, TILE_D=tiles.short["TILE_D"],
+            num_warps=8 if heads.size > 256 else 4,
+        )  # fmt: skip
+        if tokens <= layout.short_tokens:
+            return [decode, merge]
+        prefill = attend(ceil_div(tokens, layout.tall_tokens) + 8, layout.tall_count, layout.tall, tall=True)
+        return [prefill, decode, merge]
+
+    def _convolve(self, op: ops.Convolve, tokens: int) -> Launch:
+        return self._over_tokens(
+            recurrent.convolve, tokens, ceil_div(op.x.width, 512), **self._state_arguments(op.state),
+            **self._tensors(out=op.out, x=op.x, weight=op.weight, bias=op.bias), token_spans=self._step("token_spans"),
+            CHANNELS=op.x.width, TAPS=op.taps, ACTIVATION=op.activation, TILE=512,
         )  # fmt: skip
 
-    def _experts(self, op: ops.Experts, tokens: int, count: Tensor) -> Iterator[Call]:
-        own, stacks = self.own, self.backend.stacks
-        members, sizes = own["members"], own["member_counts"]
-        total = len(op.up)
-        at_once = rows_at_once()
-        programs = ceil_div(tokens, at_once)
-        yield self._launch(
-            experts.list_members, (total,), members, sizes, self._offload.uses.get(stacks[op.up[0]]),
-            self._tensor(op.chosen), count,
-            TOP_K=op.top_k, MEMBERS=members.shape[1], TILE=1024,
+    def _scan(self, op: ops.Scan, tokens: int) -> list[Call]:
+        heads, key_size, value_size = op.state.shape
+        shared: dict[str, Any] = self._tensors(qkv=op.qkv, gates=op.gates)
+        shared.update(HEADS=heads, KEY_HEADS=op.key_heads, KEY_SIZE=key_size, QKV_WIDTH=op.qkv.width)
+        prepare = self._over_tokens(
+            recurrent.prepare_scan, tokens, 1 if op.skips else 2 * op.key_heads, **shared,
+            **self._tensors(rates=op.rates, biases=op.biases),
+            DELTA=not op.skips, TILE=power_of_two(key_size), TILE_HEADS=power_of_two(heads), num_warps=1,
         )  # fmt: skip
-        product = partial(
-            Product, counts=sizes, rows=tokens, members=members, usual_rows=ceil_div(tokens * op.top_k, total)
-        )
-        x = self.backend.buffers[op.x]
-        up = product(own["hidden"], x, stacks[op.up[0]], activation=op.activation, cap=op.cap, sharing=op.top_k)
-        yield from self._multiply(up, tokens)
-        yield from self._multiply(product(own["results"], own["hidden"], stacks[op.down[0]]), tokens)
-        yield self._launch(
-            experts.combine, (programs, ceil_div(op.out.width, 1024)),
-            self._tensor(op.out), own["results"], self._tensor(op.shares), count,
-            WIDTH=op.out.width, TOP_K=op.top_k, ROWS=at_once, TILE=1024,
+        tiles = scan_tiles(key_size, value_size)
+        grid = (ceil_div(value_size, tiles["TILE_V"]), heads, min(tokens, self.backend.limits.logit_rows))
+        scan = self._launch(
+            recurrent.scan, grid, **shared, **self._tensors(out=op.out, skips=op.skips),
+            **self._state_arguments(op.state), span_count=self._count("spans"), VALUE_SIZE=value_size, **tiles,
         )  # fmt: skip
+        return [prepare, scan]
+
+    def _route(self, op: ops.Route, tokens: int) -> Launch:
+        return self._over_tokens(
+            experts.route, tokens, **self._tensors(topk_ids=op.chosen, topk_weights=op.shares, logits=op.scores),
+            **self._tensors(bias=op.bias, scales=op.scales), eps=float(op.eps), EXPERTS=op.scores.width,
+            TOP_K=op.chosen.width, NORMALIZE=op.normalize, SIGMOID=op.sigmoid, GROUPS=op.groups,
+            TOP_GROUPS=op.top_groups, LEADERS=op.group_leaders, TILE=power_of_two(op.scores.width), num_warps=1,
+        )  # fmt: skip
+
+    def _experts(self, op: ops.Experts, tokens: int) -> list[Call]:
+        up_stack, down_stack = self.backend.stacks[op.up[0]], self.backend.stacks[op.down[0]]
+        expert_rows, counts = self.scratch["expert rows"], self.scratch["expert counts"]
+        x, hidden, results = self.backend.buffers[op.x], self.scratch["hidden"], self.scratch["results"]
+        group = self._launch(
+            experts.group_by_expert, (len(op.up),), expert_rows=expert_rows, expert_counts=counts,
+            uses=self._offload.uses.get(up_stack), **self._tensors(topk_ids=op.chosen), count=self._count("tokens"),
+            TOP_K=op.top_k, EXPERT_STRIDE=expert_rows.shape[1], TILE=1024,
+        )  # fmt: skip
+        average = ceil_div(tokens * op.top_k, len(op.up))
+        grouped = partial(Matmul, counts=counts, rows=tokens, expert_rows=expert_rows, rows_per_expert=average)
+        up = grouped(out=hidden, x=x, stack=up_stack, activation=op.activation, cap=op.cap, top_k=op.top_k)
+        down = grouped(out=results, x=hidden, stack=down_stack)
+        combine = self._over_tokens(
+            experts.combine, tokens, ceil_div(op.out.width, 1024), **self._tensors(out=op.out, topk_weights=op.shares),
+            results=results, WIDTH=op.out.width, TOP_K=op.top_k, TILE=1024,
+        )  # fmt: skip
+        return [group, *self._multiply(up, tokens), *self._multiply(down, tokens), combine]
 
     def find_blocks(self) -> Launch:
-        """It begins every step."""
+        """This launch must come first in every step."""
         return self._launch(
-            rowwise.find_blocks, (1 if INTERPRETED else 32,), self.own["tables"], self._step("tables"),
-            self.own["block places"], self._count("table_entries"), TILE=1024,
+            rowwise.find_blocks, (1 if INTERPRETED else 32,), tables=self.scratch["tables"], ids=self._step("tables"),
+            block_offsets=self.scratch["block offsets"], count=self._count("table_entries"), TILE=1024,
         )  # fmt: skip
 
     def copy_blocks(self, pairs: Tensor, count: int) -> Launch:
-        cache, tile = self.backend.cache.view(torch.int32), 2048 * rows_at_once()
-        grid = (count, ceil_div(cache.shape[1], tile))
+        cache, tile = self.backend.cache.view(torch.int32), 2048 * rows_per_program()
         return self._launch(
-            rowwise.copy_blocks, grid, cache, pairs, self.own["block places"], WORDS=cache.shape[1], TILE=tile
-        )
+            rowwise.copy_blocks, (count, ceil_div(cache.shape[1], tile)), cache=cache, pairs=pairs,
+            block_offsets=self.scratch["block offsets"], WORDS=cache.shape[1], TILE=tile,
+        )  # fmt: skip
 
     def sample(self, packed: Tensor, rows: int) -> list[Call]:
-        """Row 0 of "sampled" gets the tokens and then the top tokens, and row 1 their log-probabilities."""
-        own, count, top = self.own, self.backend.recording.logit_count, self.workspace.top_start
-        tokens, logprobs = own["sampled"][0], own["sampled"][1].view(torch.float32)
-        runs, inputs = sampling_runs(count), (self.backend.logits, own["weights"], packed)
-        tiles = ceil_div(count, runs["RUN"] * runs["TILE_RUNS"])
-        warps = 16 if runs["RUNS"] > 4096 else 8  # fewer have more registers each
-        return [
-            self._launch(sampling.survey, (tiles, rows), own["runs"], own["tiles"], *inputs, **runs),
-            self._launch(
-                sampling.choose, (rows,), tokens, logprobs, tokens[top:], logprobs[top:], own["runs"], own["tiles"],
-                own["best runs"], *inputs, **runs, TILE=min(power_of_two(count), 2048 * rows_at_once()),
-                num_warps=warps, num_stages=1, **self.target.registers(min(255, 2048 // warps)),
-            ),
-        ]  # fmt: skip
+        """Row 0 of "sampled" gets the sampled tokens and then the top tokens, and row 1 gets their logprobs."""
+        scratch, vocabulary, top = self.scratch, self.backend.recording.logit_count, self.workspace.top_start
+        tokens, logprobs = scratch["sampled"][0], scratch["sampled"][1].view(torch.float32)
+        sizes = sampling_runs(vocabulary)
+        shared: dict[str, Any] = dict(sizes, logits=self.backend.logits, scratch=scratch["weights"], packed=packed)
+        shared.update(runs=scratch["runs"], tiles=scratch["tiles"])
+        tiles = ceil_div(vocabulary, sizes["RUN"] * sizes["TILE_RUNS"])
+        warps = 16 if sizes["RUNS"] > 4096 else 8  # With fewer warps, each thread has more registers.
+        sample = self._launch(
+            sampling.sample, (rows,), **shared, sampled=tokens, logprobs=logprobs, top_tokens=tokens[top:],
+            top_logprobs=logprobs[top:], best_runs=scratch["best runs"], num_warps=warps, num_stages=1,
+            TILE=min(power_of_two(vocabulary), 2048 * rows_per_program()),
+            **self.target.registers(min(255, 2048 // warps)),
+        )  # fmt: skip
+        return [self._launch(sampling.summarize_logits, (tiles, rows), **shared), sample]
 
 
 def _warps_for_row(width: int) -> int:

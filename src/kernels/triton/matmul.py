@@ -1,157 +1,168 @@
-"""The batch-invariant matrix product, for plain, packed, gated and expert weights.
+"""The batch-invariant matmul, for float, quantized, gated and expert weights.
 
-The depth is cut into PARTS, which the weight's shape alone decides. One accumulator walks each part in order, so tile
-sizes don't change its sum, and the parts are added first to last: by the same program, or by `finish_product` if each
-had its own. Weights are the left operand, so that few rows use the same tensor-core instruction as many.
+K is cut into SPLIT_K ranges, a number that depends only on the weight. One accumulator walks each range in order, so
+tile sizes don't change its sum. The ranges are then added first to last: by the same program, or by `matmul_epilogue`
+if each had its own. Weights are the left operand, so that small and large batches use the same tensor-core instruction.
 """
 
 import triton
 import triton.language as tl
 
-from .codes import QUARTER, SLAB, read_quarter, read_slab
-from .common import activate, dot, follow, gated_value, moved
+from .common import activate, at_offset, await_previous_kernel, dot, gated_value
+from .dequantize import QUARTER, SLAB, Quantized, read_quarter, read_slab
 
 
 @triton.jit
-def _inputs(
-    x: tl.tensor, order: tl.tensor, live: tl.tensor, first: tl.tensor,
-    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, TILE_K: tl.constexpr,
+def _read_inputs(
+    x_rows: tl.tensor, order: tl.tensor, valid: tl.tensor, first: tl.tensor,
+    X_WIDTH: tl.constexpr, K: tl.constexpr, TILE_K: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[TILE_K, rows]. x points at each row."""
+    """Returns [TILE_K, rows]. `x_rows` points at the start of each row."""
     columns = first + tl.arange(0, TILE_K)
-    wanted = live[None, :]
+    mask = valid[None, :]
     if order is not None:
         columns = tl.load(order + columns)
-        wanted &= (columns >= 0)[:, None]
-    elif COLUMNS // TILE_K * TILE_K != DEPTH:
-        wanted &= (columns < COLUMNS)[:, None]
-    return tl.load(x[None, :] + columns[:, None], mask=wanted, other=0)
+        mask &= (columns >= 0)[:, None]
+    elif X_WIDTH // TILE_K * TILE_K != K:
+        mask &= (columns < X_WIDTH)[:, None]
+    return tl.load(x_rows[None, :] + columns[:, None], mask=mask, other=0)
 
 
 @triton.jit
-def _floats(
-    values: tl.tensor, rows: tl.tensor, first: tl.tensor, DEPTH: tl.constexpr, TILE_K: tl.constexpr
+def _read_floats(
+    values: tl.tensor, rows: tl.tensor, first: tl.tensor, K: tl.constexpr, TILE_K: tl.constexpr
 ) -> tl.tensor:
     columns = first + tl.arange(0, TILE_K)[None, :]
-    at = values + rows.to(tl.int64)[:, None] * DEPTH + columns
-    return tl.load(at) if DEPTH % TILE_K == 0 else tl.load(at, mask=columns < DEPTH, other=0)
+    at = values + rows.to(tl.int64)[:, None] * K + columns
+    return tl.load(at) if K % TILE_K == 0 else tl.load(at, mask=columns < K, other=0)
 
 
 @triton.jit
-def _finish(
-    total: tl.tensor, value: tl.tensor, bias: tl.tensor, outputs: tl.tensor, cap: float,
-    OUTPUTS: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr,
+def _epilogue(
+    total: tl.tensor, up: tl.tensor, bias: tl.tensor, outputs: tl.tensor, cap: float,
+    N: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     if bias is not None:
-        # Triton would turn a plain addition into the start of the dot's sum, but only for a tile as deep as the matrix.
+        # Triton would fold a plain addition into the dot's initial accumulator, but only when one tile covers all of K.
         total = tl.fma(tl.load(bias + outputs), 1.0, total)
         if GATED:
-            value = tl.fma(tl.load(bias + outputs + OUTPUTS), 1.0, value)
+            up = tl.fma(tl.load(bias + outputs + N), 1.0, up)
     total = activate(total, cap, ACTIVATION)
     if GATED:
-        total *= gated_value(value, cap, ACTIVATION)
+        total *= gated_value(up, cap, ACTIVATION)
     return total
 
 
 @triton.jit
 def matmul(
     out: tl.tensor, x: tl.tensor, values: tl.tensor, high: tl.tensor, scales: tl.tensor, shifts: tl.tensor,
-    factors: tl.tensor, offset_factors: tl.tensor, levels: tl.tensor, places: tl.tensor, order: tl.tensor,
-    bias: tl.tensor, counts: tl.tensor, members: tl.tensor, cap: float,
-    OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STRIDE: tl.constexpr, BITS: tl.constexpr,
+    factors: tl.tensor, offset_factors: tl.tensor, levels: tl.tensor, matrix_offsets: tl.tensor, order: tl.tensor,
+    bias: tl.tensor, counts: tl.tensor, expert_rows: tl.tensor, cap: float,
+    N: tl.constexpr, X_WIDTH: tl.constexpr, K: tl.constexpr, MATRIX_STRIDE: tl.constexpr, BITS: tl.constexpr,
     GROUP: tl.constexpr, CODEBOOK: tl.constexpr, SCALES: tl.constexpr, ZERO: tl.constexpr, GATED: tl.constexpr,
-    ACTIVATION: tl.constexpr, MEMBERS: tl.constexpr, SHARING: tl.constexpr, HEADS: tl.constexpr, PARTS: tl.constexpr,
-    APART: tl.constexpr, ASSEMBLY: tl.constexpr, TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr,
-    FOLLOWS: tl.constexpr,
+    ACTIVATION: tl.constexpr, EXPERT_STRIDE: tl.constexpr, TOP_K: tl.constexpr, HEADS: tl.constexpr,
+    SPLIT_K: tl.constexpr, PARALLEL_K: tl.constexpr, ASSEMBLY: tl.constexpr, TILE_M: tl.constexpr, TILE_N: tl.constexpr,
+    TILE_K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """out[rows, OUTPUTS] = activation(x[rows, COLUMNS] . weights + bias). The grid is (rows, outputs, matrices).
+    """out[rows, N] = activation(x[rows, X_WIDTH] @ weight.T + bias). The grid is (row tiles, N tiles, matrices).
 
-    Matrices lie STRIDE apart, or at `places`. Expert e writes the `counts[e]` rows that `members[e]` lists, and each
-    SHARING of those read one row of x. Without `members`, the matrices are for the HEADS that a row has side by side.
-    When APART, the last axis is the parts instead, and out gets their bare sums: [rows, PARTS, the weight's rows].
+    A weight is [N, K], or if GATED the gate's N rows and then the up projection's. K includes padding, and `order` may
+    give the column of x for each of the K. The matrices of a stack lie MATRIX_STRIDE apart, or at `matrix_offsets`.
+
+    Expert e writes the `counts[e]` rows that `expert_rows[e]` lists, and row r reads row r // TOP_K of x. Without
+    `expert_rows` there is one count, and one matrix for each of the HEADS that lie side by side in a row.
+
+    With PARALLEL_K, the grid's last axis is the ranges of K, and out gets their raw sums: [rows, SPLIT_K, weight rows].
     """
-    follow(FOLLOWS)
-    ROWS: tl.constexpr = OUTPUTS * (2 if GATED else 1)
-    index = tl.zeros((), tl.int64) if APART else tl.program_id(2).to(tl.int64)
-    count = tl.load(counts if members is None else counts + index)
+    await_previous_kernel(PDL)
+    WEIGHT_ROWS: tl.constexpr = N * (2 if GATED else 1)
+    index = tl.zeros((), tl.int64) if PARALLEL_K else tl.program_id(2).to(tl.int64)
+    count = tl.load(counts if expert_rows is None else counts + index)
     if tl.program_id(0) * TILE_M < count:
         rows = tl.program_id(0) * TILE_M + tl.arange(0, TILE_M)
-        live = rows < count
-        if members is not None:
-            rows = tl.load(members + index * MEMBERS + rows, mask=live, other=0)
+        valid = rows < count
+        if expert_rows is not None:
+            rows = tl.load(expert_rows + index * EXPERT_STRIDE + rows, mask=valid, other=0)
         elif HEADS > 1:
             rows = rows * HEADS + index
         rows = rows.to(tl.int64)
-        own_x = x + rows // SHARING * COLUMNS
+        x_rows = x + rows // TOP_K * X_WIDTH
         if order is not None:
-            order += index * DEPTH
-        place = index * STRIDE if places is None else tl.load(places + index)
+            order += index * K
+        offset = index * MATRIX_STRIDE if matrix_offsets is None else tl.load(matrix_offsets + index)
         outputs = tl.program_id(1) * TILE_N + tl.arange(0, TILE_N)
-        inside = live[None, :] & (outputs < OUTPUTS)[:, None]
-        if OUTPUTS % TILE_N != 0:
-            outputs = tl.minimum(outputs, OUTPUTS - 1)
+        mask = valid[None, :] & (outputs < N)[:, None]
+        if N % TILE_N != 0:
+            outputs = tl.minimum(outputs, N - 1)
 
-        total, value = tl.zeros((TILE_N, TILE_M), tl.float32), tl.zeros((TILE_N, TILE_M), tl.float32)
+        total, up = tl.zeros((TILE_N, TILE_M), tl.float32), tl.zeros((TILE_N, TILE_M), tl.float32)
         if BITS == 0:
-            for first in range(0, DEPTH, TILE_K):
-                inputs = _inputs(own_x, order, live, first, COLUMNS, DEPTH, TILE_K)
-                total = dot(_floats(moved(values, place), outputs, first, DEPTH, TILE_K), inputs, total)
+            for first in range(0, K, TILE_K):
+                inputs = _read_inputs(x_rows, order, valid, first, X_WIDTH, K, TILE_K)
+                total = dot(_read_floats(at_offset(values, offset), outputs, first, K, TILE_K), inputs, total)
                 if GATED:
-                    value = dot(_floats(moved(values, place), outputs + OUTPUTS, first, DEPTH, TILE_K), inputs, value)
+                    up = dot(_read_floats(at_offset(values, offset), outputs + N, first, K, TILE_K), inputs, up)
         else:
-            SLABS: tl.constexpr = DEPTH // SLAB // PARTS
+            SLABS: tl.constexpr = K // SLAB // SPLIT_K
             DTYPE: tl.constexpr = x.dtype.element_ty
-            for turn in range(1 if APART else PARTS):
-                part = tl.program_id(2) if APART else turn
-                own_total, own_value = tl.zeros_like(total), tl.zeros_like(value)
-                for slab in range(part * SLABS, (part + 1) * SLABS):
-                    words, highs = read_slab(values, high, place, outputs, slab, ROWS, BITS)
+            matrix = Quantized(
+                codes=values, high=high, scales=scales, shifts=shifts, factors=factors, offset_factors=offset_factors,
+                levels=levels, offset=offset,
+            )  # fmt: skip
+            for turn in range(1 if PARALLEL_K else SPLIT_K):
+                k_range = tl.program_id(2) if PARALLEL_K else turn
+                range_total, range_up = tl.zeros_like(total), tl.zeros_like(up)
+                for slab in range(k_range * SLABS, (k_range + 1) * SLABS):
+                    packed = read_slab(matrix, outputs, slab, WEIGHT_ROWS, BITS)
                     if GATED:
-                        value_words, value_highs = read_slab(values, high, place, outputs + OUTPUTS, slab, ROWS, BITS)
+                        packed_up = read_slab(matrix, outputs + N, slab, WEIGHT_ROWS, BITS)
                     for j in tl.static_range(4):
-                        inputs = _inputs(own_x, order, live, slab * SLAB + j * QUARTER, COLUMNS, DEPTH, QUARTER)
+                        inputs = _read_inputs(x_rows, order, valid, slab * SLAB + j * QUARTER, X_WIDTH, K, QUARTER)
                         weights = read_quarter(
-                            values, scales, shifts, factors, offset_factors, levels, place, outputs, slab, words, highs,
-                            j, DTYPE, ROWS, BITS, GROUP, CODEBOOK, SCALES, ZERO, ASSEMBLY,
+                            matrix, outputs, slab, packed, J=j, DTYPE=DTYPE, ROWS=WEIGHT_ROWS, BITS=BITS,
+                            GROUP=GROUP, CODEBOOK=CODEBOOK, SCALES=SCALES, ZERO=ZERO, ASSEMBLY=ASSEMBLY,
                         )  # fmt: skip
-                        own_total = dot(weights, inputs, own_total)
+                        range_total = dot(weights, inputs, range_total)
                         if GATED:
                             weights = read_quarter(
-                                values, scales, shifts, factors, offset_factors, levels, place, outputs + OUTPUTS, slab,
-                                value_words, value_highs, j, DTYPE, ROWS, BITS, GROUP, CODEBOOK, SCALES, ZERO, ASSEMBLY,
+                                matrix, outputs + N, slab, packed_up, J=j, DTYPE=DTYPE, ROWS=WEIGHT_ROWS, BITS=BITS,
+                                GROUP=GROUP, CODEBOOK=CODEBOOK, SCALES=SCALES, ZERO=ZERO, ASSEMBLY=ASSEMBLY,
                             )  # fmt: skip
-                            own_value = dot(weights, inputs, own_value)
-                if APART or PARTS == 1:
-                    total, value = own_total, own_value
+                            range_up = dot(weights, inputs, range_up)
+                if PARALLEL_K or SPLIT_K == 1:
+                    total, up = range_total, range_up
                 else:
-                    total, value = total + own_total, value + own_value
+                    total, up = total + range_total, up + range_up
 
-        if APART:
-            at = out + (rows[None, :] * PARTS + tl.program_id(2)) * ROWS + outputs[:, None]
-            tl.store(at, total, mask=inside)
+        if PARALLEL_K:
+            at = out + (rows[None, :] * SPLIT_K + tl.program_id(2)) * WEIGHT_ROWS + outputs[:, None]
+            tl.store(at, total, mask=mask)
             if GATED:
-                tl.store(at + OUTPUTS, value, mask=inside)
+                tl.store(at + N, up, mask=mask)
         else:
-            total = _finish(total, value, bias, index * ROWS + outputs[:, None], cap, OUTPUTS, GATED, ACTIVATION)
-            tl.store(out + rows[None, :] * OUTPUTS + outputs[:, None], total.to(out.dtype.element_ty), mask=inside)
+            total = _epilogue(total, up, bias, index * WEIGHT_ROWS + outputs[:, None], cap, N, GATED, ACTIVATION)
+            tl.store(out + rows[None, :] * N + outputs[:, None], total.to(out.dtype.element_ty), mask=mask)
 
 
 @triton.jit
-def finish_product(
-    out: tl.tensor, product: tl.tensor, bias: tl.tensor, counts: tl.tensor, cap: float,
-    OUTPUTS: tl.constexpr, PARTS: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr,
-    TILE: tl.constexpr, FOLLOWS: tl.constexpr,
+def matmul_epilogue(
+    out: tl.tensor, sums: tl.tensor, bias: tl.tensor, count: tl.tensor, cap: float,
+    N: tl.constexpr, SPLIT_K: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr,
+    TILE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Adds the parts of a product, ours or the vendor's, and applies the bias, activation and gate."""
-    follow(FOLLOWS)
+    """Adds sums[rows, SPLIT_K, weight rows] first to last, and applies the bias, activation and gate to give out.
+
+    The sums come from `matmul` or from the vendor's matmul. The grid is (row tiles, N tiles).
+    """
+    await_previous_kernel(PDL)
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     outputs = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
-    inside = (rows < tl.load(counts)) & (outputs < OUTPUTS)
-    total, value = tl.zeros((ROWS, TILE), tl.float32), tl.zeros((ROWS, TILE), tl.float32)
-    for part in tl.static_range(PARTS):
-        at = product + (rows * PARTS + part) * (OUTPUTS * (2 if GATED else 1)) + outputs
-        total += tl.load(at, mask=inside, other=0)
+    mask = (rows < tl.load(count)) & (outputs < N)
+    total, up = tl.zeros((ROWS, TILE), tl.float32), tl.zeros((ROWS, TILE), tl.float32)
+    for k_range in tl.static_range(SPLIT_K):
+        at = sums + (rows * SPLIT_K + k_range) * (N * (2 if GATED else 1)) + outputs
+        total += tl.load(at, mask=mask, other=0)
         if GATED:
-            value += tl.load(at + OUTPUTS, mask=inside, other=0)
-    total = _finish(total, value, bias, tl.minimum(outputs, OUTPUTS - 1), cap, OUTPUTS, GATED, ACTIVATION)
-    tl.store(out + rows * OUTPUTS + outputs, total.to(out.dtype.element_ty), mask=inside)
+            up += tl.load(at + N, mask=mask, other=0)
+    total = _epilogue(total, up, bias, tl.minimum(outputs, N - 1), cap, N, GATED, ACTIVATION)
+    tl.store(out + rows * N + outputs, total.to(out.dtype.element_ty), mask=mask)

@@ -1,4 +1,4 @@
-"""Small kernels that try a card's features apart from any model. Each check says whether the bits are right."""
+"""Small kernels that test a GPU's features without a model. Each check returns whether the result is exact."""
 
 from dataclasses import replace
 
@@ -10,12 +10,12 @@ from torch import Tensor
 from ..backend import KernelError
 from ..memory import zeros
 from ..streams import Stream
-from .codes import QUARTER, plain_nibbles
-from .common import UNIT_BYTES, follow, moved
+from .common import UNIT_BYTES, at_offset, await_previous_kernel
+from .dequantize import QUARTER, dequantize_int4
 from .graphs import as_graphs
 from .launch import Call, launch_on, run_all
 from .offload import pinned
-from .self_test import same_bits
+from .self_test import bit_identical
 from .tiles import Target
 
 _TILE = 1024
@@ -23,21 +23,22 @@ _LINKS = 8  # launches in a chain
 
 
 @triton.jit
-def relay(out: tl.tensor, x: tl.tensor, place: tl.tensor, TILE: tl.constexpr, FOLLOWS: tl.constexpr) -> None:
-    """The first program reads what the last program of the launch before wrote, and so would be first to be early."""
-    follow(FOLLOWS)
+def relay(out: tl.tensor, x: tl.tensor, offset: tl.tensor, TILE: tl.constexpr, PDL: tl.constexpr) -> None:
+    """Reverses x, so that the first program reads what the previous launch wrote last, and exposes an early start."""
+    await_previous_kernel(PDL)
     words = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    tl.store(out + words, 3 * tl.load(moved(x, tl.load(place)) + tl.num_programs(0) * TILE - 1 - words) + words)
+    tl.store(out + words, 3 * tl.load(at_offset(x, tl.load(offset)) + tl.num_programs(0) * TILE - 1 - words) + words)
 
 
 @triton.jit
 def unpack(out: tl.tensor, ROWS: tl.constexpr, ASSEMBLY: tl.constexpr) -> None:
-    """Every 16-bit word, with a zero point and a scale that change from row to row."""
+    """Dequantizes every possible 16-bit word, with a zero point and a scale that change from row to row."""
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
     words = rows * QUARTER + tl.arange(0, QUARTER)[None, :]
     zero, scale = rows % 17, ((rows * 37 % 1021 - 510).to(tl.float32) / 4099).to(tl.float16).to(tl.float32)
     for j in tl.static_range(4):
-        tl.store(out + 4 * words + j, plain_nibbles(words.to(tl.int16), zero, scale, j, out.dtype.element_ty, ASSEMBLY))
+        weights = dequantize_int4(words.to(tl.int16), zero, scale, j, out.dtype.element_ty, ASSEMBLY)
+        tl.store(out + 4 * words + j, weights)
 
 
 class Probes:
@@ -46,20 +47,20 @@ class Probes:
         self._device = device
         self._words = 8 * target.multiprocessors * _TILE
         self._buffers = zeros((2, self._words), torch.int32, device)
-        self._in_place = zeros((1,), torch.int64, device)
+        self._zero_offset = zeros((1,), torch.int64, device)
         self._generator = torch.Generator().manual_seed(0)
 
-    def _chain(self, target: Target, first_place: Tensor) -> list[Call]:
-        """Its input is at `first_place` from the first buffer, and its result is in that buffer."""
+    def _chain(self, target: Target, first_offset: Tensor) -> list[Call]:
+        """The chain reads its input at `first_offset` from the first buffer, and leaves its result in that buffer."""
         grid, buffers = (self._words // _TILE,), self._buffers
-        places = [first_place] + [self._in_place] * (_LINKS - 1)
+        offsets = [first_offset] + [self._zero_offset] * (_LINKS - 1)
         return [
-            launch_on(target, relay, grid, buffers[1 - link % 2], buffers[link % 2], place, TILE=_TILE)
-            for link, place in enumerate(places)
+            launch_on(target, relay, grid, out=buffers[1 - link % 2], x=buffers[link % 2], offset=offset, TILE=_TILE)
+            for link, offset in enumerate(offsets)
         ]
 
     def _relays(self, calls: list[Call], source: Tensor) -> bool:
-        """Twice, since a stale read or a launch that was recorded with its data would be right the first time."""
+        """Runs the chain twice, since a stale read or a launch captured with its data would be right the first time."""
         for _ in range(2):
             expected = torch.randint(2**16, (self._words,), generator=self._generator, dtype=torch.int32)
             source.copy_(expected)
@@ -71,27 +72,28 @@ class Probes:
         return True
 
     def require_triton(self) -> None:
-        if not self._relays(self._chain(self._plain, self._in_place), self._buffers[0]):
+        if not self._relays(self._chain(self._plain, self._zero_offset), self._buffers[0]):
             raise KernelError("the simplest kernel gave a wrong result")
 
     def graphs(self, stream: Stream) -> bool:
-        return self._relays(as_graphs(self._chain(self._plain, self._in_place), stream), self._buffers[0])
+        return self._relays(as_graphs(self._chain(self._plain, self._zero_offset), stream), self._buffers[0])
 
     def dependent_launch(self, capture_stream: Stream | None) -> bool:
-        """Only in a graph do launches follow one another closely enough to overlap."""
-        calls = self._chain(replace(self._plain, has_dependent_launch=True), self._in_place)
+        """Launches are close enough together to overlap only in a graph, so this check also runs in one."""
+        calls = self._chain(replace(self._plain, has_dependent_launch=True), self._zero_offset)
         if not self._relays(calls, self._buffers[0]):
             return False
         return not capture_stream or self._relays(as_graphs(calls, capture_stream), self._buffers[0])
 
     def inline_assembly(self, dtype: torch.dtype) -> bool:
         results, rows = zeros((2, 4 * 2**16), dtype, self._device), 128
+        grid = (2**16 // QUARTER.value // rows,)
         for out, is_assembly in zip(results, (False, True)):
-            launch_on(self._plain, unpack, (2**16 // QUARTER.value // rows,), out, ROWS=rows, ASSEMBLY=is_assembly)()
-        return same_bits(results[0], results[1])
+            launch_on(self._plain, unpack, grid, out=out, ROWS=rows, ASSEMBLY=is_assembly)()
+        return bit_identical(results[0], results[1])
 
     def pinned_reads(self) -> bool:
         source = zeros((self._words,), torch.int32, torch.device("cpu"))
         with pinned(source, self._device) as address:
-            place = torch.full_like(self._in_place, (address - self._buffers.data_ptr()) // UNIT_BYTES)
-            return self._relays(self._chain(self._plain, place), source)
+            offset = torch.full_like(self._zero_offset, (address - self._buffers.data_ptr()) // UNIT_BYTES)
+            return self._relays(self._chain(self._plain, offset), source)

@@ -1,4 +1,4 @@
-"""Keeps what was found out about a card, for as long as the card, its driver and the software stay the same."""
+"""Stores self-test and tuning results on disk, keyed by the GPU, its driver and the software's versions."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ from .tiles import Target
 
 
 def _folder() -> Path:
-    """Beside Triton's compiled kernels, so that whatever keeps or clears those does the same for this."""
+    """The folder is inside Triton's cache, so that whatever keeps or clears compiled kernels treats it alike."""
     return Path(triton.knobs.cache.dir) / "headrace"
 
 
@@ -27,7 +27,7 @@ def _source_digest() -> str:
 
 
 class Remembered:
-    """Entries on one `subject`. A file that can't be read or written only costs time."""
+    """The results on one `subject` share a JSON file. Failing to read or write it only costs time."""
 
     def __init__(self, subject: str, target: Target, device: torch.device) -> None:
         setting = [target.name, target.capability, driver.version(device), triton.__version__, torch.__version__]

@@ -1,4 +1,4 @@
-"""Decides which risky features a card may use. Each is compared there with its plain form, the first time."""
+"""Decides which risky features a GPU may use, by comparing each with its plain form the first time it is needed."""
 
 import logging
 from collections.abc import Callable
@@ -21,15 +21,15 @@ Feature: TypeAlias = Literal[
 FEATURES: tuple[Feature, ...] = get_args(Feature)
 _SUBJECT = "self-test"
 logger = logging.getLogger("headrace")
-_warned: set[tuple[Path, Feature]] = set()  # so that a draft model or a wake does not repeat a warning
+_warned: set[tuple[Path, Feature]] = set()  # so that loading a draft model or waking does not repeat a warning
 
 
-def same_bits(one: Tensor, other: Tensor) -> bool:
+def bit_identical(one: Tensor, other: Tensor) -> bool:
     return torch.equal(one.view(torch.uint8), other.view(torch.uint8))
 
 
 def forget_results() -> None:
-    """The next start tests again."""
+    """Deletes the stored results, so that the next start runs the self-test again."""
     forget(_SUBJECT)
 
 
@@ -48,26 +48,25 @@ class SelfTest:
         return f"{feature} {case}" in self._remembered.entries
 
     def passes(self, feature: Feature, agrees: Callable[[], bool], case: str = "") -> bool:
-        """`agrees` says whether the feature gives the bits of its plain form. Each `case` has its own result."""
+        """`agrees` says whether the feature is bit-identical to its plain form. Each `case` has its own result."""
         key = f"{feature} {case}"
         fault = self._remembered.entries[key] if self.knows(feature, case) else self._try(key, agrees)
         if fault:
             self.turn_off(feature, fault)
         elif self._findings[feature].status == "skipped":
-            self._findings[feature] = Finding(feature, "passed", "the same bits as the plain form")
+            self._findings[feature] = Finding(feature, "passed", "bit-identical to the plain form")
         return not fault
 
     def _try(self, key: str, agrees: Callable[[], bool]) -> str:
-        """Returns what is wrong, if anything."""
+        """Returns the fault, or an empty string if there is none."""
         try:
             fault, will_recur = "" if agrees() else "the result differed from the plain form's", True
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise
             fault = str(error)
-            will_recur = not isinstance(
-                error.__cause__ if isinstance(error, KernelError) else error, DriverError | OSError
-            )
+            cause = error.__cause__ if isinstance(error, KernelError) else error
+            will_recur = not isinstance(cause, DriverError | OSError)
         if will_recur:
             self._remembered.add(key, fault)
         # After some faults the device fails every call. Then this start ends here, and the next avoids the feature.

@@ -1,4 +1,4 @@
-"""Lets attention use a tall tile for prompts only if, on this card, it gives the bits of the short one."""
+"""Lets prefill attention use a tall query tile only if, on this GPU, it is bit-identical to decode's short tile."""
 
 from array import array
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from .attention_work import SHORTEST_SPLIT, Heads
 from .common import UNIT_BYTES
 from .launch import Launch, compile_all, run_all
 from .launches import Launcher
-from .self_test import SelfTest, same_bits
+from .self_test import SelfTest, bit_identical
 from .tiles import AttentionTiles
 
 _QUERIES = 128
@@ -25,7 +25,7 @@ _INT8_SCALE = 0.5
 
 
 class TallTileCheck:
-    """`upload` makes some spans the current step. It has a small KV cache of its own, for one layer."""
+    """The check runs one layer over a small KV cache of its own. `upload` makes a list of spans the current step."""
 
     def __init__(self, launcher: Launcher, op: ops.Attention, upload: Callable[[list[Span]], None]) -> None:
         self._launcher, self._op, self._upload = launcher, op, upload
@@ -54,7 +54,7 @@ class TallTileCheck:
         cache = zeros((blocks, self._backend.page_bytes(self._op.pages)), torch.uint8, self._backend.device)
         for cancels in (False, True):
             self._fill(cache, cancels)
-            if not same_bits(self._attend(proposed, cache), self._attend(plain, cache)):
+            if not bit_identical(self._attend(proposed, cache), self._attend(plain, cache)):
                 return False
         return True
 
@@ -62,7 +62,7 @@ class TallTileCheck:
         return torch.randn(like.shape, generator=self._generator)
 
     def _fill(self, cache: Tensor, cancels: bool) -> None:
-        """Rounding to 16 bits hides nearly all differences. Where terms cancel, only rounding errors are left."""
+        """Rounding to 16 bits hides nearly all differences. When terms cancel, only rounding errors are left."""
         op, views = self._op, self._backend.view_pages(self._op.pages, cache)
         rows = self._backend.buffers[op.qkv][: self._queries]
         queries = rows[:, : op.heads * op.pages.key_size].unflatten(1, (op.heads, -1))
@@ -74,7 +74,7 @@ class TallTileCheck:
             key[..., :half] += large
             key[..., -half:] -= large
             key[1::2], value[1::2] = key[::2], -value[::2]
-            value[(self._context - self._queries) // (2 * BLOCK_TOKENS) * 2 :] = 0  # a query sees only some of these
+            value[(self._context - self._queries) // (2 * BLOCK_TOKENS) * 2 :] = 0  # Masking would part these pairs.
         if views.scales is not None:
             views.scales.fill_(_INT8_SCALE)
             key, value = ((each / _INT8_SCALE).round().clamp(-127, 127) for each in (key, value))
@@ -90,7 +90,7 @@ class TallTileCheck:
         self._upload([Span(start, [0] * self._queries, numbers + [array("i")] * 2, 1)])
         blocks = torch.tensor([number for table in numbers for number in table])
         first = cache.data_ptr() - backend.views[op.pages].keys.data_ptr()
-        launcher.own["tables"][: len(blocks)] = (first + blocks * cache.stride(0)) // UNIT_BYTES
+        launcher.scratch["tables"][: len(blocks)] = (first + blocks * cache.stride(0)) // UNIT_BYTES
         out = backend.buffers[op.out][: self._queries].zero_()
         run_all(launcher.calls([op], self._queries))
         return out.cpu()

@@ -14,12 +14,12 @@ from .common import INTERPRETED
 
 Tile: TypeAlias = dict[str, int]
 _MEASURED_CARDS = ("H100", "H200")
-_BUSY_SHARE = 0.72  # of the multiprocessors. With fewer programs, a smaller tile is quicker.
-_PARTS_PROGRAMS = 768  # enough to keep one row's product bound by memory
-MOST_ROWS_APART = 128
+_BUSY_SHARE = 0.72  # With programs for less than this share of the multiprocessors, a smaller tile is faster.
+_SPLIT_K_PROGRAMS = 768  # enough to keep a one-row matmul memory-bound
+MAX_PARALLEL_K_ROWS = 128
 _MOST_REGISTERS = 255
 _REGISTERS_FOR_THREE_PROGRAMS = 168  # of four warps each, on one multiprocessor
-# Rows, outputs, depth, warps and stages, from the largest down.
+# Each is TILE_M, TILE_N, TILE_K, warps and stages. The largest comes first.
 _FLOAT_TILES = [
     (256, 128, 64, 8, 4), (128, 128, 64, 8, 4), (64, 128, 64, 4, 5),
     (64, 64, 128, 4, 4), (32, 64, 128, 4, 5), (16, 64, 128, 4, 6),
@@ -33,7 +33,7 @@ _PACKED_TILES = [
 class Target:
     name: str = ""
     shared_bytes: int = 64 * 1024  # for one program
-    capability: int = 0  # of an NVIDIA card: 90 for sm_90
+    capability: int = 0  # 90 for sm_90, and 0 if the GPU is not NVIDIA's
     multiprocessors: int = 132
     # The self-test may turn these off.
     has_dependent_launch: bool = False
@@ -45,17 +45,17 @@ class Target:
 
     @property
     def has_tensor_cores(self) -> bool:
-        """Triton does not use those of cards before sm_80, such as the T4."""
+        """Triton does not use the tensor cores of GPUs before sm_80, such as the T4."""
         return not 0 < self.capability < 80
 
     @property
     def has_warp_groups(self) -> bool:
-        """Whether a dot of 64 rows or more is `wgmma`, which reads its operands from shared memory."""
+        """With warp groups, a dot of 64 rows or more is `wgmma`, which reads its operands from shared memory."""
         return self.capability == 90
 
     @property
     def has_tensor_memory(self) -> bool:
-        """Whether a dot of 64 rows or more is `tcgen05.mma`."""
+        """With tensor memory, a dot of 64 rows or more is `tcgen05.mma`."""
         return 100 <= self.capability < 120
 
     def registers(self, count: int = _MOST_REGISTERS) -> dict[str, int]:
@@ -85,64 +85,67 @@ def power_of_two(size: int, least: int = 16) -> int:
     return int(triton.next_power_of_2(max(least, size)))
 
 
-def rows_at_once(on_device: int = 1) -> int:
+def rows_per_program(on_device: int = 1) -> int:
     """The interpreter takes as long for a large tile as for a small one."""
     return 64 if INTERPRETED else on_device
 
 
-def depth_parts(stack: Stack) -> int:
-    """Packed weights are read too quickly for one program to keep up. Experts and heads have programs enough."""
+def split_k(stack: Stack) -> int:
+    """Returns the number of ranges that K is cut into.
+
+    A quantized matmul needs many programs to use the memory bandwidth. Experts and heads have enough without split-K.
+    """
     if not stack.like.encoding or len(stack.matrices) > 1:
         return 1
     slabs = stack.depth // SLAB
-    most = min(8, slabs // 2, _PARTS_PROGRAMS * 64 // stack.like.rows)
-    return max(parts for parts in range(1, max(most, 1) + 1) if slabs % parts == 0)
+    most = min(8, slabs // 2, _SPLIT_K_PROGRAMS * 64 // stack.like.rows)
+    return max(count for count in range(1, max(most, 1) + 1) if slabs % count == 0)
 
 
-def most_part_sums(matrix: Matrix) -> int:
-    """For one row."""
-    return min(8 * matrix.rows, _PARTS_PROGRAMS * 64) if matrix.encoding else 0
+def max_split_k_sums(matrix: Matrix) -> int:
+    """Returns an upper bound on the partial sums that one row of a split-K matmul writes."""
+    return min(8 * matrix.rows, _SPLIT_K_PROGRAMS * 64) if matrix.encoding else 0
 
 
-def runs_apart(stack: Stack, rows: int) -> bool:
-    """Whether each part has its own program."""
-    return depth_parts(stack) > 1 and rows <= MOST_ROWS_APART
+def has_parallel_k(stack: Stack, rows: int) -> bool:
+    """In a small batch, each range of K gets its own program."""
+    return split_k(stack) > 1 and rows <= MAX_PARALLEL_K_ROWS
 
 
-def has_plain_nibbles(matrix: Matrix, item: int) -> bool:
-    """Whether its weights can be unpacked two at a time."""
+def is_plain_int4(matrix: Matrix, itemsize: int) -> bool:
+    """4-bit integers with zero points can be dequantized two at a time, into a 16-bit dtype."""
     encoding = matrix.encoding
-    return bool(encoding and encoding.bits == 4 and encoding.zero is None and item == 2)
+    return bool(encoding and encoding.bits == 4 and encoding.zero is None and itemsize == 2)
 
 
-def matmul_tiles(target: Target, stack: Stack, rows: int, item: int) -> list[Tile]:
-    """Those that may serve, which should all give the same bits. The likeliest to be quick is first."""
-    ways = {
-        "APART": runs_apart(stack, rows),
-        "ASSEMBLY": target.has_paired_arithmetic and has_plain_nibbles(stack.like, item),
+def matmul_tiles(target: Target, stack: Stack, rows: int, itemsize: int) -> list[Tile]:
+    """Returns the candidate tiles, which should all be bit-identical. The one that is likely fastest comes first."""
+    modes = {
+        "PARALLEL_K": has_parallel_k(stack, rows),
+        "ASSEMBLY": target.has_paired_arithmetic and is_plain_int4(stack.like, itemsize),
     }
-    return [tile | ways for tile in _matmul_sizes(target, stack, rows, item)]
+    return [tile | modes for tile in _matmul_sizes(target, stack, rows, itemsize)]
 
 
-def plain_matmul_tile(target: Target, stack: Stack, item: int) -> Tile:
-    """The others are checked against this one, and it serves where they fail."""
-    return _matmul_sizes(target, stack, 1, item)[-1] | {"APART": False, "ASSEMBLY": False}
+def plain_matmul_tile(target: Target, stack: Stack, itemsize: int) -> Tile:
+    """Returns the tile that the candidates are checked against, and that is used if they all fail."""
+    return _matmul_sizes(target, stack, 1, itemsize)[-1] | {"PARALLEL_K": False, "ASSEMBLY": False}
 
 
-def _matmul_sizes(target: Target, stack: Stack, rows: int, item: int) -> list[Tile]:
+def _matmul_sizes(target: Target, stack: Stack, rows: int, itemsize: int) -> list[Tile]:
     like = stack.like
     if INTERPRETED:
         tile_k = min(power_of_two(stack.depth), 256)
         tile_n = min(power_of_two(like.outputs), 2**20 // tile_k)
         return [{"TILE_M": tile_m, "TILE_N": tile_n, "TILE_K": tile_k} for tile_m in (64, 32)]
-    if item == 4 or not target.has_tensor_cores:
+    if itemsize == 4 or not target.has_tensor_cores:
         sizes = {"TILE_M": min(power_of_two(rows), 32), "TILE_N": 32, "TILE_K": 32}
         return [sizes | {"num_warps": 8 if like.encoding else 4, "num_stages": 1}]
-    halves, apart = 2 if like.gated else 1, runs_apart(stack, rows)
-    sums = halves * (1 if apart else min(2, depth_parts(stack)))
-    copies = depth_parts(stack) if apart else len(stack.matrices)
+    halves, parallel_k = 2 if like.gated else 1, has_parallel_k(stack, rows)
+    sums = halves * (1 if parallel_k else min(2, split_k(stack)))
+    copies = split_k(stack) if parallel_k else len(stack.matrices)
     weight_bits = like.encoding.bits if like.encoding else 16
-    # Without warp groups the operands take registers too, the more so if they are unpacked or their rows gathered.
+    # Without warp groups the operands take registers too, the more so if they are dequantized or their rows gathered.
     is_crowded = (like.encoding or len(stack.matrices) > 1) and not target.has_warp_groups
     sums_a_thread = 64 if is_crowded else 128
     sums_a_thread //= 2 if like.encoding and like.encoding.group < 32 and not target.has_warp_groups else 1
@@ -153,7 +156,7 @@ def _matmul_sizes(target: Target, stack: Stack, rows: int, item: int) -> list[Ti
     for tile_m, tile_n, tile_k, warps, stages in _PACKED_TILES if like.encoding else _FLOAT_TILES:
         if is_crowded and like.gated and not like.encoding:
             tile_k = min(tile_k, 64)
-        stage_bytes = (halves * tile_n * weight_bits // 8 + tile_m * item) * tile_k
+        stage_bytes = (halves * tile_n * weight_bits // 8 + tile_m * itemsize) * tile_k
         fitting = (target.shared_bytes - reserved) // stage_bytes
         if fitting < 2 and not like.encoding:
             tile_k, fitting = tile_k // 2, (target.shared_bytes - reserved) // (stage_bytes // 2)
@@ -175,19 +178,19 @@ def _matmul_sizes(target: Target, stack: Stack, rows: int, item: int) -> list[Ti
 
 
 def largest_group(head_size: int) -> int:
-    """The query heads whose sums one program can keep in registers."""
+    """Returns the most query heads whose accumulators one program can keep in registers."""
     return 16 if head_size > 256 else 128
 
 
 class AttentionTiles(NamedTuple):
-    """Both have the same keys in a tile, which is what fixes the sums."""
+    """The decode (short) and prefill (tall) tiles hold the same number of keys, which fixes the summation order."""
 
     short: Tile
     tall: Tile
 
 
-def attention_tiles(target: Target, head_size: int, group: int, item: int, int8_cache: bool) -> AttentionTiles:
-    """Each is the largest that spills no register. Keys are found through a table, so five stages load two ahead."""
+def attention_tiles(target: Target, head_size: int, group: int, itemsize: int, int8_cache: bool) -> AttentionTiles:
+    """Returns the largest tiles that spill no registers. Block table lookups use stages, so five prefetch two tiles."""
     tile_d = power_of_two(head_size)
 
     def tile(rows: int, keys: int, warps: int, stages: int, registers: int = _MOST_REGISTERS) -> Tile:
@@ -198,11 +201,11 @@ def attention_tiles(target: Target, head_size: int, group: int, item: int, int8_
 
     if INTERPRETED:
         return AttentionTiles(tile(16, 128, 1, 1), tile(128, 128, 1, 1))
-    if item == 4 or not target.has_tensor_cores or tile_d > 256:
+    if itemsize == 4 or not target.has_tensor_cores or tile_d > 256:
         return AttentionTiles(tile(16, 16, 8, 1), tile(16, 16, 8, 1))
     if tile_d == 256:
         return AttentionTiles(tile(16, 32, 8, 3), tile(32 if target.capability else 16, 32, 8, 3))
-    if int8_cache:  # with 64 rows, sm_90 would group the terms of a dot otherwise than with 16
+    if int8_cache:  # with 64 rows, sm_90 would group the terms of a dot differently than with 16
         return AttentionTiles(tile(16, 32, 4, 2), tile(32, 32, 4, 2))
     if not target.capability:
         return AttentionTiles(tile(16, 64, 4, 1), tile(32, 64, 4, 2))
@@ -215,12 +218,12 @@ def attention_tiles(target: Target, head_size: int, group: int, item: int, int8_
 
 
 def scan_tiles(key_size: int, value_size: int) -> Tile:
-    """Tokens follow one another, so a long span is quickest spread thin: four rows of a state to one warp."""
+    """A scan is sequential over tokens, so a long span is fastest with many programs: one warp per four state rows."""
     return {"TILE_V": power_of_two(value_size) if INTERPRETED else 4, "TILE_K": power_of_two(key_size), "num_warps": 1}
 
 
 def sampling_runs(vocabulary: int) -> Tile:
-    """The peaks of all of a row's runs fit in one program's registers."""
+    """Runs are long enough that the maxima of all of a row's runs fit in one program's registers."""
     run = power_of_two(ceil_div(vocabulary, 8192), 32)
     runs = power_of_two(ceil_div(vocabulary, run), 128)
-    return {"COUNT": vocabulary, "RUN": run, "RUNS": runs, "TILE_RUNS": max(64, runs // 2) if INTERPRETED else 64}
+    return {"VOCAB": vocabulary, "RUN": run, "RUNS": runs, "TILE_RUNS": max(64, runs // 2) if INTERPRETED else 64}

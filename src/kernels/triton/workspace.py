@@ -9,7 +9,7 @@ from ..rowmajor import RowMajorBackend
 from ..step import Limits, StepLayout
 from .attention_work import MAX_SLOTS, Heads, WorkList
 from .sampling import BEST_RUNS
-from .tiles import MOST_ROWS_APART, most_part_sums, power_of_two, sampling_runs
+from .tiles import MAX_PARALLEL_K_ROWS, max_split_k_sums, power_of_two, sampling_runs
 
 
 class Workspace:
@@ -22,15 +22,15 @@ class Workspace:
         self.work_lists = {heads: WorkList(heads, limits) for heads in kinds}
         lists = self.work_lists.values()
         slots = max((MAX_SLOTS * each.heads.kv_heads * each.slot_rows for each in lists), default=1)
-        part_sums = max((most_part_sums(op.weight) for op in linears), default=0)
+        part_sums = max((max_split_k_sums(op.weight) for op in linears), default=0)
         runs = sampling_runs(recording.logit_count or 1)
         self.buffers: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
             "step": ((self.step.size,), torch.int32),
-            "block places": ((limits.blocks,), torch.int64),
+            "block offsets": ((limits.blocks,), torch.int64),
             "tables": ((self.step.size - self.step.tables + 1,), torch.int64),
             "partials": ((slots, max((power_of_two(each.heads.size) for each in lists), default=1)), torch.float32),
             "sums": ((slots, 2), torch.float32),
-            "part sums": ((min(limits.tokens, MOST_ROWS_APART) * part_sums + 1,), torch.float32),
+            "split-K sums": ((min(limits.tokens, MAX_PARALLEL_K_ROWS) * part_sums + 1,), torch.float32),
             "sampled": ((2, self.top_start * (1 + MAX_TOP_LOGPROBS)), torch.int32),
             "weights": ((limits.logit_rows, recording.logit_count or 1), torch.float32),
             "runs": ((limits.logit_rows, 2, runs["RUNS"]), torch.float32),
@@ -40,12 +40,12 @@ class Workspace:
         }
         if not backend.numerics.deterministic:
             widest = max(op.weight.rows for op in linears if not op.out.per_logit_row)
-            self.buffers["product"] = ((limits.tokens * widest,), dtype)
+            self.buffers["vendor sums"] = ((limits.tokens * widest,), dtype)
         if mix := next((op for op in recording.ops if isinstance(op, ops.Experts)), None):
             assignments = limits.tokens * mix.top_k
             self.buffers |= {
-                "members": ((len(mix.up), limits.tokens), torch.int32),
-                "member_counts": ((len(mix.up),), torch.int32),
+                "expert rows": ((len(mix.up), limits.tokens), torch.int32),
+                "expert counts": ((len(mix.up),), torch.int32),
                 "hidden": ((assignments, mix.up[0].outputs), dtype),
                 "results": ((assignments, mix.out.width), torch.float32),
             }
