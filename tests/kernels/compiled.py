@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource
 
 from tests.kernels.triton_ir import parse, shape_and_element
@@ -86,7 +87,17 @@ class Compiled:
 
     @property
     def spilled_bytes(self):
-        return self._usage[1]
+        stack_bytes = self._usage[1]
+        if not (self.is_nvidia and stack_bytes):
+            return stack_bytes
+        # A stack may also hold a library function's array, as that of `sin` does. Only the assembler can tell.
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "kernel.ptx").write_text(self.assembly)
+            target = re.search(r"\.target (\w+)", self.assembly)[1]
+            ptxas = get_ptxas(self._kernel.metadata.target.arch).path
+            command = [ptxas, "-v", "--fmad=false", f"--gpu-name={target}", "kernel.ptx"]
+            report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+        return sum(map(int, re.findall(r"(\d+) bytes spill stores", report)))
 
     @property
     def float_sums(self):

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import json
 import os
 import shutil
 import subprocess
@@ -38,6 +39,8 @@ def explain_failure(error: KernelError) -> str:
         if not Path(sysconfig.get_paths()["include"], "Python.h").exists():
             return "Triton compiles a launcher against Python.h, which is missing. Install python3-dev or python3-devel"
         return f"Triton could not compile its launcher with {cause.cmd[0]}. Install a working gcc, or set CC"
+    if isinstance(cause, json.JSONDecodeError):
+        return f"{error}. A file in Triton's cache is damaged. Delete that folder: TRITON_CACHE_DIR, or ~/.triton/cache"
     if isinstance(cause, OSError):
         return f"{error}. Set TRITON_CACHE_DIR to a folder that can be written to and has room"
     if "libcuda.so" in str(cause):

@@ -39,9 +39,10 @@ class Launcher:
         self._launch = partial(launch_on, target)
         self.matmuls = MatmulLauncher(target, self.scratch["split-K sums"])
         self.attention_tiles: dict[Heads, AttentionTiles] = {}
+        has_biases = any(isinstance(op, ops.Attention) and op.biases for op in backend.recording.ops)
         for heads in self.workspace.work_lists:
             itemsize, int8_cache = backend.numerics.dtype.itemsize, backend.numerics.int8_cache
-            self.use_tiles(heads, attention_tiles(target, heads.size, heads.group, itemsize, int8_cache))
+            self.use_tiles(heads, attention_tiles(target, heads.size, heads.group, itemsize, int8_cache, has_biases))
 
     def use_tiles(self, heads: Heads, tiles: AttentionTiles) -> None:
         self.attention_tiles[heads] = tiles

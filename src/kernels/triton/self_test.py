@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Literal, TypeAlias, get_args
 
@@ -66,7 +67,8 @@ class SelfTest:
                 raise
             fault = str(error)
             cause = error.__cause__ if isinstance(error, KernelError) else error
-            will_recur = not isinstance(cause, DriverError | OSError)
+            # The last two come from Triton's cache folder, and say nothing of the card.
+            will_recur = not isinstance(cause, DriverError | OSError | JSONDecodeError)
         if will_recur:
             self._remembered.add(key, fault)
         # After some faults the device fails every call. Then this start ends here, and the next avoids the feature.

@@ -139,7 +139,11 @@ def _matmul_sizes(target: Target, stack: Stack, rows: int, itemsize: int) -> lis
         tile_n = min(power_of_two(like.outputs), 2**20 // tile_k)
         return [{"TILE_M": tile_m, "TILE_N": tile_n, "TILE_K": tile_k} for tile_m in (64, 32)]
     if itemsize == 4 or not target.has_tensor_cores:
-        sizes = {"TILE_M": min(power_of_two(rows), 32), "TILE_N": 32, "TILE_K": 32}
+        sizes = {
+            "TILE_M": min(power_of_two(rows), 16 if like.encoding and like.gated else 32),
+            "TILE_N": 32,
+            "TILE_K": 32,
+        }
         return [sizes | {"num_warps": 8 if like.encoding else 4, "num_stages": 1}]
     halves, parallel_k = 2 if like.gated else 1, has_parallel_k(stack, rows)
     sums = halves * (1 if parallel_k else min(2, split_k(stack)))
@@ -189,7 +193,9 @@ class AttentionTiles(NamedTuple):
     tall: Tile
 
 
-def attention_tiles(target: Target, head_size: int, group: int, itemsize: int, int8_cache: bool) -> AttentionTiles:
+def attention_tiles(
+    target: Target, head_size: int, group: int, itemsize: int, int8_cache: bool, has_biases: bool
+) -> AttentionTiles:
     """Returns the largest tiles that spill no registers. Block table lookups use stages, so five prefetch two tiles."""
     tile_d = power_of_two(head_size)
 
@@ -202,7 +208,8 @@ def attention_tiles(target: Target, head_size: int, group: int, itemsize: int, i
     if INTERPRETED:
         return AttentionTiles(tile(16, 128, 1, 1), tile(128, 128, 1, 1))
     if itemsize == 4 or not target.has_tensor_cores or tile_d > 256:
-        return AttentionTiles(tile(16, 16, 8, 1), tile(16, 16, 8, 1))
+        only = tile(16, 16, 8 if target.capability else 4, 1)  # four of AMD's wavefronts have as many threads
+        return AttentionTiles(only, only)
     if tile_d == 256:
         return AttentionTiles(tile(16, 32, 8, 3), tile(32 if target.capability else 16, 32, 8, 3))
     if int8_cache:  # with 64 rows, sm_90 would group the terms of a dot differently than with 16
@@ -210,8 +217,12 @@ def attention_tiles(target: Target, head_size: int, group: int, itemsize: int, i
     if not target.capability:
         return AttentionTiles(tile(16, 64, 4, 1), tile(32, 64, 4, 2))
     keys = 64 if tile_d <= 64 or target.has_warp_groups else 32
-    is_lean = group <= 16 and keys * tile_d <= 64 * 64
-    short = tile(16, keys, 4, 5, _REGISTERS_FOR_THREE_PROGRAMS if is_lean else _MOST_REGISTERS)
+    if group > 16:
+        short = tile(16, keys, 4, 5)
+    else:
+        short = tile(16, keys, 4, 5, _REGISTERS_FOR_THREE_PROGRAMS if keys * tile_d <= 64 * 64 else 208)
+    if has_biases:  # a tile of biases is loaded with each tile of keys, and a taller one has no room for it
+        return AttentionTiles(short, tile(32, keys, 4, 5))
     if target.has_warp_groups:
         return AttentionTiles(short, tile(64, keys, 4, 5 if group < 16 else 3))
     return AttentionTiles(short, tile(32, keys, 4, 5) if target.has_tensor_memory else tile(128, keys, 8, 5))
