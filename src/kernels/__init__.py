@@ -1,1 +1,1 @@
-"""One small interface (`ops`, `backend`) and its three implementations."""
+"""The kernel interface (`ops`, `backend`) and its three implementations: reference, native and Triton."""

@@ -1,10 +1,13 @@
-"""What every back end offers. Making one is free: it touches no device until `load`."""
+"""The two types that make a back end.
 
-import contextlib
+A `BackendSpec` holds no weights and touches no device, so the planner can size a model for any hardware. Its `load`
+returns a `Backend`, which owns the weights, the KV cache and the buffers until it is closed.
+"""
+
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeAlias
 
 import numpy
@@ -13,18 +16,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..sizes import round_up
-from . import streams
 from .findings import Finding
-from .memory import zeros
+from .memory import TensorSpec, total_bytes, zeros
 from .ops import Buffer, Recording
 from .placement import Placement
+from .resources import Resources
 from .slabs import Slabs
 from .step import Draws, Limits, Sampled, Span
-from .storage import CacheLayout, Pages, Place, Storage, lay_out
+from .storage import CacheLayout, Pages, Storage, lay_out
 from .weights import Matrix, Update, Vector
 
-Kept: TypeAlias = dict[object, Any]  # weights in host memory, each in the form that its back end holds it in
-Packed: TypeAlias = dict[Matrix, tuple[Tensor, ...]]  # an adapter in host memory, in the same way
+HostWeights: TypeAlias = dict[object, Any]  # weights in host memory, each in its back end's own format
+Packed: TypeAlias = dict[Matrix, tuple[Tensor, ...]]  # a LoRA adapter in host memory, in its back end's own format
 
 
 class KernelError(RuntimeError):
@@ -33,7 +36,7 @@ class KernelError(RuntimeError):
 
 @dataclass(frozen=True)
 class Numerics:
-    """With the back end, all that decides the bits of an answer, and the threads that do not."""
+    """The settings that, with the back end, determine the logits exactly. Only `threads` has no effect on them."""
 
     device: torch.device
     dtype: torch.dtype
@@ -43,99 +46,96 @@ class Numerics:
     threads: int = 1
 
 
-class Backend(ABC):
-    """Replays one recording. A step is `copy_blocks`, `forward`, `sample`, and the wait that returns.
+@dataclass(frozen=True)
+class LoadOptions:
+    limits: Limits
+    progress: Callable[[int], None] = lambda size: None  # is told each weight's size, and may raise to cancel the load
+    host_weights: HostWeights = field(default_factory=dict)  # are used in place of the checkpoint's files
+    excess_bytes: int = 0  # the device memory that offloading weights must free
+    grows_on_demand: bool = False  # whether the caller calls `grow_cache`. If not, every block is allocated at once.
+    sum_shards: Callable[[Tensor], None] = lambda rows: None  # sums over the tensor parallel ranks, in place
 
-    These are ordered like a device's stream, and may return before the work is done.
-    """
 
-    name: ClassVar[str]
+class BackendSpec(ABC):
+    """Computes the sizes and layouts of one recording on one back end, and loads it. Any thread may use a spec."""
+
     has_paged_cache: ClassVar[bool] = True
     warning: str | None = None
-    findings: Sequence[Finding] = ()  # what the self-test found while this back end loaded
-    grows_on_demand = False  # whether its user calls `grow_cache`. Otherwise all the blocks are there from the start.
-    excess_bytes = 0  # of weights, which `load` must keep off the device
-    slabs: Slabs
-    cache: Tensor  # [blocks, block_bytes], or the first of several slabs
-    places: dict[Storage, Place]
-    buffers: dict[Buffer, Tensor]
-    vectors: dict[Vector, Tensor]
-    # Sums a buffer's first rows over the ranks, in place. Set where the model is sharded.
-    sum_shards: Callable[[Tensor], None]
-    _side_streams: tuple[streams.Stream, ...] = ()
 
-    def __init__(self, recording: Recording, numerics: Numerics) -> None:
+    def __init__(self, recording: Recording, numerics: Numerics, layout: CacheLayout | None = None) -> None:
+        """Tensor parallel ranks share rank 0's block tables, so the others are given its `layout`."""
         self.recording = recording
         self.numerics = numerics
         self.device = numerics.device
-        self.kept: Kept = {}  # what `load` takes from here, and not from the files
+        self.storage = self.list_storage()
+        self.layout = layout or lay_out(self.storage, self.page_bytes, self.pad_block)
+
+    def load(self, options: LoadOptions) -> "Backend":
+        """Allocates memory and reads the weights. A load that fails gives back all that it took."""
+        resources = Resources(self.device)
+        try:
+            return self._build(options, resources)
+        except BaseException as error:
+            resources.close()
+            cause: BaseException | None = error
+            while cause:  # the frames' local variables would keep tensors alive for as long as the error
+                traceback.clear_frames(cause.__traceback__)
+                cause = cause.__cause__
+            raise
+
+    @abstractmethod
+    def _build(self, options: LoadOptions, resources: Resources) -> "Backend": ...
+
+    @abstractmethod
+    def matrix_bytes(self, matrix: Matrix) -> int: ...
+
+    @abstractmethod
+    def page_bytes(self, pages: Pages) -> int:
+        """Returns the size of one layer's keys and values for BLOCK_TOKENS tokens."""
 
     @property
     def reuses_pages(self) -> bool:
-        """Whether a later step may go on from them. Only then is there a use for prefixes, swap or drafts."""
+        """Whether a step can continue from cached pages, which prefix caching, swap and speculation all need."""
         return self.has_paged_cache and not self.recording.bidirectional
 
-    @cached_property
-    def storage(self) -> list[Storage]:
+    def list_storage(self) -> list[Storage]:
         return self.recording.storage()
-
-    @cached_property
-    def layout(self) -> CacheLayout:
-        """The other ranks of a sharded model are given the first's, since they all use its tables."""
-        return lay_out(self.storage, self.page_bytes, self.pad_block)
 
     def pad_block(self, size: int) -> int:
         return size
 
     def slab_blocks(self) -> int:
-        """How many the cache grows by, or 0 if its kernels need them all in one run."""
+        """Returns how many blocks the KV cache grows by, or 0 if the kernels need it in one allocation."""
         return 0
-
-    def grow_cache(self, blocks: int) -> None:  # noqa: B027
-        """To hold at least so many, or all. It raises if the memory can't be had, and keeps what it got."""
 
     def weights_bytes(self) -> int:
         matrices = sum(count * self.matrix_bytes(each) for each, count in self.recording.copies(Matrix).items())
         return matrices + sum(4 * count * each.size for each, count in self.recording.copies(Vector).items())
 
     def placement(self, excess: int) -> Placement:
-        """What it would offload in order to free so many bytes. Most back ends can't offload anything."""
+        """Chooses the weights to offload in order to free `excess` bytes. Most back ends can't offload any."""
         return Placement()
-
-    def weights_on_host(self) -> Kept:
-        return {vector: tensor.cpu() for vector, tensor in self.vectors.items()}
-
-    def scratch_bytes(self, limits: Limits) -> int:
-        buffers = self.recording.parts(Buffer)
-        return sum(_rows(each, limits) * each.width * self.buffer_dtype(each).itemsize for each in buffers)
-
-    def graph_bytes(self, limits: Limits) -> int:
-        return 0
 
     def buffer_dtype(self, buffer: Buffer) -> torch.dtype:
         if buffer.indices:
             return torch.int32
         return torch.float32 if buffer.fp32 else self.numerics.dtype
 
-    def load(self, limits: Limits, loaded: Callable[[int], None]) -> None:
-        """Allocates and reads everything. `loaded` hears each weight's size, and may raise to give up."""
-        self.limits = limits
-        self.slabs = Slabs(limits.blocks, self.layout.block_bytes, self.device, self.slab_blocks())
-        self.cache = self.slabs.anchor
-        self.places = dict(zip(self.storage, self.layout.places, strict=True))
-        self.buffers = {
-            buffer: zeros((_rows(buffer, limits), buffer.width), self.buffer_dtype(buffer), self.device)
-            for buffer in self.recording.parts(Buffer)
-        }
-        self.vectors = {
-            vector: (self.kept[vector] if vector in self.kept else vector.read())
-            .to(self.device, torch.float32)
-            .contiguous()
-            for vector in self.recording.parts(Vector)
-        }
+    def buffer_specs(self, limits: Limits) -> dict[Buffer, TensorSpec]:
+        specs = {}
+        for buffer in self.recording.parts(Buffer):
+            rows = limits.logit_rows if buffer.per_logit_row else limits.tokens
+            specs[buffer] = TensorSpec((rows, buffer.width), self.buffer_dtype(buffer))
+        return specs
+
+    def scratch_bytes(self, limits: Limits) -> int:
+        return total_bytes(self.buffer_specs(limits).values())
+
+    def graph_bytes(self, limits: Limits) -> int:
+        return 0
 
     def adapter_bytes(self, ranks: dict[Matrix, int]) -> int:
-        """At most, for an adapter that has so many for each matrix."""
+        """Returns an upper bound on the size of an adapter with these LoRA ranks."""
         copies, item = self.recording.copies(Matrix), self.numerics.dtype.itemsize
         return sum(
             copies[matrix] * item * round_up(count, 16) * (round_up(matrix.rows, 64) + matrix.columns)
@@ -143,52 +143,57 @@ class Backend(ABC):
         )
 
     def adapter_scratch_bytes(self, limits: Limits) -> int:
-        """What the first adapter takes, beside itself."""
+        """Returns the scratch memory that all adapters share, which is needed once the first is loaded."""
         return 0
 
     def pack_update(self, matrix: Matrix, update: Update) -> tuple[Tensor, ...]:
-        """It touches no device, so any thread may call it."""
+        """Converts one matrix's LoRA weights to the back end's format, in host memory."""
         return tuple(each.to(self.numerics.dtype).contiguous() for each in update)
 
-    def set_adapter(self, slot: int, packed: Packed) -> None:
-        """Spans name it by its slot. An empty one is removed."""
-        raise NotImplementedError
 
-    def rewrite(self, matrices: list[Matrix]) -> None:
-        """Reads these again, and every vector, into the memory that they have."""
-        self.reset()
-        for vector, tensor in self.vectors.items():
-            tensor.copy_(vector.read())
+class Backend(ABC):
+    """A loaded model. A step calls `copy_blocks`, `forward`, `sample`, and then the function that `sample` returned.
 
-    def close(self) -> None:
-        """Gives everything back, even if an exception's traceback still holds this object."""
-        if vars(self):
-            with contextlib.suppress(RuntimeError):  # a device that has failed stays failed
-                self._wait_for_device()
-        for stream in self._side_streams:
-            streams.give_back(stream)
-        vars(self).clear()
+    These calls are ordered like the work on a device's stream, and may return before that work is done.
+    """
 
-    @abstractmethod
-    def matrix_bytes(self, matrix: Matrix) -> int: ...
+    findings: Sequence[Finding] = ()  # what the self-test found while this back end loaded
 
-    @abstractmethod
-    def page_bytes(self, pages: Pages) -> int:
-        """Of one layer's 16 tokens."""
+    def __init__(self, spec: BackendSpec, options: LoadOptions, resources: Resources) -> None:
+        self.resources = resources
+        resources.on_close(self._drop_references)
+        self.spec = spec
+        self.recording = spec.recording
+        self.numerics = spec.numerics
+        self.device = spec.device
+        self.layout = spec.layout
+        self.limits = limits = options.limits
+        self._sum_shards = options.sum_shards
+        # Without a paged cache, blocks only count the memory that is in use elsewhere.
+        block_bytes = spec.layout.block_bytes if spec.has_paged_cache else 0
+        self.slabs = Slabs(limits.blocks, block_bytes, self.device, spec.slab_blocks())
+        self.cache = self.slabs.anchor  # [blocks, block_bytes], or the slab that the others are addressed from
+        self.places = dict(zip(spec.storage, spec.layout.places, strict=True))
+        self.buffers = {buffer: zeros(*each, self.device) for buffer, each in spec.buffer_specs(limits).items()}
+        self.vectors: dict[Vector, Tensor] = {}
+        for vector in self.recording.parts(Vector):
+            values = options.host_weights[vector] if vector in options.host_weights else vector.read()
+            self.vectors[vector] = values.to(self.device, torch.float32).contiguous()
 
-    @abstractmethod
     def copy_blocks(self, pairs: list[tuple[int, int]]) -> None:
         """Copies (source, destination) blocks. No destination is also a source."""
+        for source, destination in pairs:
+            self.cache[destination] = self.cache[source]
 
     @abstractmethod
     def forward(self, spans: list[Span]) -> None: ...
 
     @abstractmethod
     def sample(self, draws: Draws) -> Callable[[], Sampled]:
-        """Draws from the last forward pass's logits. Returns the wait for the result."""
+        """Samples from the last forward pass's logits. Returns a function that waits for the result."""
 
     def pooled(self, rows: int) -> Callable[[], NDArray[numpy.float32]]:
-        """Returns the wait for a copy of the last forward pass's pooled vectors."""
+        """Returns a function that waits for a copy of the last forward pass's pooled vectors."""
         assert self.recording.pooled
         self.flush()
         vectors = self.buffers[self.recording.pooled][:rows].cpu().numpy().copy()
@@ -199,25 +204,32 @@ class Backend(ABC):
         assert self.recording.logits
         return self.buffers[self.recording.logits]
 
-    def side_stream(self) -> streams.Stream | None:
-        """A new stream for work beside the steps, if the device has streams. `reset` and `close` wait for it."""
-        if not streams.has_streams(self.device):
-            return None
-        self._side_streams += (streams.take(self.device),)
-        return self._side_streams[-1]
+    def flush(self) -> None:  # noqa: B027
+        """Starts any work that was deferred so that a whole step could run in one call."""
 
     def reset(self) -> None:
-        """After a failed step: drops or waits out whatever is left of it."""
-        self._wait_for_device()
+        """Drops or waits for whatever is left of the last step, which may have failed."""
+        self.resources.wait_for_device()
 
-    def _wait_for_device(self) -> None:
-        if streams.has_streams(self.device):
-            for stream in (torch.get_device_module(self.device).current_stream(self.device), *self._side_streams):
-                stream.synchronize()
+    def grow_cache(self, blocks: int) -> None:  # noqa: B027
+        """Grows the KV cache to `blocks`, up to its planned size. A failure keeps the slabs added so far."""
 
-    def flush(self) -> None:  # noqa: B027
-        """Starts whatever was put off in order to run it in one call."""
+    def set_adapter(self, slot: int, packed: Packed) -> None:
+        """Loads an adapter into the slot that spans refer to it by. An empty `packed` clears the slot."""
+        raise NotImplementedError
 
+    def rewrite(self, matrices: list[Matrix]) -> None:
+        """Reads these matrices and every vector again, in place."""
+        self.reset()
+        for vector, tensor in self.vectors.items():
+            tensor.copy_(vector.read())
 
-def _rows(buffer: Buffer, limits: Limits) -> int:
-    return limits.logit_rows if buffer.per_logit_row else limits.tokens
+    def weights_on_host(self) -> HostWeights:
+        return {vector: tensor.cpu() for vector, tensor in self.vectors.items()}
+
+    def close(self) -> None:
+        self.resources.close()
+
+    def _drop_references(self) -> None:
+        # The traceback of a failed step can keep this object alive for as long as a caller keeps the error.
+        self.__dict__ = {"resources": self.resources}

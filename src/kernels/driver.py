@@ -1,4 +1,4 @@
-"""The few calls to a GPU's driver for which torch's own would not do."""
+"""Calls the CUDA or HIP driver directly, for the few things that torch's API can't do safely."""
 
 import contextlib
 import ctypes
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-# Where the two differ in more than their prefix.
+# The CUDA functions whose names differ from HIP's in more than the prefix.
 _CUDA_NAMES = {
     "StreamBeginCapture": "StreamBeginCapture_v2",
     "HostRegister": "MemHostRegister_v2",
@@ -40,7 +40,7 @@ def is_nvidia(device: torch.device) -> bool:
 
 
 def version(device: torch.device) -> str:
-    """Of the device's driver, as exactly as it can be had."""
+    """Returns the version of the device's driver, in as much detail as is available."""
     parts = []
     if device.type == "xpu":
         parts.append(str(torch.xpu.get_device_properties(device).driver_version))

@@ -1,4 +1,4 @@
-"""The packed formats of weights. Every kernel that reads one is told of it by an `Encoding`."""
+"""Describes the formats of quantized weights. Kernels know only an `Encoding`, never a file format."""
 
 import functools
 from dataclasses import dataclass
@@ -6,10 +6,11 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
+from typing_extensions import assert_never
 
 Codebook: TypeAlias = Literal["integers", "e2m1", "e4m3", "e5m2", "nf4", "fp4"]
 ScaleType: TypeAlias = Literal["float16", "float32", "int8", "e4m3", "e8m0"]
-SPAN = 256  # the columns that share a factor
+SPAN = 256  # how many columns share a factor, which is a second-level scale
 _SCALE_DTYPES = {"float16": torch.float16, "float32": torch.float32, "int8": torch.int8}
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 # bitsandbytes' two tables. The first has quantiles of the normal distribution.
@@ -22,9 +23,9 @@ _FP4 = tuple(level / 12 for level in (0, 0.0625, 8, 12, 4, 6, 2, 3))
 
 
 class Rows(NamedTuple):
-    """Rows of a matrix: floats, or a uint8 code for each weight and what its encoding adds.
+    """Some rows of a matrix: floats, or a uint8 code for each weight with the scales that its encoding needs.
 
-    scales and shifts are [rows, depth / group], and the two kinds of factor are float32 [rows, depth / SPAN].
+    `scales` and `shifts` are [rows, K / group]. `factors` and `offset_factors` are float32 [rows, K / SPAN].
     """
 
     values: Tensor
@@ -36,7 +37,7 @@ class Rows(NamedTuple):
 
 @functools.cache
 def levels(codebook: Codebook) -> Tensor:
-    """What each code stands for."""
+    """Returns the value that each code stands for."""
     codes = torch.arange(256, dtype=torch.uint8)
     match codebook:
         case "integers":
@@ -45,15 +46,19 @@ def levels(codebook: Codebook) -> Tensor:
             return codes.view(torch.float8_e4m3fn if codebook == "e4m3" else torch.float8_e5m2).float()
         case "nf4":
             return torch.tensor(_NF4)
-    magnitudes = torch.tensor(_E2M1 if codebook == "e2m1" else _FP4, dtype=torch.float32)
-    return torch.cat([magnitudes, -magnitudes])
+        case "e2m1" | "fp4":
+            magnitudes = torch.tensor(_E2M1 if codebook == "e2m1" else _FP4, dtype=torch.float32)
+            return torch.cat([magnitudes, -magnitudes])
+        case _:
+            assert_never(codebook)
 
 
 @dataclass(frozen=True)
 class Encoding:
     """weight = (level - zero) * scale * factor - offset * offset_factor, with a scale for each `group` of columns.
 
-    A code has 4, 6 or 8 bits, and a group is 16, 32, 64 or 128 columns. Without a `zero`, each group has its own.
+    A code has 4, 6 or 8 bits, and a group is 16, 32, 64 or 128 columns. If `zero` is None, each group has its
+    own zero point.
     """
 
     bits: int
@@ -66,7 +71,7 @@ class Encoding:
 
     @property
     def is_plain(self) -> bool:
-        """Integers, with a float16 scale and a zero point for each group."""
+        """Whether the codes are integers with a float16 scale and a zero point for each group."""
         return self.zero is None
 
     @property

@@ -1,8 +1,11 @@
-"""Host memory that is touched only when used, and goes back to the system when dropped."""
+"""Allocates memory. Host memory is committed only when touched, and returns to the system when dropped."""
 
 import contextlib
+import math
 import mmap
 import sys
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,11 +13,22 @@ from torch import Tensor
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 
+class TensorSpec(NamedTuple):
+    """Describes a tensor that the planner counts and a back end allocates, so that the two can't disagree."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def total_bytes(specs: Iterable[TensorSpec]) -> int:
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in specs)
+
+
 def map_pages(size: int, huge: bool = False) -> mmap.mmap:
-    """Zeroed pages. Huge ones make streaming through weights and cache markedly faster."""
+    """Maps zeroed pages. Huge pages make streaming through weights and the KV cache markedly faster."""
     pages = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
     if huge and hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):  # a kernel built without them
+        with contextlib.suppress(OSError):  # Linux may be built without huge pages
             pages.madvise(mmap.MADV_HUGEPAGE)
     return pages
 
@@ -28,7 +42,7 @@ def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> T
 
 
 def host_buffer(size: int, pinned: bool) -> Tensor:
-    """Bytes for a device to copy, pinned where the system allows it: WSL2 and some containers don't."""
+    """Allocates a buffer for copies to and from a device. Pinning is best effort: WSL2 and some containers refuse."""
     if pinned:
         with contextlib.suppress(RuntimeError):
             return torch.empty(size, dtype=torch.uint8, pin_memory=True)
@@ -36,7 +50,7 @@ def host_buffer(size: int, pinned: bool) -> Tensor:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only a failed allocation. Anything else keeps its own cause."""
+    """Recognizes only failed allocations, so that no other error is reported as a lack of memory."""
     if isinstance(error, OSError):
         return error.errno == 12
     signs = ("can't allocate memory", "CUDA error: out of memory", "MPS backend out of memory", "[CUDA]: out of memory")
@@ -46,5 +60,5 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def view_of(tensor: Tensor) -> memoryview:
-    """A host tensor's memory. Unlike a torch call, using it never lets go of the GIL."""
+    """Returns a view of a host tensor's memory. Unlike a torch call, using it never releases the GIL."""
     return tensor.numpy().data

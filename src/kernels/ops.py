@@ -1,16 +1,16 @@
-"""The kernel interface. A model records these operations once, and a back end replays them every step.
+"""The kernel interface. A model records these ops once, and a back end replays them every step.
 
-An operation is plain data: buffers by shape, weights by how to read them. So a recording can be measured
-before any weight exists. Row counts come from the step.
+An op is plain data: a buffer is only a shape, and a weight is only a way to read it. So a recording can be measured
+before any weight is loaded. Row counts come from the step.
 
-One rule binds the native and Triton kernels: the order in which an output element is summed depends only
-on its token and position, never on the batch, the chunk or the number of threads.
+The native and Triton kernels are batch-invariant: the order in which an output element is summed depends only on its
+token and position, never on the batch, the chunk or the number of threads.
 """
 
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, TypeAlias, TypeVar
+from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
 from .storage import Pages, State, Storage
 from .weights import MAX_HEAD_RANKS, MAX_RANKS, Matrix, Vector
@@ -21,14 +21,14 @@ Pooling: TypeAlias = Literal["first", "mean", "max", "last"]
 SWIGLU_SLOPE = 1.702
 MAX_HEAD = 576  # elements in a query, key or value
 MAX_SCAN_KEY = 256
-MAX_TAPS = 8  # of a convolution
+MAX_TAPS = 8  # the longest convolution kernel
 
 
 @dataclass(eq=False)
 class Buffer:
     """[rows, width] activations, with a row for each token, or for each token that needs logits.
 
-    A wide buffer is float32 whatever the engine's dtype, and one of indices is int32.
+    An `fp32` buffer is float32 whatever the engine's dtype, and an `indices` buffer is int32.
     """
 
     width: int
@@ -39,9 +39,10 @@ class Buffer:
 
 @dataclass(eq=False)
 class Embed:
-    """out = table[token] * scale. By anything else, out += its entry, or the table's last if there is no such one.
+    """out = table[token] * scale. Looked up `by` position or part, the scaled entry is added to out instead.
 
-    A token's part is 1 from its span's `second_part` on, and 0 before.
+    An index past the table's end reads its last entry. A token's part (BERT's token type) is 1 from its span's
+    `second_part` on, and 0 before.
     """
 
     out: Buffer
@@ -54,8 +55,8 @@ class Embed:
 class Norm:
     """x = (x + delta * delta_scale) * rescale, if there is a delta; then out = normalize(x) * weight + bias.
 
-    Root-mean-square, or a layer norm when `centered`. With no weight, out = x. One that `gathers` takes only the
-    tokens that need logits, and leaves x as it was.
+    The norm is RMSNorm, or LayerNorm when `centered`. With no weight, out = x. A norm that `gathers` computes only
+    the tokens that need logits, and leaves x unchanged.
     """
 
     out: Buffer
@@ -66,7 +67,7 @@ class Norm:
     bias: Vector | None = None
     centered: bool = False
     delta_scale: float = 1.0
-    rescale: Vector | None = None  # one number
+    rescale: Vector | None = None  # a scalar
 
     @property
     def gathers(self) -> bool:
@@ -75,7 +76,7 @@ class Norm:
 
 @dataclass(eq=False)
 class Pool:
-    """Each logit row of out sums up the rows of its span in x. A mean adds them first to last."""
+    """Each logit row of out pools the rows of its span in x. A mean adds them from first to last."""
 
     out: Buffer
     x: Buffer
@@ -86,7 +87,7 @@ class Pool:
 class Linear:
     """out = activation(x @ weight.T + bias), times the value half if the weight is gated.
 
-    Each element is summed along the columns, first to last. "soft_cap" is cap * tanh(y / cap).
+    Each element is summed along K, from first to last. "soft_cap" is cap * tanh(y / cap).
     "clamped_swiglu" is g * sigmoid(SWIGLU_SLOPE * g) * (v + 1), with g at most cap, and v within cap of zero.
     """
 
@@ -99,7 +100,7 @@ class Linear:
 
 @dataclass(eq=False)
 class HeadLinear:
-    """A row of x is a run of columns for each head, and each run has a weight of its own."""
+    """A matmul for each head: a row of x is split evenly among the heads, and each has its own weight."""
 
     out: Buffer
     x: Buffer
@@ -132,8 +133,8 @@ class RopeTable:
 class Gate:
     """out = x * activation(gate), or with `add`, out += that. A gate of width 1 serves the whole row.
 
-    With a `norm`, each `group` columns of x are first root-mean-square normalized, and multiplied by it. It is
-    as long as a group, or as the row.
+    With a `norm`, each `group` columns of x are first RMS-normalized and multiplied by that weight, which
+    is as long as one group or as the whole row.
     """
 
     out: Buffer
@@ -148,11 +149,11 @@ class Gate:
 
 @dataclass(eq=False)
 class WriteCache:
-    """Normalizes and rotates queries (in place) and keys, and writes keys and values to the cache.
+    """Applies QK norm and RoPE to queries (in place) and keys, and writes keys and values to the KV cache.
 
-    A row of qkv is `heads` queries, then the keys, then the values unless they are latent. It is only queries in
-    a layer that shares another's pages. Rotation pairs element i of a head with element i + angles.width / 2.
-    Queries grow by 1 + growth * log(1 + position // period). An int8 cache has one scale for each token and head.
+    A row of qkv is `heads` queries, then the keys, then the values unless they are latent. In a layer that shares
+    another's pages, it holds only queries. RoPE pairs element i of a head with element i + angles.width / 2. Queries
+    are scaled by 1 + growth * log(1 + position // period). An int8 KV cache has one scale for each token and head.
     """
 
     qkv: Buffer
@@ -173,13 +174,14 @@ class WriteCache:
 
 @dataclass(eq=False)
 class Attention:
-    """Attention of each token over its request's pages, its own step's tokens included.
+    """Each token attends to its request's pages, which include the tokens of the current step.
 
-    A row of qkv begins with the queries. A score is cap * tanh(q . k * scale / cap), less slope * distance.
+    A row of qkv begins with the queries. A score is cap * tanh(q . k * scale / cap), minus slope * distance (ALiBi).
     Softmax runs online over fixed ranges of absolute positions. A head's sink is one more score, with no value.
 
-    It is causal unless it `bidirectional`, to the end of its span. Then a `reach` is how far it sees each way, and
-    `biases` is [heads, 2 n]: a score gains the entry n + key - query. n is whole pages, and at least the context.
+    Attention is causal unless `bidirectional`, which sees to the end of the span. Then `reach` limits how far a token
+    sees each way, and `biases` is a [heads, 2 n] table of relative position biases: a score gains the entry n + key -
+    query. n is a whole number of pages, and at least the context length.
     """
 
     out: Buffer
@@ -203,7 +205,7 @@ class Attention:
 class Convolve:
     """out[t] = activation(bias + the sum over j of weight[j] * x[t - taps + 1 + j]), by channel, oldest first.
 
-    weight is [taps, channels]. The state is the inputs before the span: [taps - 1, channels].
+    weight is [taps, channels]. The state holds the inputs just before the span: [taps - 1, channels].
     """
 
     out: Buffer
@@ -220,11 +222,11 @@ class Convolve:
 
 @dataclass(eq=False)
 class Scan:
-    """The gated delta rule or Mamba-2, a token at a time, so that a state's bits don't depend on where spans end.
+    """Runs the gated delta rule or Mamba-2 a token at a time, so that the state is bit-identical under any chunking.
 
     A row of qkv is `key_heads` queries, as many keys, and a value for each head of the state S, which is
     [heads, key_size, value_size]. Consecutive heads share a query and a key. A row of gates is b and then a for
-    each head. Both buffers are wide, and are overwritten.
+    each head. Both buffers are float32, and are overwritten.
 
         step = softplus(a + biases)
         S *= exp(-rates * step)
@@ -234,7 +236,7 @@ class Scan:
         S += outer(k, sigmoid(b) * (v - k . S))
         out = q . S / sqrt(key_size)
 
-    Mamba-2 has `skips`, and no use for b:
+    Mamba-2 has `skips`, and ignores b:
 
         S += outer(k, step * v)
         out = q . S + skips * v
@@ -255,11 +257,12 @@ UNIT_LENGTH_EPS = 1e-6  # added to a query's or key's squared length
 
 @dataclass(eq=False)
 class Route:
-    """chosen = each token's best experts, best first, and shares = their weights: softmax(scores), or their sigmoids.
+    """Routes each token to its top-k experts: `chosen` gets them, best first, and `shares` their routing weights.
 
-    An expert ranks by its weight plus its bias, and ties go to the lower one. Experts form `groups`, of which only
-    the best `top_groups` are open. A group ranks by the sum of its `group_leaders` best experts. `normalize` divides
-    the shares by their sum plus eps. Last, they are multiplied by their experts' `scales`.
+    The weights are softmax(scores), or sigmoid(scores). Experts are ordered by weight plus bias, and ties go to the
+    lower index. They form `groups`, of which only the best `top_groups` are eligible. A group is scored by the sum of
+    its `group_leaders` best experts. `normalize` divides the shares by their sum plus eps. Last, the shares are
+    multiplied by their experts' `scales`.
     """
 
     chosen: Buffer
@@ -295,7 +298,7 @@ class Experts:
 
 @dataclass(eq=False)
 class SumShards:
-    """x = the sum of every rank's x, in rank order. It ends a segment of the recording."""
+    """x = the sum of x over the tensor parallel ranks, in rank order. This op ends a segment of the recording."""
 
     x: Buffer
 
@@ -307,9 +310,18 @@ Kernel: TypeAlias = (
 _Part = TypeVar("_Part", Buffer, Matrix, Vector)
 
 
+class ExpertSizes(NamedTuple):
+    """The largest sizes among a model's mixture-of-experts layers, which all share one scratch area."""
+
+    experts: int
+    top_k: int
+    hidden: int
+    width: int
+
+
 @dataclass
 class Recording:
-    """A model's forward pass, which ends in logits, in `pooled` vectors, or in both. Only the first rank has them."""
+    """A model's forward pass, which ends in `logits`, `pooled` vectors, or both. Only rank 0 has these outputs."""
 
     logits: Buffer | None = None
     ops: list[Kernel | SumShards] = field(default_factory=list)
@@ -317,21 +329,28 @@ class Recording:
 
     @property
     def logit_count(self) -> int:
-        """In a row."""
+        """The number of logits in a row, or 0 if the model has none."""
         return self.logits.width if self.logits else 0
 
     @property
     def bidirectional(self) -> bool:
-        """If so, a text must be one span, and has no prefix to share."""
+        """Whether any attention is bidirectional. If so, a text must be one span, and can't share a prefix."""
         return any(isinstance(op, Attention) and op.bidirectional for op in self.ops)
 
     def storage(self) -> list[Storage]:
-        """All that the operations keep between steps, once each."""
+        """Lists the pages and states that the ops keep between steps, once each."""
         named = (value for op in self.ops for value in vars(op).values() if isinstance(value, Pages | State))
         return list(dict.fromkeys(named))
 
-    def last_to_keep(self) -> Kernel | None:
-        """After this operation, a row that yields no logits affects nothing. None, if every row counts to the end."""
+    def expert_sizes(self) -> ExpertSizes | None:
+        layers = [(len(op.up), op.top_k, op.up[0].outputs, op.out.width) for op in self.ops if isinstance(op, Experts)]
+        return ExpertSizes(*map(max, zip(*layers))) if layers else None
+
+    def last_cache_write(self) -> Kernel | None:
+        """Returns the last op that writes the KV cache or a state. After it, only rows that need logits matter.
+
+        The result is None if every row matters to the end.
+        """
         if self.bidirectional or any(isinstance(op, Pool) for op in self.ops):
             return None
         for op in reversed(self.ops):
@@ -340,33 +359,33 @@ class Recording:
         return None
 
     def buffers_across(self, cut: Kernel) -> list[Buffer]:
-        """Those with a row for each token, that are used both up to this operation and after it."""
+        """Lists the per-token buffers that are used both up to `cut` and after it."""
         at = self.ops.index(cut) + 1
         before, after = (Recording(None, ops).parts(Buffer) for ops in (self.ops[:at], self.ops[at:]))
         return [buffer for buffer in after if buffer in before and not buffer.per_logit_row]
 
     def parts(self, kind: type[_Part]) -> list[_Part]:
-        """Every buffer, matrix or vector that the operations use, once each."""
+        """Lists every buffer, matrix or vector that the ops use, once each."""
         return list(self.copies(kind))
 
     def stacks(self) -> list[list[Matrix]]:
-        """The matrices as the operations take them, in a list or by themselves, in the order of their first use."""
+        """Groups the matrices as the ops take them, in a list or alone, in the order of their first use."""
         values = (value for op in self.ops for value in vars(op).values() if isinstance(value, list | Matrix))
         lists = (value if isinstance(value, list) else [value] for value in values)
         return list({matrices[0]: matrices for matrices in lists}.values())
 
     def adaptable(self) -> dict[Matrix, int]:
-        """The matrices that an adapter may add to, each with the most ranks that it takes."""
+        """Maps each matrix that an adapter may update to the highest LoRA rank that it takes."""
         plain = (op.weight for op in self.ops if isinstance(op, Linear) and not op.out.per_logit_row)
         by_head = (weight for op in self.ops if isinstance(op, HeadLinear) for weight in op.weights)
         return dict.fromkeys(plain, MAX_RANKS) | dict.fromkeys(by_head, MAX_HEAD_RANKS)
 
     def copies(self, kind: type[_Part]) -> dict[_Part, int]:
-        """In a recording that only plans, one matrix stands for all the experts or heads of its layer."""
-        return {part: count for part, count in self._everything.items() if isinstance(part, kind)}
+        """Counts each part. In a recording made only for planning, one matrix stands for a layer's experts or heads."""
+        return {part: count for part, count in self._part_counts.items() if isinstance(part, kind)}
 
     @cached_property
-    def _everything(self) -> dict[object, int]:
+    def _part_counts(self) -> dict[object, int]:
         found: dict[object, int] = {self.logits: 1, self.pooled: 1}
         for op in self.ops:
             for value in vars(op).values():
@@ -377,7 +396,7 @@ class Recording:
         return found
 
     def segments(self) -> list[tuple[list[Kernel], Buffer | None]]:
-        """Runs of kernels, each with the buffer to sum over the ranks after it."""
+        """Splits the ops at each `SumShards`, pairing each run of kernels with the buffer to sum after it."""
         segments: list[tuple[list[Kernel], Buffer | None]] = []
         kernels: list[Kernel] = []
         for op in self.ops:

@@ -7,17 +7,17 @@ from ..sizes import format_size
 from . import ops
 from .weights import Matrix
 
-_BUS_BYTES_A_SECOND = 25e9  # PCIe 4.0 with 16 lanes
+_BUS_BYTES_PER_SECOND = 25e9  # PCIe 4.0 with 16 lanes
 
 
 @dataclass
 class Placement:
-    """`away` has, by a stack's first matrix, how many of its matrices are on the host."""
+    """`offloaded` maps a stack's first matrix to the number of the stack's matrices that are in host memory."""
 
-    away: dict[Matrix, int] = field(default_factory=dict)
+    offloaded: dict[Matrix, int] = field(default_factory=dict)
     bytes_by_kind: dict[str, int] = field(default_factory=dict)
-    staging_bytes: int = 0  # on the device, for two layers that are being copied in
-    bytes_a_token: float = 0  # that cross the bus for one request, if all experts are equally likely
+    staging_bytes: int = 0  # device memory for the two layers that are being copied in
+    bytes_per_token: float = 0  # the bus traffic for one request, if all experts are equally likely
 
     @property
     def host_bytes(self) -> int:
@@ -30,35 +30,37 @@ class Placement:
     def describe(self) -> str:
         parts = " and ".join(f"{format_size(size)} of {kind}" for kind, size in self.bytes_by_kind.items())
         speed = "That costs almost no speed."
-        if self.bytes_a_token:
+        if self.bytes_per_token:
             speed = (
-                f"About {format_size(int(self.bytes_a_token))} cross the bus for a token, so expect at most "
-                f"{_BUS_BYTES_A_SECOND / self.bytes_a_token:,.1f} tokens a second for one request on PCIe 4.0, and "
+                f"About {format_size(int(self.bytes_per_token))} cross the bus for a token, so expect at most "
+                f"{_BUS_BYTES_PER_SECOND / self.bytes_per_token:,.1f} tokens a second for one request on PCIe 4.0, and "
                 "more in all for many at once."
             )
         return f"The weights don't all fit on the device, so {parts} stay in host memory. {speed}"
 
 
 def place(recording: ops.Recording, size_of: Callable[[Matrix], int], excess: int) -> Placement:
-    """Frees at least `excess` bytes if it can, with the weights that a token needs least of."""
+    """Frees at least `excess` bytes if it can, starting with the weights that a token reads least of."""
     placement = Placement()
-    for kind, stacks, share_used in _in_order(recording, size_of) if excess > 0 else ():
+    if excess <= 0:
+        return placement
+    for kind, stacks, share_used in _candidates(recording, size_of):
         for first, count in stacks:
-            away = placement.away[first] = placement.away.get(first, 0) + count
+            offloaded = placement.offloaded[first] = placement.offloaded.get(first, 0) + count
             size = size_of(first)
             placement.bytes_by_kind[kind] = placement.bytes_by_kind.get(kind, 0) + count * size
-            placement.bytes_a_token += share_used * count * size
+            placement.bytes_per_token += share_used * count * size
             if share_used:
-                placement.staging_bytes = max(placement.staging_bytes, 2 * away * size)
+                placement.staging_bytes = max(placement.staging_bytes, 2 * offloaded * size)
         if placement.freed_bytes >= excess:
             break
     return placement
 
 
-def _in_order(
+def _candidates(
     recording: ops.Recording, size_of: Callable[[Matrix], int]
 ) -> Iterator[tuple[str, list[tuple[Matrix, int]], float]]:
-    """What to move together, and the share of it that a token reads. A table that is also the head stays."""
+    """Yields the weights to offload together, and the share of them that a token reads. Tied embeddings stay."""
     tables = {op.table: None for op in recording.ops if isinstance(op, ops.Embed) and op.by == "token"}
     dense = {op.weight: 1 for op in recording.ops if isinstance(op, ops.Linear)}
     for table in tables:

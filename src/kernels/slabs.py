@@ -1,4 +1,4 @@
-"""The cache's memory: one run of blocks, or slabs that are taken as the cache fills."""
+"""The KV cache's memory: one allocation, or slabs that are added as the cache fills."""
 
 import bisect
 
@@ -9,7 +9,10 @@ from .memory import zeros
 
 
 class Slabs:
-    """The last block is the runner's spare. With a `slab_blocks`, it lies apart, and is all that is held at first."""
+    """Holds `blocks` blocks, the last of which is the runner's spare.
+
+    With `slab_blocks`, the spare is an allocation of its own, and is all that is held at first.
+    """
 
     def __init__(self, blocks: int, block_bytes: int, device: torch.device, slab_blocks: int = 0) -> None:
         self.size = blocks - 1
@@ -20,7 +23,7 @@ class Slabs:
         self.held = 0 if slab_blocks else self.size
 
     def grow(self) -> Tensor:
-        """By one slab, which it returns. It raises if the memory can't be had."""
+        """Adds one slab and returns it. This raises if the device has no memory for it."""
         count = min(self._slab_blocks, self.size - self.held)
         slab = zeros((count, self.anchor.shape[1]), torch.uint8, self.anchor.device)
         self.firsts.insert(-1, self.held)
@@ -29,6 +32,6 @@ class Slabs:
         return slab
 
     def find(self, block: int) -> tuple[int, int]:
-        """Its slab, and its number there."""
+        """Returns the slab that holds a block, and the block's index in it."""
         slab = bisect.bisect_right(self.firsts, block) - 1
         return slab, block - self.firsts[slab]

@@ -1,12 +1,13 @@
 """The layout of weights that the reference and Triton back ends share.
 
-Floats are [rows, depth]. Codes lie in slabs of 128 columns, so that unpacking them moves nothing between lanes:
+Floats are [rows, K]. Quantized codes are cut along K into slices of SLAB = 128 columns, laid out so that unpacking
+them moves nothing between lanes:
 
-    4 bits   values: int16 [slabs, rows, 32]. Nibble j of word i is column 32 j + i of the slab.
-    6 bits   those as the low bits, and high: uint8 [slabs, rows, 32], whose bits 2 j and 2 j + 1 are that column's.
-    8 bits   values: uint8 [slabs, rows, 128].
+    4 bits   values: int16 [slices, rows, 32]. Nibble j of word i is column 32 j + i of the slice.
+    6 bits   the low 4 as above, and high: uint8 [slices, rows, 32], with that column's in bits 2 j, 2 j + 1.
+    8 bits   values: uint8 [slices, rows, 128].
 
-Scales and shifts are [groups, rows], and factors [spans, rows]. All of one matrix is one run of bytes.
+Scales and shifts are [groups, rows], and factors [K / SPAN, rows]. A matrix's parts are contiguous in memory.
 """
 
 import functools
@@ -36,7 +37,7 @@ class Part(NamedTuple):
 class StackLayout:
     depth: int
     parts: dict[str, Part]
-    bytes: int  # of one matrix
+    bytes: int  # for one matrix
 
 
 @functools.lru_cache(maxsize=1024)
@@ -54,13 +55,13 @@ def stack_layout(rows: int, depth: int, encoding: Encoding | None, dtype: torch.
 
 
 def _packed(rows: int, depth: int, encoding: Encoding) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
-    slabs, groups, spans = depth // SLAB, (depth // encoding.group, rows), (ceil_div(depth, SPAN), rows)
+    slices, groups, spans = depth // SLAB, (depth // encoding.group, rows), (ceil_div(depth, SPAN), rows)
     parts: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
-        "values": ((slabs, rows, SLAB), torch.uint8) if encoding.bits == 8 else ((slabs, rows, QUARTER), torch.int16),
+        "values": ((slices, rows, SLAB), torch.uint8) if encoding.bits == 8 else ((slices, rows, QUARTER), torch.int16),
         "scales": (groups, encoding.scale_dtype),
     }
     if encoding.bits == 6:
-        parts["high"] = ((slabs, rows, QUARTER), torch.uint8)
+        parts["high"] = ((slices, rows, QUARTER), torch.uint8)
     if encoding.shift_dtype:
         parts["shifts"] = (groups, encoding.shift_dtype)
     if encoding.has_factors:
@@ -73,7 +74,7 @@ def _packed(rows: int, depth: int, encoding: Encoding) -> dict[str, tuple[tuple[
 class Stack:
     """Matrices of one shape and encoding: a layer's experts or heads, or a single weight."""
 
-    memory: Tensor  # [count, bytes]. If some are offloaded, it is only what their places are measured from.
+    memory: Tensor  # [count, bytes]. If some matrices are offloaded, this is only the base of their offsets.
 
     def __init__(self, matrices: list[Matrix], dtype: torch.dtype, device: torch.device) -> None:
         self.matrices = matrices
@@ -81,20 +82,20 @@ class Stack:
         self.layout = stack_layout(like.rows, max(matrix.depth for matrix in matrices), like.encoding, dtype)
         self.depth = self.layout.depth
         self.bias: Tensor | None = None  # [count, rows]
-        self.order: Tensor | None = None  # [count, depth]
+        self.order: Tensor | None = None  # [count, K]
         if any(matrix.order is not None for matrix in matrices):
             orders = [torch.arange(each.columns) if each.order is None else each.order for each in matrices]
             self.order = torch.stack([pad_columns(order + 1, self.depth) - 1 for order in orders]).int().to(device)
 
     def views(self, memory: Tensor) -> dict[str, Tensor]:
-        """The parts of the matrix that has these bytes."""
+        """Views one matrix's bytes as its parts."""
         return {
             name: memory[offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
             for name, (offset, shape, dtype) in self.layout.parts.items()
         }
 
     def write(self, matrix: Matrix, memory: Tensor) -> None:
-        """Into bytes that are zero."""
+        """Reads and packs a matrix into `memory`, which must be zeroed."""
         views = self.views(memory)
         for start, stop in matrix.chunks(matrix.rows):
             rows = matrix.read(start, stop)
@@ -106,7 +107,7 @@ class Stack:
                 views[name][: len(part), start:stop] = part
 
     def rows(self, index: int, rows: Tensor | slice) -> Tensor:
-        """Some rows of one matrix, as floats."""
+        """Returns some rows of one matrix, dequantized."""
         views, encoding = self.views(self.memory[index]), self.like.encoding
         if not encoding:
             return views["values"][rows]
@@ -121,10 +122,10 @@ class Stack:
 
 
 def _pack_codes(codes: Tensor, bits: int) -> dict[str, Tensor]:
-    slabs = codes.unflatten(1, (-1, SLAB)).transpose(0, 1)
+    slices = codes.unflatten(1, (-1, SLAB)).transpose(0, 1)
     if bits == 8:
-        return {"values": slabs}
-    quarters = list(enumerate(slabs.chunk(4, dim=2)))
+        return {"values": slices}
+    quarters = list(enumerate(slices.chunk(4, dim=2)))
     packed = {"values": functools.reduce(torch.bitwise_or, ((each & 15).short() << 4 * j for j, each in quarters))}
     if bits == 6:
         packed["high"] = functools.reduce(torch.bitwise_or, (each >> 4 << 2 * j for j, each in quarters))

@@ -1,4 +1,4 @@
-"""What the kernels are told about one step, as plain data. Free of torch, so the scheduler can build it."""
+"""A step's inputs and results, as plain data. This module is free of torch, so the scheduler can use it."""
 
 import struct
 from array import array
@@ -20,11 +20,12 @@ ADAPTER_TILE = 16
 
 
 class Span(msgspec.Struct, gc=False):
-    """Consecutive tokens of one request, from position `start`. Its last `logit_rows` tokens get logits.
+    """Consecutive tokens of one request, from position `start`. The last `logit_rows` of them get logits.
 
-    A token id of -1 - r stands for whatever row r of the step before samples. `tables` are those that
-    `CacheLayout` lists, and a window's begin at its `first_page`. The last `drafts` tokens are guesses.
-    `second_part` is the position at which a pair's second text begins. An `adapter` of 0 is none.
+    A token id of -1 - r stands for whatever row r of the previous step samples. `tables` are the block tables that
+    `CacheLayout` lists, and a sliding window's tables begin at its `first_page`. The last `drafts` tokens are
+    speculative. `second_part` is the position at which a pair's second text begins. `adapter` is a LoRA slot, or 0 for
+    none.
     """
 
     start: int
@@ -41,7 +42,7 @@ class Span(msgspec.Struct, gc=False):
 
     @property
     def state_end(self) -> int:
-        """The state that is written sums up this many tokens. A guess can't be taken out of a state again."""
+        """The number of tokens in the recurrent state that the step writes. It omits drafts, which may be rejected."""
         return self.end - self.drafts
 
 
@@ -67,7 +68,7 @@ class SpanHeader(NamedTuple):
     first_row: int
     rows: int
     first_position: int
-    state_rows: int  # the state is written after this many
+    state_rows: int  # the state is written after this many rows
     second_part: int
 
 
@@ -80,7 +81,7 @@ def _words(values: Sequence[int]) -> "array[int]":
 
 
 def _by_token(spans: list[Span]) -> "tuple[array[int], ...]":
-    """Each token's position and span, the rows of logits, and the spans' headers."""
+    """Returns each token's position and span, the rows that need logits, and the spans' headers."""
     positions: list[int] = []
     token_spans: list[int] = []
     logit_rows: list[int] = []
@@ -116,12 +117,16 @@ def most_adapter_tiles(tokens: int, spans: int) -> int:
 
 
 class StepLayout:
-    """Where each part of a step lies in one flat int32 buffer.
+    """Lays out a step's inputs in one flat int32 buffer. Each attribute below is an offset into it.
 
-    counts: a `Counts`. tokens, positions, token_spans: each token's id, position and span. logit_rows: the token
-    row behind each row of logits. spans: `SpanHeader`s. adapter_tiles: for each, an adapter and ADAPTER_TILE of the
-    rows that use it, padded with -1. table_starts: [table, span], where in `tables` the block of position 0 is, or
-    would be if a window had kept it.
+    counts                          a `Counts`
+    tokens, positions, token_spans  each token's id, position and span
+    logit_rows                      the token row behind each row of logits
+    spans                           a `SpanHeader` for each span
+    adapter_tiles                   for each tile, a LoRA slot and ADAPTER_TILE rows that use it, padded with -1
+    table_starts                    [table, span]: the index in `tables` of the block for position 0, or where it
+                                    would be if a sliding window had kept it
+    tables                          all the block tables, end to end
     """
 
     def __init__(self, limits: Limits, cache: CacheLayout) -> None:
@@ -142,7 +147,7 @@ class StepLayout:
         self.size = self.tables + limits.logit_rows * cache.most_blocks(limits.context, limits.tokens, states=2)
 
     def fill(self, buffer: memoryview, spans: list[Span]) -> int:
-        """Writes a step without letting go of the GIL, and returns how many entries it reaches."""
+        """Writes a step without releasing the GIL, and returns how many leading words of `buffer` are in use."""
         tokens = [token for span in spans for token in span.tokens]
         one_each = len(tokens) == len(spans)
         positions, token_spans, logit_rows, headers = self._by_column(spans) if one_each else _by_token(spans)
@@ -162,7 +167,7 @@ class StepLayout:
         return self.tables + entries
 
     def _by_column(self, spans: list[Span]) -> "tuple[array[int], ...]":
-        """What `_by_token` gives for spans of one token each, which is most steps. Columns are far quicker to write."""
+        """Does what `_by_token` does, far faster, for the usual decode step in which every span is one token."""
         positions = _words([span.start for span in spans])
         rows = self._rows[: len(spans)]
         headers = _words(SpanHeader(0, 1, 0, 1, NO_SECOND_PART)) * len(spans)
@@ -185,11 +190,11 @@ class StepLayout:
 
 
 class Draw(NamedTuple):
-    """How one row of logits becomes a token.
+    """The sampling parameters for one row of logits.
 
-    In order: adjustments, the mask, the temperature (0 is greedy), top-k, top-p, min-p. Ties with the last
-    token that a filter keeps are kept too. The token is the first, in id order, at which the running sum of
-    kept probabilities passes `uniform`. Log-probabilities come from the logits as the model gave them.
+    They apply in this order: adjustments, the mask, the temperature (0 is greedy), top-k, top-p, min-p. Ties with the
+    last token that a filter keeps are kept too. The sampled token is the first, in id order, at which the running sum
+    of kept probabilities passes `uniform`. Logprobs come from the model's raw logits.
     """
 
     temperature: float = 0.0
@@ -198,8 +203,8 @@ class Draw(NamedTuple):
     uniform: float = 0.0
     repetition_penalty: float = 1.0
     top_k: int = 0
-    target: int = -1  # the token whose log-probability is wanted, if not the one drawn
-    top_count: int = -1  # how many likeliest tokens to report; -1 for no log-probabilities at all
+    target: int = -1  # the token whose logprob is wanted, if not the sampled one
+    top_count: int = -1  # how many likeliest tokens to report; -1 for no logprobs at all
     mask: int = -1  # which of the step's masks applies
     first_adjustment: int = 0
     adjustments: int = 0
@@ -208,7 +213,7 @@ class Draw(NamedTuple):
 class Adjustment(NamedTuple):
     token: int
     repeated: int  # whether the repetition penalty applies to it
-    added: float  # to its logit, after that
+    added: float  # is added to its logit, after the penalty
 
 
 def _packing(fields: type) -> struct.Struct:
@@ -240,7 +245,7 @@ class Draws:
 
 
 class Sampled(NamedTuple):
-    """A step's outcome by row. The top lists are flat, MAX_TOP_LOGPROBS to a row, and empty unless wanted."""
+    """A step's results by row. The top lists are flat, MAX_TOP_LOGPROBS to a row, and empty unless wanted."""
 
     tokens: list[int]
     logprobs: list[float]

@@ -1,8 +1,8 @@
-"""What layers keep between steps, and where in the cache's blocks it lies. Free of torch.
+"""Lays out what layers keep between steps in the KV cache's blocks. This module is free of torch.
 
-The cache is one pool of equal blocks, and a request reaches its own through tables. Layers with the same window
-form a group. Each 16 tokens take one block in each of the group's tables, which holds the pages of several layers.
-All the states of a model lie end to end, across as many blocks as that takes.
+The KV cache is one pool of equal blocks, and a request reaches its own through block tables. Layers with the same
+sliding window form a group. Every 16 tokens take one block in each of the group's tables, and a block holds the pages
+of several layers. A model's recurrent states lie end to end, across as many blocks as they need.
 """
 
 import math
@@ -14,8 +14,8 @@ from typing import NamedTuple, TypeAlias
 from ..sizes import KiB, ceil_div, round_up
 
 BLOCK_TOKENS = 16
-WINDOW_STRIDE = 128  # a window's table begins at a multiple of this, as the kernels' sums do
-_VECTOR_FLOATS = 16  # an aligned run of this many never straddles two blocks
+WINDOW_STRIDE = 128  # a sliding window's table begins at a multiple of this, as attention's ranges of keys do
+_VECTOR_FLOATS = 16  # an aligned run of this many floats never straddles two blocks
 _MOST_PADDING = 0.099
 _PAGELESS_BLOCK_BYTES = 64 * KiB
 
@@ -24,7 +24,7 @@ _PAGELESS_BLOCK_BYTES = 64 * KiB
 class Pages:
     """One layer's keys and values. With a window, a token sees only that many positions, itself among them.
 
-    A `latent` value is the end of its key, and takes no room.
+    A `latent` value (MLA) is the tail of its key, and takes no memory of its own.
     """
 
     kv_heads: int
@@ -40,7 +40,7 @@ class Pages:
 
 @dataclass(frozen=True, eq=False)
 class State:
-    """Float32 values that sum up all of a request's tokens so far. They start at zero."""
+    """One layer's recurrent state: float32 values that summarize a request's tokens so far, and start at zero."""
 
     shape: tuple[int, ...]
 
@@ -53,9 +53,10 @@ Storage: TypeAlias = Pages | State
 
 
 class Place(NamedTuple):
-    """For pages, `offset` is in bytes within a block.
+    """Locates one layer's pages or state in the blocks of a block table.
 
-    For a state it is in floats from the first block's start. It is read through `table`, and written through the next.
+    The `offset` of pages is in bytes within each block. That of a state is in floats from the first block's start. A
+    state is read through `table`, and written through the next table.
     """
 
     table: int
@@ -67,17 +68,17 @@ class PageGroup(NamedTuple):
     tables: int
 
     def first_page(self, position: int) -> int:
-        """Where the group's tables begin, for a span that starts at `position`."""
+        """Returns the page at which the group's tables begin, for a span that starts at `position`."""
         if not self.window or position < self.window:
             return 0
         return (position - self.window + 1) // WINDOW_STRIDE * WINDOW_STRIDE // BLOCK_TOKENS
 
     def moves_at(self, position: int) -> int:
-        """The next position at which a windowed group's `first_page` changes."""
+        """Returns the next position at which a sliding-window group's `first_page` changes."""
         return self.first_page(position) * BLOCK_TOKENS + WINDOW_STRIDE + self.window - 1
 
     def most_pages(self, length: int, span_tokens: int) -> int:
-        """What a request of `length` tokens holds at most, if it computes `span_tokens` at a time."""
+        """Returns the most pages that a request of `length` tokens holds, in chunks of `span_tokens`."""
         if self.window:
             length = min(length, self.window - 1 + WINDOW_STRIDE - 1 + span_tokens)
         return pages_for(length)
@@ -85,7 +86,7 @@ class PageGroup(NamedTuple):
 
 @dataclass(frozen=True)
 class CacheLayout:
-    """A span lists the tables of each group in turn, and then the two of its states."""
+    """A span lists the block tables of each group in turn, and then the two that read and write its states."""
 
     block_bytes: int
     groups: tuple[PageGroup, ...]
@@ -114,7 +115,7 @@ def pages_for(tokens: int) -> int:
 
 
 def lay_out(storage: Sequence[Storage], page_bytes: Callable[[Pages], int], pad: Callable[[int], int]) -> CacheLayout:
-    """`pad` gives the size of a block that holds so many bytes."""
+    """`pad` turns the bytes that a block must hold into the block's size."""
     by_window: dict[int, list[Pages]] = {}
     for each in storage:
         if isinstance(each, Pages):
@@ -157,7 +158,7 @@ def _pack(sizes: list[int], capacity: int) -> list[Place]:
 
 
 def _block_capacity(groups: list[list[int]]) -> int:
-    """The largest that pads no group much, since fewer blocks are less work for the scheduler."""
+    """Chooses the largest block that pads no group much, since fewer blocks are less work for the scheduler."""
     if not groups:
         return _PAGELESS_BLOCK_BYTES
 

@@ -1,7 +1,7 @@
-"""Streams that nothing else in the process uses.
+"""Provides CUDA streams that nothing else in the process uses.
 
-torch hands out the same 32 streams to everyone in turn. If the application or another engine captured a graph on one
-that we were using, our launches would join that graph and never run.
+torch hands out the same 32 streams to everyone in turn. If the application or another engine captured a CUDA graph on
+one that we were using, our launches would join that graph and never run.
 """
 
 import collections
@@ -15,8 +15,8 @@ import torch
 from . import driver
 
 Stream: TypeAlias = Any  # of torch.cuda or torch.xpu
-_NON_BLOCKING = 1  # it does not wait for the default stream
-# They are reused and never destroyed, since torch's allocators go on referring to a stream that they have seen.
+_NON_BLOCKING = 1  # the stream does not wait for the default stream
+# Streams are reused and never destroyed, since torch's allocators keep referring to any stream that they have seen.
 _idle: collections.defaultdict[int, list[Stream]] = collections.defaultdict(list)
 _thread = threading.local()
 
@@ -57,7 +57,7 @@ class _ThreadStream:
 
 
 def bind_thread(device: torch.device) -> None:
-    """Gives this thread the device and one stream for as long as it lives, which all of its models share."""
+    """Binds this thread to the device and to one stream, which all the models that it runs share."""
     module = torch.get_device_module(device)
     module.set_device(device.index or 0)
     if not hasattr(_thread, "own"):

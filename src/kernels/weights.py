@@ -13,8 +13,8 @@ from .encoding import Encoding, Rows
 # Weights are read, converted and packed this many elements at a time, which bounds memory while loading.
 CHUNK_ELEMENTS = 2**20
 MAX_ADAPTERS = 256
-MAX_RANKS = 1024  # of all the layers that one matrix joins
-MAX_HEAD_RANKS = 128  # of a matrix that is one head's
+MAX_RANKS = 1024  # the total LoRA rank of all the layers that one matrix fuses
+MAX_HEAD_RANKS = 128  # the same, for one head's matrix in a `HeadLinear`
 
 
 def concatenate(parts: list[Rows]) -> Rows:
@@ -40,7 +40,7 @@ class Vector:
 
 
 class Origin(NamedTuple):
-    """Some of a matrix's rows are these rows and columns of a checkpoint's layer, or with `turned`, their transpose."""
+    """The rows and columns of a checkpoint's layer that some rows of a matrix come from, transposed if `turned`."""
 
     layer: str
     shape: tuple[int, int]
@@ -50,7 +50,7 @@ class Origin(NamedTuple):
 
 
 class Update(NamedTuple):
-    """What an adapter adds to a matrix: up @ down, of [rows, ranks] and [ranks, columns]."""
+    """A LoRA update to one matrix: up @ down (PEFT's B and A), of [rows, rank] and [rank, columns]."""
 
     up: Tensor
     down: Tensor
@@ -71,10 +71,11 @@ class Matrix:
     order: Tensor | None = None
     bias: Vector | None = None
     gated: bool = False
-    origins: tuple[Origin, ...] = ()  # one above another
+    origins: tuple[Origin, ...] = ()  # from the top row down
 
     @property
     def depth(self) -> int:
+        """The matmul's K as stored, which includes padding."""
         if self.order is not None:
             return len(self.order)
         return round_up(self.columns, max(32, self.encoding.group)) if self.encoding else self.columns
@@ -84,7 +85,7 @@ class Matrix:
         return self.rows // 2 if self.gated else self.rows
 
     def chunks(self, rows: int, multiple: int = 64) -> Iterator[tuple[int, int]]:
-        """Ranges that cover `rows` rows, each small enough to hold while loading."""
+        """Yields ranges that cover `rows` rows, each small enough to hold while loading."""
         size = max(1, CHUNK_ELEMENTS // self.depth // 64) * multiple
         return ((start, min(start + size, rows)) for start in range(0, rows, size))
 

@@ -31,7 +31,7 @@ def allocator(monkeypatch):
         return zeros(*arguments)
 
     monkeypatch.setattr(slabs, "zeros", allocate)
-    monkeypatch.setattr(backend.TritonBackend, "slab_blocks", lambda self: 2)
+    monkeypatch.setattr(backend.TritonSpec, "slab_blocks", lambda self: 2)
     return allocator
 
 

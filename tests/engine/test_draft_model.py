@@ -55,7 +55,7 @@ async def test_it_reads_each_token_about_once_and_sleeps_with_the_engine(tiny):
         assert 700 < sum(len(span.tokens) for call in launch.call_args_list for span in call.args[0].spans) < 800
         accepted = engine.stats().accepted_tokens
         await engine.sleep()
-        assert not vars(runner.backend)
+        assert runner.blocks_held == 0
         await engine.wake()
         assert bits([await engine.generate(prompt, **SAMPLING, temperature=0)]) == bits([expected])
         assert engine.stats().accepted_tokens == 2 * accepted > 0

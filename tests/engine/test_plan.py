@@ -11,7 +11,7 @@ from headrace import AsyncEngine, InsufficientMemory, InvalidConfig, ModelError
 from headrace.engine.devices import hardware
 from headrace.kernels.memory import host_buffer
 from headrace.kernels.native import library
-from headrace.kernels.native.backend import NativeBackend
+from headrace.kernels.native.backend import NativeSpec
 from headrace.sizes import format_size
 from tests.checkpoints import SMOL
 from tests.real_configs import CONFIGS
@@ -132,7 +132,7 @@ async def test_only_a_failed_allocation_is_insufficient_memory(tiny, plan, monke
         plan("baichuan2-7b", device="xpu", memory_limit="16GB", quantization="int8", kv_dtype="int8").max_context
         == 4096
     )
-    monkeypatch.setattr(NativeBackend, "load", fail)
+    monkeypatch.setattr(NativeSpec, "load", fail)
     engine = AsyncEngine(tiny, device="cpu")
     with pytest.raises(kind) as failure:
         await engine.start()

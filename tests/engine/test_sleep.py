@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from headrace import AsyncEngine, Engine, EngineClosed, InsufficientMemory, ModelError
-from headrace.kernels.native.backend import NativeBackend
+from headrace.kernels.native.backend import NativeSpec
 from tests.checkpoints import BACKENDS, random_prompts, save_random, variant
 from tests.support import bits, slowed, step_loop, until
 
@@ -87,7 +87,7 @@ async def test_an_engine_that_cannot_wake_stays_asleep(engine):
     expected = await answers(engine)
     await engine.sleep()
     waiting = asyncio.create_task(answers(engine))
-    refusing = mock.patch.object(NativeBackend, "load", side_effect=MemoryError)
+    refusing = mock.patch.object(NativeSpec, "load", side_effect=MemoryError)
     with refusing, pytest.raises(InsufficientMemory, match="still asleep"):
         await engine.wake()
     assert step_loop(engine).asleep

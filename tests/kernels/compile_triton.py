@@ -15,8 +15,8 @@ from unittest import mock
 
 import torch
 
-from headrace.kernels.backend import Numerics
-from headrace.kernels.reference.backend import ReferenceBackend
+from headrace.kernels.backend import LoadOptions, Numerics
+from headrace.kernels.reference.backend import ReferenceSpec
 from headrace.kernels.step import Limits
 from headrace.kernels.triton.backend import buckets
 from headrace.kernels.triton.launch import Launch
@@ -75,11 +75,11 @@ def launcher_for(name, target, limits=LIMITS):
         recording = ModelSource(folder).record(setup["dtype"], setup["quantization"], 4096, Shard(0, setup["ranks"]))
     for vector in recording.parts(Vector):
         vector.read = lambda size=vector.size: torch.empty(size)
-    backend = ReferenceBackend(
+    spec = ReferenceSpec(
         recording, Numerics(torch.device("meta"), setup["dtype"], setup["int8_cache"], setup["deterministic"])
     )
     with mock.patch.object(Matrix, "chunks", return_value=[]):
-        backend.load(limits, lambda size: None)
+        backend = spec.load(LoadOptions(limits))
     return Launcher(backend, target, Offload(0, torch.device("cpu"), None, may_pin=False))
 
 

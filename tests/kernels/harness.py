@@ -1,4 +1,4 @@
-"""Runs one small recording, with every kind of operation, on any back end."""
+"""Runs one small recording, with every kind of op, on any back end."""
 
 import random
 from array import array
@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 
 from headrace.kernels import ops
-from headrace.kernels.backend import Numerics
+from headrace.kernels.backend import LoadOptions, Numerics
 from headrace.kernels.encoding import Encoding, Rows, levels
-from headrace.kernels.native.backend import NativeBackend
+from headrace.kernels.native.backend import NativeSpec
 from headrace.kernels.native.library import usable_variants
-from headrace.kernels.reference.backend import ReferenceBackend
+from headrace.kernels.reference.backend import ReferenceSpec
 from headrace.kernels.step import UNUSED_DRAW, Draws, Limits, Span
 from headrace.kernels.storage import Pages, State, pages_for
 from headrace.kernels.weights import Matrix, Vector
@@ -43,12 +43,12 @@ class Case:
     latent: bool = False
     sinks: bool = False
     mamba: bool = False  # in place of the delta rule
-    second_layer: tuple[int, int, int] | None = None  # its cache heads, head size and window
+    second_layer: tuple[int, int, int] | None = None  # its KV heads, head size and window
     delta_rule: tuple[int, int, int, int] | None = None  # key heads, heads, key size and value size
 
 
 def random_codes(encoding, rows, depth, spread, generator):
-    """Of weights that are about `spread` from zero."""
+    """Makes quantized rows whose weights are about `spread` from zero."""
 
     def uniform(*shape):
         return 1 + torch.rand(shape, generator=generator)
@@ -184,12 +184,10 @@ def open_backend(kernels, case=Case(), dtype=torch.float32, threads=2, limits=LI
     device = torch.device(TRITON["device"] if kernels == "triton" else "cpu")
     numerics = Numerics(device, dtype, case.int8_cache, case.deterministic, kernels, threads)
     if kernels == "triton":
-        from headrace.kernels.triton.backend import TritonBackend as kind
+        from headrace.kernels.triton.backend import TritonSpec as kind
     else:
-        kind = ReferenceBackend if kernels == "reference" else NativeBackend
-    backend = kind(record(case, limits.context), numerics)
-    backend.excess_bytes = excess
-    backend.load(limits, lambda size: None)
+        kind = ReferenceSpec if kernels == "reference" else NativeSpec
+    backend = kind(record(case, limits.context), numerics).load(LoadOptions(limits, excess_bytes=excess))
     assert backend.device.type != "cuda" or not [each for each in backend.findings if each.status == "failed"]
     for slab in backend.slabs.parts:
         slab.fill_(255)  # NaN in every float format
@@ -202,7 +200,7 @@ def sequences(lengths, seed=0):
 
 
 class Request:
-    """Tokens, and blocks for all of them. Each span writes its state to the place that it does not read."""
+    """A request with blocks for all its tokens. Each span writes its state to the slot that it does not read."""
 
     def __init__(self, layout, tokens, free):
         def table(blocks):
@@ -219,7 +217,7 @@ class Request:
 
 
 def place(backend, token_lists):
-    """A request for each, with its blocks in shuffled order."""
+    """Makes a request for each list of tokens, with its blocks in shuffled order."""
     free = random.Random(0).sample(range(backend.limits.blocks), backend.limits.blocks)
     return [Request(backend.layout, tokens, free) for tokens in token_lists]
 

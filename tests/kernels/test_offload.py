@@ -21,12 +21,14 @@ CASES = {"dense": Case(), "packed experts": Case(experts=6, encoding=Encoding(4,
 def offloaded(case, experts_away=None):
     """With all that can move on the host, or only some of the experts."""
 
-    def fewer_experts(backend, excess):
-        placement = place(backend.recording, backend.matrix_bytes, excess)
-        placement.away = {first: experts_away if count > 1 else count for first, count in placement.away.items()}
+    def fewer_experts(spec, excess):
+        placement = place(spec.recording, spec.matrix_bytes, excess)
+        placement.offloaded = {
+            first: experts_away if count > 1 else count for first, count in placement.offloaded.items()
+        }
         return placement
 
-    method = "headrace.kernels.triton.backend.TritonBackend.placement"
+    method = "headrace.kernels.triton.backend.TritonSpec.placement"
     with mock.patch(method, fewer_experts) if experts_away else contextlib.nullcontext():
         return open_backend("triton", case, excess=10**9)
 

@@ -187,6 +187,19 @@ async def test_what_cannot_be_batched_runs_on_transformers_own_cache(tmp_path, n
     assert max(error_against(model, each) for each in (urgent, *(stream.completion for stream in early))) < 1e-3
 
 
+@pytest.mark.parametrize("model_type", ["starcoder2", "mamba"])
+async def test_a_model_run_through_transformers_is_unaffected_when_its_file_is_overwritten(tmp_path, model_type):
+    weights = save_random(model_type, tmp_path) / "model.safetensors"
+    options = {"max_tokens": 4, "ignore_eos": True, "temperature": 0, "logprobs": True}
+    async with AsyncEngine(weights.parent, device="cpu", prefix_cache=False) as engine:
+        assert engine.plan.backend == "transformers"
+        before = await engine.generate([5, 6, 7], **options)
+        with weights.open("r+b") as file:
+            file.write(bytes(weights.stat().st_size))
+        after = await engine.generate([5, 6, 7], **options)
+    assert (after.token_ids, after.logprobs) == (before.token_ids, before.logprobs)
+
+
 async def test_a_model_that_is_no_decoder_and_no_encoder_of_ours_is_refused_by_name(tmp_path):
     with pytest.raises(ModelError, match="electra"):
         await AsyncEngine(save_random("electra", tmp_path)).start()

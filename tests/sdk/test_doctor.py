@@ -12,7 +12,7 @@ from headrace.engine.runtime import loading
 from headrace.kernels import ops
 from headrace.kernels.findings import Finding
 from headrace.kernels.native import backend as native
-from headrace.kernels.native.backend import NativeBackend
+from headrace.kernels.native.backend import NativeBackend, NativeSpec
 from headrace.sdk.bench import roofline
 from headrace.sdk.cli import main
 from headrace.sdk.doctor import invariance, speed
@@ -151,9 +151,9 @@ def test_other_models_and_options_get_every_check(request, capsys, model, option
 def test_an_adapter_is_compared_too(tiny, tmp_path, capsys, monkeypatch):
     adapters = json.dumps({"one": str(save_adapter(tiny, tmp_path))})
     assert_sound(examine(capsys, tiny, *NATIVE, "--adapters", adapters), ["speed"])
-    pack = NativeBackend.pack_update
+    pack = NativeSpec.pack_update
     monkeypatch.setattr(
-        NativeBackend,
+        NativeSpec,
         "pack_update",
         lambda self, matrix, update: pack(self, matrix, type(update)(*(2 * each for each in update))),
     )

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from headrace import AsyncEngine, Engine, EngineClosed
-from headrace.kernels.native.backend import NativeBackend
+from headrace.kernels.native.backend import NativeSpec
 from tests.support import LONG, bits, emptied, run_python, slowed, until
 
 FIXED = {"max_tokens": 20, "ignore_eos": True, "seed": 0, "logprobs": True}
@@ -122,11 +122,11 @@ async def test_drain_lets_everything_finish(tiny):
 async def test_cancelling_start_leaves_nothing_behind(tiny, monkeypatch):
     loading, engine = threading.Event(), AsyncEngine(tiny, device="cpu")
 
-    def load_for_ever(backend, limits, loaded):
+    def load_for_ever(spec, options):
         while not loading.set():
-            loaded(0)
+            options.progress(0)
 
-    monkeypatch.setattr(NativeBackend, "load", load_for_ever)
+    monkeypatch.setattr(NativeSpec, "load", load_for_ever)
     task = asyncio.create_task(engine.start())
     await until(loading.is_set)
     task.cancel()

@@ -1,1 +1,1 @@
-"""What runs the steps: hardware, the memory plan, the runner, swap and shards."""
+"""Plans memory for the hardware and runs steps on it, with swap and tensor parallelism."""

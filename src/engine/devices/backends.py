@@ -1,4 +1,4 @@
-"""Chooses the device, back end and arithmetic for a model."""
+"""Chooses the device, back end and dtype for a model."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -7,12 +7,12 @@ import torch
 
 from ...config import EngineConfig
 from ...errors import InvalidConfig
-from ...kernels.backend import Backend, Numerics
-from ...kernels.findings import Finding
+from ...kernels.backend import BackendSpec, Numerics
 from ...kernels.native import library
-from ...kernels.native.backend import NativeBackend
+from ...kernels.native.backend import NativeSpec
 from ...kernels.ops import Recording
-from ...kernels.reference.backend import ReferenceBackend
+from ...kernels.reference.backend import ReferenceSpec
+from ...kernels.storage import CacheLayout
 from ...models.builder import Shard
 from ...models.checkpoints.tensors import StoredTensor
 from ...models.layers.positions import long_factors_warning, stretched_context
@@ -26,7 +26,7 @@ class Choice:
     backend: str
     numerics: Numerics
     quantization: str | None
-    context: int  # the longest asked for, before memory has a say. It fixes the rotary factors.
+    context: int  # the longest context asked for, before memory limits it. It determines the RoPE scaling.
     warnings: list[str]
     trust_remote_code: bool
     fallback: str | None = None  # the warning, if the back end that was wanted can't run
@@ -34,20 +34,20 @@ class Choice:
     def record(self, source: ModelSource, shard: Shard) -> Recording:
         return source.record(self.numerics.dtype, self.quantization, self.context, shard)
 
-    def make(self, source: ModelSource, shard: Shard) -> Backend:
+    def make(self, source: ModelSource, shard: Shard, layout: CacheLayout | None = None) -> BackendSpec:
         numerics = replace(self.numerics, device=hardware.rank_devices(self.numerics.device, shard.ranks)[shard.rank])
         if self.backend == "transformers":
-            from ...models.fallback.choice import make_backend
+            from ...models.fallback.choice import make_spec
 
-            return make_backend(source, numerics, self.trust_remote_code)
+            return make_spec(source, numerics, self.trust_remote_code)
         recording = self.record(source, shard)
         if self.backend == "triton":
-            from ...kernels.triton.backend import TritonBackend
+            from ...kernels.triton.backend import TritonSpec
 
-            return TritonBackend(recording, numerics)
-        backend = (NativeBackend if self.backend == "native" else ReferenceBackend)(recording, numerics)
-        backend.findings = [Finding("back end", "failed", self.fallback)] if self.fallback else []
-        return backend
+            return TritonSpec(recording, numerics, layout)
+        if self.backend == "native":
+            return NativeSpec(recording, numerics, layout)
+        return ReferenceSpec(recording, numerics, layout, self.fallback or "")
 
 
 def recorder(source: ModelSource, choice: Choice, shard: Shard) -> Callable[[dict[str, StoredTensor]], Recording]:
@@ -108,7 +108,7 @@ def _backend(
 
 
 def fall_back(config: EngineConfig, obstacle: str) -> str:
-    """The warning for using the reference back end instead. It raises if the user named a back end."""
+    """Returns the warning for falling back to the reference back end, or raises if the user named a back end."""
     if config.backend:
         raise InvalidConfig(f'backend="{config.backend}" can\'t run: {obstacle}.')
     return f"Running on the slow reference back end: {obstacle}."
@@ -127,9 +127,9 @@ def _dtype(source: ModelSource, config: EngineConfig, device: torch.device, back
         return FLOAT_DTYPES[config.dtype]
     dtype = source.stored_dtype
     if backend == "triton" and device.type == "cpu":
-        return torch.float32  # the interpreter's bfloat16 is not sound
+        return torch.float32  # the interpreter's bfloat16 gives wrong results
     if dtype == torch.float32 and source.is_encoder and backend != "reference":
-        dtype = torch.float16  # nearly all are published in float32, and gain nothing from it
+        dtype = torch.float16  # nearly all encoders are published in float32, and gain nothing from it
     if dtype == torch.float32 and config.quantization:
         dtype = torch.bfloat16
     # The native kernels' activations are scaled, so they never overflow.

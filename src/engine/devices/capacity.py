@@ -1,4 +1,4 @@
-"""Converts between a cache's size in blocks and the tokens that it holds."""
+"""Converts between a KV cache's size in blocks and the tokens that it holds."""
 
 import bisect
 from dataclasses import dataclass
@@ -12,17 +12,17 @@ _IDLE_SNAPSHOTS = 32
 
 @dataclass(frozen=True)
 class Capacity:
-    """A cache of so many tokens fits one request of that length. Past the context, it fits several."""
+    """A KV cache of n tokens fits one request of that length, or several requests if n exceeds the context."""
 
     layout: CacheLayout
     context: int
     span_tokens: int
-    states: int  # places for each running request
+    states: int  # state slots for each running request
 
     def blocks(self, tokens: int) -> int:
         longest = round_up(self.context, BLOCK_TOKENS)
-        requests, rest = divmod(tokens, longest)
-        return requests * self._request(longest) + (self._request(rest) if rest else 0)
+        requests, remainder = divmod(tokens, longest)
+        return requests * self._request(longest) + (self._request(remainder) if remainder else 0)
 
     def tokens(self, blocks: int) -> int:
         longest = round_up(self.context, BLOCK_TOKENS)
@@ -34,11 +34,11 @@ class Capacity:
         return self.layout.most_blocks(length, self.span_tokens, self.states)
 
     def most_useful(self, running: int) -> int:
-        """What full-length requests could fill, counting the pages behind their windows and some snapshots."""
+        """Returns the blocks that full-length requests could fill, with the pages behind windows and some snapshots."""
         layout = self.layout
         each = layout.page_tables * pages_for(self.context) + self.states * layout.state_blocks
         return running * each + _IDLE_SNAPSHOTS * layout.state_blocks
 
     def modest_idle(self) -> int:
-        """How much of a default cache may hold prefixes that nobody is using."""
+        """Returns how many blocks of a default-sized KV cache may hold prefixes that no request is using."""
         return self.layout.page_tables * pages_for(_IDLE_TOKENS) + _IDLE_SNAPSHOTS * self.layout.state_blocks

@@ -1,7 +1,8 @@
-"""A smaller model that guesses a request's next tokens. A guess only ever saves time: it can't change an answer.
+"""A smaller model that drafts tokens for speculative decoding. Drafts only save time, and never change the output.
 
-It has a cache and a scheduler of its own. Each round is a new, short request there, which finds the last round's
-work as a prefix. So nothing has to be rewound after a wrong guess, or follow a request through preemption.
+The draft model has its own KV cache and scheduler. Each round is a new, short request there, which finds the last
+round's work in the prefix cache. So nothing has to be rewound after a rejected draft, or follow a request through
+preemption.
 """
 
 import logging
@@ -22,13 +23,13 @@ from .capacity import Capacity
 from .runner import Runner
 
 logger = logging.getLogger("headrace")
-MOST_DRAFTED = 8  # requests. A larger batch is bound by arithmetic, where a draft costs as much as it saves.
+MOST_DRAFTED = 8  # requests. A larger batch is compute-bound, so a draft costs as much as it saves.
 _CACHE_TOKENS = 8192
 _STATES = state_places(runs_ahead=False)
 
 
 class DraftDesign:
-    """What it will be, before its sizes are chosen."""
+    """A draft model before its limits are chosen."""
 
     def __init__(self, source: ModelSource, config: EngineConfig, fallback: str | None) -> None:
         if not source.family or not source.generates:
@@ -37,19 +38,19 @@ class DraftDesign:
         own = {"max_context": None, "tensor_parallel": 1, "quantization": quantization, "deterministic": False}
         self.source = source
         self.choice = choose(source, config.model_copy(update=own), fallback)
-        self.backend = self.choice.make(source, Shard())
+        self.spec = self.choice.make(source, Shard())
 
     def sized(self, beside: Limits, shrink: int) -> "DraftPlan":
-        backend = self.backend
+        spec = self.spec
         context = min(self.choice.context, beside.context, _CACHE_TOKENS // shrink)
-        capacity = Capacity(backend.layout, context, beside.tokens, _STATES)
+        capacity = Capacity(spec.layout, context, beside.tokens, _STATES)
         blocks = capacity.blocks(min(_CACHE_TOKENS // shrink, MOST_DRAFTED * context)) + 1  # the runner's spare
         limits = Limits(beside.tokens, min(beside.tokens, MOST_DRAFTED), context, blocks)
-        size = backend.weights_bytes() + backend.scratch_bytes(limits) + backend.graph_bytes(limits)
-        return DraftPlan(self, limits, capacity, size + blocks * backend.layout.block_bytes)
+        size = spec.weights_bytes() + spec.scratch_bytes(limits) + spec.graph_bytes(limits)
+        return DraftPlan(self, limits, capacity, size + blocks * spec.layout.block_bytes)
 
     def check_tokens(self, tokenizer: Tokenizer, trust_remote_code: bool) -> None:
-        """One of the two may have tokens that the other lacks."""
+        """Checks that the two tokenizers agree on every id that both have. Either may have extra tokens."""
         source = self.source
         own = Tokenizer(source.files, source.model_type, None, trust_remote_code).fast
         for token, number in tokenizer.fast.get_vocab().items():
@@ -69,22 +70,22 @@ class DraftPlan(NamedTuple):
 
 class DraftModel:
     def __init__(self, plan: DraftPlan, vocabulary: int) -> None:
-        """`vocabulary` is that of the model that it guesses for."""
+        """`vocabulary` is the size of the target model's vocabulary."""
         design = plan.design
-        self.runner = Runner(design.backend, recorder(design.source, design.choice, Shard()))
+        self.runner = Runner(design.spec, recorder(design.source, design.choice, Shard()))
         self.has_failed = False
         self._limits = plan.limits
         self._capacity = plan.capacity
-        self._vocabulary = min(vocabulary, design.backend.recording.logit_count)
-        self._forget()
+        self._vocabulary = min(vocabulary, design.spec.recording.logit_count)
+        self._reset_scheduler()
 
-    def _forget(self) -> None:
+    def _reset_scheduler(self) -> None:
         limits = self._limits
         cache = Cache(self._capacity.layout, BlockPool(limits.blocks - 1), 0, limits.tokens, _STATES, reuses=True)
         self._scheduler = Scheduler(cache, MOST_DRAFTED, limits.tokens, limits.logit_rows)
 
     def guess(self, wanted: dict[Sequence, int]) -> dict[Sequence, list[int]]:
-        """Up to so many tokens for each. It takes only a few steps, so a long prompt is read over several rounds."""
+        """Drafts up to the wanted tokens for each. A round has few steps, so a long prefill takes several rounds."""
         forks = self._fork_those_that_fit(wanted)
         try:
             for fork in forks.values():
@@ -100,7 +101,7 @@ class DraftModel:
         return {sequence: fork.tokens[fork.prompt_length :] for sequence, fork in forks.items()}
 
     def _fork_those_that_fit(self, wanted: dict[Sequence, int]) -> dict[Sequence, Sequence]:
-        """Together, or they would push one another's prefixes out."""
+        """Forks only sequences that fit in the KV cache together. More would evict one another's prefixes."""
         forks, free = {}, self._limits.blocks - 1
         for sequence, count in wanted.items():
             length = len(sequence.tokens) + count
@@ -120,15 +121,15 @@ class DraftModel:
         tokens = runner.collect(handle).tokens
         for scheduled in step.batch:
             fork, token = scheduled.sequence, tokens[scheduled.row]
-            is_sound = 0 <= token < self._vocabulary
-            scheduler.commit(scheduled, [token] if is_sound and scheduled.span.end == len(fork.tokens) else [])
-            if not is_sound or len(fork.tokens) == fork.limit:
+            is_valid = 0 <= token < self._vocabulary
+            scheduler.commit(scheduled, [token] if is_valid and scheduled.span.end == len(fork.tokens) else [])
+            if not is_valid or len(fork.tokens) == fork.limit:
                 scheduler.end(fork, poisoned=token < 0)
         scheduler.settle(step)
 
     def sleep(self) -> None:
         self.runner.sleep(keeps_weights=False)
-        self._forget()
+        self._reset_scheduler()
 
     def wake(self) -> None:
         try:

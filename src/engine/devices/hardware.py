@@ -1,4 +1,4 @@
-"""What this process may really use: cores, memory and devices, inside any container's limits."""
+"""Finds the cores, memory and devices that this process may use, within any container's limits."""
 
 import contextlib
 import ctypes
@@ -26,7 +26,7 @@ def _words(path: Path) -> list[str]:
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:
-    """This process's cgroup and its ancestors, in both versions. A limit on any of them binds."""
+    """Yields this process's cgroup and its ancestors, in v1 and v2. A limit on any of them applies."""
     mount = root / "sys/fs/cgroup"
     for line in _words(root / "proc/self/cgroup"):
         _, controllers, path = [*line.split(":", 2), "", ""][:3]
@@ -46,20 +46,20 @@ def free_host_memory(root: Path = Path("/")) -> int:
             with contextlib.suppress(ValueError, IndexError):  # no such file, or "max"
                 words = _words(group / "memory.stat")
                 stat = dict(zip(words[::2], words[1::2]))
-                # The kernel drops cached files before it kills anything.
+                # Linux drops cached files before it kills anything.
                 cached = sum(int(stat.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
                 free = min(free, int(_words(group / limit)[0]) - int(_words(group / usage)[0]) + cached)
     return max(0, int(free))
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what a thread has freed for that thread's later use, and it counts against the process."""
+    """Trims the heap. glibc keeps what a thread frees for that thread's later use, and it counts as in use."""
     with contextlib.suppress(AttributeError, OSError):
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Physical cores, since two threads on one share its vector units."""
+    """Counts physical cores, since two threads on one core share its vector units."""
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(psutil.cpu_count(False) or 1)
     topology = root / "sys/devices/system/cpu"
     cores = len({str(_words(topology / f"cpu{cpu}/topology/thread_siblings_list") or cpu) for cpu in allowed})
@@ -104,7 +104,7 @@ def free_device_memory(device: torch.device) -> int:
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """A device that is only being planned for is taken to have it."""
+    """A device that is only being planned for is assumed to have bfloat16."""
     if device.type != "cuda" or (device.index or 0) >= device_count("cuda") or torch.version.hip:
         return True
     return torch.cuda.get_device_capability(device)[0] >= 8

@@ -1,4 +1,4 @@
-"""Divides memory among weights, scratch, cache and swap. `plan()` and the engine share this one calculation."""
+"""Divides memory among weights, scratch, KV cache and swap. `plan()` and the engine share this calculation."""
 
 import contextlib
 import shutil
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ...config import EngineConfig
 from ...errors import HeadraceError, InsufficientMemory, InvalidConfig
-from ...kernels.backend import Backend
+from ...kernels.backend import BackendSpec
 from ...kernels.placement import Placement
 from ...kernels.step import Limits
 from ...kernels.storage import BLOCK_TOKENS
@@ -25,33 +25,34 @@ from .draft_model import DraftDesign, DraftPlan
 from .runner import runs_ahead
 
 _SMALLEST_CACHE = 256  # tokens
-_ENCODER_STEPS = 2  # times the usual size, since no stream waits for them
-_COMFORTABLE_CACHE = 2048  # steps shrink to leave room for this many
-_OFFLOADING_CACHE = 8192  # and weights leave the device to make room for this many
+_ENCODER_STEPS = 2  # an encoder's steps are this many times larger, since no stream waits on them
+_COMFORTABLE_CACHE = 2048  # steps shrink to leave room for this many tokens
+_OFFLOADING_CACHE = 8192  # weights are offloaded to make room for this many tokens
 
 
 @dataclass
 class Blueprint:
     plan: MemoryPlan
     choice: Choice
-    backend: Backend
+    spec: BackendSpec
+    excess_bytes: int  # the device memory that offloading weights must free
     limits: Limits
     capacity: Capacity
     swap_slots: int
-    warnings: list[str]  # those of the plan's notes that the user did not ask for
+    warnings: list[str]  # the plan's notes about things that the user did not ask for
     adapters: dict[str, Lora]
     draft: DraftPlan | None
 
 
 class _Budget(NamedTuple):
-    """What one size of step comes to."""
+    """The memory that one choice of step size needs."""
 
     limits: Limits
     running: int
     capacity: Capacity
     scratch: int
     graphs: int
-    fixed: int  # all but the cache
+    fixed: int  # everything but the KV cache
     draft: DraftPlan | None
 
 
@@ -68,7 +69,7 @@ class _Shortfall(Exception):
 def make_blueprint(
     source: ModelSource, draft: ModelSource | None, config: EngineConfig, starting: bool, fallback: str | None = None
 ) -> Blueprint:
-    """Unless the engine is `starting`, a memory limit is taken at its word, so it may describe other hardware."""
+    """Unless the engine is `starting`, a memory limit is trusted as given, so it may describe other hardware."""
     choice = choose(source, config, fallback)
     room = _room(choice, config, starting)
     try:
@@ -91,7 +92,7 @@ def _room(choice: Choice, config: EngineConfig, starting: bool) -> int:
 
 
 def _host_room(config: EngineConfig, starting: bool) -> int:
-    """For offloaded weights and swap, of all the ranks together."""
+    """Returns the host memory for offloaded weights and swap, over all tensor parallel ranks."""
     if config.host_memory_limit is not None and not starting:
         return config.host_memory_limit
     free = hardware.free_host_memory()
@@ -113,21 +114,22 @@ class _Planner:
         self.choice = choice
         self.room = room
         self.on_host = choice.numerics.device.type == "cpu"
-        self.backend = choice.make(source, Shard(0, config.tensor_parallel))
-        self.weights = self.backend.weights_bytes()
-        if draft and not (source.generates and self.backend.reuses_pages):
+        self.spec = choice.make(source, Shard(0, config.tensor_parallel))
+        self.weights = self.spec.weights_bytes()
+        if draft and not (source.generates and self.spec.reuses_pages):
             raise InvalidConfig(f"draft_model is of no use to {source.files.name}, which can't check drafts.")
         self.draft = DraftDesign(draft, config, choice.fallback) if draft else None
         self.adapters = {name: source.open_adapter(address) for name, address in (config.adapters or {}).items()}
         if source.own_adapter:
             self.adapters[OWN_ADAPTER] = source.own_adapter
-        ranks = (each.ranks(self.backend.recording, source.files.name) for each in self.adapters.values())
-        self._adapter_weights = sum(map(self.backend.adapter_bytes, ranks))
+        ranks = (each.ranks(self.spec.recording, source.files.name) for each in self.adapters.values())
+        self._adapter_weights = sum(map(self.spec.adapter_bytes, ranks))
         self.host_room = host_room
         self.placement = Placement()
-        self.block = self.backend.layout.block_bytes
+        self.excess_bytes = 0
+        self.block = self.spec.layout.block_bytes
         self.states = state_places(runs_ahead(choice.numerics.device, config.tensor_parallel))
-        self.may_swap = config.preemption != "recompute" and config.swap_space != 0 and self.backend.reuses_pages
+        self.may_swap = config.preemption != "recompute" and config.swap_space != 0 and self.spec.reuses_pages
         self.swap_shares_room = self.on_host and self.may_swap and not config.swap_dir
 
     def _limits(self, shrink: int) -> tuple[Limits, int]:
@@ -137,20 +139,20 @@ class _Planner:
             tokens *= _ENCODER_STEPS
         running = self.config.max_running or max(1, running // shrink)
         tokens = self.config.max_step_tokens or max(tokens // shrink, running)
-        if self.source.is_encoder:  # it reads a text in one step
+        if self.source.is_encoder:  # an encoder reads a text in one step
             tokens = max(tokens, context)
         return Limits(tokens, min(tokens, max(running, 32 // shrink)), context, 0), running
 
     def _adapter_bytes(self, limits: Limits) -> int:
-        return self._adapter_weights + self.backend.adapter_scratch_bytes(limits) if self.adapters else 0
+        return self._adapter_weights + self.spec.adapter_scratch_bytes(limits) if self.adapters else 0
 
     def _scratch(self, limits: Limits) -> int:
-        """It follows the size of a step, never of the context."""
+        """Returns the scratch memory, which grows with the step size. Only block tables grow with the context."""
         if not self.on_host:
-            return self.backend.scratch_bytes(limits) + 256 * MiB  # loaded kernels, and the allocator's rounding
-        vocabulary = self.backend.recording.logit_count or self.source.config.count("vocab_size")
+            return self.spec.scratch_bytes(limits) + 256 * MiB  # loaded kernels, and the allocator's rounding
+        vocabulary = self.spec.recording.logit_count or self.source.config.count("vocab_size")
         # The tokenizer, the grammars' copy of it, the code that loading pages in, and the rows being converted.
-        return self.backend.scratch_bytes(limits) + 56 * MiB + 900 * vocabulary
+        return self.spec.scratch_bytes(limits) + 56 * MiB + 900 * vocabulary
 
     def blueprint(self) -> Blueprint:
         config, context = self.config, self.choice.context
@@ -163,8 +165,8 @@ class _Planner:
         limits = replace(limits, context=min(context, tokens), blocks=blocks + 1)
         left = self.room - fixed + self._reserved_swap() - blocks * self.block
         swap = self._swap_bytes(left, running * capacity.blocks(limits.context) * self.block)
-        warnings = [*filter(None, [self.backend.warning]), *self.choice.warnings]
-        if self.placement.away:
+        warnings = [*filter(None, [self.spec.warning]), *self.choice.warnings]
+        if self.placement.offloaded:
             warnings.append(self.placement.describe())
         notes: list[str] = []
         if tokens < context:
@@ -190,7 +192,7 @@ class _Planner:
             weights_bytes=self.weights - self.placement.host_bytes,
             offloaded_bytes=self.placement.host_bytes,
             kv_cache_bytes=blocks * self.block,
-            state_bytes=self.states * self.backend.layout.state_blocks * self.block,
+            state_bytes=self.states * self.spec.layout.state_blocks * self.block,
             scratch_bytes=scratch + self.placement.staging_bytes + self.block,
             graph_bytes=graphs,
             adapter_bytes=self._adapter_bytes(limits),
@@ -202,13 +204,15 @@ class _Planner:
             max_step_tokens=limits.tokens,
             notes=warnings + notes,
         )
-        slots = swap // self.block
-        return Blueprint(plan, self.choice, self.backend, limits, capacity, slots, warnings, self.adapters, draft)
+        return Blueprint(
+            plan=plan, choice=self.choice, spec=self.spec, excess_bytes=self.excess_bytes, limits=limits,
+            capacity=capacity, swap_slots=swap // self.block, warnings=warnings, adapters=self.adapters, draft=draft,
+        )  # fmt: skip
 
     def _budget(self, shrink: int) -> _Budget:
         limits, running = self._limits(shrink)
-        capacity = Capacity(self.backend.layout, self.choice.context, limits.tokens, self.states)
-        scratch, graphs = self._scratch(limits), self.backend.graph_bytes(limits)
+        capacity = Capacity(self.spec.layout, self.choice.context, limits.tokens, self.states)
+        scratch, graphs = self._scratch(limits), self.spec.graph_bytes(limits)
         fixed = self.weights + scratch + graphs + self._reserved_swap() + self.block  # one block is kept spare
         fixed += self._adapter_bytes(limits)
         draft = self.draft.sized(limits, shrink) if self.draft else None
@@ -223,25 +227,25 @@ class _Planner:
             budget = self._budget(shrink)
             if self._excess(budget, comfortable) <= 0:
                 return budget
-        # An explicit cache overrides the estimate of free memory, though not an explicit limit.
+        # kv_cache_tokens overrides the estimate of free memory, but not memory_limit.
         overridden = self.config.kv_cache_tokens and self.config.memory_limit is None and budget.fixed <= self.room
         return budget if overridden or self._excess(budget, required) <= 0 else self._offload(budget, required)
 
     def _offload(self, least: _Budget, required: int) -> _Budget:
-        """Large steps come first, since each brings the same weights across, however few its tokens."""
+        """Tries large steps first, since every step moves the same weights over the bus, however few its tokens."""
         config, shortfall = self.config, self._shortfall(least, required)
         if config.offload == "off":
             raise shortfall
         useful = config.kv_cache_tokens or max(required, min(self.choice.context, _OFFLOADING_CACHE))
         comfortable = max(required, min(useful, _COMFORTABLE_CACHE))
-        if not self.backend.placement(self._excess(self._budget(1), comfortable)).bytes_a_token:
-            useful = comfortable  # tables alone make room for that, and moving them costs no speed
+        if not self.spec.placement(self._excess(self._budget(1), comfortable)).bytes_per_token:
+            useful = comfortable  # offloading only the embeddings makes room for that, and costs no speed
         for budget, tokens in ((self._budget(1), useful), (self._budget(4), required), (least, required)):
             excess = self._excess(budget, tokens)
-            placement = self.backend.placement(excess)
+            placement = self.spec.placement(excess)
             on_host = config.tensor_parallel * placement.host_bytes + self._given_swap()
             if placement.freed_bytes >= excess and on_host <= self.host_room:
-                self.placement, self.backend.excess_bytes = placement, excess
+                self.placement, self.excess_bytes = placement, excess
                 return budget._replace(fixed=budget.fixed - placement.freed_bytes)
         if placement.freed_bytes >= excess:
             limit = "host_memory_limit is" if self.host_room == config.host_memory_limit else "it has room for"
@@ -256,7 +260,7 @@ class _Planner:
         return config.tensor_parallel * (config.swap_space or 0) if self.may_swap and not config.swap_dir else 0
 
     def _reserved_swap(self) -> int:
-        """Swap that the user sized comes out of a limit that they set, where the two share the host's memory."""
+        """Returns the part of memory_limit that an explicit swap_space takes, when both are in host memory."""
         config = self.config
         return (config.swap_space or 0) if self.swap_shares_room and config.memory_limit is not None else 0
 
@@ -306,7 +310,10 @@ class _Planner:
 def _options_that_fit(
     source: ModelSource, draft: ModelSource | None, config: EngineConfig, room: int, shortfall: _Shortfall
 ) -> list[str]:
-    """Each is checked by the same plan. Of those with several devices, only the fewest for each width is given."""
+    """Lists the changes of options that would fit, each checked by planning it.
+
+    Only the smallest tensor_parallel that fits is given for each quantization.
+    """
 
     def fits(changes: dict[str, Any]) -> str | None:
         trial = config.model_copy(update={"memory_limit": room, "offload": "off", **changes})
@@ -326,8 +333,8 @@ def _options_that_fit(
     options += [fits({name: None}) for name in ("swap_space", "draft_model") if getattr(config, name)]
     on_host = choose(source, config).numerics.device.type == "cpu"
     more = [] if on_host else [{"tensor_parallel": n} for n in (2, 4, 8, 16) if n > config.tensor_parallel]
-    for width in (None, "int8", "int4"):
-        narrower = {"quantization": width} if width else {}
+    for quantization in (None, "int8", "int4"):
+        narrower = {"quantization": quantization} if quantization else {}
         options.append(next(filter(None, (fits(narrower | ranks) for ranks in [{}, *more] if narrower or ranks)), None))
     return [
         *filter(None, options),

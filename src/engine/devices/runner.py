@@ -1,11 +1,11 @@
-"""Runs steps on a back end. It alone holds tensors."""
+"""Runs steps on a back end, and replaces the back end across sleep. The rest of the engine holds no device memory."""
 
 import contextlib
-import copy
 import time
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...kernels import streams
-from ...kernels.backend import Backend, Kept, Packed
+from ...kernels.backend import Backend, BackendSpec, HostWeights, LoadOptions, Packed
 from ...kernels.ops import Recording
 from ...kernels.step import UNUSED_DRAW, Draws, Limits, Sampled, Span
 from ...kernels.weights import Matrix, Vector
@@ -39,70 +39,90 @@ class Handle:
 
 
 def runs_ahead(device: torch.device, ranks: int) -> bool:
-    """Whether a step is launched before the last one is collected."""
+    """Returns whether a step is launched before the previous one is collected (overlapped scheduling)."""
     return streams.has_streams(device) and ranks == 1
 
 
 class Runner:
     """A step is `launch`, `sample` and `collect`. The next may be launched before this one is collected."""
 
-    _swap: Swap | None = None
-
-    def __init__(self, backend: Backend, record: Callable[[Tensors], Recording]) -> None:
-        """`record` gives this rank's share of the same model, over other tensors."""
-        self.backend = backend
+    def __init__(
+        self,
+        spec: BackendSpec,
+        record: Callable[[Tensors], Recording],
+        *,
+        excess_bytes: int = 0,
+        grows_on_demand: bool = False,
+        sum_shards: Callable[[Tensor], None] = LoadOptions.sum_shards,
+    ) -> None:
+        """`record` records this rank's shard of the same model over other tensors. See `LoadOptions` for the rest."""
+        self.spec = spec
+        self.runs_ahead = runs_ahead(spec.device, ranks=1)
+        self.takes_blocks_on_touch = spec.device.type == "cpu" and not spec.slab_blocks()
         self._record = record
+        self._options = partial(
+            LoadOptions, excess_bytes=excess_bytes, grows_on_demand=grows_on_demand, sum_shards=sum_shards
+        )
+        self._backend: Backend | None = None  # None while asleep
+        self._swap: Swap | None = None
+        # These three outlive a back end, and are applied to the next.
         self._adapters: dict[int, Packed] = {}
         self._most_blocks: int | None = None
-        self.unloaded = copy.copy(backend)  # it can measure and pack, even asleep
-        self._kept: Kept = {}
-        self.runs_ahead = runs_ahead(backend.device, ranks=1)
-        self.takes_blocks_on_touch = backend.device.type == "cpu" and not backend.slab_blocks()
+        self._host_weights: HostWeights = {}
+
+    @property
+    def backend(self) -> Backend:
+        assert self._backend, "the runner is asleep or closed"
+        return self._backend
 
     def load(self, limits: Limits, swap_dir: Path | None, loaded: Callable[[int], None]) -> None:
-        """Call this on the thread that will run the steps: a device and a stream are chosen for each thread."""
-        if streams.has_streams(self.backend.device):
-            streams.bind_thread(self.backend.device)
+        """Call this on the thread that will run the steps, since each thread has its own device and stream."""
+        if streams.has_streams(self.spec.device):
+            streams.bind_thread(self.spec.device)
         self._limits = limits
         self._swap_dir = swap_dir
-        self._fill(loaded)
+        self._load_backend(self._options(limits, progress=loaded))
 
-    def _fill(self, loaded: Callable[[int], None]) -> None:
-        self.backend.load(self._limits, loaded)
-        self.backend.kept = {}
-        if self._most_blocks is not None:
-            self.backend.slabs.size = self._most_blocks
-        for slot, packed in self._adapters.items():
-            self.backend.set_adapter(slot, packed)
-        self._swap = Swap(self.backend.slabs, self._swap_dir, self.backend.side_stream())
+    def _load_backend(self, options: LoadOptions) -> None:
+        try:
+            self._backend = backend = self.spec.load(options)
+            if self._most_blocks is not None:
+                backend.slabs.size = self._most_blocks
+            for slot, packed in self._adapters.items():
+                backend.set_adapter(slot, packed)
+            if self.spec.reuses_pages:
+                self._swap = Swap(backend.slabs, self._swap_dir, backend.resources.side_stream())
+        except BaseException:
+            self._close_backend()
+            raise
 
     @property
     def blocks_held(self) -> int:
-        return min(self.backend.slabs.held, self.backend.slabs.size)
+        return min(self._backend.slabs.held, self._backend.slabs.size) if self._backend else 0
 
     def grow(self, blocks: int) -> None:
         self.backend.grow_cache(blocks)
 
     def limit_cache(self, blocks: int) -> None:
         self._most_blocks = blocks
-        if self._swap:
-            self.backend.slabs.size = blocks
+        if self._backend:
+            self._backend.slabs.size = blocks
 
     def pack(self, adapter: Lora) -> Packed:
-        """Any thread may call this."""
-        backend = self.unloaded
-        return {matrix: backend.pack_update(matrix, update) for matrix, update in adapter.updates(backend.recording)}
+        """Converts an adapter to the back end's format. Any thread may call this."""
+        spec = self.spec
+        return {matrix: spec.pack_update(matrix, update) for matrix, update in adapter.updates(spec.recording)}
 
     def set_adapter(self, slot: int, adapter: Lora | None, packed: Packed | None = None) -> None:
-        """None removes one."""
+        """Loads an adapter into a slot, or clears the slot if `adapter` is None."""
         packed = packed or (self.pack(adapter) if adapter else {})
-        if self._swap:
-            self.backend.set_adapter(slot, packed)
+        if self._backend:
+            self._backend.set_adapter(slot, packed)
         self._adapters[slot] = packed
 
     def write_weights(self, tensors: Tensors, changed: set[str]) -> None:
-        """Asleep, it only notes where to read them from."""
-        recording, fresh = self.unloaded.recording, self._record(tensors)
+        """Points every weight at `tensors`, and reads the `changed` ones again unless the runner is asleep."""
+        recording, fresh = self.spec.recording, self._record(tensors)
         for vector, new_vector in zip(recording.parts(Vector), fresh.parts(Vector), strict=True):
             vector.read = new_vector.read
         stale = []
@@ -110,32 +130,22 @@ class Runner:
             matrix.read = new.read
             if any(origin.layer in changed or f"{origin.layer}.weight" in changed for origin in new.origins):
                 stale.append(matrix)
-        self._kept = {}
-        if self._swap:
-            self.backend.rewrite(stale)
+        self._host_weights = {}
+        if self._backend:
+            self._backend.rewrite(stale)
 
     def sleep(self, keeps_weights: bool) -> None:
-        """Gives back all that it holds on the device. Weights that it does not keep are read again on waking."""
-        if self._swap:
-            self.backend.reset()
-            self._kept = self.backend.weights_on_host() if keeps_weights else {}
-            self._empty()
+        """Closes the back end. Weights that are not kept in host memory are read from their files on waking."""
+        if self._backend:
+            self._backend.reset()
+            self._host_weights = self._backend.weights_on_host() if keeps_weights else {}
+            self._close_backend()
 
     def wake(self) -> None:
-        """If it fails, the runner is still asleep."""
-        if self._swap:
-            return
-        self.backend = copy.copy(self.unloaded)
-        self.backend.kept = self._kept
-        try:
-            self._fill(lambda size: None)
-        except BaseException:
-            self._empty()
-            raise
-        self._kept = {}
-
-    def share_sums(self, sum_shards: Callable[[Tensor], None]) -> None:
-        self.backend.sum_shards = self.unloaded.sum_shards = sum_shards
+        """Loads a new back end. If that fails, the runner is still asleep."""
+        if not self._backend:
+            self._load_backend(self._options(self._limits, host_weights=self._host_weights))
+            self._host_weights = {}
 
     def launch(self, work: Work) -> Handle:
         handle = Handle()
@@ -154,9 +164,9 @@ class Runner:
         return handle
 
     def sample(self, handle: Handle, draws: Draws) -> None:
-        if draws.rows and self.backend.recording.logits:
+        if draws.rows and self.spec.recording.logits:
             handle.sampled = self.backend.sample(draws)
-        if draws.wants_pooled or (draws.rows and not self.backend.recording.logits):
+        if draws.wants_pooled or (draws.rows and not self.spec.recording.logits):
             handle.pooled = self.backend.pooled(len(draws))
 
     def collect(self, handle: Handle) -> Sampled:
@@ -167,18 +177,18 @@ class Runner:
         return sampled
 
     def probe(self) -> None:
-        """Drops what a failed step left, and runs one token in a spare block. It raises if nothing can run."""
+        """Drops what a failed step left, and runs one token in the spare block. This raises if nothing can run."""
         self.backend.reset()
         draws = Draws()
         draws.rows += UNUSED_DRAW
-        layout, spare = self.backend.layout, array("i", [self.backend.limits.blocks - 1])
+        layout, spare = self.spec.layout, array("i", [self._limits.blocks - 1])
         tables = [spare] * layout.page_tables + [spare * layout.state_blocks] * (layout.tables - layout.page_tables)
         handle = self.launch(Work([Span(0, [0], tables, 1)]))
         self.sample(handle, draws)
         self.collect(handle)
 
     def check(self, error: Exception) -> None:
-        """After a step failed with `error`: raises if the engine can't go on."""
+        """Checks that the device still works after a step failed with `error`, and raises that error if not."""
         for patience in (0.01, 0.1, 0.5, 0):
             with contextlib.suppress(Exception):
                 return self.probe()
@@ -186,16 +196,16 @@ class Runner:
         raise error
 
     def close(self) -> None:
-        self._kept = {}
+        self._host_weights = {}
         self._adapters = {}
-        self._empty()
+        self._close_backend()
 
-    def _empty(self) -> None:
-        self.backend.close()  # first, since it waits for the swap's copies
+    def _close_backend(self) -> None:
+        if self._backend:
+            self._backend.close()  # first, since it waits for the swap's copies
         if self._swap:
             self._swap.close()
-        self._swap = None
-        device = self.unloaded.device
-        if device.type != "cpu":
+        self._backend = self._swap = None
+        if self.spec.device.type != "cpu":
             with contextlib.suppress(RuntimeError):  # a device that has failed stays failed
-                torch.get_device_module(device).empty_cache()
+                torch.get_device_module(self.spec.device).empty_cache()

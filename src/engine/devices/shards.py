@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, distributed
 
 from ...errors import HeadraceError, caused_by, describe
-from ...kernels.backend import Backend, Packed
+from ...kernels.backend import BackendSpec, Packed
 from ...kernels.memory import is_out_of_memory
 from ...kernels.step import Limits, Sampled
 from ...kernels.storage import CacheLayout
@@ -44,18 +44,18 @@ class _Assignment:
     layout: CacheLayout
     excess_bytes: int
     swap_dir: Path | None
-    meeting_place: str
+    rendezvous: str
 
 
 @dataclass
-class _Order:
+class _Command:
     """A call that every rank's runner makes between steps."""
 
     method: str
     arguments: tuple[Any, ...]
 
-    def carry_out(self, runner: Runner) -> tuple[bool, str] | str:
-        """Whether memory ran out, and the error, if there is one."""
+    def run(self, runner: Runner) -> tuple[bool, str] | str:
+        """Returns "" on success, or else whether memory ran out and the error's description."""
         try:
             getattr(runner, self.method)(*self.arguments)
         except Exception as error:
@@ -64,11 +64,15 @@ class _Order:
 
 
 class _Group:
-    """A process group of our own: `init_process_group` is global, and changes the host's exception hook."""
+    """A process group of our own: `init_process_group` is global, and replaces `sys.excepthook`."""
 
-    def __init__(self, meeting_place: str, shard: Shard, device: torch.device) -> None:
+    def __init__(self) -> None:
+        self._group: Any = None
+
+    def join(self, rendezvous: str, shard: Shard, device: torch.device) -> None:
+        """Blocks until every rank has joined. Ranks join after loading, so that none waits for one that failed."""
         backends: Any = distributed
-        store = backends.FileStore(os.path.join(meeting_place, "store"), shard.ranks)
+        store = backends.FileStore(os.path.join(rendezvous, "store"), shard.ranks)
         store.set_timeout(_COLLECTIVE_TIMEOUT)
         if device.type == "cpu":
             options = backends.ProcessGroupGloo._Options()
@@ -79,11 +83,10 @@ class _Group:
         else:
             kind = backends.ProcessGroupNCCL if device.type == "cuda" else backends.ProcessGroupXCCL
             self._group = kind(store, shard.rank, shard.ranks)
-        self._ranks = shard.ranks
 
     def sum(self, rows: Tensor) -> None:
-        """Gathers and adds in rank order. An all-reduce's order depends on the size of the batch."""
-        parts = rows.new_empty((self._ranks, *rows.shape))
+        """All-gathers and adds in rank order. An all-reduce's order depends on the batch size."""
+        parts = rows.new_empty((self._group.size(), *rows.shape))
         self._group.allgather([list(parts)], [rows]).wait()
         torch.add(parts[0], parts[1], out=rows)
         for part in parts[2:]:
@@ -92,6 +95,9 @@ class _Group:
     def abort(self) -> None:
         with contextlib.suppress(Exception):
             self._group.abort()
+
+    def leave(self) -> None:
+        self._group = None
 
 
 def _send(pipe: IO[bytes] | None, message: object) -> None:
@@ -107,16 +113,24 @@ def _relay(pipe: IO[bytes], messages: "queue.SimpleQueue[Any]") -> None:
 
 
 class ShardedRunner(Runner):
-    """A worker answers once when it has loaded, and once for each order, and each step that swaps."""
-
-    _group: _Group | None = None
-    _is_closing = False
+    """Runs rank 0. Each worker answers once when it has loaded, and once for each command or step that swaps."""
 
     def __init__(
-        self, backend: Backend, source: ModelSource, choice: Choice, ranks: int, on_death: Callable[[Exception], None]
+        self,
+        spec: BackendSpec,
+        source: ModelSource,
+        choice: Choice,
+        ranks: int,
+        on_death: Callable[[Exception], None],
+        *,
+        excess_bytes: int,
     ) -> None:
-        super().__init__(backend, recorder(source, choice, Shard(0, ranks)))
-        self.runs_ahead = runs_ahead(backend.device, ranks)
+        self._group = _Group()
+        record = recorder(source, choice, Shard(0, ranks))
+        super().__init__(spec, record, excess_bytes=excess_bytes, grows_on_demand=True, sum_shards=self._group.sum)
+        self.runs_ahead = runs_ahead(spec.device, ranks)
+        self._excess_bytes = excess_bytes
+        self._is_closing = False
         self._files = source.files
         self._choice = choice
         self._ranks = ranks
@@ -125,11 +139,11 @@ class ShardedRunner(Runner):
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._death: Exception | None = None
         self._dead = threading.Event()
-        self._meeting_place = tempfile.mkdtemp(prefix="headrace-")
+        self._rendezvous = tempfile.mkdtemp(prefix="headrace-")
 
     def load(self, limits: Limits, swap_dir: Path | None, loaded: Callable[[int], None]) -> None:
         for rank in range(1, self._ranks):
-            # In a session of its own, so that Ctrl-C reaches only the application.
+            # The worker gets a process session of its own, so that Ctrl-C reaches only the application.
             process = subprocess.Popen(
                 [sys.executable, "-c", _WORKER], stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True,
                 env={"NCCL_SOCKET_IFNAME": "lo", **os.environ},
@@ -139,28 +153,19 @@ class ShardedRunner(Runner):
             )
             self._workers.append((process, watcher))
             watcher.start()
-            shard = Shard(rank, self._ranks)
+            assignment = _Assignment(
+                address=self._files.address, choice=self._choice, shard=Shard(rank, self._ranks), limits=limits,
+                layout=self.spec.layout, excess_bytes=self._excess_bytes, swap_dir=swap_dir,
+                rendezvous=self._rendezvous,
+            )  # fmt: skip
             _send(process.stdin, sys.path)
-            _send(
-                process.stdin,
-                _Assignment(
-                    self._files.address,
-                    self._choice,
-                    shard,
-                    limits,
-                    self.backend.layout,
-                    self.backend.excess_bytes,
-                    swap_dir,
-                    self._meeting_place,
-                ),
-            )
+            _send(process.stdin, assignment)
         super().load(limits, swap_dir, loaded)
         while self._answers.qsize() < len(self._workers) and not self._dead.wait(0.02):
             loaded(0)
-        self._hear_all()
+        self._collect_answers()
         self._held_by_all = super().blocks_held
-        self._group = _Group(self._meeting_place, Shard(0, self._ranks), self.backend.device)
-        self.share_sums(self._group.sum)
+        self._group.join(self._rendezvous, Shard(0, self._ranks), self.spec.device)
 
     def _watch(self, process: "subprocess.Popen[bytes]", rank: int) -> None:
         assert process.stdout
@@ -177,13 +182,13 @@ class ShardedRunner(Runner):
         self._answers.put(self._death)
         if not self._is_closing:
             self._on_death(self._death)
-        # The others may be waiting for it in a collective, and rank 0 for them.
+        # The other workers may be waiting for the dead one in a collective, and rank 0 for them.
         for other, _ in self._workers:
             other.kill()
-        if self._group and self._choice.numerics.device.type != "cpu":
+        if self.spec.device.type != "cpu":
             self._group.abort()
 
-    def _hear_all(self) -> list[Any]:
+    def _collect_answers(self) -> list[Any]:
         answers: list[Any] = []
         while len(answers) < len(self._workers) and not self._death:
             answers.append(self._answers.get())
@@ -191,10 +196,10 @@ class ShardedRunner(Runner):
             raise self._death
         return answers
 
-    def _order(self, method: str, *arguments: Any) -> None:
+    def _command(self, method: str, *arguments: Any) -> None:
         for process, _ in self._workers:
-            _send(process.stdin, _Order(method, arguments))
-        for ran_out, message in filter(None, self._hear_all()):
+            _send(process.stdin, _Command(method, arguments))
+        for ran_out, message in filter(None, self._collect_answers()):
             raise (MemoryError if ran_out else RuntimeError)(message)
 
     @property
@@ -202,30 +207,29 @@ class ShardedRunner(Runner):
         return self._held_by_all
 
     def grow(self, blocks: int) -> None:
-        self._order("grow", blocks)
+        self._command("grow", blocks)
         super().grow(blocks)
         self._held_by_all = super().blocks_held
 
     def limit_cache(self, blocks: int) -> None:
-        self._order("limit_cache", blocks)
+        self._command("limit_cache", blocks)
         super().limit_cache(blocks)
-        if self._swap:
-            self._held_by_all = super().blocks_held
+        self._held_by_all = super().blocks_held
 
     def set_adapter(self, slot: int, adapter: Lora | None, packed: Packed | None = None) -> None:
-        self._order("set_adapter", slot, adapter)
+        self._command("set_adapter", slot, adapter)
         super().set_adapter(slot, adapter, packed)
 
     def write_weights(self, tensors: Tensors, changed: set[str]) -> None:
-        self._order("write_weights", tensors, changed)
+        self._command("write_weights", tensors, changed)
         super().write_weights(tensors, changed)
 
     def sleep(self, keeps_weights: bool) -> None:
         super().sleep(keeps_weights)
-        self._order("sleep", keeps_weights)
+        self._command("sleep", keeps_weights)
 
     def wake(self) -> None:
-        self._order("wake")
+        self._command("wake")
         super().wake()
         self._held_by_all = super().blocks_held
 
@@ -233,7 +237,7 @@ class ShardedRunner(Runner):
         for process, _ in self._workers:
             _send(process.stdin, work)
         handle = super().launch(work)
-        if (work.swap_outs or work.swap_ins) and (errors := list(filter(None, self._hear_all()))):
+        if (work.swap_outs or work.swap_ins) and (errors := list(filter(None, self._collect_answers()))):
             handle.swap_error = OSError(errors[0])
         return handle
 
@@ -256,37 +260,37 @@ class ShardedRunner(Runner):
             watcher.join()
             with contextlib.suppress(OSError), process:
                 pass
-        self._group = None
+        self._group.leave()
         super().close()
-        shutil.rmtree(self._meeting_place, ignore_errors=True)
+        shutil.rmtree(self._rendezvous, ignore_errors=True)
 
 
 def serve() -> None:
-    """A worker's life. It ends the moment that its parent's end of the pipe closes."""
+    """Runs a worker process, which exits as soon as its parent's end of the pipe closes."""
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what libraries print must not reach the pipe
     task: _Assignment = pickle.load(sys.stdin.buffer)
-    orders: queue.SimpleQueue[Work | _Order] = queue.SimpleQueue()
+    commands: queue.SimpleQueue[Work | _Command] = queue.SimpleQueue()
 
     def listen() -> None:
-        _relay(sys.stdin.buffer, orders)
-        shutil.rmtree(task.meeting_place, ignore_errors=True)
+        _relay(sys.stdin.buffer, commands)
+        shutil.rmtree(task.rendezvous, ignore_errors=True)
         os._exit(0)
 
     threading.Thread(target=listen, daemon=True).start()
     try:
         torch.set_num_threads(task.choice.numerics.threads)
         source = ModelSource(*task.address)
-        backend = task.choice.make(source, task.shard)
-        backend.layout, backend.excess_bytes, backend.grows_on_demand = task.layout, task.excess_bytes, True
-        runner = Runner(backend, recorder(source, task.choice, task.shard))
+        spec, group = task.choice.make(source, task.shard, task.layout), _Group()
+        record = recorder(source, task.choice, task.shard)
+        runner = Runner(spec, record, excess_bytes=task.excess_bytes, grows_on_demand=True, sum_shards=group.sum)
         runner.load(task.limits, task.swap_dir, lambda size: None)
         _send(answers, "")
-        runner.share_sums(_Group(task.meeting_place, task.shard, runner.backend.device).sum)
+        group.join(task.rendezvous, task.shard, spec.device)
         while True:
-            work = orders.get()
-            if isinstance(work, _Order):
-                _send(answers, work.carry_out(runner))
+            work = commands.get()
+            if isinstance(work, _Command):
+                _send(answers, work.run(runner))
                 continue
             handle = runner.launch(work)
             runner.backend.flush()

@@ -1,4 +1,4 @@
-"""Where swapped-out blocks wait: host memory taken on demand, or a private file."""
+"""Stores swapped-out KV blocks, in host memory that is allocated on demand or in a private file."""
 
 import os
 import tempfile
@@ -44,7 +44,7 @@ class MemoryStore:
 
 
 class PinnedStore(MemoryStore):
-    """For a cache on an accelerator. Copies are only started, on the current stream."""
+    """Stores the blocks of a KV cache on an accelerator. Copies are asynchronous, on the current stream."""
 
     def _allocate(self, size: int) -> Tensor:
         return host_buffer(size, pinned=True)
@@ -89,7 +89,7 @@ class Swap:
         self._side = side
 
     def start(self, work: Work) -> Callable[[], None]:
-        """Returns the wait for these copies. On an accelerator they run beside the step."""
+        """Starts the copies, and returns a function that waits for them. On an accelerator they overlap the step."""
         if not self._side:
             self._copy(work)
             return lambda: None

@@ -17,7 +17,7 @@ _MATCHING_TRITON = "the release of Triton that your build of torch asks for"
 
 
 def triton_obstacle(device: torch.device) -> str | None:
-    """What can be known without touching the device."""
+    """Returns why Triton can't run, as far as that is known without touching the device."""
     if not importlib.util.find_spec("triton"):
         return f"Triton is not installed. Install {_MATCHING_TRITON}"
     if device.type == "mps" or (device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1"):
@@ -32,7 +32,7 @@ def triton_obstacle(device: torch.device) -> str | None:
 
 
 def explain_failure(error: KernelError) -> str:
-    """Of a kernel while the engine started."""
+    """Explains a kernel's failure while the engine started, and says what to do about it."""
     cause = error.__cause__
     if isinstance(cause, subprocess.CalledProcessError):
         if not Path(sysconfig.get_paths()["include"], "Python.h").exists():

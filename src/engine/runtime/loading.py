@@ -60,7 +60,7 @@ class Loaded:
 
     @property
     def pooled_width(self) -> int:
-        pooled = self.loop.runner.unloaded.recording.pooled
+        pooled = self.loop.runner.spec.recording.pooled
         return pooled.width if pooled else 0
 
     @property
@@ -170,7 +170,7 @@ def _load(
             each.open_weights(download=True)
         blueprint = make_blueprint(source, draft, config, starting=True, fallback=fallback)
     plan = blueprint.plan
-    vocabulary = blueprint.backend.recording.logit_count or source.config.count("vocab_size")
+    vocabulary = blueprint.spec.recording.logit_count or source.config.count("vocab_size")
     preparer = Preparer(source, PromptEncoder(tokenizer, vocabulary, plan.max_context, config.reply_format))
     return_freed_memory()
     logger.info("%s", plan)
@@ -183,7 +183,6 @@ def _load(
         resources.callback(draft_model.runner.close)
         draft_model.runner.load(blueprint.draft.limits, None, lambda size: checkpoint())
         draft_model.runner.probe()
-    blueprint.backend.grows_on_demand = True
     runner = _runner(source, config, blueprint, inbox)
     resources.callback(runner.close)
     with ExitStack() as showing:
@@ -205,7 +204,7 @@ def _load(
     limits = blueprint.limits
     scheduler = Scheduler(_cache(config, blueprint), plan.max_running, limits.tokens, limits.logit_rows)
     scheduler.cache.pool.size = runner.blocks_held
-    speculates = config.speculation != "off" and blueprint.backend.reuses_pages
+    speculates = config.speculation != "off" and blueprint.spec.reuses_pages
     drafter = Drafter(config.speculation == "auto", draft_model) if speculates else None
     loop = StepLoop(
         runner, scheduler, register, finish, inbox, SwapPolicy(by_cost=config.preemption == "auto"), drafter
@@ -231,7 +230,7 @@ def _cache(config: EngineConfig, blueprint: Blueprint) -> Cache:
     idle_limit = None if sized_by_user else capacity.modest_idle()
     if idle_limit and blueprint.plan.device != "cpu":  # a GPU gets through far more prompts
         idle_limit = max(idle_limit, min(8 * idle_limit, blueprint.limits.blocks // 8))
-    reuses = config.prefix_cache and blueprint.backend.reuses_pages
+    reuses = config.prefix_cache and blueprint.spec.reuses_pages
     pool = BlockPool(blueprint.limits.blocks - 1, idle_limit)  # the last block is the runner's spare
     return Cache(capacity.layout, pool, blueprint.swap_slots, capacity.span_tokens, capacity.states, reuses)
 
@@ -250,7 +249,10 @@ def _runner(
     source: ModelSource, config: EngineConfig, blueprint: Blueprint, inbox: "queue.SimpleQueue[Message]"
 ) -> Runner:
     if config.tensor_parallel == 1:
-        return Runner(blueprint.backend, recorder(source, blueprint.choice, Shard()))
+        record = recorder(source, blueprint.choice, Shard())
+        return Runner(blueprint.spec, record, excess_bytes=blueprint.excess_bytes, grows_on_demand=True)
     from ..devices.shards import ShardedRunner
 
-    return ShardedRunner(blueprint.backend, source, blueprint.choice, config.tensor_parallel, inbox.put)
+    return ShardedRunner(
+        blueprint.spec, source, blueprint.choice, config.tensor_parallel, inbox.put, excess_bytes=blueprint.excess_bytes
+    )

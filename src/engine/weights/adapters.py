@@ -42,7 +42,7 @@ class Adapters:
         self._capacity = blueprint.capacity
         self._first_blocks = blueprint.limits.blocks - 1
         self._sizes: dict[int, int] = {}  # by slot
-        self._unloaded = loop.runner.unloaded
+        self._unloaded = loop.runner.spec
         self._limits = blueprint.limits
         self._scratch = 0  # it stays once an adapter has needed it
 

@@ -1,6 +1,8 @@
-"""The fields of each operation's struct. The struct and its kernel are named as the operation is."""
+"""Gives the fields of each op's C++ struct. The struct and its kernel have the op's name."""
 
 from typing import get_args
+
+from typing_extensions import assert_never
 
 from .. import ops
 from .fetching import Fetching
@@ -20,8 +22,8 @@ def fields_of(op: ops.Kernel, fetching: Fetching, expert_scratch: dict[str, obje
             return own | {"width": op.out.width}
         case ops.Linear():
             own["matrix"] = own.pop("weight")
-            ahead = {"following": fetching.following[op.weight], "warming": fetching.warming.get(op.weight)}
-            return own | ahead | {"per_logit_row": op.out.per_logit_row, "heads": 1}
+            prefetched = {"following": fetching.following[op.weight], "warming": fetching.warming.get(op.weight)}
+            return own | prefetched | {"per_logit_row": op.out.per_logit_row, "heads": 1}
         case ops.HeadLinear():
             return own | {"heads": len(op.weights)}
         case ops.Copy():
@@ -45,3 +47,5 @@ def fields_of(op: ops.Kernel, fetching: Fetching, expert_scratch: dict[str, obje
             return own | {"experts": op.scores.width, "top_k": op.chosen.width}
         case ops.Experts():
             return own | {"count": len(op.up), "top_k": op.top_k} | expert_scratch
+        case _:
+            assert_never(op)

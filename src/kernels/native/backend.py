@@ -3,6 +3,7 @@
 import ctypes
 from array import array
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,8 +11,9 @@ from torch import Tensor
 from ...params import MAX_TOP_LOGPROBS
 from ...sizes import round_up
 from .. import ops
-from ..backend import Backend, Kept, Packed
-from ..memory import view_of, zeros
+from ..backend import Backend, BackendSpec, HostWeights, LoadOptions, Packed
+from ..memory import TensorSpec, total_bytes, view_of, zeros
+from ..resources import Resources
 from ..step import Draws, Limits, Sampled, Span, StepLayout
 from ..storage import BLOCK_TOKENS, Pages, State
 from ..weights import MAX_ADAPTERS, MAX_RANKS, Matrix, Update, Vector
@@ -23,21 +25,14 @@ from .records import Record, Value
 from .updates import describe_update, pack_update
 
 _STEP_PARTS = (
-    "counts",
-    "tokens",
-    "positions",
-    "token_spans",
-    "logit_rows",
-    "spans",
-    "adapter_tiles",
-    "table_starts",
-    "tables",
-)
+    "counts", "tokens", "positions", "token_spans", "logit_rows", "spans", "adapter_tiles", "table_starts", "tables",
+)  # fmt: skip
 
 
-class NativeBackend(Backend):
-    name = "native"
-    _team = 0
+class NativeSpec(BackendSpec):
+    @property
+    def cache_bits(self) -> int:
+        return 8 if self.numerics.int8_cache else 8 * self.numerics.dtype.itemsize
 
     def buffer_dtype(self, buffer: ops.Buffer) -> torch.dtype:
         return torch.int32 if buffer.indices else torch.float32
@@ -46,99 +41,116 @@ class NativeBackend(Backend):
         return Panels(matrix, self.numerics.dtype).bytes
 
     def page_bytes(self, pages: Pages) -> int:
-        bits = self._cache_bits()
+        bits = self.cache_bits
         elements = round_up(pages.key_size, 16) + round_up(pages.stored_value_size, 16)
         scales = 0 if bits == 32 else 2 * 4
         return pages.kv_heads * BLOCK_TOKENS * (elements * bits // 8 + scales)
 
     def pad_block(self, size: int) -> int:
-        # Blocks a multiple of 4 KiB apart would all compete for the same sets of the CPU's caches.
+        # Blocks a multiple of 4 KiB apart would all compete for the same sets in the CPU's caches.
         return size if size % 4096 else size + 128
 
-    def scratch_bytes(self, limits: Limits) -> int:
-        experts = 4 * limits.tokens * sum(self._expert_widths().values())
-        step = 4 * StepLayout(limits, self.layout).size
-        return super().scratch_bytes(limits) + self._kernel_scratch(limits) + experts + step
-
-    def _cache_bits(self) -> int:
-        return 8 if self.numerics.int8_cache else 8 * self.numerics.dtype.itemsize
-
-    def _expert_widths(self) -> dict[str, int]:
-        experts = [op for op in self.recording.ops if isinstance(op, ops.Experts)]
-        if not experts:
-            return {}
-        hidden = max(op.up[0].outputs for op in experts)
-        return {"hidden": hidden, "result": experts[0].out.width, "member_shares": 1, "members": 1}
-
-    def _kernel_scratch(self, limits: Limits) -> int:
+    def workspace(self, limits: Limits) -> dict[str, TensorSpec]:
+        """Describes the step's inputs, and the scratch area that matmuls and sampling take turns to use."""
         inputs = max((Panels(m, self.numerics.dtype).input_bytes() for m in self.recording.parts(Matrix)), default=8)
         sampling = 8 * self.numerics.threads * round_up(self.recording.logit_count, 32)
-        return max(inputs * (limits.tokens + 1), sampling)
+        return {
+            "step": TensorSpec((StepLayout(limits, self.layout).size,), torch.int32),
+            "scratch": TensorSpec((max(inputs * (limits.tokens + 1), sampling),), torch.uint8),
+        }
 
-    def load(self, limits: Limits, loaded: Callable[[int], None]) -> None:
-        super().load(limits, loaded)
+    def expert_scratch(self, limits: Limits) -> dict[str, TensorSpec]:
+        """Describes the scratch fields of the C++ `Experts` struct."""
+        sizes = self.recording.expert_sizes()
+        if not sizes:
+            return {}
+        return {
+            "hidden": TensorSpec((limits.tokens, sizes.hidden), torch.float32),
+            "result": TensorSpec((limits.tokens, sizes.width), torch.float32),
+            "member_shares": TensorSpec((limits.tokens,), torch.float32),
+            "members": TensorSpec((limits.tokens,), torch.int32),
+        }
+
+    def adapter_scratch(self, limits: Limits) -> TensorSpec:
+        """Describes the output of LoRA's down projection. It is always mapped, but only adapters touch its pages."""
+        return TensorSpec((limits.tokens, MAX_RANKS), torch.float32)
+
+    def scratch_bytes(self, limits: Limits) -> int:
+        own = self.workspace(limits) | self.expert_scratch(limits)
+        return super().scratch_bytes(limits) + total_bytes(own.values())
+
+    def adapter_scratch_bytes(self, limits: Limits) -> int:
+        return total_bytes([self.adapter_scratch(limits)])
+
+    def pack_update(self, matrix: Matrix, update: Update) -> tuple[Tensor, ...]:
+        return pack_update(matrix, update, self.numerics.dtype)
+
+    def _build(self, options: LoadOptions, resources: Resources) -> Backend:
+        return NativeBackend(self, options, resources)
+
+
+class NativeBackend(Backend):
+    def __init__(self, spec: NativeSpec, options: LoadOptions, resources: Resources) -> None:
+        super().__init__(spec, options, resources)
+        limits = options.limits
         found = library.load(self.numerics.cpu_variant or "portable")
         assert found is not None
         self._library = found
-        self._pack_weights(loaded)
+        self._memories: dict[Matrix, Tensor] = {}
+        self._matrices: dict[Matrix, Record] = {}
+        self._pack_weights(options)
         self._expert_scratch: dict[str, object] = {
-            name: zeros((limits.tokens, width), torch.float32, self.device)
-            for name, width in self._expert_widths().items()
+            name: zeros(*each, self.device) for name, each in spec.expert_scratch(limits).items()
         }
-        self._fetching = Fetching(self.recording.ops, self.matrix_bytes)
+        self._fetching = Fetching(self.recording.ops, spec.matrix_bytes)
+        self._records: list[Record] = []  # keeps the segments' arguments alive
         self._segments = [(self._compile(kernels), summed) for kernels, summed in self.recording.segments()]
 
         rows, top = limits.logit_rows, limits.logit_rows * MAX_TOP_LOGPROBS
         self._tokens, self._top_tokens = (array("i", bytes(4 * size)) for size in (rows, top))
         self._logprobs, self._top_logprobs = (array("f", bytes(4 * size)) for size in (rows, top))
         self._step_layout = layout = StepLayout(limits, self.layout)
-        step = zeros((layout.size,), torch.int32, self.device)
-        self._step_view = view_of(step)
-        self._adapters: dict[int, object] = {}  # what the table points to
+        workspace = {name: zeros(*each, self.device) for name, each in spec.workspace(limits).items()}
+        self._step_view = view_of(workspace["step"])
+        self._adapters: dict[int, object] = {}  # keeps alive what the table points to
         self._adapter_table = array("Q", [0] * (1 + MAX_ADAPTERS))
-        self._team = self._library.headrace_open_team(self.numerics.threads)
+        team = found.headrace_open_team(self.numerics.threads)
+        resources.on_close(partial(found.headrace_close_team, team))
         self._step = Record(
             self._library,
             "Step",
-            **{part: step[getattr(layout, part) :] for part in _STEP_PARTS},
+            **{part: workspace["step"][getattr(layout, part) :] for part in _STEP_PARTS},
             table_stride=layout.table_stride,
             last_sampled=self._tokens,
             cache=self.cache,
             block_bytes=self.layout.block_bytes,
             block_floats=self.layout.block_floats,
-            cache_bits=self._cache_bits(),
-            scratch=zeros((self._kernel_scratch(limits),), torch.uint8, self.device),
-            team=self._team,
+            cache_bits=spec.cache_bits,
+            scratch=workspace["scratch"],
+            team=team,
             adapters=self._adapter_table,
-            narrowed=zeros((limits.tokens, MAX_RANKS), torch.float32, self.device),
+            narrowed=zeros(*spec.adapter_scratch(limits), self.device),
         )
-        # Calls not yet made, as (kernel, arguments) addresses, and the arguments that only they keep alive.
+        # Deferred calls, as (kernel, arguments) addresses, and the arguments that nothing else keeps alive.
         self._pending = array("Q")
         self._pending_records: list[Record] = []
 
-    def _pack_weights(self, loaded: Callable[[int], None]) -> None:
-        shapes = [Panels(matrix, self.numerics.dtype) for matrix in self.recording.parts(Matrix)]
-        sizes = [0 if shape.matrix in self.kept else shape.bytes for shape in shapes]
+    def _pack_weights(self, options: LoadOptions) -> None:
+        kept = options.host_weights
+        layouts = [Panels(matrix, self.numerics.dtype) for matrix in self.recording.parts(Matrix)]
+        sizes = [0 if panels.matrix in kept else panels.bytes for panels in layouts]
         fresh = zeros((sum(sizes),), torch.uint8, self.device).split_with_sizes(sizes)
-        self._memories = {shape.matrix: self.kept.get(shape.matrix, part) for shape, part in zip(shapes, fresh)}
-        self._matrices: dict[Matrix, Record] = {}
-        self._records: list[Record] = []
-        for number, shape in enumerate(shapes):
-            matrix = shape.matrix
+        for number, (panels, memory) in enumerate(zip(layouts, fresh)):
+            matrix = panels.matrix
             bias = self.vectors[matrix.bias] if matrix.bias else None
-            self._matrices[matrix] = shape.describe(self._library, self._memories[matrix], bias, number)
-            if matrix not in self.kept:
-                shape.pack(self._library, self._matrices[matrix])
-            loaded(shape.bytes)
+            self._memories[matrix] = kept.get(matrix, memory)
+            self._matrices[matrix] = panels.describe(self._library, self._memories[matrix], bias, number)
+            if matrix not in kept:
+                panels.pack(self._library, self._matrices[matrix])
+            options.progress(panels.bytes)
 
-    def weights_on_host(self) -> Kept:
+    def weights_on_host(self) -> HostWeights:
         return super().weights_on_host() | {matrix: memory for matrix, memory in self._memories.items()}
-
-    def adapter_scratch_bytes(self, limits: Limits) -> int:
-        return 4 * limits.tokens * MAX_RANKS
-
-    def pack_update(self, matrix: Matrix, update: Update) -> tuple[Tensor, ...]:
-        return pack_update(matrix, update, self.numerics.dtype)
 
     def set_adapter(self, slot: int, packed: Packed) -> None:
         updates = {matrix: describe_update(self._library, *tensors) for matrix, tensors in packed.items()}
@@ -152,23 +164,18 @@ class NativeBackend(Backend):
             self._memories[matrix].zero_()
             Panels(matrix, self.numerics.dtype).pack(self._library, self._matrices[matrix])
 
-    def close(self) -> None:
-        if self._team:
-            self._library.headrace_close_team(self._team)
-        super().close()
-
     def _call(self, arguments: Record) -> tuple[int, int]:
         kernel = ctypes.c_void_p.from_buffer(getattr(self._library, f"headrace_{arguments.kind}"))
         return kernel.value or 0, arguments.address
 
     def _compile(self, kernels: list[ops.Kernel]) -> "array[int]":
-        calls, last_to_keep = array("Q"), self.recording.last_to_keep()
+        calls, last_cache_write = array("Q"), self.recording.last_cache_write()
         for op in kernels:
             fields = fields_of(op, self._fetching, self._expert_scratch)
             values = {name: self._resolve(field) for name, field in fields.items()}
             self._records.append(Record(self._library, type(op).__name__, **values))
             calls.extend(self._call(self._records[-1]))
-            if op is last_to_keep:
+            if op is last_cache_write:
                 self._records.append(self._row_dropper(self.recording.buffers_across(op)))
                 calls.extend(self._call(self._records[-1]))
         return calls
@@ -220,7 +227,7 @@ class NativeBackend(Backend):
             self._pending += calls
             if summed:
                 self.flush()
-                self.sum_shards(self.buffers[summed][: sum(len(span.tokens) for span in spans)])
+                self._sum_shards(self.buffers[summed][: sum(len(span.tokens) for span in spans)])
 
     def sample(self, draws: Draws) -> Callable[[], Sampled]:
         rows = len(draws)

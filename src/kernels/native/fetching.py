@@ -1,4 +1,4 @@
-"""What each matrix product fetches for later kernels while it computes."""
+"""Decides what each matmul prefetches while it computes: the next weight, and the next attention's KV pages."""
 
 import itertools
 from collections.abc import Callable
@@ -9,12 +9,12 @@ from .. import ops
 from ..storage import Pages
 from ..weights import Matrix
 
-# Reading more weights than this pushes pages out of the CPU's cache again before attention comes to them.
+# Reading more weights than this evicts prefetched pages from the CPU's cache before attention reads them.
 _MOST_WEIGHT_BYTES = 8 * MiB
 
 
 class Warming(NamedTuple):
-    """Some of a layer's blocks, as fractions of them all."""
+    """The range of a layer's KV blocks that one matmul prefetches, as fractions of them all."""
 
     pages: Pages
     begin: float

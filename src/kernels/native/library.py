@@ -6,13 +6,13 @@ from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from typing import Any
 
-VARIANTS = ("portable", "avx2", "avx512", "avx512_vnni")  # each needs what those before it need
+VARIANTS = ("portable", "avx2", "avx512", "avx512_vnni")  # each needs the instructions of the earlier ones
 _FOLDER = Path(__file__).parent
 
 
 @functools.cache
 def load(variant: str) -> ctypes.CDLL | None:
-    """The library, or None if it was not built. ctypes lets go of the GIL for each call into it."""
+    """Returns the library, or None if it was not built. ctypes releases the GIL for each call into it."""
     paths = [path for suffix in EXTENSION_SUFFIXES if (path := _FOLDER / f"_{variant}{suffix}").exists()]
     if not paths:
         return None
@@ -38,7 +38,7 @@ def load(variant: str) -> ctypes.CDLL | None:
 
 
 def usable_variants() -> list[str]:
-    """Those that were built and that this CPU runs, slowest first."""
+    """Lists the variants that were built and that this CPU can run, slowest first."""
     portable = load("portable")
     supported = VARIANTS[: portable.headrace_supported_variants()] if portable else ()
     return [variant for variant in supported if load(variant)]

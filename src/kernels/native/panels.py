@@ -16,7 +16,7 @@ CHUNK = 256
 
 
 class Panels:
-    """The packed shape of one matrix."""
+    """The packed layout of one matrix."""
 
     def __init__(self, matrix: Matrix, dtype: torch.dtype) -> None:
         self.matrix = matrix
@@ -30,7 +30,7 @@ class Panels:
         self.bytes = ceil_div(matrix.rows, PANEL) * self.panel_bytes
 
     def _header_bytes(self) -> int:
-        """Of one row."""
+        """Returns the size of one row's scales, zero points and offsets."""
         encoding, chunks = self.matrix.encoding, ceil_div(self.depth, CHUNK)
         if not encoding:
             return 4 * chunks if self.bits == 16 else 0
@@ -41,7 +41,7 @@ class Panels:
         return 2 * scales if encoding.has_offsets else scales
 
     def input_bytes(self) -> int:
-        """At most what one row of inputs takes once it is prepared for the tile."""
+        """Returns an upper bound on the size of one input row, once it is converted for the matmul tile."""
         return ceil_div(self.depth, CHUNK) * (CHUNK * (4 if self.float_inputs else 2) + 64)
 
     def describe(self, library: ctypes.CDLL, memory: Tensor, bias: Tensor | None, number: int) -> Record:
@@ -55,7 +55,7 @@ class Panels:
         )  # fmt: skip
 
     def pack(self, library: ctypes.CDLL, described: Record) -> None:
-        """Into bytes that are zero."""
+        """Reads and packs the matrix into the memory that `described` points to, which must be zeroed."""
         for start, stop in self.matrix.chunks(self.matrix.rows):
             rows = self.matrix.read(start, stop)
             if not self.matrix.encoding:

@@ -1,4 +1,4 @@
-"""Arguments for the C++ kernels. The library says where each field of a struct lies, and they are filled by name."""
+"""Builds the C++ kernels' argument structs by field name, at the offsets that the library reports."""
 
 import ctypes
 import functools
@@ -30,7 +30,7 @@ def structs(library: ctypes.CDLL) -> dict[str, dict[str, Field]]:
 
 
 class Record:
-    """One struct. Numbers are stored as they are. All else is stored by address, and kept alive."""
+    """One C++ struct. Numbers are stored by value. Anything else is stored by address, and kept alive."""
 
     def __init__(self, library: ctypes.CDLL, kind: str, /, **values: Value) -> None:
         fields = structs(library)[kind]

@@ -1,4 +1,4 @@
-"""Packs an adapter's update to one matrix into the slices that csrc/low_rank.h describes."""
+"""Packs one matrix's LoRA update into the slices that csrc/low_rank.h describes."""
 
 import ctypes
 

@@ -14,7 +14,7 @@ KEYS_AT_ONCE = 1024  # bounds attention's memory, however long the context
 
 
 class Scoring(NamedTuple):
-    """See `ops.Attention`. A query sees a `window` of positions up to its own, and `ahead` more."""
+    """The parameters of `ops.Attention`. A query sees `window` positions up to its own, and `ahead` after it."""
 
     scale: float
     window: int = 0
@@ -38,7 +38,7 @@ class PagedLayer:
         return PageGroup(self.pages.window, tables=1).first_page(span.start)
 
     def _slots(self, span: Span, first: int, last: int) -> tuple[Tensor, Tensor]:
-        """The block of each of these positions, and its place in the block."""
+        """Returns the block of each of these positions, and its index in the block."""
         positions = torch.arange(first, last)
         blocks = torch.tensor(span.tables[self.table])[positions // BLOCK_TOKENS - self._first_page(span)]
         return blocks.to(self.views.keys.device), (positions % BLOCK_TOKENS).to(self.views.keys.device)
@@ -50,12 +50,12 @@ class PagedLayer:
         for side, (stored, new) in enumerate(sides[:1] if self.pages.latent else sides):
             if self.views.scales is not None:
                 scales = new.abs().amax(-1) / 127
-                self.views.scales[blocks, side:, :, slots] = scales[:, None]  # a latent value has its key's
+                self.views.scales[blocks, side:, :, slots] = scales[:, None]  # a latent value shares its key's scale
                 new = (new / scales.clamp_min(1e-30)[..., None]).round()
             stored[blocks, :, slots] = new.to(stored.dtype)
 
     def _read(self, span: Span, first: int, last: int) -> list[Tensor]:
-        """[kv_heads, positions, size] keys and values."""
+        """Returns keys and values, each [kv_heads, positions, size]."""
         blocks, slots = self._slots(span, first, last)
         sides = [stored[blocks, :, slots].float() for stored in (self.views.keys, self.views.values)]
         if self.views.scales is not None:
@@ -63,7 +63,7 @@ class PagedLayer:
         return [each.transpose(0, 1).contiguous() for each in sides]
 
     def attend(self, queries: Tensor, scoring: Scoring) -> Tensor:
-        """[tokens, heads, size] in and out."""
+        """The queries and the result are both [tokens, heads, size]."""
         scale, window, ahead, cap, slopes, sinks, biases = scoring
         results = []
         for span, rows in zip(self.spans, queries.split_with_sizes([len(each.tokens) for each in self.spans])):

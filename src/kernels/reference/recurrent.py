@@ -1,4 +1,4 @@
-"""The operations that keep a state, in plain torch. Each returns its tokens' outputs, and the state after them."""
+"""The recurrent ops, in plain torch. Each returns its tokens' outputs, and the state after them."""
 
 import torch
 from torch import Tensor

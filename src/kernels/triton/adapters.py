@@ -1,14 +1,12 @@
-"""Adapters on the device, and the launches that apply them. A step that uses none has none of these launches."""
-
-import math
+"""Holds LoRA adapters on the device, and makes the launches that apply them. A step without adapters has none."""
 
 import torch
 from torch import Tensor
 
 from ...sizes import ceil_div
 from .. import ops
-from ..backend import Backend, Packed
-from ..memory import zeros
+from ..backend import Backend, BackendSpec, Packed
+from ..memory import TensorSpec, zeros
 from ..step import Limits, most_adapter_tiles
 from ..weights import MAX_ADAPTERS, Matrix
 from . import low_rank
@@ -19,22 +17,19 @@ from .products import Product
 from .tiles import Target
 
 
-def _buffers(backend: Backend, limits: Limits) -> list[tuple[tuple[int, ...], torch.dtype]]:
-    most_ranks = backend.recording.adaptable()
-    stacks = [each for each in backend.recording.stacks() if each[0] in most_ranks]
+def scratch(spec: BackendSpec, limits: Limits) -> list[TensorSpec]:
+    """Describes a matmul's float32 sums, the output of LoRA's down projection, and the table of adapters."""
+    most_ranks = spec.recording.adaptable()
+    stacks = [each for each in spec.recording.stacks() if each[0] in most_ranks]
     return [
-        ((limits.tokens * max(len(each) * each[0].rows for each in stacks),), torch.float32),
-        ((limits.tokens * max(len(each) * most_ranks[each[0]] for each in stacks),), backend.numerics.dtype),
-        ((1 + MAX_ADAPTERS, sum(map(len, stacks)), len(Entry._fields)), torch.int64),
+        TensorSpec((limits.tokens * max(len(each) * each[0].rows for each in stacks),), torch.float32),
+        TensorSpec((limits.tokens * max(len(each) * most_ranks[each[0]] for each in stacks),), spec.numerics.dtype),
+        TensorSpec((1 + MAX_ADAPTERS, sum(map(len, stacks)), len(Entry._fields)), torch.int64),
     ]
 
 
-def scratch_bytes(backend: Backend, limits: Limits) -> int:
-    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in _buffers(backend, limits))
-
-
 class Adapters:
-    """`tiles` and `count` are the step's tiles of rows. Kernels find every adapter through one table."""
+    """Kernels find every adapter through one table. `tiles` and `count` are the step's `adapter_tiles`."""
 
     def __init__(self, backend: Backend, target: Target, tiles: Tensor, count: Tensor) -> None:
         self._target = target
@@ -43,7 +38,7 @@ class Adapters:
         self._most_ranks = backend.recording.adaptable()
         self._numbers = {matrix: number for number, matrix in enumerate(self._most_ranks)}
         self.sums, self._narrowed, self._table = (
-            zeros(*each, backend.device) for each in _buffers(backend, backend.limits)
+            zeros(*each, backend.device) for each in scratch(backend.spec, backend.limits)
         )
         self._held: dict[int, Packed] = {}
 
@@ -54,13 +49,13 @@ class Adapters:
         held = {matrix: tuple(each.to(self.sums.device) for each in pair) for matrix, pair in packed.items()}
         entries = torch.zeros_like(self._table[slot], device="cpu")
         for matrix, (up, down) in held.items():
-            places = ((each.data_ptr() - self._narrowed.data_ptr()) // UNIT_BYTES for each in (up, down))
-            entries[self._numbers[matrix]] = torch.tensor(Entry(len(down), *places))
+            offsets = ((each.data_ptr() - self._narrowed.data_ptr()) // UNIT_BYTES for each in (up, down))
+            entries[self._numbers[matrix]] = torch.tensor(Entry(len(down), *offsets))
         self._table[slot] = entries
         self._held[slot] = held
 
     def launches(self, product: Product) -> list[Launch]:
-        """They add to `sums`."""
+        """Returns the launches that add the adapters' updates to `sums`."""
         like: Matrix = product.stack.like
         heads, tiles = len(product.stack.matrices), most_adapter_tiles(product.rows, self._most_spans)
         arguments = (*self._step, self._table[0, self._numbers[like] :])

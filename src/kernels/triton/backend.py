@@ -16,12 +16,14 @@ from torch.nn.functional import pad
 
 from ...params import MAX_TOP_LOGPROBS
 from ...sizes import KiB, MiB, ceil_div
-from ..backend import KernelError, Packed
+from ..backend import Backend, KernelError, LoadOptions, Packed
 from ..driver import DriverError
 from ..findings import Finding
+from ..memory import total_bytes
 from ..ops import Attention, Embed, Experts
 from ..placement import Placement, place
-from ..rowmajor import RowMajorBackend
+from ..resources import Resources
+from ..rowmajor import RowMajorBackend, RowMajorSpec
 from ..stacks import Stack
 from ..step import Draws, Limits, Sampled, Span, uses_adapters
 from ..streams import Stream
@@ -44,9 +46,9 @@ from .tuning import Tuner
 from .workspace import Workspace
 
 logger = logging.getLogger("headrace")
-_GRAPH_BYTES_AN_OP = 8 * KiB
+_GRAPH_BYTES_PER_OP = 8 * KiB
 SLAB_BYTES = 256 * MiB
-_UPLOAD_WORDS = 8192  # for draws and copies, to begin with
+_UPLOAD_WORDS = 8192  # the initial size of the buffers for sampling parameters and block copies
 
 
 def buckets(most: int) -> list[int]:
@@ -54,44 +56,47 @@ def buckets(most: int) -> list[int]:
     return [*sorted(size for size in sizes if size < most), most]
 
 
-class TritonBackend(RowMajorBackend):
-    name = "triton"
-    findings: Sequence[Finding] = [Finding(each, "skipped", "not used in the interpreter") for each in FEATURES]
-    capture_stream: Stream | None = None  # if steps run as graphs
-
+class TritonSpec(RowMajorSpec):
     def scratch_bytes(self, limits: Limits) -> int:
-        return super().scratch_bytes(limits) + Workspace(self, limits).bytes()
+        return super().scratch_bytes(limits) + total_bytes(Workspace(self, limits).buffers.values())
 
     def graph_bytes(self, limits: Limits) -> int:
         if self.device.type != "cuda":
             return 0
-        return len(buckets(limits.tokens)) * len(self.recording.ops) * _GRAPH_BYTES_AN_OP
+        return len(buckets(limits.tokens)) * len(self.recording.ops) * _GRAPH_BYTES_PER_OP
 
     def placement(self, excess: int) -> Placement:
         return place(self.recording, self.matrix_bytes, excess)
 
-    def allocate(self, stack: Stack) -> list[Tensor]:
-        away = self._placement.away.get(stack.like)
-        if not away:
-            return super().allocate(stack)
-        is_table = any(isinstance(op, Embed) and op.table is stack.like for op in self.recording.ops)
-        return self.offload.add(stack, away, is_table).memories()
-
-    def memories(self, stack: Stack) -> list[Tensor]:
-        split = self.offload.splits.get(stack)
-        return split.memories() if split else super().memories(stack)
-
     def slab_blocks(self) -> int:
         return ceil_div(SLAB_BYTES, self.layout.block_bytes)
 
-    def load(self, limits: Limits, loaded: Callable[[int], None]) -> None:
-        self._placement = self.placement(self.excess_bytes)
-        target, may_pin = self._test_features() if not INTERPRETED else (Target(), True)
-        copy_stream = self.side_stream() if self._placement.staging_bytes else None
-        self.offload = Offload(self._placement.staging_bytes, self.device, copy_stream, may_pin)
-        super().load(limits, loaded)
+    def adapter_scratch_bytes(self, limits: Limits) -> int:
+        return total_bytes(adapters.scratch(self, limits)) + 2 * self.graph_bytes(limits)
+
+    def pack_update(self, matrix: Matrix, update: Update) -> tuple[Tensor, ...]:
+        missing = -len(update.down) % RANK_TILE
+        return super().pack_update(matrix, Update(pad(update.up, (0, missing)), pad(update.down, (0, 0, 0, missing))))
+
+    def _build(self, options: LoadOptions, resources: Resources) -> Backend:
+        return TritonBackend(self, options, resources)
+
+
+class TritonBackend(RowMajorBackend):
+    findings: Sequence[Finding] = [Finding(each, "skipped", "not used in the interpreter") for each in FEATURES]
+
+    def __init__(self, spec: TritonSpec, options: LoadOptions, resources: Resources) -> None:
+        limits = options.limits
+        self.capture_stream: Stream | None = None  # is set if steps run as CUDA graphs
+        self._placement = spec.placement(options.excess_bytes)
+        # The self-test comes first, so that a machine where Triton can't run is found before any weight is read.
+        target, may_pin = (Target(), True) if INTERPRETED else self._test_features(spec, resources)
+        copy_stream = resources.side_stream() if self._placement.staging_bytes else None
+        self.offload = Offload(self._placement.staging_bytes, spec.device, copy_stream, may_pin)
+        resources.on_close(self.offload.close)
+        super().__init__(spec, options, resources)
         for op in self.recording.ops:
-            if isinstance(op, Experts) and op.up[0] in self._placement.away:
+            if isinstance(op, Experts) and op.up[0] in self._placement.offloaded:
                 self.offload.add_mixture(self.stacks[op.up[0]], self.stacks[op.down[0]])
         if may_pin and not self.offload.is_pinned:
             logger.warning("The offloaded weights could not be pinned, so every step copies them, which is slower.")
@@ -102,43 +107,45 @@ class TritonBackend(RowMajorBackend):
         self._adapters: adapters.Adapters | None = None
         workspace = launcher.workspace
         self._fills = {"step": workspace.step.fill} | {each.name: each.fill for each in workspace.work_lists.values()}
-        # Two of each, since one step is written while the one before may still be read.
+        # Inputs are double-buffered, since the host writes one step while the device may still be reading the last.
         self._inputs = {name: self._stagings(launcher.own[name].numel()) for name in self._fills}
         self._others = self._stagings(_UPLOAD_WORDS)
         self._results = Staging(self.device, launcher.own["sampled"].numel())
         self._pooled = Staging(self.device, self.buffers[self.recording.pooled].numel() if self.recording.pooled else 1)
         self._uploaded = torch.empty(0, dtype=torch.int32, device=self.device)
-        self.grow_cache(limits.blocks if not self.grows_on_demand else 1)
+        self.grow_cache(1 if options.grows_on_demand else limits.blocks)
         if not INTERPRETED:
-            checkpoint = partial(loaded, 0)
+            checkpoint = partial(options.progress, 0)
             for op in {Heads.of(op): op for op in self.recording.ops if isinstance(op, Attention)}.values():
                 TallTileCheck(launcher, op, self._upload_step).choose(self._self_test, checkpoint)
             self.copy_blocks([(limits.blocks - 1, limits.blocks - 1)])
-            self._make_ready(False, checkpoint)
+            self._warm_up(False, checkpoint)
 
-    def _test_features(self) -> tuple[Target, bool]:
-        """Before any weight is read. Returns what the card may use, and whether it may read pinned memory."""
-        target, dtype = Target.of(self.device), self.numerics.dtype
-        probes = Probes(target, self.device)
+    def _test_features(self, spec: TritonSpec, resources: Resources) -> tuple[Target, bool]:
+        """Returns the features that the GPU may use, and whether kernels may read pinned host memory."""
+        target, dtype = Target.of(spec.device), spec.numerics.dtype
+        probes = Probes(target, spec.device)
         probes.require_triton()
-        self._self_test = test = SelfTest(target, self.device)
-        if self.device.type == "cuda" and test.passes("graphs", partial(probes.graphs, stream := self.side_stream())):
-            self.capture_stream = stream
+        self._self_test = test = SelfTest(target, spec.device)
+        if spec.device.type == "cuda":
+            stream = resources.side_stream()
+            if test.passes("graphs", partial(probes.graphs, stream)):
+                self.capture_stream = stream
         if target.has_dependent_launch:
             follows = test.passes("dependent launch", partial(probes.dependent_launch, self.capture_stream))
             target = replace(target, has_dependent_launch=follows)
         if target.has_paired_arithmetic and any(
-            has_plain_nibbles(each, dtype.itemsize) for each in self.recording.parts(Matrix)
+            has_plain_nibbles(each, dtype.itemsize) for each in spec.recording.parts(Matrix)
         ):
             pairs = test.passes("inline assembly", partial(probes.inline_assembly, dtype), str(dtype))
             target = replace(target, has_paired_arithmetic=pairs)
-        offloads = bool(self._placement.away) and self.device.type == "cuda"
+        offloads = bool(self._placement.offloaded) and spec.device.type == "cuda"
         return target, offloads and test.passes("pinned reads", probes.pinned_reads)
 
-    def _make_ready(self, adapted: bool, checkpoint: Callable[[], None]) -> None:
-        """Chooses tiles, and compiles, loads and captures every launch. A request must never wait for that."""
+    def _warm_up(self, adapted: bool, checkpoint: Callable[[], None]) -> None:
+        """Chooses tiles, and compiles, loads and captures every launch, so that no request waits for any of that."""
         for tokens in self._buckets:
-            self._calls(tokens, adapted)  # which tells the tuner what products there are
+            self._calls(tokens, adapted)  # this registers every matmul with the tuner
         filler = self.slabs.parts[0].view(torch.int32)
         Tuner(self.launcher.products, self._self_test, self.offload, filler).choose_tiles(checkpoint)
         replays = {(tokens, adapted): self._calls(tokens, adapted) for tokens in self._buckets}
@@ -158,12 +165,16 @@ class TritonBackend(RowMajorBackend):
         self._replays |= replays
         self.findings = self._self_test.findings
 
-    def adapter_scratch_bytes(self, limits: Limits) -> int:
-        return adapters.scratch_bytes(self, limits) + 2 * self.graph_bytes(limits)
+    def _allocate(self, stack: Stack) -> None:
+        if count := self._placement.offloaded.get(stack.like):
+            is_table = any(isinstance(op, Embed) and op.table is stack.like for op in self.recording.ops)
+            self.offload.add(stack, count, is_table)
+        else:
+            super()._allocate(stack)
 
-    def pack_update(self, matrix: Matrix, update: Update) -> tuple[Tensor, ...]:
-        missing = -len(update.down) % RANK_TILE
-        return super().pack_update(matrix, Update(pad(update.up, (0, missing)), pad(update.down, (0, 0, 0, missing))))
+    def _memories(self, stack: Stack) -> list[Tensor]:
+        split = self.offload.splits.get(stack)
+        return split.memories() if split else super()._memories(stack)
 
     def set_adapter(self, slot: int, packed: Packed) -> None:
         self.reset()
@@ -171,7 +182,7 @@ class TritonBackend(RowMajorBackend):
             self._adapters = self.launcher.make_adapters()
             try:
                 if not INTERPRETED:
-                    self._make_ready(True, lambda: None)
+                    self._warm_up(True, lambda: None)
             except BaseException:
                 self._adapters = None  # or the next adapter would run with tiles that were never checked
                 raise
@@ -188,7 +199,7 @@ class TritonBackend(RowMajorBackend):
         return itertools.cycle([Staging(self.device, words) for _ in range(2)])
 
     def _calls(self, tokens: int, adapted: bool) -> list[list[Call]]:
-        """Of each segment."""
+        """Returns the calls of each segment of the recording, for one bucket."""
         used = self._adapters if adapted else None
         segments = [self.launcher.calls(kernels, tokens, used) for kernels, _ in self._segments]
         segments[0].insert(0, self.launcher.find_blocks())
@@ -215,12 +226,12 @@ class TritonBackend(RowMajorBackend):
         self._upload_step(spans)
         tokens = sum(len(span.tokens) for span in spans)
         key = self._buckets[bisect.bisect_left(self._buckets, tokens)], bool(self._adapters) and uses_adapters(spans)
-        if key not in self._replays:  # in the interpreter, which has nothing to make ready
+        if key not in self._replays:  # only in the interpreter, which has no warm-up
             self._replays[key] = self._calls(*key)
         for calls, (_, summed) in zip(self._replays[key], self._segments):
             run_all(calls)
             if summed:
-                self.sum_shards(self.buffers[summed][:tokens])
+                self._sum_shards(self.buffers[summed][:tokens])
 
     def sampling_calls(self, draws: Draws) -> list[Call]:
         adjustments_at = len(Header._fields) + len(draws.rows) // 4
@@ -243,9 +254,3 @@ class TritonBackend(RowMajorBackend):
         vectors = self.buffers[self.recording.pooled][:rows]
         self._pooled.download(vectors.view(torch.int32))
         return lambda: numpy.frombuffer(self._pooled.view(), numpy.float32, vectors.numel()).reshape(rows, -1).copy()
-
-    def close(self) -> None:
-        offload = vars(self).get("offload")
-        super().close()
-        if offload:
-            offload.close()

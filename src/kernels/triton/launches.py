@@ -33,7 +33,7 @@ class Launcher:
         self._offload = offload
         self.backend = backend
         self.target = target
-        self.workspace = Workspace(backend, backend.limits)
+        self.workspace = Workspace(backend.spec, backend.limits)
         self.own = {name: zeros(*layout, backend.device) for name, layout in self.workspace.buffers.items()}
         self._launch = partial(launch_on, target)
         self.products = Products(target, self.own["part sums"])

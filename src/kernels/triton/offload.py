@@ -1,7 +1,7 @@
-"""Runs with some weights in host memory, and the same bits.
+"""Offloads some weights to host memory. The results stay bit-identical.
 
-In a small step the kernels read them where they are, at the bus's speed. A large step would read them many times, so
-each layer is copied to one of two staging buffers while the layer before it runs. Memory that could not be pinned is
+In a small step the kernels read the weights in place, over the bus. A large step would read them many times, so each
+layer is copied to one of two staging buffers while the layer before it runs. Weights that could not be pinned are
 always copied.
 """
 
@@ -22,14 +22,14 @@ from .common import UNIT_BYTES
 
 MOST_ROWS_DIRECT = 128
 REBALANCING_STEPS = 256
-_EXCHANGES = 2  # in a layer, each time
+_EXCHANGES = 2  # the most experts that one rebalancing moves onto the device, in each layer
 _PORTABLE_AND_MAPPED = 3
 _HOST = torch.device("cpu")
 
 
 @contextlib.contextmanager
 def pinned(memory: Tensor, device: torch.device) -> Iterator[int]:
-    """Gives the address at which the device sees it. torch would pin the next power of two."""
+    """Pins host memory, and yields its address on the device. torch would round the size up to a power of two."""
     if device.type == "cpu":
         yield memory.data_ptr()
         return
@@ -44,54 +44,62 @@ def pinned(memory: Tensor, device: torch.device) -> Iterator[int]:
 
 
 class SplitStack:
-    """`order` lists a stack's matrices as they lie: first those on the device, and then those on the host."""
+    """A stack that lies partly on the device (`near`) and partly on the host (`far`).
+
+    `order` lists its matrices as they lie in memory, those on the device first.
+    """
 
     def __init__(
-        self, stack: Stack, away: int, staging: Tensor | None, device: torch.device, pin: Callable[[Tensor], int | None]
+        self,
+        stack: Stack,
+        offloaded: int,
+        staging: Tensor | None,
+        device: torch.device,
+        pin: Callable[[Tensor], int | None],
     ) -> None:
         size, count = stack.layout.bytes, len(stack.matrices)
         self.stack = stack
         self.order = list(range(count))
-        self.near = zeros((count - away, size), torch.uint8, device)
-        self.far = zeros((away, size), torch.uint8, _HOST)
+        self.near = zeros((count - offloaded, size), torch.uint8, device)
+        self.far = zeros((offloaded, size), torch.uint8, _HOST)
         self.far_address = pin(self.far)
-        # A table is read a row at a time, so it is never staged.
-        self.staging = self.far if staging is None else staging[: away * size].view(away, size)
+        # An embedding table is read a row at a time, so it is never staged.
+        self.staging = self.far if staging is None else staging[: offloaded * size].view(offloaded, size)
         stack.memory = self.staging
-        self.direct_places, self.staged_places = (zeros((count,), torch.int64, device) for _ in range(2))
-        self._write_places()
+        self.direct_offsets, self.staged_offsets = (zeros((count,), torch.int64, device) for _ in range(2))
+        self._write_offsets()
 
     def memories(self) -> list[Tensor]:
-        """Of each matrix."""
+        """Returns the bytes of each matrix, in the stack's own order."""
         lying = [*self.near, *self.far]
         return [memory for _, memory in sorted(zip(self.order, lying), key=lambda pair: pair[0])]
 
-    def _write_places(self) -> None:
+    def _write_offsets(self) -> None:
         size, origin = self.stack.layout.bytes, self.staging.data_ptr()
         near = self.near.data_ptr() + size * torch.arange(len(self.near))
-        for places, far in ((self.direct_places, self.far_address or origin), (self.staged_places, origin)):
+        for offsets, far in ((self.direct_offsets, self.far_address or origin), (self.staged_offsets, origin)):
             addresses = torch.cat([near, far + size * torch.arange(len(self.far))])
-            places.copy_(((addresses - origin) // UNIT_BYTES)[torch.tensor(self.order).argsort()])
+            offsets.copy_(((addresses - origin) // UNIT_BYTES)[torch.tensor(self.order).argsort()])
 
     def exchange(self, near: int, far: int) -> None:
-        """Two matrices, by their numbers."""
+        """Exchanges a matrix on the device with one on the host, given their indices in the stack."""
         near_at, far_at = self.order.index(near), self.order.index(far)
         near_memory, far_memory, spare = self.near[near_at], self.far[far_at - len(self.near)], self.staging[0]
         for to, source in ((spare, near_memory), (near_memory, far_memory), (far_memory, spare)):
             to.copy_(source, non_blocking=self.far_address is not None)
         self.order[near_at], self.order[far_at] = far, near
-        self._write_places()
+        self._write_offsets()
 
 
 class Offload:
-    """Copies run on `side`. Without `may_pin`, the kernels never read the host's memory."""
+    """Copies run on the `side` stream. Without `may_pin`, the kernels never read host memory."""
 
     def __init__(self, staging_bytes: int, device: torch.device, side: Stream | None, may_pin: bool) -> None:
         self.splits: dict[Stack, SplitStack] = {}
-        self.uses: dict[Stack, Tensor] = {}  # by a layer's first stack, how many steps have used each expert
+        self.uses: dict[Stack, Tensor] = {}  # how many steps have used each expert, by its layer's `up` stack
         self._device = device
         self._staging = zeros((2, staging_bytes // 2), torch.uint8, device)
-        self._staged: list[SplitStack] = []  # in the order of a step
+        self._staged: list[SplitStack] = []  # in the order in which a step uses them
         self._mixtures: list[tuple[SplitStack, SplitStack]] = []
         self._streams: Any = None if device.type == "cpu" else torch.get_device_module(device)
         self._side = side
@@ -100,12 +108,12 @@ class Offload:
         self._arrived: dict[SplitStack, Any] = {}
         self._steps = 0
 
-    def add(self, stack: Stack, away: int, is_table: bool) -> SplitStack:
-        """In the order in which a step uses them."""
+    def add(self, stack: Stack, offloaded: int, is_table: bool) -> None:
+        """Allocates a stack with some matrices on the host. Add stacks in the order in which a step uses them."""
         staging = None if is_table else self._staging[len(self._staged) % 2]
-        split = self.splits[stack] = SplitStack(stack, away, staging, self._device, self._pin)
-        self._staged += [] if is_table else [split]
-        return split
+        split = self.splits[stack] = SplitStack(stack, offloaded, staging, self._device, self._pin)
+        if not is_table:
+            self._staged.append(split)
 
     def _pin(self, memory: Tensor) -> int | None:
         try:
@@ -122,27 +130,27 @@ class Offload:
         return all(split.far_address for split in self.splits.values())
 
     def prepare(self, stack: Stack, tokens: int, counts: Tensor) -> tuple[list[Callable[[], None]], Tensor | None]:
-        """What must run before a product, and the places of its matrices then."""
+        """Returns the calls that must precede a matmul, and the offsets at which its matrices then lie."""
         split = self.splits.get(stack)
         if not split:
             return [], None
         if tokens <= MOST_ROWS_DIRECT and self.is_pinned:
-            return [], split.direct_places
+            return [], split.direct_offsets
         if tokens > MOST_ROWS_DIRECT:
-            return [partial(self._await_and_start_next, self._staged.index(split))], split.staged_places
-        return [partial(self._copy_used, split, counts)], split.staged_places
+            return [partial(self._await_and_start_next, self._staged.index(split))], split.staged_offsets
+        return [partial(self._copy_used, split, counts)], split.staged_offsets
 
-    def stage(self, places: Tensor | None) -> None:
-        """Outside a step, makes sure that the matrices are at these places."""
+    def stage(self, offsets: Tensor | None) -> None:
+        """Copies the matrices to these offsets, for a launch outside a step."""
         for split in self._staged:
-            if split.staged_places is places:
+            if split.staged_offsets is offsets:
                 split.staging.copy_(split.far)
 
     def _start(self, split: SplitStack) -> None:
         if not self._side:
             split.staging.copy_(split.far)
             return
-        self._side.wait_stream(self._streams.current_stream())  # until the buffer's last layer is done with it
+        self._side.wait_stream(self._streams.current_stream())  # an earlier layer may still be using the buffer
         with self._streams.stream(self._side):
             split.staging.copy_(split.far, non_blocking=True)
             self._arrived[split] = self._side.record_event()
@@ -160,18 +168,20 @@ class Offload:
                 split.staging[at].copy_(split.far[at])
 
     def before_step(self) -> None:
-        """Now and then, brings the most used experts onto the device."""
+        """Moves the most used experts onto the device, every REBALANCING_STEPS steps."""
         self._steps += 1
-        for up, down in self._mixtures if self._steps % REBALANCING_STEPS == 0 else ():
+        if self._steps % REBALANCING_STEPS:
+            return
+        for up, down in self._mixtures:
             uses = self.uses[up.stack].tolist()
             near = sorted(up.order[: len(up.near)], key=uses.__getitem__)
             far = sorted(up.order[len(up.near) :], key=uses.__getitem__, reverse=True)
             for idle, busy in zip(near[:_EXCHANGES], far):
-                if uses[busy] > 1.5 * uses[idle] + 2:  # by a margin, since an exchange costs two crossings
+                if uses[busy] > 1.5 * uses[idle] + 2:  # by a margin, since an exchange crosses the bus twice
                     up.exchange(idle, busy)
                     down.exchange(idle, busy)
             self.uses[up.stack].floor_divide_(2)
 
     def close(self) -> None:
-        """The device must have finished."""
+        """Unpins the host memory. The device must be idle."""
         self._pins.close()

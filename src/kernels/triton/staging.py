@@ -9,7 +9,7 @@ from ..memory import host_buffer, view_of
 
 
 class Staging:
-    """Words on the host. They are not touched again until the device has finished with them."""
+    """A host buffer of int32 words. `view` waits until the device has finished its last copy."""
 
     def __init__(self, device: torch.device, words: int) -> None:
         self._device = device

@@ -1,11 +1,12 @@
-"""The buffers that the Triton kernels need beside the recording's."""
+"""Sizes the scratch buffers that the Triton kernels need beside the recording's own."""
 
 import torch
 
 from ...params import MAX_TOP_LOGPROBS
 from ...sizes import round_up
 from .. import ops
-from ..rowmajor import RowMajorBackend
+from ..backend import BackendSpec
+from ..memory import TensorSpec
 from ..step import Limits, StepLayout
 from .attention_work import MAX_SLOTS, Heads, WorkList
 from .sampling import BEST_RUNS
@@ -13,10 +14,10 @@ from .tiles import MOST_ROWS_APART, most_part_sums, power_of_two, sampling_runs
 
 
 class Workspace:
-    def __init__(self, backend: RowMajorBackend, limits: Limits) -> None:
-        recording, dtype = backend.recording, backend.numerics.dtype
+    def __init__(self, spec: BackendSpec, limits: Limits) -> None:
+        recording, dtype = spec.recording, spec.numerics.dtype
         linears = [op for op in recording.ops if isinstance(op, ops.Linear)]
-        self.step = StepLayout(limits, backend.layout)
+        self.step = StepLayout(limits, spec.layout)
         self.top_start = round_up(limits.logit_rows, 4)
         kinds = dict.fromkeys(Heads.of(op) for op in recording.ops if isinstance(op, ops.Attention))
         self.work_lists = {heads: WorkList(heads, limits) for heads in kinds}
@@ -24,7 +25,7 @@ class Workspace:
         slots = max((MAX_SLOTS * each.heads.kv_heads * each.slot_rows for each in lists), default=1)
         part_sums = max((most_part_sums(op.weight) for op in linears), default=0)
         runs = sampling_runs(recording.logit_count or 1)
-        self.buffers: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
+        buffers: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
             "step": ((self.step.size,), torch.int32),
             "block places": ((limits.blocks,), torch.int64),
             "tables": ((self.step.size - self.step.tables + 1,), torch.int64),
@@ -38,17 +39,15 @@ class Workspace:
             "best runs": ((limits.logit_rows, BEST_RUNS), torch.int32),
             **{each.name: ((each.size,), torch.int32) for each in lists},
         }
-        if not backend.numerics.deterministic:
+        if not spec.numerics.deterministic:
             widest = max(op.weight.rows for op in linears if not op.out.per_logit_row)
-            self.buffers["product"] = ((limits.tokens * widest,), dtype)
-        if mix := next((op for op in recording.ops if isinstance(op, ops.Experts)), None):
-            assignments = limits.tokens * mix.top_k
-            self.buffers |= {
-                "members": ((len(mix.up), limits.tokens), torch.int32),
-                "member_counts": ((len(mix.up),), torch.int32),
-                "hidden": ((assignments, mix.up[0].outputs), dtype),
-                "results": ((assignments, mix.out.width), torch.float32),
+            buffers["product"] = ((limits.tokens * widest,), dtype)
+        if sizes := recording.expert_sizes():
+            assignments = limits.tokens * sizes.top_k
+            buffers |= {
+                "members": ((sizes.experts, limits.tokens), torch.int32),
+                "member_counts": ((sizes.experts,), torch.int32),
+                "hidden": ((assignments, sizes.hidden), dtype),
+                "results": ((assignments, sizes.width), torch.float32),
             }
-
-    def bytes(self) -> int:
-        return sum(torch.Size(shape).numel() * dtype.itemsize for shape, dtype in self.buffers.values())
+        self.buffers = {name: TensorSpec(*each) for name, each in buffers.items()}

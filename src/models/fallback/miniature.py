@@ -1,6 +1,6 @@
-"""Finds out whether a model can be batched on our cache, by trying a tiny random copy of it.
+"""Finds out whether a model can be batched on our KV cache, by trying a tiny random copy of it.
 
-The copy's windows, chunks and other lengths are scaled down, so that a few dozen tokens pass them all.
+The copy's windows, chunks and other lengths are scaled down, so that a few dozen tokens exceed them all.
 """
 
 import copy
@@ -14,8 +14,10 @@ from transformers.initialization import no_init_weights
 
 from ...errors import describe
 from ...kernels.backend import Numerics
-from ...kernels.step import Limits, Span
-from .batched import KINDS, PagedModel, Unfit
+from ...kernels.reference.eager import EagerStep
+from ...kernels.rowmajor import page_bytes, view_pages
+from ...kernels.step import Span
+from .batched import LAYER_TYPES, PagedModel, Unfit, layer_pages
 from .outline import Outline, differ
 
 _TOKENS, _LENGTH, _VOCABULARY = 48, 10, 64
@@ -31,13 +33,13 @@ _SIZES = {
 
 
 class Verdict(NamedTuple):
-    obstacle: str | None  # to batching it
-    slides: bool = True  # whether a `sliding_window` in its config means what it says
+    obstacle: str | None  # why the model can't be batched
+    slides: bool = True  # whether the model really applies its config's `sliding_window`
 
 
 def judge(outline: Outline) -> Verdict:
     text, empty = outline.text, outline.empty
-    if odd := [kind for kind in getattr(text, "layer_types", None) or () if kind not in KINDS]:
+    if odd := [kind for kind in getattr(text, "layer_types", None) or () if kind not in LAYER_TYPES]:
         return Verdict(f"its layer_types include {odd[0]}")
     if re.search("longrope|dynamic", str(getattr(text, "rope_parameters", ""))):
         return Verdict("its rope_parameters would change with the batch")
@@ -77,7 +79,7 @@ def _miniature(outline: Outline) -> Any:
         size = transformers.AutoModelForCausalLM.from_config(config, **options).num_parameters()
     if size > _MOST_PARAMETERS:
         _keep_layers(config, max(1, config.num_hidden_layers * _MOST_PARAMETERS // size))
-    with no_init_weights():  # which would draw from the host's generator
+    with no_init_weights():  # initializing would draw from the application's random generator
         model = transformers.AutoModelForCausalLM.from_config(config, **options)
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
@@ -100,7 +102,7 @@ def _scale(fields: dict[str, Any]) -> None:
 
 
 def _keep_layers(config: Any, count: int) -> None:
-    """At least as many as hold every kind that the model has."""
+    """Cuts the model to `count` layers, but keeps at least four, and enough to include every kind of layer."""
     layers = config.num_hidden_layers
     by_layer = {name: value for name, value in vars(config).items() if isinstance(value, list) and len(value) == layers}
     count = max([count, 4, *(value.index(kind) + 1 for value in by_layer.values() for kind in value)])
@@ -110,16 +112,17 @@ def _keep_layers(config: Any, count: int) -> None:
 
 
 def _batched_logits(model: Any, prompts: list[list[int]], vocabulary: int, slides: bool) -> torch.Tensor:
-    """Two requests share each step, at different positions."""
-    paged = PagedModel(model.config, vocabulary, Numerics(torch.device("cpu"), torch.float32), slides)
-    paged.load(Limits(tokens=2 * _TOKENS, logit_rows=2 * _TOKENS, context=_TOKENS, blocks=6), lambda size: None)
-    paged.adopt(model)
+    """Runs two requests on a paged KV cache. They share each step, at different positions."""
+    numerics, views = Numerics(torch.device("cpu"), torch.float32), {}
+    for pages in layer_pages(model.config):
+        views[pages] = view_pages(pages, numerics, torch.zeros(6, page_bytes(pages, numerics), dtype=torch.uint8), 0)
+    paged, step = PagedModel(model, model.config, views, slides), EagerStep(numerics.device)
     logits = torch.empty(2, _TOKENS, vocabulary)
     tables = [[array("i", [0, 2, 4])], [array("i", [5, 3, 1])]]
-    for step in [((0, 7), (0, 30)), ((7, 8), (30, 47)), ((8, _TOKENS), (47, _TOKENS))]:
-        spans = [Span(a, prompts[i][a:b], tables[i], b - a) for i, (a, b) in enumerate(step)]
-        paged.forward(spans)
-        rows = paged.logits[: len(paged.logit_rows)]
+    for ranges in [((0, 7), (0, 30)), ((7, 8), (30, 47)), ((8, _TOKENS), (47, _TOKENS))]:
+        spans = [Span(a, prompts[i][a:b], tables[i], b - a) for i, (a, b) in enumerate(ranges)]
+        step.begin(spans)
+        rows = paged.logits(step)
         for request, (span, own) in enumerate(zip(spans, rows.split_with_sizes([each.logit_rows for each in spans]))):
             logits[request, span.start : span.end] = own
     return logits

@@ -1,12 +1,13 @@
-"""What transformers makes of a checkpoint: its config, its shape without weights, and at last the model itself."""
+"""Opens a checkpoint through transformers: its config, its modules on the meta device, and the loaded model."""
 
+import itertools
 from typing import Any
 
 import torch
 import transformers
 
 from ...errors import ModelError, describe
-from ...kernels.backend import Kept
+from ...kernels.backend import HostWeights
 from ..source import ModelSource
 
 
@@ -49,9 +50,13 @@ class Outline:
     def refusal(self, reason: str) -> ModelError:
         return ModelError(f"{self.source.files.name} (model_type {self.source.model_type}) can't run: {reason}.")
 
-    def load(self, dtype: torch.dtype, device: torch.device, kept: Kept, **options: Any) -> Any:
-        if self in kept:
-            return kept[self].to(device)
+    def load(self, dtype: torch.dtype, device: torch.device, host_weights: HostWeights, **options: Any) -> Any:
+        if self in host_weights:
+            try:
+                return host_weights[self].to(device)
+            except BaseException:
+                host_weights[self].to("cpu")  # `to` works in place, and may have moved some of the weights
+                raise
         files = self.source.files
         model, report = self._maker.from_pretrained(
             files.folder or files.name,
@@ -63,17 +68,21 @@ class Outline:
         )
         if report["missing_keys"]:
             raise self.refusal(f"its weights lack {min(report['missing_keys'])}")
+        if device.type == "cpu":
+            # transformers memory-maps the weights, so overwriting their file would change them or crash the process.
+            for tensor in itertools.chain(model.parameters(), model.buffers()):
+                tensor.data = tensor.data.clone()
         return model.to(device).eval()
 
 
 def head_shape(text: Any) -> tuple[int, int]:
-    """The cache heads of a layer, and their size."""
+    """Returns a layer's number of KV heads, and their size."""
     heads = text.num_attention_heads
     size = getattr(text, "head_dim", None) or text.hidden_size // heads
     return 1 if getattr(text, "multi_query", False) else getattr(text, "num_key_value_heads", None) or heads, size
 
 
 def differ(ours: torch.Tensor, theirs: torch.Tensor, tolerance: float) -> bool:
-    """Whether any row of logits is off by more than that share of its spread."""
+    """Returns whether any row of logits is off by more than `tolerance` times its spread."""
     spread = (theirs - theirs.mean(-1, keepdim=True)).norm(dim=-1)
     return not ((ours - theirs).norm(dim=-1) <= tolerance * spread).all()

@@ -1,4 +1,4 @@
-"""The least time that a workload could take here: each step's arithmetic or its reads, whichever is slower."""
+"""A roofline bound on a workload's time: each step takes its arithmetic or its reads, whichever is slower."""
 
 import sys
 import time
@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
+from typing_extensions import assert_never
 
 from ...engine.scheduling import sequence
 from ...engine.scheduling.blocks import BlockPool
 from ...engine.scheduling.cache import Cache, state_places
 from ...engine.scheduling.scheduler import Scheduler
 from ...kernels import ops
-from ...kernels.backend import Backend
+from ...kernels.backend import Backend, BackendSpec
 from ...kernels.memory import zeros
 from ...kernels.native import library
 from ...kernels.step import Span
@@ -22,7 +23,7 @@ from ...kernels.storage import BLOCK_TOKENS, CacheLayout
 from ...kernels.weights import Matrix
 from ...sizes import MiB
 
-PROBE_FLOATS = 256 * MiB  # far more than any cache holds
+PROBE_FLOATS = 256 * MiB  # far more than any CPU or GPU cache holds
 GPU_MATRIX_SIDE = 8192
 
 
@@ -41,7 +42,7 @@ def _best_rate(amount: float, run: Callable[[], object]) -> float:
 
 
 def measure_machine(backend: Backend) -> Machine:
-    """For the native kernels, the arithmetic is that of their tile on data in the first-level cache."""
+    """Measures peak bandwidth and arithmetic. On native kernels, the latter is the matmul tile's on data in L1."""
     numerics = backend.numerics
     memory = zeros((PROBE_FLOATS,), torch.float32, numerics.device).fill_(1)
     if native := numerics.cpu_variant and library.load(numerics.cpu_variant):
@@ -74,42 +75,52 @@ class _Attention(NamedTuple):
 
 @dataclass
 class _Costs:
-    weight_bytes: float = 0  # read in a step
-    per_token: float = 0  # operations
-    per_row: float = 0  # of logits
+    weight_bytes: float = 0  # bytes read in each step
+    per_token: float = 0  # operations for each token
+    per_row: float = 0  # operations for each row of logits
     attention: list[_Attention] = field(default_factory=list)
 
 
-def _used_by_a_token(op: ops.Linear | ops.HeadLinear | ops.Experts) -> list[Matrix]:
-    if isinstance(op, ops.Experts):
-        return op.up[: op.top_k] + op.down[: op.top_k]
-    return [op.weight] if isinstance(op, ops.Linear) else op.weights
-
-
-def _costs(backend: Backend) -> _Costs:
-    costs, last_to_keep = _Costs(), backend.recording.last_to_keep()
+def _costs(spec: BackendSpec) -> _Costs:
+    costs, last_cache_write = _Costs(), spec.recording.last_cache_write()
     every_token_counts = True
-    for op in backend.recording.ops:
-        if isinstance(op, ops.Attention):
-            each = 2 * op.heads * (op.pages.key_size + op.pages.value_size)
-            costs.attention.append(_Attention(each, op.pages.window or sys.maxsize, every_token_counts))
-        elif isinstance(op, ops.Scan):
-            costs.per_token += (5 if op.skips else 7) * op.state.floats
-        elif isinstance(op, ops.Linear | ops.HeadLinear | ops.Experts):
-            for matrix in _used_by_a_token(op):
-                costs.weight_bytes += backend.matrix_bytes(matrix)
-                if op.out.per_logit_row or not every_token_counts:
-                    costs.per_row += 2 * matrix.rows * matrix.columns
-                else:
-                    costs.per_token += 2 * matrix.rows * matrix.columns
-        if op is last_to_keep:
+
+    def add_matmuls(out: ops.Buffer, matrices: list[Matrix]) -> None:
+        costs.weight_bytes += sum(map(spec.matrix_bytes, matrices))
+        operations = sum(2 * matrix.rows * matrix.columns for matrix in matrices)
+        if out.per_logit_row or not every_token_counts:
+            costs.per_row += operations
+        else:
+            costs.per_token += operations
+
+    for op in spec.recording.ops:
+        match op:
+            case ops.Attention():
+                each = 2 * op.heads * (op.pages.key_size + op.pages.value_size)
+                costs.attention.append(_Attention(each, op.pages.window or sys.maxsize, every_token_counts))
+            case ops.Scan():
+                costs.per_token += (5 if op.skips else 7) * op.state.floats
+            case ops.Linear():
+                add_matmuls(op.out, [op.weight])
+            case ops.HeadLinear():
+                add_matmuls(op.out, op.weights)
+            case ops.Experts():
+                add_matmuls(op.out, op.up[: op.top_k] + op.down[: op.top_k])
+            case (
+                ops.Embed() | ops.Norm() | ops.Pool() | ops.Copy() | ops.RopeTable() | ops.Gate()
+                | ops.WriteCache() | ops.Convolve() | ops.Route() | ops.SumShards()
+            ):  # fmt: skip
+                pass  # negligible beside the matmuls
+            case _:
+                assert_never(op)
+        if op is last_cache_write:
             every_token_counts = False
-    costs.weight_bytes = costs.weight_bytes or backend.weights_bytes()
+    costs.weight_bytes = costs.weight_bytes or spec.weights_bytes()  # a model that runs through transformers has no ops
     return costs
 
 
 def _blocks_moved(layout: CacheLayout, spans: list[Span]) -> int:
-    """Whole pages are read, once however many share them. A state is read and written."""
+    """Counts full pages as read once, however many spans share them, and each state as read and written."""
     groups = [group for group in layout.groups for _ in range(group.tables)]
     pages = {
         block
@@ -123,8 +134,8 @@ def _blocks_moved(layout: CacheLayout, spans: list[Span]) -> int:
 def bound_seconds(
     backend: Backend, machine: Machine, max_running: int, conversations: Sequence[Sequence[tuple[list[int], int]]]
 ) -> float:
-    """The steps are those that the scheduler makes when the cache has room for everything."""
-    costs = _costs(backend)
+    """Sums the bound over the steps that the scheduler makes when the KV cache has room for everything."""
+    costs = _costs(backend.spec)
     attention = Counter(costs.attention)
     layout = backend.layout
     limits = backend.limits
