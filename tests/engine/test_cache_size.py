@@ -31,7 +31,7 @@ def allocator(monkeypatch):
         return zeros(*arguments)
 
     monkeypatch.setattr(slabs, "zeros", allocate)
-    monkeypatch.setattr(backend.TritonBackend, "slab_blocks", lambda self: 2)
+    monkeypatch.setattr(backend.TritonSpec, "slab_blocks", lambda self: 2)
     return allocator
 
 
@@ -70,8 +70,8 @@ async def test_triton_fails_only_the_request_that_can_no_longer_fit(tiny, alloca
 
 
 async def test_two_triton_engines_with_default_options_start_on_one_device(tiny, monkeypatch):
-    monkeypatch.setattr(backend, "SLAB_BYTES", 65_536)
+    monkeypatch.setattr(backend, "SLAB_BYTES", 2**20)
     async with AsyncEngine(tiny, **TRITON) as first, AsyncEngine(tiny, **TRITON) as second:
         assert await answers(first, ["The"]) == await answers(second, ["The"])
         for engine in (first, second):
-            assert 0 < engine.stats().kv_bytes_held <= 65_536 < engine.plan.kv_cache_bytes
+            assert 0 < engine.stats().kv_bytes_held <= 2**20 < engine.plan.kv_cache_bytes

@@ -24,7 +24,7 @@ class CacheBudget:
 
     def __init__(self, config: EngineConfig, blueprint: Blueprint) -> None:
         self.plan = self._first_plan = blueprint.plan
-        self.adapter_scratch_bytes = blueprint.backend.adapter_scratch_bytes(blueprint.limits)
+        self.adapter_scratch_bytes = blueprint.spec.adapter_scratch_bytes(blueprint.limits)
         self._config = config
         self._capacity = blueprint.capacity
         self._block_bytes = blueprint.capacity.layout.block_bytes

@@ -147,7 +147,7 @@ def _load(model: str, config: EngineConfig, wiring: Wiring, resources: ExitStack
             each.open_weights(download=True)
         blueprint = make_blueprint(source, draft, config, starting=True, fallback=fallback)
     plan = blueprint.plan
-    vocabulary = blueprint.backend.recording.logit_count or source.config.count("vocab_size")
+    vocabulary = blueprint.spec.recording.logit_count or source.config.count("vocab_size")
     preparer = Preparer(source, PromptEncoder(tokenizer, vocabulary, plan.max_context, config.reply_format))
     return_freed_memory()
     logger.info("%s", plan)
@@ -160,7 +160,6 @@ def _load(model: str, config: EngineConfig, wiring: Wiring, resources: ExitStack
         resources.callback(draft_model.runner.close)
         draft_model.runner.load(blueprint.draft.limits, None, lambda size: wiring.checkpoint())
         draft_model.runner.probe()
-    blueprint.backend.grows_on_demand = True
     spool = resources.enter_context(closing(Spool(swap_dir)))
     runner = resources.enter_context(closing(_runner(source, config, blueprint, wiring, spool)))
     record = partial(blueprint.choice.record, shard=Shard(0, config.tensor_parallel))
@@ -184,7 +183,7 @@ def _load(model: str, config: EngineConfig, wiring: Wiring, resources: ExitStack
     limits = blueprint.limits
     scheduler = Scheduler(_cache(config, blueprint), plan.max_running, limits.tokens, limits.logit_rows)
     scheduler.cache.pool.size = runner.blocks_held
-    speculates = config.speculation != "off" and blueprint.backend.reuses_pages
+    speculates = config.speculation != "off" and blueprint.spec.reuses_pages
     drafter = Drafter(config.speculation == "auto", draft_model) if speculates else None
     swap_policy = SwapPolicy(by_cost=config.preemption == "auto")
     loop = StepLoop(runner, scheduler, weights, wiring.requests, wiring.validate, wiring.inbox, swap_policy, drafter)
@@ -195,7 +194,7 @@ def _load(model: str, config: EngineConfig, wiring: Wiring, resources: ExitStack
 
 
 def _describe(source: ModelSource, blueprint: Blueprint, encoder: PromptEncoder) -> ModelInfo:
-    files, pooled = source.files, blueprint.backend.recording.pooled
+    files, pooled = source.files, blueprint.spec.recording.pooled
     return ModelInfo(
         model_type=source.model_type,
         revision=None if files.folder else files.revision,
@@ -220,7 +219,7 @@ def _cache(config: EngineConfig, blueprint: Blueprint) -> Cache:
     idle_limit = None if sized_by_user else capacity.modest_idle()
     if idle_limit and blueprint.plan.device != "cpu":  # a GPU gets through far more prompts
         idle_limit = max(idle_limit, min(8 * idle_limit, blueprint.limits.blocks // 8))
-    reuses = config.prefix_cache and blueprint.backend.reuses_pages
+    reuses = config.prefix_cache and blueprint.spec.reuses_pages
     pool = BlockPool(blueprint.limits.blocks - 1, idle_limit)  # the last block is the runner's spare
     return Cache(capacity.layout, pool, blueprint.swap_slots, capacity.span_tokens, capacity.states, reuses)
 
@@ -239,9 +238,17 @@ def _swap_dir(config: EngineConfig) -> Path | None:
 
 
 def _runner(source: ModelSource, config: EngineConfig, blueprint: Blueprint, wiring: Wiring, spool: Spool) -> Runner:
+    spec, choice, excess_bytes = blueprint.spec, blueprint.choice, blueprint.excess_bytes
     if config.tensor_parallel == 1:
-        return Runner(blueprint.backend, recorder(source, blueprint.choice, Shard()))
+        return Runner(spec, recorder(source, choice, Shard()), excess_bytes=excess_bytes, grows_on_demand=True)
     from ..devices.shards import ShardedRunner
 
-    ranks, updates = config.tensor_parallel, spool.file().fileno()
-    return ShardedRunner(blueprint.backend, source, blueprint.choice, ranks, wiring.inbox.put, updates)
+    return ShardedRunner(
+        spec,
+        source,
+        choice,
+        config.tensor_parallel,
+        on_death=wiring.inbox.put,
+        excess_bytes=excess_bytes,
+        updates_descriptor=spool.file().fileno(),
+    )

@@ -187,8 +187,8 @@ class WeightStore:
     def pack_adapter(self, adapter: Lora | str) -> PackedAdapter:
         """Reads an adapter into host memory, and changes nothing."""
         lora = self._source.open_adapter(adapter) if isinstance(adapter, str) else adapter
-        planner = self._runner.unloaded
-        size = planner.adapter_bytes(lora.ranks(planner.recording, self._source.files.name))
+        spec = self._runner.spec
+        size = spec.adapter_bytes(lora.ranks(spec.recording, self._source.files.name))
         return PackedAdapter(lora, self._runner.pack(lora), lora.digest(), size)
 
     def check_may_add(self, name: str) -> None:
