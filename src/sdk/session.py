@@ -184,7 +184,7 @@ class Session:
 
     async def draft_model_has_failed(self) -> bool:
         drafter = (await self._loaded()).loop.drafter
-        return bool(drafter and drafter.model and drafter.model.has_failed)
+        return bool(drafter and drafter.model and (drafter.model.has_failed or drafter.model.has_given_nan))
 
     async def sleep(self) -> None:
         maintenance = (await self._loaded()).maintenance

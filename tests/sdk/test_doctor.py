@@ -6,7 +6,6 @@ import re
 import pytest
 
 import headrace
-from headrace.engine.devices.draft_model import DraftModel
 from headrace.engine.devices.swap import Swap
 from headrace.engine.runtime import loading
 from headrace.kernels import ops
@@ -23,14 +22,15 @@ from tests.models.encoders import save_pooled
 
 LOAD, PREEMPTION = "bit-identity under load", "bit-identity under preemption"
 DRAFT, AGREEMENT = "bit-identity with the draft model", "agreement with the reference"
-NAMES = ["versions", "device", "options", "model", "plan", "self-test", "speed", LOAD, PREEMPTION, AGREEMENT]
+NAMES = ["versions", "device", "options", "model", "plan", "chat template", "self-test", "speed"]
+NAMES += [LOAD, PREEMPTION, AGREEMENT]
 NATIVE = ["--backend", "native", "--threads", 1]
 
 
 @pytest.fixture(autouse=True)
 def brief_roofline(monkeypatch):
     """Measuring the machine fills a GiB, which would take longer than all the checks of a tiny model."""
-    monkeypatch.setattr(roofline, "MiB", 4096)
+    monkeypatch.setattr(roofline, "PROBE_FLOATS", 2**20)
 
 
 @pytest.fixture
@@ -181,8 +181,15 @@ def test_a_draft_model_is_checked(tiny, capsys, monkeypatch):
     with monkeypatch.context() as patch:
         disturb_logits(patch, lambda spans: any(span.drafts for span in spans))
         assert examine(capsys, tiny, *options)[DRAFT].status == "failed"
-    monkeypatch.setattr(DraftModel, "has_failed", property(lambda self: True, lambda self, value: None), raising=False)
-    assert named(examine(capsys, tiny, *options), "failed") == [DRAFT]
+
+
+@pytest.mark.usefixtures("untimed")
+def test_a_broken_draft_model_or_chat_template_fails_its_own_check(tiny, tmp_path, capsys):
+    draft = variant(tiny, tmp_path / "draft", lambda weights: weights["model.norm.weight"].fill_(float("nan")))
+    penalized = variant(tiny, tmp_path / "penalized", lambda weights: None)
+    (penalized / "generation_config.json").write_text('{"repetition_penalty": 1.05}')
+    checks = examine(capsys, penalized, *NATIVE, "--draft-model", draft, "--chat-template", "{{ bad")
+    assert named(checks, "failed") == ["chat template", DRAFT]
 
 
 @pytest.mark.usefixtures("untimed")

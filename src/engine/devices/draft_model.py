@@ -73,6 +73,7 @@ class DraftModel:
         """`vocabulary` is the size of the target model's vocabulary."""
         design = plan.design
         self.runner = Runner(design.spec, recorder(design.source, design.choice, Shard()))
+        self.has_given_nan = False
         self.has_failed = False
         self._limits = plan.limits
         self._capacity = plan.capacity
@@ -121,6 +122,9 @@ class DraftModel:
         tokens = runner.collect(handle).tokens
         for scheduled in step.batch:
             fork, token = scheduled.sequence, tokens[scheduled.row]
+            if token < 0 and not self.has_given_nan:
+                logger.warning("The draft model's logits are NaN or infinite. Answers go on without those drafts.")
+                self.has_given_nan = True
             is_valid = 0 <= token < self._vocabulary
             scheduler.commit(scheduled, [token] if is_valid and scheduled.span.end == len(fork.tokens) else [])
             if not is_valid or len(fork.tokens) == fork.limit:

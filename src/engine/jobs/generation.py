@@ -188,7 +188,7 @@ class Generation:
             metadata=task.metadata,
             text="".join(transcript.texts),
             token_ids=transcript.ids,
-            finish_reason="error" if error else self.finish_reason,
+            finish_reason="error" if error or not self.finish_reason else self.finish_reason,
             stop_reason=None if error else self._stop_reason,
             prompt_token_ids=self._prepared.prompt,
             usage=Usage(

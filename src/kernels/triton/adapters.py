@@ -60,10 +60,13 @@ class Adapters:
         heads, tiles = len(matmul.stack.matrices), most_adapter_tiles(matmul.rows, self._most_spans)
         arguments = self._step | {"shrunk": self._shrunk, "updates": self._table[0, self._numbers[like] :]}
         sizes = {"MATRICES": self._table.shape[1], "HEADS": heads, "MAX_RANK": self._most_ranks[like]}
-        shrinking, expanding = (tiles, 1 if INTERPRETED else 4, heads), (tiles, ceil_div(like.rows, 128), heads)
+        shrink_grid = (tiles, 1 if INTERPRETED else 4, heads)
+        expand_grid = (tiles, ceil_div(like.rows, 128), heads)
         return [
-            launch_on(self._target, lora.shrink, shrinking, x=matmul.x, **arguments, **sizes, K=like.columns, TILE=128),
             launch_on(
-                self._target, lora.expand, expanding, sums=self.sums, **arguments, **sizes, N=like.rows, TILE=128
+                self._target, lora.shrink, shrink_grid, x=matmul.x, **arguments, **sizes, K=like.columns, TILE=128
+            ),
+            launch_on(
+                self._target, lora.expand, expand_grid, sums=self.sums, **arguments, **sizes, N=like.rows, TILE=128
             ),
         ]

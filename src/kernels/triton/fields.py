@@ -18,7 +18,8 @@ class _Offsets(tl.constexpr):  # type: ignore[misc]
 
 class _Fields(tuple[str, ...]):
     def __init__(self, fields: tuple[str, ...]) -> None:
-        vars(self).update({name: tl.constexpr(word) for word, name in enumerate(fields)}, WORDS=tl.constexpr(len(self)))
+        for word, name in enumerate([*fields, "WORDS"]):
+            setattr(self, name, tl.constexpr(word))
 
 
 def offsets_of(kind: Any) -> Any:

@@ -48,7 +48,7 @@ class Launch:
                 return repr(argument)
             if isinstance(argument, Tensor):
                 return argument.dtype, argument.data_ptr() % 16 == 0
-            return (argument == 1, argument % 16 == 0) if isinstance(argument, int) else type(argument)
+            return (argument == 1, argument % 16 == 0) if isinstance(argument, int) else type(argument).__name__
 
         return self.kernel.__name__, *((name, traits(name)) for name in sorted(self.arguments))
 

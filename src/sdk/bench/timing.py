@@ -94,10 +94,8 @@ async def bench(
 ) -> dict[str, Any]:
     from .roofline import bound_seconds, measure_machine
 
-    loaded = await engine.session.loaded()
-    vocabulary = loaded.preparer.encoder.vocabulary
-    context = loaded.plan.max_context
-    backend = loaded.loop.runner.backend
+    vocabulary = (await engine.session.model_info()).vocabulary
+    context = engine.plan.max_context
     chosen = (
         await _from_file(engine, dataset, requests or MIXES["chat"]) if dataset else mix(name, vocabulary, requests)
     )
@@ -105,13 +103,16 @@ async def bench(
     warm_up = [[Turn(turns[0].tokens, 4)] for turns in mix("chat", vocabulary, 4, seed=1)]
     await measure(engine, fit(warm_up, context), **options)
     report = await measure(engine, chosen, **options)
-    machine = measure_machine(backend)
+    machine = await engine.session.measure_backend(measure_machine)
+    least = await engine.session.measure_backend(
+        lambda backend: bound_seconds(backend, machine, engine.plan.max_running, chosen)
+    )
     return {
         "workload": str(dataset or name),
         **report,
         "memory_gb_per_second": machine.bytes_per_second / 1e9,
         "matmul_gops_per_second": machine.operations_per_second / 1e9,
-        "share_of_limit": bound_seconds(backend, machine, loaded.plan.max_running, chosen) / report["seconds"],
+        "share_of_limit": least / report["seconds"],
     }
 
 
