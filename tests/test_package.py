@@ -16,7 +16,7 @@ from tests.support import run_python
 
 ROOT = Path(__file__).parents[1]
 # From the top down. Each may import only those after it.
-ENGINE_PACKAGES = ["runtime", "weights", "prompts", "jobs", "requests", "devices", "scheduling"]
+ENGINE_PACKAGES = ["runtime", "prompts", "jobs", "requests", "weights", "devices", "scheduling"]
 LAYERS = ["sdk", *(f"engine.{package}" for package in ENGINE_PACKAGES), "models", "kernels"]
 
 
@@ -52,10 +52,10 @@ def imports():
     return graph
 
 
-def test_imports_point_only_down_the_layers_and_the_engines_rooms():
+def test_imports_point_only_down_the_layers():
     def level(name):
-        places = [index for index, room in enumerate(LAYERS) if name[: room.count(".") + 1] == tuple(room.split("."))]
-        assert places or len(name) == 1, f"{name} is in no room"
+        places = [index for index, each in enumerate(LAYERS) if name[: each.count(".") + 1] == tuple(each.split("."))]
+        assert places or len(name) == 1, f"{name} is in no layer"
         return places[0] if places else len(LAYERS)
 
     for name, imported in imports().items():

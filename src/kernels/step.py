@@ -76,7 +76,9 @@ _FIRST_ROW, _FIRST_POSITION = map(SpanHeader._fields.index, ("first_row", "first
 
 
 def _words(values: Sequence[int]) -> "array[int]":
-    """Packs integers as int32. `struct` converts them about three times as quickly as `array` does."""
+    """Packs integers as int32. For more than a few, `struct` is about three times as quick as `array`."""
+    if len(values) <= 32:
+        return array("i", values)
     return array("i", struct.Struct(f"{len(values)}i").pack(*values))
 
 

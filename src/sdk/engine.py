@@ -9,7 +9,7 @@ from typing_extensions import Unpack
 from ..config import EngineConfig
 from ..engine.prompts.intake import generate_task
 from ..engine.runtime.service import EngineState
-from ..errors import InvalidConfig
+from ..errors import InvalidConfig, InvalidRequest
 from ..keywords import BatchOptions, BulkOptions, EngineOptions, Parsed, SamplingOptions
 from ..memory_plan import MemoryPlan
 from ..params import Prompt, SamplingParams, merge
@@ -234,6 +234,8 @@ class AsyncEngine:
         return await self.session.tokenize(generate_task(prompt, params, options))
 
     async def detokenize(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
+        if not isinstance(ids, Iterable):
+            raise InvalidRequest(f"detokenize() takes a list of token ids, not {type(ids).__name__}.")
         return await self.session.detokenize(list(ids), skip_special_tokens)
 
     async def run_batch(

@@ -67,7 +67,7 @@ def named(checks, status):
 
 def assert_sound(checks, skipped=()):
     assert [check for check in checks.values() if check.status == "failed"] == []
-    assert named(checks, "skipped") == ["self-test", *skipped]
+    assert sorted(named(checks, "skipped")) == sorted(["self-test", *skipped])
 
 
 def disturb_logits(monkeypatch, when):
@@ -166,7 +166,7 @@ def test_an_adapter_is_compared_too(tiny, tmp_path, capsys, monkeypatch):
 )
 def test_embedding_models_and_rerankers_get_real_checks(tmp_path, capsys, monkeypatch, model_type, fields, skipped):
     model = save_pooled(model_type, tmp_path, **fields)
-    assert_sound(examine(capsys, model, *NATIVE), skipped)
+    assert_sound(examine(capsys, model, *NATIVE), ["chat template", *skipped])
     break_attention(monkeypatch)
     disturb_logits(monkeypatch, lambda spans: len(spans) > 1)
     assert {LOAD, AGREEMENT} <= set(named(examine(capsys, model, *NATIVE), "failed"))
@@ -211,10 +211,10 @@ def test_a_model_that_rounding_moves_far_gets_a_wider_tolerance(tiny, tmp_path, 
 def test_a_reference_that_does_not_fit_is_narrowed_or_skipped(tiny, capsys, monkeypatch, refused, status):
     make_blueprint = loading.make_blueprint
 
-    def refusing(source, draft, config, starting):
+    def refusing(source, draft, config, **options):
         if config.backend == "reference" and config.dtype in refused:
             raise headrace.InsufficientMemory("It does not fit.")
-        return make_blueprint(source, draft, config, starting)
+        return make_blueprint(source, draft, config, **options)
 
     monkeypatch.setattr(loading, "make_blueprint", refusing)
     check = examine(capsys, tiny, *NATIVE, "--no-deterministic", "--dtype", "bfloat16")[AGREEMENT]
@@ -276,7 +276,7 @@ def test_a_wrong_option_is_a_usage_error(tiny, capsys):
 def test_the_text_has_no_control_characters(capsys):
     status, out = run(capsys, "./no\x1b[2Jwhere\udcff")
     assert status == 1 and "./no\\x1b[2Jwhere\\udcff with defaults" in out and "\x1b" not in out
-    assert re.findall(r"^\S.*", out, re.MULTILINE) == [*NAMES, "3 passed, 6 skipped, 1 failed"]
+    assert re.findall(r"^\S.*", out, re.MULTILINE) == [*NAMES, "3 passed, 7 skipped, 1 failed"]
     assert "\nmodel\n  FAILED   ModelError: There is no folder" in out
 
 

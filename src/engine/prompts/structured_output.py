@@ -1,6 +1,7 @@
 """This module turns a structured output constraint into a grammar, and parses the finished output."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -28,6 +29,8 @@ def answer_grammar(lark: Lark, params: SamplingParams) -> str:
     if params.grammar is not None:
         return lark.rule(f"%lark {{\n{_as_lark(params.grammar)}\n}}")
     if params.choices:
+        if any(re.search("[\ud800-\udfff]", each) for each in params.choices):
+            raise InvalidRequest("One of the choices has a lone surrogate.")
         return lark.plain(params.choices)
     return lark.json(json_schema(params.schema).enforced)
 

@@ -75,7 +75,7 @@ def tool_choice(params: SamplingParams, tools: list[Tool]) -> tuple[list[Tool], 
     if choice != "required":
         listed = [choice]
         if isinstance(choice, dict) and isinstance(allowed := choice.get("allowed_tools"), dict):
-            listed = allowed.get("tools") or []
+            listed = allowed["tools"] if isinstance(allowed.get("tools"), list | tuple) else []
             must_call = allowed.get("mode") == "required"
         names = [_name_in(each) for each in listed]
         tools = [tool for tool in tools if tool.name in names]
