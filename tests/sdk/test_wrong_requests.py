@@ -31,7 +31,7 @@ ODD_VALUES = [
     {7: 7},
     {"x": {}},
 ]
-ODD_VALUES += [object(), int, Unfinished, lambda: None]
+ODD_VALUES += [{7: 7}, {"x": {}}, object(), int, Unfinished, lambda: None]
 FUNCTION = {"name": "f", "description": "d", "parameters": {"type": "object", "properties": {"a": {"type": "string"}}}}
 TOOLS = [{"type": "function", "function": FUNCTION}]
 CHAT = [{"role": "user", "content": "Hi"}]
