@@ -1,15 +1,17 @@
-"""The ASGI app on real sockets, as the clients that people use see it."""
+"""These tests call the ASGI app as clients do, most of them over real sockets."""
 
 import asyncio
 import contextlib
 import json
 import os
+import re
 import resource
 import signal
 import socket
 import subprocess
 import sys
 from typing import Literal
+from unittest import mock
 
 import fastapi
 import httpx2
@@ -23,8 +25,11 @@ from openai.types.responses import Response, ResponseStreamEvent
 import headrace
 from headrace import AsyncEngine, Engine, InvalidConfig
 from headrace.sdk.cli import main
+from headrace.sdk.protocols.openai import completions_input
+from headrace.sdk.protocols.openai.completions_output import ChatCompletionWriter
+from headrace.sdk.protocols.openai.responses_output import ResponseWriter
 from tests.models.encoders import save_pooled
-from tests.support import emptied, paused, saying, slowed, until
+from tests.support import before_forward, emptied, paused, saying, slowed, until
 
 CHAT = [{"role": "user", "content": "Hello"}]
 ENDLESS = {"messages": CHAT, "ignore_eos": True, "max_tokens": 8000}
@@ -72,6 +77,20 @@ async def client(url):
         yield opened
 
 
+def in_process(engine):
+    return http("http://app", transport=httpx2.ASGITransport(headrace.asgi_app(engine)))
+
+
+def events_of(response):
+    data = re.findall("^data: (.*)", response.text, re.MULTILINE)
+    return [each if each == "[DONE]" else json.loads(each) for each in data]
+
+
+def logged_causes(caplog):
+    errors = [record.exc_info[1] for record in caplog.records if record.name == "headrace" and record.exc_info]
+    return [repr(error.__cause__) for error in errors]
+
+
 async def send_raw(url, body):
     reader, writer = await asyncio.open_connection("127.0.0.1", int(url.rpartition(":")[2]))
     content = json.dumps(body).encode()
@@ -115,6 +134,7 @@ async def test_the_key_guards_every_route_but_health(engine):
             for header in ({}, {"authorization": "Bearer sesame"}, {"authorization": "Basic sésame".encode()}):
                 response = await plain.request("POST" if "chat" in path else "GET", path, headers=header)
                 assert (response.status_code, response.json()["error"]["code"]) == (401, "invalid_api_key")
+                assert response.headers["www-authenticate"] == "Bearer"
         assert (await plain.get("/health")).status_code == 200
         metrics = await plain.get("/metrics", headers={"authorization": "Bearer sésame".encode()})
         assert "headrace_generated_tokens_total" in metrics.text
@@ -135,6 +155,11 @@ async def test_the_key_guards_every_route_but_health(engine):
         ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
         ("chat/completions", {"messages": CHAT, "stream": True, "regex": "("}, "can't be enforced"),
         ("completions", {"prompt": ["a", "x" * 9000], "stream": True}, "max_context"),
+        ("completions", {"prompt": ["a", "b"], "n": 2049, "max_tokens": 0}, "at most 4,096"),
+        ("chat/completions", {}, "missing required field `messages`"),
+        ("chat/completions", {"messages": CHAT, "response_format": {"type": "yaml"}}, "response_format.type is"),
+        ("chat/completions", {"messages": CHAT, "response_format": {"type": "\ud800"}}, "surrogate"),
+        ("responses", {"input": [*CHAT, {"type": "reasoning", "summary": [3]}]}, "input[1].summary[0] is"),
         ("responses", {"input": "a", "previous_response_id": "resp_1"}, "keeps no state"),
         ("responses", {"input": "a", "tools": [{"type": "web_search"}], "stream": True}, "only tools here"),
         ("responses", {"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
@@ -152,26 +177,149 @@ async def test_a_bad_request_gets_openais_error_before_any_stream(engine, url, p
     await emptied(engine)
 
 
-async def test_no_field_of_any_type_is_a_server_error(engine):
-    fields = {
-        "chat/completions": "messages n stream_options response_format tools tool_choice functions function_call "
-        "reasoning_effort chat_template_kwargs logit_bias stop model best_of grammar bad_words allowed_token_ids",
-        "completions": "prompt logprobs echo",
-        "responses": "input instructions tools tool_choice text reasoning include truncation max_output_tokens",
-    }
-    odd = [7, -1.5, "x", [], [None], [[]], [{}], {}, {"type": {}}, [{"type": "reasoning", "content": [3]}]]
-    transport = httpx2.ASGITransport(headrace.asgi_app(engine))
-    async with http("http://app", transport=transport) as plain:
-        for path, names in fields.items():
-            usual = {
-                "chat/completions": {"messages": CHAT, "max_tokens": 1},
-                "completions": {"prompt": "a", "max_tokens": 1},
-                "responses": {"input": "a", "max_output_tokens": 1},
-            }[path]
-            for name in names.split():
-                for value in odd:
-                    response = await plain.post(f"/v1/{path}", json=usual | {name: value})
-                    assert response.status_code in (200, 400), (path, name, value)
+USUAL_BODIES = {
+    "chat/completions": {"messages": CHAT, "max_tokens": 1},
+    "completions": {"prompt": "a", "max_tokens": 1},
+    "responses": {"input": "a", "max_output_tokens": 1},
+    "embeddings": {"input": "a"},
+    "rerank": {"query": "a", "documents": ["b"]},
+}
+ODD_VALUES = [7, -1.5, "x", [], [None], [[]], [{}], {}, {"type": {}}, [{"type": "reasoning", "content": [3]}]]
+# The engine checks these fields after they are translated, so its errors use its own names for them.
+ENGINE_NAMES = {
+    "messages": "message|prompt",
+    "instructions": "message 0",
+    "input": "message|prompt|text",
+    "documents": "text",
+    "tools": "tool",
+    "functions": "tool",
+    "function_call": "tool_choice",
+    "chat_template_kwargs": "template_kwargs",
+    "max_output_tokens": "max_tokens",
+    "prompt_name": "prompt named",
+}
+
+
+@pytest.mark.parametrize(
+    ("path", "names"),
+    [
+        ("chat/completions", "messages n stream stream_options response_format tools tool_choice functions model"),
+        ("chat/completions", "function_call reasoning_effort chat_template_kwargs logit_bias stop best_of modalities"),
+        ("chat/completions", "grammar bad_words allowed_token_ids"),
+        ("completions", "prompt logprobs echo"),
+        ("responses", "input instructions tools tool_choice text reasoning include truncation max_output_tokens n"),
+        ("embeddings", "input dimensions encoding_format prompt_name truncate"),
+        ("rerank", "query documents top_n return_documents"),
+    ],
+    ids=lambda value: value.split()[0],
+)
+async def test_a_field_of_any_type_is_served_or_refused_by_name(tiny, tmp_path, path, names):
+    model = save_pooled("bert", tmp_path, reranks=path == "rerank") if path in ("embeddings", "rerank") else tiny
+    async with AsyncEngine(model, device="cpu") as engine, in_process(engine) as plain:
+        assert (await plain.post(f"/v1/{path}", json=USUAL_BODIES[path])).status_code == 200
+        for name in names.split():
+            for value in ODD_VALUES:
+                response = await plain.post(f"/v1/{path}", json=USUAL_BODIES[path] | {name: value})
+                if response.status_code == 200:
+                    continue
+                message = response.json()["error"]["message"]
+                assert response.status_code == 400, (name, value, message)
+                assert not re.search(r"[A-Z]\w+Error", message), "a crash was reported as the caller's mistake"
+                assert re.search(rf"\b({name}|{ENGINE_NAMES.get(name, name)})|_{name}", message, re.IGNORECASE)
+
+
+@pytest.mark.parametrize("bug", [KeyError("bug"), TypeError("bug"), ValueError("bug"), TimeoutError("bug")], ids=repr)
+@pytest.mark.parametrize("place", [(completions_input, "_sampling_params"), (ChatCompletionWriter, "whole")])
+async def test_our_own_bug_is_a_500_that_is_logged_with_its_cause(engine, caplog, place, bug):
+    with mock.patch.object(*place, side_effect=bug):
+        async with in_process(engine) as plain:
+            response = await plain.post("/v1/chat/completions", json=USUAL_BODIES["chat/completions"])
+        with pytest.raises(openai.InternalServerError):
+            await headrace.openai_client(engine).chat.completions.create(model="a", messages=CHAT, max_tokens=1)
+    assert (response.status_code, response.json()["error"]["type"]) == (500, "server_error")
+    assert logged_causes(caplog) == [repr(bug)] * 2
+
+
+@pytest.mark.parametrize(
+    ("path", "writer"), [("chat/completions", ChatCompletionWriter), ("responses", ResponseWriter)]
+)
+async def test_our_own_bug_in_a_stream_is_its_last_event_and_frees_the_request(engine, caplog, path, writer):
+    body = {"messages": CHAT} if path == "chat/completions" else {"input": "a"}
+    with slowed(engine), mock.patch.object(writer, "add", side_effect=OSError("bug")):
+        async with in_process(engine) as plain:
+            response = await plain.post(f"/v1/{path}", json=body | {"stream": True, "ignore_eos": True})
+        await emptied(engine)
+    last = events_of(response)[-1]
+    assert "OSError: bug" in last.get("response", last)["error"]["message"]
+    assert (logged_causes(caplog), engine.stats().cancelled) == (["OSError('bug')"], 1)
+
+
+async def test_each_failure_in_the_engine_has_its_status(engine, caplog):
+    async def outcome(**options):
+        request = {"prompt": [5, 6, 7], "ignore_eos": True, "max_tokens": 8000}
+        response = await plain.post("/v1/completions", json=request | options)
+        body = events_of(response)[-1] if options.get("stream") else response.json()
+        return response.status_code, body["error"]["code"]
+
+    def fail_on_the_prompt(spans):
+        if any(span.tokens[-1] == 7 for span in spans):
+            raise KeyError("bug")
+
+    async with in_process(engine) as plain:
+        assert await outcome(temperature=-1) == (400, "invalid_request")
+        with slowed(engine):
+            assert await outcome(timeout=0.05) == (408, "timeout")
+        assert logged_causes(caplog) == []
+        with before_forward(engine, fail_on_the_prompt):
+            assert await outcome() == (500, "request_failed")
+            assert await outcome(stream=True) == (200, "request_failed")
+        assert "KeyError('bug')" in logged_causes(caplog)
+        await engine.aclose()
+        assert await outcome() == (503, "engine_closed")
+
+
+async def test_an_unknown_model_or_route_is_a_404(engine):
+    async with in_process(engine) as plain:
+        for path, code in (("/v1/models/other", "model_not_found"), ("/v1/completions", "invalid_request")):
+            response = await plain.get(path)
+            assert (response.status_code, response.json()["error"]["code"]) == (404, code)
+
+
+async def test_a_stream_ends_with_its_finish_reason_then_its_usage_then_done(engine):
+    body = ENDLESS | {"max_tokens": 3, "stream": True}
+    async with in_process(engine) as plain:
+        for include_usage in (False, True):
+            options = {"stream_options": {"include_usage": include_usage}}
+            *chunks, done = events_of(await plain.post("/v1/chat/completions", json=body | options))
+            choices = [chunk["choices"][0] for chunk in chunks[:3]]
+            assert [choice["delta"].get("role") for choice in choices] == ["assistant", None, None]
+            assert [choice["finish_reason"] for choice in choices] == [None, None, "length"]
+            assert [chunk["usage"]["completion_tokens"] for chunk in chunks[3:]] == [3] * include_usage
+            assert done == "[DONE]"
+
+
+async def test_usage_counts_each_prompt_once_and_every_choice(engine, client):
+    prompts, options = [[5] * 200, [6] * 7], {"model": "a", "extra_body": {"ignore_eos": True}}
+    await engine.generate(prompts[0], max_tokens=1)
+    cached = (await engine.generate(prompts[0], max_tokens=1)).usage.cached_tokens
+    usage = (await client.completions.create(prompt=prompts, n=3, max_tokens=2, **options)).usage
+    assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (207, 12, 219)
+    assert usage.prompt_tokens_details.cached_tokens == cached > 0
+    length = len(await engine.tokenize(CHAT))
+    usage = (await client.responses.create(input=CHAT, max_output_tokens=2, **options)).usage
+    assert (usage.input_tokens, usage.output_tokens, usage.total_tokens) == (length, 2, length + 2)
+
+
+async def test_a_body_at_the_limit_is_served_and_a_larger_one_is_refused_unread(engine):
+    async def unreadable():
+        raise AssertionError("the body was read")
+        yield
+
+    async with in_process(engine) as plain:
+        content = json.dumps(USUAL_BODIES["completions"]).encode().ljust(2**25)
+        assert (await plain.post("/v1/completions", content=content)).status_code == 200
+        response = await plain.post("/v1/completions", content=unreadable(), headers={"content-length": f"{2**25 + 1}"})
+        assert response.status_code == 413
 
 
 async def test_a_body_past_the_limit_is_refused_whether_or_not_it_says_so(url):

@@ -57,6 +57,13 @@ async def test_text_completions_and_models(engine, client):
     assert [model.id async for model in client.models.list()] == [engine.model]
 
 
+async def test_echoed_logprobs_line_up_with_their_tokens_when_the_prompt_is_not_scored(client):
+    options = {"top_logprobs": 1, "ignore_eos": True}
+    response = await client.completions.create(model="any", prompt=[5, 6], echo=True, max_tokens=1, extra_body=options)
+    logprobs = response.choices[0].logprobs
+    assert (len(logprobs.tokens), [top is None for top in logprobs.top_logprobs]) == (3, [True, True, False])
+
+
 async def test_response_format_and_tools(client):
     parsed = await client.chat.completions.parse(model="any", messages=CHAT, response_format=Verdict)
     assert isinstance(parsed.choices[0].message.parsed, Verdict)

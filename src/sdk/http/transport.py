@@ -58,12 +58,9 @@ class _Events(httpx2.SyncByteStream, httpx2.AsyncByteStream):
     def __init__(self, reply: StreamReply, request: httpx2.Request) -> None:
         self._reply = reply
         self._request = request
-        self._closed = False
 
     async def _next(self) -> bytes:
         """Returns no bytes at the end of the stream."""
-        if self._closed:
-            return b""
         with _as_read_timeout(self._request):
             return await anext(self._reply.events, b"")
 
@@ -82,7 +79,6 @@ class _Events(httpx2.SyncByteStream, httpx2.AsyncByteStream):
             self.close()
 
     def close(self) -> None:
-        self._closed = True
         self._reply.close()
 
     async def aclose(self) -> None:

@@ -45,7 +45,7 @@ class ReplyWriter(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class Generation:
-    """A generation asks for `n` choices for each prompt. Those of the first prompt are numbered first."""
+    """A generation asks for `n` choices for each prompt. The first prompt's choices come first."""
 
     prompts: list[Any]
     n: int
