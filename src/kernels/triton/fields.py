@@ -13,7 +13,7 @@ class _Offsets(tl.constexpr):  # type: ignore[misc]
 
     def __init__(self, fields: tuple[str, ...]) -> None:
         super().__init__(_Fields(fields))
-        vars(self).update(vars(self.value))  # for the interpreter, which does not unwrap a constexpr
+        self.__dict__.update(vars(self.value))  # for the interpreter, which does not unwrap a constexpr
 
 
 class _Fields(tuple[str, ...]):
