@@ -1,4 +1,4 @@
-"""A PEFT LoRA adapter: its files, what in them we refuse, and what it adds to a recording's matrices."""
+"""Reads and checks a PEFT LoRA adapter, and matches its layers to a recording's matrices."""
 
 import hashlib
 import math
@@ -32,7 +32,7 @@ _UNIMPLEMENTED = {
     "use_bdlora": "BD-LoRA",
     "arrow_config": "Arrow routing",
 }
-_CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")  # ways to begin training
+_CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")  # these options only affect how training begins
 _NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
 _NOT_TEXT = re.compile(r"vis(ion|ual)|audio|multi_modal")
 
@@ -48,8 +48,8 @@ class _Pair(NamedTuple):
         return self.down.shape[0]
 
 
-def _place(layer: str) -> str:
-    """A layer's name, without what each of transformers' classes puts before it."""
+def _bare_name(layer: str) -> str:
+    """Returns a layer's name without the prefixes that transformers' model classes add."""
     numbered = re.search(r"(?:^|\.)(?:layers?|h)\.(\d+\..*)", layer)
     return numbered[1] if numbered else layer.rpartition(".")[2]
 
@@ -58,7 +58,7 @@ def _place(layer: str) -> str:
 class Lora:
     name: str
     base: str
-    pairs: dict[str, _Pair]  # by the place of the layer that each updates
+    pairs: dict[str, _Pair]  # by the name, without prefixes, of the layer that each updates
 
     @classmethod
     def open(cls, files: ModelFiles) -> "Lora":
@@ -79,21 +79,21 @@ class Lora:
         for layer, own in halves.items():
             if len(own) != 2 or not 0 < own["A"].shape[0] == own["B"].shape[1]:
                 raise ModelError(f"The adapter {files.name} has no matching lora_A and lora_B for {layer}.")
-            pairs[_place(layer)] = _Pair(layer, own["A"], own["B"], _scale(config, layer, own["A"].shape[0]))
+            pairs[_bare_name(layer)] = _Pair(layer, own["A"], own["B"], _scale(config, layer, own["A"].shape[0]))
         return cls(files.name, str(config.get("base_model_name_or_path", "")), pairs)
 
     def digest(self) -> str:
         digest = hashlib.sha256()
-        for place, pair in sorted(self.pairs.items()):
-            digest.update(f"{place} {pair.scale!r}".encode())
+        for bare_name, pair in sorted(self.pairs.items()):
+            digest.update(f"{bare_name} {pair.scale!r}".encode())
             for tensor in (pair.down, pair.up):
                 digest.update(tensor.read().float().numpy().data)
         return digest.hexdigest()
 
     def ranks(self, recording: Recording, model: str) -> dict[Matrix, int]:
-        """How many it has for each matrix that it updates. It raises unless every one of its layers has a place."""
+        """Returns the LoRA rank for each matrix that is updated. This raises if a layer matches no matrix."""
         ranks: dict[Matrix, int] = {}
-        placed = set()
+        matched = set()
         for matrix, most in recording.adaptable().items():
             own = self._pairs_of(matrix)
             for origin in matrix.origins:
@@ -103,16 +103,16 @@ class Lora:
                     raise self.wrong_base(model, f"its {pair.name} is {list(shape)}, not {list(origin.shape)}")
             if (count := sum(pair.rank for pair in own.values())) > most:
                 raise ModelError(f"The adapter {self.name} has {count} ranks on {', '.join(own)}; the limit is {most}.")
-            placed |= set(map(_place, own))
+            matched |= set(map(_bare_name, own))
             ranks |= {matrix: count} if own else {}
-        known = {_place(origin.layer) for matrix in recording.parts(Matrix) for origin in matrix.origins}
-        for place, pair in self.pairs.items():
-            if place not in placed and (place in known or re.search(r"lm_head|\.experts\.", pair.name)):
+        known = {_bare_name(origin.layer) for matrix in recording.parts(Matrix) for origin in matrix.origins}
+        for bare_name, pair in self.pairs.items():
+            if bare_name not in matched and (bare_name in known or re.search(r"lm_head|\.experts\.", pair.name)):
                 raise ModelError(
                     f"The adapter {self.name} updates {pair.name}. headrace applies LoRA to attention and dense "
                     "layers, not to experts or the head. Merge it with PEFT's merge_and_unload."
                 )
-            if place not in placed:
+            if bare_name not in matched:
                 raise self.wrong_base(model, f"that has no layer {pair.name}")
         return ranks
 
@@ -122,11 +122,11 @@ class Lora:
         )
 
     def _pairs_of(self, matrix: Matrix) -> dict[str, _Pair]:
-        places = {origin.layer: _place(origin.layer) for origin in matrix.origins}
-        return {layer: self.pairs[place] for layer, place in places.items() if place in self.pairs}
+        bare_names = {origin.layer: _bare_name(origin.layer) for origin in matrix.origins}
+        return {layer: self.pairs[bare_name] for layer, bare_name in bare_names.items() if bare_name in self.pairs}
 
     def updates(self, recording: Recording) -> Iterator[tuple[Matrix, Update]]:
-        """Where a matrix joins several layers, each has ranks of its own."""
+        """Where a matrix fuses several layers, their LoRA ranks are concatenated."""
         for matrix in recording.adaptable():
             parts = [_update(matrix, layer, pair) for layer, pair in self._pairs_of(matrix).items()]
             if parts:

@@ -28,7 +28,7 @@ from .wrappers import decoder_tensors, encoder_tensors, is_bare, text_fields, te
 FLOAT_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _MANY_TENSORS = 5000
 _BITS = {None: 0, "int8": 8, "int4": 4}
-# What other families, forks and training tools use to change the arithmetic, and the values that don't.
+# Config fields by which other families, forks and training tools change the arithmetic, with their harmless values.
 _UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "add_cross_attention": (False,),
     "attention_chunk_size": (),
@@ -58,8 +58,8 @@ class ModelSource:
     ) -> None:
         self.files = open_files(model, revision, progress, gguf_file)
         self.warnings: list[str] = []
-        self.own_adapter: lora.Lora | None = None  # if the model is one
-        self.tokenizer_files: ModelFiles | None = None  # if they are that adapter's
+        self.own_adapter: lora.Lora | None = None  # set if the model is itself a LoRA adapter
+        self.tokenizer_files: ModelFiles | None = None  # set if that adapter has its own tokenizer
         self._take_own_adapter(progress)
         fields = self.files.json("config.json") or read_json(self.files.require("config.json"))
         if "quantization_config" not in fields and self.files.find("quantize_config.json", download=False):
@@ -73,9 +73,9 @@ class ModelSource:
         self.model_type = str(fields.get("model_type"))
         self.family: Family | None = None
         self.stored: dict[str, StoredTensor] = {}  # every tensor, by its name in the files
-        self.tensors: dict[str, StoredTensor] = {}  # those of the text model
-        self.module_tensors: dict[str, StoredTensor] = {}  # those of them that are sentence-transformers' own
-        self.used: set[str] = set()  # those of them that the first rank reads
+        self.tensors: dict[str, StoredTensor] = {}  # the text model's tensors
+        self.module_tensors: dict[str, StoredTensor] = {}  # the tensors of sentence-transformers modules
+        self.used: set[str] = set()  # the names of the tensors that the first rank reads
         self._wrapped = False
         self.pooling: Pooling | None = None
         self.why_no_pooling = f"{self.files.name} has no modules.json to say how a text becomes a vector."
@@ -144,7 +144,7 @@ class ModelSource:
             self.files = open_files(self.own_adapter.base, revision, progress)
 
     def open_adapter(self, address: str) -> lora.Lora:
-        """One for a shallower model may fit every layer that it has, so its base's config is compared if it is here."""
+        """An adapter for a shallower model may fit all of its layers, so its base's config is compared if cached."""
         if not self.family:
             raise ModelError(f"{self.model_type} models run through transformers, which takes no adapters here.")
         adapter = lora.Lora.open(ModelFiles(address))
@@ -178,7 +178,7 @@ class ModelSource:
                 self.config.fields["tie_word_embeddings"] = True
 
     def usual_names(self, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-        """As the architectures ask for them."""
+        """Renames the tensors as the architectures ask for them."""
         if self._wrapped:
             return text_tensors(stored)
         if self.is_encoder:
@@ -186,7 +186,7 @@ class ModelSource:
         return decoder_tensors(stored) if self.pooling else dict(stored)
 
     def for_estimates(self) -> "ModelSource":
-        """Opening thousands of experts' tensors for a dozen plans would take long, so those go by the config."""
+        """Returns a source that is quick to plan. One with thousands of experts' tensors is sized by its config."""
         if len(self.tensors) < _MANY_TENSORS or self.files.gguf_file:
             return self
         outline = copy.copy(self)
@@ -200,7 +200,7 @@ class ModelSource:
 
     @property
     def stored_dtype(self) -> torch.dtype:
-        """That of the largest float tensor."""
+        """The dtype of the largest float tensor."""
         sizes = [(math.prod(tensor.shape), tensor.dtype) for tensor in self.tensors.values()]
         declared = FLOAT_DTYPES.get(str(self.config.get("dtype", self.config.get("torch_dtype"))))
         if not sizes and not declared and not self.files.folder:
@@ -258,7 +258,7 @@ def _build(family: Family, builder: Builder) -> None:
 
 
 def _unimplemented(family: Family, config: ModelConfig) -> Unimplemented | None:
-    """What in a model's arithmetic our kernels lack."""
+    """Returns the part of a model's arithmetic that our kernels lack, if any."""
     plain = ModelConfig(config.model, config.fields | {"quantization_config": None})
     try:
         _build(family, Builder(plain, Matrices(Formats(plain, {}), torch.float32, 0), Shard(), context=1))

@@ -1,4 +1,4 @@
-"""The blocking twin. It runs the same coroutines with waits that block, so it needs no event loop."""
+"""The blocking engine runs `AsyncEngine`'s coroutines with waits that block, so it needs no event loop."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -26,7 +26,7 @@ _Self = TypeVar("_Self", bound="Engine")
 
 
 class BlockingStream(Generic[Item, Parsed]):
-    """An iterator and a context manager. However it is left, its requests are freed."""
+    """A stream as an iterator and a context manager. Leaving it in any way aborts its requests."""
 
     def __init__(self, stream: Stream[Item]) -> None:
         self._stream = stream

@@ -22,11 +22,11 @@ from .session import Session
 from .waiting import loop_caller, spawn
 
 BULK_PRIORITY = 10
-_BURST_SECONDS = 0.001  # of reading prompts, before results and other tasks get their turn
+_BURST_SECONDS = 0.001  # prompts are read for this long before results and other tasks get a turn
 
 
 class BadInput(InvalidRequest):
-    """What is wrong with this item would be wrong with every other, so no more are read."""
+    """An item has a fault that every other item would have too, so no more are read."""
 
 
 class TaskMaker(Generic[Result]):

@@ -1,4 +1,4 @@
-"""Streams of results. However one is left, its requests are freed."""
+"""Streams of tokens and of results. Leaving a stream in any way aborts its requests."""
 
 import time
 from abc import ABC, abstractmethod
@@ -38,7 +38,7 @@ class Stream(ABC, Generic[Item]):
     async def _released(self) -> None: ...
 
     def abandon(self) -> None:
-        """Like `aclose`, without the wait."""
+        """Closes the stream as `aclose` does, without waiting for the engine."""
         if not self._left:
             self._left = True
             self._release()
@@ -77,7 +77,7 @@ class Stream(ABC, Generic[Item]):
 
 
 class _Loop(Generic[Item]):
-    """What an `async for` holds. Its release is the only sign of a `break`."""
+    """The iterator that an `async for` holds. Its finalizer is the only way to notice a `break`."""
 
     __slots__ = ("_read", "_stream")
 
@@ -99,7 +99,7 @@ class _Loop(Generic[Item]):
 
 
 class TokenStream(Stream[Token], Generic[Parsed]):
-    """One request's tokens. If nobody reads them, it runs on into a buffer."""
+    """One request's tokens. If nobody reads them, the request keeps running and they are buffered."""
 
     def __init__(self, session: Session, task: GenerateTask) -> None:
         """The first read submits the request."""

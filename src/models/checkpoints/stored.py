@@ -1,4 +1,4 @@
-"""A linear layer as a checkpoint has it."""
+"""Describes a linear layer as a checkpoint stores it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,8 +24,8 @@ class Projection:
     bias: bool = False
     transposed: bool = False  # stored [columns, rows], as GPT-2 does
     unit_rows: bool = False  # each row is scaled to length 1, as Baichuan2's head is
-    stack: int = 0  # it is one of so many experts in a 3-D tensor, which has exactly this name
-    index: int = 0  # in that stack
+    stack: int = 0  # how many experts share the 3-D tensor that has exactly this name
+    index: int = 0  # this expert's index in that tensor
 
     @property
     def weight_name(self) -> str:
@@ -83,7 +83,7 @@ class Tensors:
     def of_layer(
         self, layer: Projection, name: str, *shape: int, dtypes: tuple[torch.dtype, ...] = FLOATS
     ) -> StoredTensor:
-        """One of a layer's tensors, or its entry in that of its stack."""
+        """Returns one of a layer's tensors, or an expert's slice of the stacked tensor."""
         if not layer.stack:
             return self.take(name, *shape, dtypes=dtypes)
         return self.take(name, *((layer.stack, *shape) if shape else ()), dtypes=dtypes).entry(layer.index)
@@ -96,6 +96,6 @@ class Tensors:
 
 
 def nibbles(packed: Tensor, high_first: bool = False) -> Tensor:
-    """Each byte along the last axis as two."""
+    """Splits each byte along the last axis into two 4-bit values."""
     pair = [packed >> 4, packed & 15] if high_first else [packed & 15, packed >> 4]
     return torch.stack(pair, dim=-1).flatten(-2)

@@ -16,7 +16,7 @@ from .interpreter import batch_invariant_dot
 from .outcome import Outcome
 from .probes import INTERPRETER_STEP_TOKENS, ProbeMaker
 from .subject import Engines, Subject
-from .tasks import Generating, Pooling, Task
+from .tasks import Generating, Pooling, ProbeRunner
 
 Check = Callable[[], Awaitable[Outcome]]
 _LONGEST_OPTION = 120  # characters. A chat template may be pages long.
@@ -109,7 +109,9 @@ class Doctor:
         seconds = time.perf_counter() - started
         model = await engine.session.model_info()
         self._findings = await engine.session.measure_backend(lambda backend: tuple(backend.findings))
-        task: Task = Pooling(model.pooled_width, model.pooling_task == "rerank") if model.pooling_task else Generating()
+        task: ProbeRunner = (
+            Pooling(model.pooled_width, model.pooling_task == "rerank") if model.pooling_task else Generating()
+        )
         interpreted = self._may_interpret and engine.plan.backend == "triton"
         if interpreted:
             self._resources.enter_context(batch_invariant_dot())

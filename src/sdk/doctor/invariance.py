@@ -10,7 +10,7 @@ from ..engine import AsyncEngine
 from .outcome import Outcome
 from .probes import Probe, ProbeMaker
 from .subject import Subject
-from .tasks import Answer, Task
+from .tasks import Answer, ProbeRunner
 
 _POLL_SECONDS = 0.0005
 _PREEMPTION_ATTEMPTS = 20  # a tiny model may finish before the request that should preempt it arrives
@@ -42,7 +42,9 @@ def _compare(expected: list[Answer], found: list[Answer], circumstances: str) ->
     return Outcome("failed", f"{detail} The largest difference is {largest:.2g}.")
 
 
-async def _start_together(engine: AsyncEngine, task: Task, probes: list[Probe]) -> "asyncio.Future[list[Answer]]":
+async def _start_together(
+    engine: AsyncEngine, task: ProbeRunner, probes: list[Probe]
+) -> "asyncio.Future[list[Answer]]":
     """No step runs until all are queued. A fast model would otherwise finish each before the next arrives."""
     queued = threading.Event()
     holding = asyncio.create_task(engine.session.between_steps(queued.wait))

@@ -8,7 +8,7 @@ from ...memory_plan import MemoryPlan
 from ...validation import given_options
 from ..engine import AsyncEngine
 from .probes import Probe
-from .tasks import Answer, Generating, Task
+from .tasks import Answer, Generating, ProbeRunner
 
 
 class Engines:
@@ -43,7 +43,7 @@ class Subject:
 
     engines: Engines
     plan: MemoryPlan
-    task: Task
+    task: ProbeRunner
     probes: list[Probe]
     interpreted: bool
     is_encoder: bool

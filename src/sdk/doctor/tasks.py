@@ -17,7 +17,7 @@ class Answer(NamedTuple):
     numbers: dict[str, list[float]]  # by what they are, in the report's words
 
 
-class Task(Protocol):
+class ProbeRunner(Protocol):
     async def answer(self, engine: AsyncEngine, probe: Probe) -> Answer: ...
 
     async def review(self, engine: AsyncEngine, probe: Probe, answer: Answer) -> Answer:

@@ -88,7 +88,7 @@ class HeadraceLM(TemplateLM):
                     f"A continuation has {len(ending):,} tokens, and max_length is {self.max_length:,}."
                 )
             pairs.append((context[-(self.max_length + 1 - len(ending)) :], ending))
-        # Those with one context run together, so that it is computed once.
+        # Requests with the same context run together, so that the prefix cache serves them.
         order = sorted(range(len(pairs)), key=lambda index: pairs[index][0])
         shows = on_terminal() and not disable_tqdm
         scores = run_blocking(score_pairs(self._session, [pairs[index] for index in order], self._params, shows))
@@ -135,7 +135,7 @@ class HeadraceLM(TemplateLM):
 
 
 def _usable(options: dict[str, Any]) -> dict[str, Any]:
-    """lm-eval's command line asks for "cuda:0" unless it is told otherwise, and its transformers back end makes do."""
+    """lm-eval asks for "cuda:0" by default. Like its transformers back end, we ignore that where there is no GPU."""
     import torch
 
     lacks_it = str(options.get("device")).startswith("cuda") and not torch.cuda.is_available()
