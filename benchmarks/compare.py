@@ -122,7 +122,7 @@ def main() -> None:
         rows += own
     print(report.tables(rows))
     if arguments.docs:
-        report.publish([row for file in sorted(kept.iterdir()) for row in json.loads(file.read_text())])
+        report.publish(report.kept_results(kept))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Turns the comparison's results into tables and a chart."""
 
 import itertools
+import json
 import re
 import statistics
 from pathlib import Path
@@ -18,6 +19,7 @@ TITLES = {
     "arrival": "Gap, ms",
 }
 ENGINES = ("headrace", "llama.cpp", "OpenVINO", "transformers")
+FIELDS = {"model", "bits", "shorten", "engine", "workload", "turn", "value", "share"}
 Rows = list[dict[str, Any]]
 
 
@@ -96,6 +98,18 @@ def chart(rows: Rows, path: Path) -> None:
     figure.axes[0].set_ylabel("headrace ÷ best peer")
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(path, dpi=110)
+
+
+def kept_results(folder: Path) -> Rows:
+    """The folder outlives versions of this script, and so may hold results that lack a field."""
+    rows = []
+    for file in sorted(folder.glob("*.json")):
+        rows += (own := json.loads(file.read_text()))
+        if missing := {name for row in own for name in FIELDS - row.keys()}:
+            raise SystemExit(f"{file} lacks {', '.join(sorted(missing))}. Run that case again, or delete the file.")
+    if not rows:
+        raise SystemExit(f"{folder} has no results to write into the docs.")
+    return rows
 
 
 def publish(rows: Rows) -> None:

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 from typing_extensions import Unpack
 
 from .effects import CONTEXT, MODEL, NUMERICS, RESOURCES, UNRECORDED
@@ -19,11 +19,17 @@ def _bytes(size: Any) -> Any:
     return parse_size(size) if isinstance(size, str) else size
 
 
+def _in_bytes(size: int) -> int:
+    if 0 < size <= 1024:  # other engines count in GiB
+        raise ValueError(f'a plain number counts bytes, so give a unit, as in "{size}GiB"')
+    return size
+
+
 def _text(path: Any) -> Any:
     return os.fspath(path) if isinstance(path, os.PathLike) else path
 
 
-Size = Annotated[int, BeforeValidator(_bytes), Field(ge=0)]
+Size = Annotated[int, BeforeValidator(_bytes), Field(ge=0), AfterValidator(_in_bytes)]
 TextOrPath = Annotated[str, BeforeValidator(_text), Field(min_length=1)]
 
 

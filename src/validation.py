@@ -3,6 +3,7 @@
 import difflib
 import reprlib
 import typing
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -85,10 +86,21 @@ class Options(BaseModel):
         name = str(problem["loc"][0])
         if problem["type"] != "extra_forbidden":
             return f"{name}={reprlib.repr(problem['input'])}: {message[0].lower()}{message[1:]}"
-        nearest = cls._other_engines_names.get(name) or next(
-            iter(difflib.get_close_matches(name, cls.model_fields, n=1)), None
-        )
+        nearest = cls.own_name_for(name) or nearest_name(name, cls.model_fields)
         return f"unknown option {name!r}" + (f": did you mean {nearest}?" if nearest else "")
+
+    @classmethod
+    def own_name_for(cls, name: str) -> str | None:
+        """Returns what to use in place of another engine's option."""
+        return cls._other_engines_names.get(name)
+
+
+def nearest_name(name: str, known: Collection[str]) -> str | None:
+    """A close misspelling comes first, and then a name that only lacks some words, as `dtype` does of `torch_dtype`."""
+    words = set(name.split("_"))
+    shorter = sorted((each for each in known if words >= set(each.split("_"))), key=len, reverse=True)
+    misspelled, alike = (difflib.get_close_matches(name, known, n=1, cutoff=cutoff) for cutoff in (0.85, 0.6))
+    return next(iter(misspelled + shorter + alike), None)
 
 
 def given_options(options: Options) -> dict[str, Any]:

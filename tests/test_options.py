@@ -2,7 +2,7 @@
 
 import pytest
 
-from headrace import SamplingParams
+from headrace import EngineConfig, HeadraceError, InvalidConfig, SamplingParams
 from headrace.params import EMBEDDING_OPTIONS, FREE_FORM_OPTIONS, NEUTRAL_VALUES, constraints_in, is_slow_to_prepare
 from headrace.sdk.cli.arguments import given, make_parser
 from headrace.validation import Options
@@ -56,3 +56,43 @@ def test_a_command_lacks_the_flags_that_it_cannot_honour(command, flag, capsys):
     with pytest.raises(SystemExit):
         make_parser().parse_args([command, "m", flag])
     assert f"unrecognized arguments: {flag}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "wrong", "right"),
+    [
+        (SamplingParams, "max_completion_tokens", "max_tokens"),
+        (SamplingParams, "stop_token_id", "stop_token_ids"),
+        (SamplingParams, "stop_sequences", "stop"),
+        (SamplingParams, "random_seed", "seed"),
+        (EngineConfig, "torch_dtype", "dtype"),
+        (EngineConfig, "device_map", "device"),
+        (EngineConfig, "num_threads", "threads"),
+        (EngineConfig, "kv_cache_dtype", "kv_dtype"),
+    ],
+)
+def test_an_unknown_option_is_answered_with_the_one_that_means_the_same(options, wrong, right):
+    with pytest.raises(HeadraceError, match=rf"did you mean {right}\?"):
+        options(**{wrong: 1})
+
+
+@pytest.mark.parametrize(
+    ("command", "wrong", "right"),
+    [
+        ("chat", "--max-model-len", "--max-context"),
+        ("chat", "--temprature", "--temperature"),
+        ("serve", "--tensor-parallel-size=2", "--tensor-parallel"),
+        ("serve", "--api_key", "--api-key"),
+    ],
+)
+def test_an_unknown_flag_is_answered_with_the_nearest(command, wrong, right, capsys):
+    with pytest.raises(SystemExit):
+        make_parser().parse_args([command, "m", wrong, "1"])
+    assert f"did you mean {right}?" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["swap_space", "memory_limit", "host_memory_limit"])
+@pytest.mark.parametrize("size", [4, "4", 4.0])
+def test_a_size_that_was_meant_in_gibibytes_is_refused(name, size):
+    with pytest.raises(InvalidConfig, match='"4GiB"'):
+        EngineConfig(**{name: size})

@@ -41,6 +41,9 @@ class BlockingStream(Generic[Item, Parsed]):
             return run_blocking(self._stream.__anext__())
         except StopAsyncIteration:
             raise StopIteration from None
+        except KeyboardInterrupt as error:  # an item may have been taken, and later reads must not just skip it
+            self._stream.read_failed(error)
+            raise
 
     def __iter__(self) -> Iterator[Item]:
         try:

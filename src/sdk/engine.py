@@ -51,7 +51,7 @@ def plan(
 
 
 async def _in_input_order(stream: CompletionStream[Parsed]) -> list[Completion[Parsed]]:
-    return sorted([completion async for completion in stream], key=lambda completion: completion.index or 0)
+    return sorted(await stream.read_all(), key=lambda completion: completion.index or 0)
 
 
 class AsyncEngine:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import copy
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -65,7 +65,12 @@ class Session:
 
     @property
     def state(self) -> EngineState:
-        return self._service.state
+        state, loaded = self._service.state, self._service.loaded
+        return "sleeping" if state == "running" and loaded and loaded.weights.asleep else state
+
+    @property
+    def accepts_requests(self) -> bool:
+        return self._service.state == "running"
 
     @property
     def plan(self) -> MemoryPlan:
@@ -103,8 +108,8 @@ class Session:
     async def start(self) -> None:
         service = self._service
         service.check_process()
-        service.start()
         try:
+            service.start()
             await self.wait(service.changed, lambda: service.state != "starting")
         except BaseException:
             await self.close(patience=2)  # a download can't be interrupted
@@ -118,7 +123,7 @@ class Session:
         service = self._service
         if self.state == "starting":
             await self._loaded()
-        if self.state in ("running", "draining"):
+        if service.state in ("running", "draining"):
             service.check_process()
             service.drain()
             await self._wake_for_drain()
@@ -203,7 +208,7 @@ class Session:
 
     async def unload_adapter(self, name: str) -> None:
         """If the wait is cancelled, the adapter is still unloaded once its last request has ended."""
-        change = (await self._loaded()).maintenance.withdraw_adapter(name)
+        change = await self.uninterrupted(partial((await self._loaded()).maintenance.withdraw_adapter, name))
         await self._wait_while_running(change.signal, lambda: change.is_done)
 
     async def update_weights(self, named_tensors: Any) -> None:
@@ -232,31 +237,48 @@ class Session:
 
     async def complete(self, *tasks: Task[Result]) -> list[Result]:
         """Runs all the tasks on one set of weights. If one fails, or this is cancelled, the others are freed."""
-        call, tickets, results = Call(holds_weights=len(tasks) > 1), [], []
+        call = Call(holds_weights=len(tasks) > 1)
+        tickets: list[Ticket[Result]] = []
         try:
-            for task in tasks:
-                await self.until_running()
-                self.submit(ticket := Ticket(task, call))
-                tickets.append(ticket)
-            for ticket in tickets:
-                await self.wait(call.signal, partial(getattr, ticket, "result"))
-                assert ticket.result
-                if ticket.result.error:
-                    raise ticket.result.error
-                results.append(ticket.result)
-        finally:
-            for ticket in tickets:
-                self.cancel(ticket)
-            self._service.release_weights(call)
+            try:
+                return await self._complete(tasks, call, tickets)
+            finally:
+                self._free(call, tickets)
+        except KeyboardInterrupt:
+            self._free(call, tickets)
+            raise
+
+    async def _complete(self, tasks: Sequence[Task[Result]], call: Call, tickets: list[Ticket[Result]]) -> list[Result]:
+        for task in tasks:
+            await self.until_running()
+            tickets.append(Ticket(task, call))
+            self.submit(tickets[-1])
+        results = []
+        for ticket in tickets:
+            await self.wait(call.signal, partial(getattr, ticket, "result"))
+            assert ticket.result
+            if ticket.result.error:
+                raise ticket.result.error
+            results.append(ticket.result)
         return results
+
+    def _free(self, call: Call, tickets: list[Ticket[Any]]) -> None:
+        for ticket in tickets:
+            self.cancel(ticket)
+        self._service.release_weights(call)
 
     def turn_away(self, ticket: Ticket[Any], error: Exception) -> None:
         """Fails a ticket that was never submitted."""
         self._service.requests.turn_away(ticket, error)
+        wake_waiters([ticket.signal])
 
     def cancel(self, ticket: Ticket[Any]) -> None:
         """Takes no lock, so a finalizer may call it."""
         self._service.cancel(ticket)
+
+    async def until_closed(self, ticket: Ticket[Any]) -> None:
+        """Returns at once for a ticket that was never submitted."""
+        await self.wait(ticket.signal, lambda: ticket not in self._service.requests.open)
 
     def open_bulk_call(self, call: Call, wind_up: Callable[[], Awaitable[None]]) -> None:
         """`drain` awaits `wind_up` before it waits for the open requests."""
@@ -289,6 +311,10 @@ class Session:
     async def aside(self, function: Callable[[], _Result], size: int, slow: bool = False) -> _Result:
         """Runs a function on one of the engine's threads. `size` is that of its input, in characters or tokens."""
         return await self._call(function, partial(self._service.run_aside, size=size, slow=slow))
+
+    async def uninterrupted(self, function: Callable[[], _Result]) -> _Result:
+        """Runs a quick function. For a blocking caller it runs on another thread, where Ctrl-C can't cut it short."""
+        return await self.aside(function, size=0, slow=True) if self.blocking else function()
 
     async def between_steps(self, function: Callable[[], _Result]) -> _Result:
         return await self._call(function, self._service.run_between_steps)

@@ -19,12 +19,12 @@ _Self = TypeVar("_Self", bound="Stream")  # type: ignore[type-arg]
 
 
 class Stream(ABC, Generic[Item]):
-    _left = False
+    _left = _has_released = False
     _was_interrupted = False
 
     @abstractmethod
     async def _read(self, iterator: object) -> Item:
-        """Returns the next item. If it raises, it must call `_read_failed`. If the stream was left, it ends at once.
+        """Returns the next item. If it raises, it must call `read_failed`. If the stream was left, it ends at once.
 
         `__anext__` returns this coroutine unwrapped, because each wrapper would cost time for every token.
         `iterator` is passed only to keep it alive, since its finalizer would abandon the stream during the read.
@@ -39,11 +39,12 @@ class Stream(ABC, Generic[Item]):
 
     def abandon(self) -> None:
         """Closes the stream as `aclose` does, without waiting for the engine."""
-        if not self._left:
-            self._left = True
+        self._left = True
+        if not self._has_released:
             self._release()
+            self._has_released = True
 
-    def _read_failed(self, error: BaseException) -> None:
+    def read_failed(self, error: BaseException) -> None:
         self._was_interrupted |= not (self._left or isinstance(error, Exception))
         self.abandon()
 
@@ -58,6 +59,13 @@ class Stream(ABC, Generic[Item]):
 
     def __aiter__(self) -> "_Loop[Item]":
         return _Loop(self, self._read)
+
+    async def read_all(self) -> list[Item]:
+        """A plain loop would not do: after Ctrl-C, the traceback keeps its iterator, and so its requests, alive."""
+        try:
+            return [item async for item in self]
+        finally:
+            self.abandon()
 
     async def aclose(self) -> None:
         """Cancels what is unfinished, and returns once the engine has let go of it."""
@@ -115,8 +123,8 @@ class TokenStream(Stream[Token], Generic[Parsed]):
     async def accepted(self) -> "TokenStream[Parsed]":
         """Submits the request, and returns once it is in the queue. This raises if the request was refused."""
         ticket = self._ticket
-        await self._submit()
         try:
+            await self._submit()
             await self._session.wait(ticket.signal, lambda: ticket.accepted or ticket.result)
         except BaseException:
             self.abandon()
@@ -129,8 +137,8 @@ class TokenStream(Stream[Token], Generic[Parsed]):
         await self._session.until_running()
         if not (self._submitted or self._left):  # another task may have read or closed the stream meanwhile
             self._ticket.created = time.monotonic()  # a stream may have been made long before it was read
-            self._session.submit(self._ticket)
             self._submitted = True
+            self._session.submit(self._ticket)
 
     @property
     def completion(self) -> Completion[Parsed] | None:
@@ -180,7 +188,7 @@ class TokenStream(Stream[Token], Generic[Parsed]):
                 raise ticket.result.error
             raise self._end()
         except BaseException as error:
-            self._read_failed(error)
+            self.read_failed(error)
             raise
 
     def _release(self) -> None:
@@ -188,5 +196,4 @@ class TokenStream(Stream[Token], Generic[Parsed]):
             self._session.cancel(self._ticket)
 
     async def _released(self) -> None:
-        if self._submitted:
-            await self._session.wait(self._ticket.signal, lambda: self._ticket.result)
+        await self._session.until_closed(self._ticket)

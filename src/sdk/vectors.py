@@ -6,7 +6,7 @@ from collections.abc import AsyncIterable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ..engine.prompts.intake import check_length
-from ..engine.requests.tasks import Pooled, PoolTask, Task
+from ..engine.requests.tasks import Pooled, PoolTask, Query, Task
 from ..errors import InvalidRequest
 from ..params import Request, SamplingParams
 from ..results import Ranked
@@ -27,7 +27,7 @@ class Pooler(TaskMaker[Pooled]):
     def __init__(self, width: int, prefix: str = "", query: str | None = None, normalizes: bool = False) -> None:
         self.width = width
         self._prefix = prefix
-        self._query = query
+        self._query = None if query is None else Query(query)
         self._normalizes = normalizes
 
     @classmethod
@@ -61,9 +61,13 @@ class Pooler(TaskMaker[Pooled]):
     async def run(self, session: Session, texts: Texts, params: SamplingParams) -> "tuple[array[float], int]":
         """Returns the vectors end to end, and how many tokens were read."""
         values, tokens = array("f"), 0
-        async for result in ResultStream(Feed(session, params, self, ordered=True), texts, on_error="raise"):
-            values.frombytes(self.vector_of(result).tobytes())
-            tokens += result.usage.prompt_tokens
+        results = ResultStream(Feed(session, params, self, ordered=True), texts, on_error="raise")
+        try:
+            async for result in results:
+                values.frombytes(self.vector_of(result).tobytes())
+                tokens += result.usage.prompt_tokens
+        finally:
+            results.abandon()
         return values, tokens
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextvars
-import threading
+import queue
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -37,15 +37,20 @@ def _call_now(function: Callable[..., None], *arguments: Any) -> None:
 
 
 class _ThreadWaiter:
+    """Ctrl-C inside a `threading.Event` can leave its lock held, and the step thread would then hang in `wake`."""
+
     def __init__(self) -> None:
         self.call_soon: Callable[..., Any] = _call_now
-        self.event = threading.Event()
+        self._wakings: queue.SimpleQueue[bool] = queue.SimpleQueue()
 
     def wake(self) -> None:
-        self.event.set()
+        self._wakings.put(True)
 
     async def wait(self, timeout: float | None) -> bool:
-        return self.event.wait(timeout)
+        try:
+            return self._wakings.get(timeout=timeout and max(timeout, 0))
+        except queue.Empty:
+            return False
 
 
 class _LoopWaiter:

@@ -109,6 +109,8 @@ class Simulation:
         score_from = rng.randint(1, length) if rng.random() < 0.1 else None
         deadline = self.time + rng.choice([20, 10**9, 10**9, 10**9])
         request = Request(prompt, limit, rng.random() < 0.1, score_from, deadline)
+        request.may_recur = rng.random() < 0.5
+        self.pool.is_memory_short = rng.random() < 0.2
         self.scheduler.add(request, rng.choice([0, 0, 0, -1, 1]))
         self.requests.append(request)
         self.live.append(request)

@@ -1,11 +1,14 @@
 import asyncio
 import itertools
+from functools import partial
+from unittest import mock
 
 import pytest
 
 from headrace import AsyncEngine, EngineOverloaded, RequestTimeout
 from tests.checkpoints import random_prompts
-from tests.support import LONG, emptied, paused, slowed, until
+from tests.models.encoders import save_pooled, texts
+from tests.support import LONG, emptied, loaded, paused, slowed, until
 
 
 async def test_lower_priority_values_run_first_and_single_calls_go_before_bulk(tiny):
@@ -94,3 +97,33 @@ async def test_a_prefix_that_arrives_many_times_is_computed_once(tiny, cancel_fi
         for stream in streams:
             assert len([token async for token in stream]) == 1
         assert engine.stats().computed_tokens == 1000 + 2 * len(streams)
+
+
+@pytest.mark.parametrize("call", ["rerank", "embed"])
+async def test_a_short_list_of_texts_passes_a_long_one(tmp_path, call):
+    async with AsyncEngine(save_pooled("bert", tmp_path, reranks=call == "rerank"), device="cpu") as engine:
+        run = partial(engine.rerank, "a query") if call == "rerank" else engine.embed
+        with slowed(engine, 0.02):
+            long = asyncio.create_task(run(texts(30) * 600))
+            await until(lambda: engine.stats().waiting > 300)
+            before = engine.stats().finished
+            await run(texts(5, 6))
+            assert engine.stats().finished - before < 150
+        await long
+
+
+async def test_a_rerank_tokenizes_its_query_once(tmp_path):
+    async with AsyncEngine(save_pooled("bert", tmp_path, reranks=True), device="cpu") as engine:
+        encoder = loaded(engine).preparer.encoder
+        with mock.patch.object(encoder, "beginning", wraps=encoder.beginning) as tokenize:
+            await engine.rerank("a query", texts(5, 6, 7, 8))
+    assert [call.args[0] for call in tokenize.call_args_list].count("a query") == 1
+
+
+async def test_a_sleeping_engine_says_so_and_still_takes_requests(engine):
+    await engine.sleep()
+    assert engine.state == "sleeping"
+    waiting = asyncio.create_task(engine.generate_many(iter(["a", "b"]), max_tokens=1))
+    await until(lambda: engine.stats().waiting == 2 or waiting.done())
+    await engine.wake()
+    assert engine.state == "running" and [each.error for each in await waiting] == [None, None]

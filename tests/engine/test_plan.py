@@ -177,6 +177,19 @@ def test_a_containers_limits_are_respected(tmp_path, files):
     assert (hardware.free_host_memory(tmp_path), hardware.usable_cores(tmp_path)) == (5000, 1)
 
 
+@pytest.mark.parametrize(("limit", "used"), [("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data")])
+def test_the_default_plan_fits_under_a_ulimit(tiny, limit, used):
+    script = f"""
+        import resource, sys, psutil, torch, headrace
+        most = psutil.Process().memory_info().{used} + 2**30
+        resource.setrlimit(resource.{limit}, (most, most))
+        with headrace.Engine(sys.argv[1], device="cpu", threads=1, max_running=4096) as engine:
+            print(len(engine.generate("The", max_tokens=2, ignore_eos=True).token_ids), engine.plan.total_bytes < 2**30)
+    """
+    result = run_python(script, tiny)
+    assert result.stdout == "2 True\n", result.stderr
+
+
 def test_threads_follow_cpu_affinity(tiny):
     script = """
         import os, sys, headrace

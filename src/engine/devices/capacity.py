@@ -40,5 +40,5 @@ class Capacity:
         return running * each + _IDLE_SNAPSHOTS * layout.state_blocks
 
     def modest_idle(self) -> int:
-        """Returns how many blocks of a default-sized KV cache may hold prefixes that no request is using."""
+        """Returns how many blocks of a default-sized KV cache may hold the prefixes of finished bulk requests."""
         return self.layout.page_tables * pages_for(_IDLE_TOKENS) + _IDLE_SNAPSHOTS * self.layout.state_blocks

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import math
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -49,6 +50,11 @@ def free_host_memory(root: Path = Path("/")) -> int:
                 # Linux drops cached files before it kills anything.
                 cached = sum(int(stat.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
                 free = min(free, int(_words(group / limit)[0]) - int(_words(group / usage)[0]) + cached)
+    # Under `ulimit -v` or `-d`, as batch schedulers set them, even pages that are never touched count.
+    process = psutil.Process().memory_info()
+    for kind, used in ((resource.RLIMIT_AS, process.vms), (resource.RLIMIT_DATA, getattr(process, "data", 0))):
+        if (most := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            free = min(free, most - used)
     return max(0, int(free))
 
 
@@ -97,6 +103,8 @@ def require_devices(first: torch.device, ranks: int) -> None:
 
 
 def free_device_memory(device: torch.device) -> int:
+    if device.type == "cpu":
+        return free_host_memory()
     if device.type == "mps":
         return min(free_host_memory(), torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory())
     module = torch.get_device_module(device)

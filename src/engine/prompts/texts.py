@@ -1,12 +1,13 @@
 """Turns a text to embed, or a pair to score, into a job."""
 
+import weakref
 from typing import Any
 
 from ...errors import ContextTooLong, InvalidRequest
 from ...kernels.step import NO_SECOND_PART
 from ...models.pooling import Pooling
 from ..jobs.pooling import PoolingJob
-from ..requests.tasks import Pooled, PoolTask
+from ..requests.tasks import Pooled, PoolTask, Query
 from ..requests.ticket import Ticket
 from .encoding import PromptEncoder
 
@@ -37,6 +38,7 @@ class TextPreparer:
         if pooling.longest and not is_encoder:
             self._longest = min(pooling.longest, encoder.max_context)
         self._pair = PairFrame(encoder) if pooling.task == "rerank" else None
+        self._queries: weakref.WeakKeyDictionary[Query, list[int]] = weakref.WeakKeyDictionary()
 
     def prompt_named(self, name: str | None) -> str:
         pooling = self.pooling
@@ -52,7 +54,9 @@ class TextPreparer:
         second_part = NO_SECOND_PART
         if self._pair and task.query is not None:
             pair = self._pair
-            query, document = self._tokens(task.prefix + task.query, task), self._tokens(task.prompt, task)
+            if task.query not in self._queries:
+                self._queries[task.query] = self._tokens(task.prefix + task.query.text, task)
+            query, document = self._queries[task.query], self._tokens(task.prompt, task)
             length = len(query) + len(document) + pair.size
             kept = _kept_lengths(len(query), len(document), max(0, self._longest - pair.size))
             ids = pair.opening + query[: kept[0]] + pair.middle + document[: kept[1]] + pair.closing

@@ -10,6 +10,7 @@ from typing import Any
 from ...errors import EngineClosed, EngineOverloaded, caused_by
 from ..scheduling.scheduler import PRIORITY_STEPS
 from ..weights.adapters import AdapterTable
+from .interrupts import locked
 from .signals import Signal, wake_waiters
 from .tasks import Result
 from .ticket import Call, Ticket
@@ -37,29 +38,30 @@ class OpenRequests:
         self._exempt: Collection[Call] = ()
         self._serial = itertools.count()
         self._refusal: tuple[str, BaseException | None] | None = None
-        self._lock = threading.Lock()
+        self.lock = threading.RLock()
 
+    @locked
     def add(self, ticket: Ticket[Any], wait: bool) -> None:
+        """`close` cleans up after any part of this, should Ctrl-C cut it short."""
         params, is_bulk = ticket.task.params, ticket.call.is_bulk
-        with self._lock:
-            if self._refusal and not (self._refusal is _DRAINING and is_bulk):
-                raise self.refusal()
-            if len(self.queued) >= self._max_queued and not (wait or is_bulk):
-                raise EngineOverloaded(
-                    f"{self._max_queued:,} requests are already queued. Try again later, raise max_queued, or use "
-                    'when_full="wait".'
-                )
-            ticket.adapter = self._adapters.acquire(params.adapter)
-            self.open.add(ticket)
-            if ticket.call in self._exempt:
-                return self._enter(ticket)
-            rank = ticket.arrival + (params.priority or 0) * PRIORITY_STEPS
-            heapq.heappush(self._outside, (rank, next(self._serial), weakref.ref(ticket)))
-            self._let_in()
+        if self._refusal and not (self._refusal is _DRAINING and is_bulk):
+            raise self.refusal()
+        if len(self.queued) >= self._max_queued and not (wait or is_bulk):
+            raise EngineOverloaded(
+                f"{self._max_queued:,} requests are already queued. Try again later, raise max_queued, or use "
+                'when_full="wait".'
+            )
+        ticket.adapter = self._adapters.acquire(params.adapter)
+        self.open.add(ticket)
+        if ticket.call in self._exempt:
+            return self._enter(ticket)
+        rank = ticket.arrival + (params.priority or 0) * PRIORITY_STEPS
+        heapq.heappush(self._outside, (rank, next(self._serial), weakref.ref(ticket)))
+        self._let_in()
 
     def exempt(self, calls: Collection[Call]) -> None:
         """Lets these calls' requests into a full queue. Those who fill it may be waiting for these calls to end."""
-        with self._lock:
+        with self.lock:
             self._exempt = calls
             for _, _, reference in sorted(self._outside) if calls else ():
                 if (ticket := reference()) and ticket.call in calls:
@@ -76,13 +78,13 @@ class OpenRequests:
             self._on_entry(ticket)
 
     def leave_queue(self, ticket: Ticket[Any]) -> None:
-        with self._lock:
+        with self.lock:
             self.queued.discard(ticket)
             self._let_in()
 
     def close(self, ticket: Ticket[Result], result: Result) -> list[Signal]:
         """Returns the signals whose waiters must be woken."""
-        with self._lock:
+        with self.lock:
             if ticket not in self.open:
                 return []
             if not result.error:
@@ -101,28 +103,30 @@ class OpenRequests:
                 self._adapters.release(ticket.adapter)
             return [ticket.signal] if self.open else [ticket.signal, self.emptied]
 
+    @locked
     def turn_away(self, ticket: Ticket[Any], error: Exception) -> None:
         """Fails a ticket that was never added."""
-        with self._lock:
-            self.open.add(ticket)
-        wake_waiters(self.close(ticket, ticket.failure(error)))
+        self.failed += 1
+        ticket.result = ticket.failure(error)
+        if ticket.call.on_close:
+            ticket.call.on_close(ticket)
 
+    @locked
     def refuse(self, reason: str, cause: BaseException | None = None) -> None:
         """Refuses all later requests. The reason for a failure is kept over that for the closing which follows it."""
-        with self._lock:
-            if not (self._refusal and self._refusal[1]):
-                self._refusal = reason, cause
+        if not (self._refusal and self._refusal[1]):
+            self._refusal = reason, cause
 
+    @locked
     def drain(self) -> None:
-        with self._lock:
-            self._refusal = self._refusal or _DRAINING
+        self._refusal = self._refusal or _DRAINING
 
     def refusal(self) -> EngineClosed:
         reason, cause = self._refusal or ("The engine is closed.", None)
         return caused_by(EngineClosed(reason), cause)
 
     def fail_all(self) -> None:
-        with self._lock:
+        with self.lock:
             self._outside.clear()
             tickets = list(self.open)
         wake_waiters([signal for ticket in tickets for signal in self.close(ticket, ticket.failure(self.refusal()))])

@@ -1,5 +1,6 @@
 """What a request asks for, and the result that it gets. There is one frozen task for each kind of job."""
 
+from dataclasses import dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -26,6 +27,7 @@ class Pooled(msgspec.Struct, kw_only=True):
 
 
 Result = TypeVar("Result", bound=Completion[Any] | Scored | Pooled)
+_MOST_LAG = 1024
 
 
 class Task(msgspec.Struct, Generic[Result], frozen=True, kw_only=True):
@@ -35,6 +37,11 @@ class Task(msgspec.Struct, Generic[Result], frozen=True, kw_only=True):
     index: int | None = None  # within a bulk call
     id: Any = None
     metadata: Any = None
+
+    @property
+    def lag(self) -> int:
+        """How many steps after its submission the request counts as having arrived."""
+        return 0
 
     def failure(self, error: Exception, timings: Timings) -> Result:
         """Returns the result of a request that ended before it ran."""
@@ -67,11 +74,23 @@ class ScoreTask(Task[Scored], frozen=True, kw_only=True):
         return Scored(score=Score(logprob=0.0, tokens=0, is_greedy=False), error=error)
 
 
+@dataclass(frozen=True, eq=False)
+class Query:
+    """All the documents of one `rerank` call share this object, by which its tokens are remembered."""
+
+    text: str
+
+
 class PoolTask(Task[Pooled], frozen=True, kw_only=True):
     """Asks for the prompt's embedding, or with a `query`, for a reranker's score of the prompt as a document."""
 
     prefix: str = ""  # the model's instruction, which goes before the text or the query
-    query: str | None = None
+    query: Query | None = None
+
+    @property
+    def lag(self) -> int:
+        """A call submits hundreds of texts at once. Spreading their ranks lets a short call pass the later ones."""
+        return min(self.index or 0, _MOST_LAG)
 
     def failure(self, error: Exception, timings: Timings) -> Pooled:
         import numpy

@@ -58,7 +58,7 @@ class Ticket(Generic[Result]):
         self.signal = self.call.signal  # it is read for every streamed token
         self.tokens: deque[Token | PlainToken] | None = deque() if streamed else None
         self.adapter: Adapter | None = None
-        self.arrival = 0  # the scheduler's step count when it was submitted
+        self.arrival = 0  # the scheduler's step count when it was submitted, plus its task's lag
         self.created = time.monotonic()
         self.started: float | None = None  # the time of its first step
         self.first_token: float | None = None
@@ -72,6 +72,8 @@ class Ticket(Generic[Result]):
         salt = self.task.params.cache_salt, self.adapter and self.adapter.digest
         sequence = Sequence(tokens, limit, salt, score_from)
         sequence.adapter = self.adapter.slot if self.adapter else 0
+        # `sample` and `score` are bulk calls too, but have a single request's priority.
+        sequence.may_recur = not (self.call.is_bulk and (self.task.params.priority or 0) > 0)
         return sequence
 
     def timings(self) -> Timings:

@@ -9,6 +9,7 @@ from ...config import EngineConfig
 from ...errors import InsufficientMemory
 from ...kernels.memory import is_out_of_memory
 from ...sizes import ceil_div, format_size
+from ..devices.hardware import free_device_memory
 from ..devices.planner import Blueprint
 from ..devices.runner import Runner
 from ..scheduling.scheduler import Scheduler
@@ -17,6 +18,8 @@ from ..scheduling.sequence import Sequence
 logger = logging.getLogger("headrace")
 PATIENCE_SECONDS = 2.0  # for so long allocations may fail, before a request that needs more blocks is failed
 _RETRY_SECONDS = 0.02
+_WATCH_SECONDS = 1.0
+_RESERVED_SHARE = 4  # cached prefixes leave free a quarter as much memory as the planned KV cache takes
 
 
 class CacheBudget:
@@ -67,13 +70,16 @@ class CacheGrowth:
         self._runner = runner
         self._scheduler = scheduler
         self._refused_since: float | None = None
-        self._last_try = 0.0
+        self._last_try = self._last_watch = 0.0
         self._warned = False
 
     def grow(self, was_short: bool) -> tuple[Sequence, Exception] | None:
         """Runs before a step. If the first request in rank can't get its blocks, this returns it and its error."""
         scheduler = self._scheduler
         pool = scheduler.cache.pool
+        if (now := time.monotonic()) - self._last_watch > _WATCH_SECONDS:
+            self._last_watch = now
+            pool.is_memory_short = self._is_memory_short()
         if pool.size == pool.planned:
             return None
         wanted = max(pool.used + pool.worth_keeping + scheduler.blocks_soon_needed(), pool.size + 1 if was_short else 0)
@@ -87,6 +93,13 @@ class CacheGrowth:
                 return first, self._error(first, needed)
             time.sleep(_RETRY_SECONDS)
         return None
+
+    def _is_memory_short(self) -> bool:
+        """Whether caching more prefixes would take memory that the application, or another engine, may need."""
+        cache, runner = self._scheduler.cache, self._runner
+        taken = cache.pool.touched if runner.takes_blocks_on_touch else cache.pool.size
+        reserve = cache.pool.planned * cache.layout.block_bytes // _RESERVED_SHARE
+        return taken < cache.pool.planned and free_device_memory(runner.spec.device) < reserve
 
     def _try(self, blocks: int) -> bool:
         pool = self._scheduler.cache.pool

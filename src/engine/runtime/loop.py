@@ -308,6 +308,7 @@ class StepLoop:
                     message.run()
                     self._run_after_begun()
                 elif isinstance(message, Call):
+                    message.holds_weights = False
                     self._holders.discard(message)
                 else:
                     self._receive(message)

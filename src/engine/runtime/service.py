@@ -17,6 +17,7 @@ from ...memory_plan import MemoryPlan
 from ...params import is_slow_to_prepare
 from ...results import Stats
 from ..requests.admission import OpenRequests
+from ..requests.interrupts import locked
 from ..requests.signals import Signal, wake_waiters
 from ..requests.ticket import Call, Ticket
 from ..weights.adapters import AdapterTable
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
     from .loop import Message
 
 logger = logging.getLogger("headrace")
-EngineState = Literal["new", "starting", "running", "draining", "closed", "failed"]
+EngineState = Literal["new", "starting", "running", "sleeping", "draining", "closed", "failed"]
 _QUICK_SIZE = 32768  # larger prompts, and grammars, are prepared on other threads so that they delay no others
 
 
@@ -40,7 +41,7 @@ class Service:
     def __init__(self, model: str, config: EngineConfig) -> None:
         self.model = model
         self.config = config
-        self.state: EngineState = "new"
+        self.state: EngineState = "new"  # it stays "running" during sleep, since requests are still accepted
         self.error: BaseException | None = None
         self.finished = False  # everything has been given back
         self.changed = Signal()
@@ -53,10 +54,10 @@ class Service:
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._last_stats = Stats()
         self._last_weights_version = 0
-        self._stopping = False
+        self._has_begun = self._stopping = False
         self._process = os.getpid()
         self._thread = threading.Thread(target=self._main, name="headrace-engine", daemon=True)
-        self._lock = threading.Lock()
+        self.lock = threading.RLock()
 
     @property
     def forked(self) -> bool:
@@ -67,33 +68,40 @@ class Service:
         loaded = self.loaded
         return loaded.weights.version if loaded else self._last_weights_version
 
+    @locked
     def start(self) -> None:
-        with self._lock:
-            if self.state == "new":
-                self._process = os.getpid()
-                self.state = "starting"
-                atexit.register(self._stop_at_exit)
-                self._thread.start()
+        if self.state == "new":
+            self._process = os.getpid()
+            self.state = "starting"
+            self._thread.start()
 
     def request_stop(self) -> None:
         """Takes no lock, so a finalizer may call it."""
         self._stopping = True
         self._inbox.put(None)
 
+    @locked
     def stop(self) -> None:
         self.requests.refuse("The engine is closed.")
-        with self._lock:
-            self.finished |= self.state == "new"
-            self.state = "failed" if self.state == "failed" else "closed"
+        self.state = "failed" if self.state == "failed" else "closed"
+        self.finished |= not self._has_begun
         self.request_stop()
 
+    @locked
     def drain(self) -> None:
         self.requests.drain()
-        with self._lock:
-            self.state = "draining" if self.state == "running" else self.state
+        self.state = "draining" if self.state == "running" else self.state
+
+    @locked
+    def _begin(self) -> bool:
+        """Ctrl-C can leave a starting engine with no thread, so closing waits only for one that has got this far."""
+        if self.state == "starting":
+            self._has_begun = True
+            atexit.register(self._stop_at_exit)
+        return self._has_begun
 
     def join(self) -> None:
-        if self._thread.ident:
+        if self._has_begun:
             self._thread.join()
 
     def _stop_at_exit(self) -> None:
@@ -118,21 +126,20 @@ class Service:
         raise self.requests.refusal()
 
     def submit(self, ticket: Ticket[Any]) -> None:
-        ticket.arrival = self.require().loop.scheduler.steps
+        ticket.arrival = self.require().loop.scheduler.steps + ticket.task.lag
         self.requests.add(ticket, wait=self.config.when_full == "wait")
         if ticket.task.params.timeout:
             self._inbox.put(ticket)
 
     def cancel(self, ticket: Ticket[Any]) -> None:
         """Takes no lock, so a finalizer may call it."""
-        if not ticket.result and not ticket.abandoned:
+        if not ticket.result:
             ticket.abandoned = True
             self._inbox.put(ticket)
 
     def release_weights(self, call: Call) -> None:
         """Takes no lock, so a finalizer may call it."""
         if call.holds_weights:
-            call.holds_weights = False
             self._inbox.put(call)
 
     def run_aside(self, task: Callable[[], None], size: int, slow: bool = False) -> None:
@@ -179,6 +186,8 @@ class Service:
             raise EngineClosed("The engine was closed while it started.")
 
     def _main(self) -> None:
+        if not self._begin():
+            return wake_waiters([self.changed])
         try:
             with ExitStack() as resources:
                 try:
@@ -210,12 +219,12 @@ class Service:
         except Exception as error:
             raise loading.explain(self.model, error) from error
         self._quick_lane = resources.enter_context(closing(ThreadPool("headrace-prepare", most=1)))
-        self._slow_lane = resources.enter_context(closing(ThreadPool("headrace-prepare-large", most=4)))
+        self._slow_lane = resources.enter_context(closing(ThreadPool("headrace-prepare-large", 4, exit_patience=30)))
         self._validators = resources.enter_context(closing(ThreadPool("headrace-validate", most=64)))
         self.loaded = loaded
         self.plan = loaded.plan
         self.latencies = loaded.loop.latencies
-        with self._lock:
+        with self.lock:
             self.state = "running" if self.state == "starting" else self.state
         wake_waiters([self.changed])
         loaded.loop.run()

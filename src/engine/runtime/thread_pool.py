@@ -1,18 +1,26 @@
 """Threads for the work that must stay off both the step thread and the caller's loop."""
 
+import atexit
 import contextlib
 import queue
 import threading
 import time
+import weakref
 from collections.abc import Callable
 
 _GRACE_SECONDS = 0.5
+_stragglers: weakref.WeakKeyDictionary[threading.Thread, float] = weakref.WeakKeyDictionary()
 
 
 class ThreadPool:
     """A slow task delays no other: when the last idle thread takes a task, another thread starts, up to `most`."""
 
-    def __init__(self, name: str, most: int) -> None:
+    def __init__(self, name: str, most: int, exit_patience: float = 0) -> None:
+        """The interpreter's exit waits `exit_patience` seconds for tasks that outlive `close`.
+
+        A thread that comes back from torch during that exit would abort the process.
+        """
+        self._exit_patience = exit_patience
         self._name = name
         self._most = most
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -52,3 +60,11 @@ class ThreadPool:
         deadline = time.monotonic() + _GRACE_SECONDS
         for thread in self._started:
             thread.join(max(0, deadline - time.monotonic()))
+            _stragglers[thread] = self._exit_patience
+
+
+@atexit.register
+def _wait_for_stragglers() -> None:
+    """This is registered before any engine's own handler, and so runs after the engines have closed."""
+    for thread, patience in list(_stragglers.items()):
+        thread.join(patience)

@@ -30,6 +30,10 @@ class Content(NamedTuple):
     tokens: "array[int]"
     key: bytes | None  # the prefix hash, set once the content is final
 
+    def trace(self) -> int:
+        """Returns a number by which to recognize this content. A collision only keeps a prefix cached for longer."""
+        return hash((self.kind, self.parent, self.tokens.tobytes()))
+
 
 class Extent:
     """An extent is a set of blocks that are allocated, shared and evicted together.
@@ -37,25 +41,28 @@ class Extent:
     It stores one page of a group of layers, or one recurrent state.
     """
 
-    __slots__ = ("blocks", "content", "ref_count")
+    __slots__ = ("blocks", "content", "may_recur", "ref_count")
 
     def __init__(self, blocks: "array[int]") -> None:
         self.blocks = blocks
         self.ref_count = 1
         self.content: Content | None = None
+        self.may_recur = False  # whether there is reason to expect another request for its content
 
 
 class BlockPool:
     """The pool allocates extents and counts their references. It is also the prefix cache.
 
-    An unreferenced (idle) extent keeps its content until its blocks are needed. Once more than `idle_limit` blocks are
-    idle, they are evicted before untouched blocks are used, so that resident memory follows real demand.
+    An unreferenced (idle) extent keeps its content until its blocks are needed. A bulk job's prompts seldom recur, so
+    they keep at most `idle_limit` idle blocks, and the job's resident memory stays flat. Content that is computed again
+    after such an eviction is kept like a conversation's. While memory is short, the limit applies to all idle blocks.
     """
 
     def __init__(self, size: int, idle_limit: int | None = None) -> None:
         self.planned = size
         self.size = size  # below `planned` until the KV cache has grown to its full size
-        self._idle_limit = size if idle_limit is None else idle_limit
+        self.is_memory_short = False
+        self._idle_limit = idle_limit
         self.clear()
 
     def clear(self) -> None:
@@ -64,6 +71,9 @@ class BlockPool:
         self.touched = 0
         self._empty = array("i")
         self._idle: OrderedDict[Extent, None] = OrderedDict()  # least recently used first
+        self._one_off: OrderedDict[Extent, None] = OrderedDict()  # the idle extents that are not expected to recur
+        self._one_off_blocks = 0
+        self._evicted: OrderedDict[int, None] = OrderedDict()  # traces of the content that the limit has evicted
         self._by_key: dict[tuple[int, bytes], Extent] = {}
         self._branches: dict[tuple[int, bytes, int], dict[Extent, None]] = {}  # by kind, parent and first token
 
@@ -74,12 +84,17 @@ class BlockPool:
     @property
     def worth_keeping(self) -> int:
         """The number of idle blocks that the pool would rather keep cached than evict."""
-        return min(self.touched - self.used - len(self._empty), self._idle_limit)
+        idle = self.touched - self.used - len(self._empty)
+        if self._idle_limit is None:
+            return idle
+        limited = idle if self.is_memory_short else self._one_off_blocks
+        return idle - max(0, limited - self._idle_limit)
 
     def allocate(self, count: int) -> Extent:
         while (missing := count - len(self._empty)) > 0:
-            idle = self.touched - self.used - len(self._empty)
-            if self.touched < self.size and idle <= self._idle_limit:
+            if self.worth_keeping < self.touched - self.used - len(self._empty):
+                self._evict_over_limit()
+            elif self.touched < self.size:
                 fresh = range(self.touched, min(self.touched + missing, self.size))
                 self._empty.extend(fresh)
                 self.touched = fresh.stop
@@ -90,31 +105,51 @@ class BlockPool:
         self.used += count
         return extent
 
+    def _evict_over_limit(self) -> None:
+        extent = next(iter(self._idle if self.is_memory_short else self._one_off))
+        if extent.content:
+            self._evicted[extent.content.trace()] = None
+            if len(self._evicted) > self.planned:
+                self._evicted.popitem(last=False)
+        self.discard(extent)
+
     def hold(self, extent: Extent) -> None:
         if not extent.ref_count:
             self.used += len(extent.blocks)
-            del self._idle[extent]
+            self._end_idleness(extent)
         extent.ref_count += 1
 
-    def release(self, extents: Iterable[Extent]) -> None:
+    def release(self, extents: Iterable[Extent], may_recur: bool = False) -> None:
         """Drops one reference to each extent. Those that become idle are evicted in the order given."""
         for extent in extents:
             extent.ref_count -= 1
-            if not extent.ref_count:
-                self.used -= len(extent.blocks)
-                if extent.content:
-                    self._idle[extent] = None
-                else:
-                    self._empty += extent.blocks
+            extent.may_recur |= may_recur
+            if extent.ref_count:
+                continue
+            self.used -= len(extent.blocks)
+            if not extent.content:
+                self._empty += extent.blocks
+                continue
+            self._idle[extent] = None
+            if not extent.may_recur:
+                self._one_off[extent] = None
+                self._one_off_blocks += len(extent.blocks)
+
+    def _end_idleness(self, extent: Extent) -> None:
+        del self._idle[extent]
+        if not extent.may_recur:
+            del self._one_off[extent]
+            self._one_off_blocks -= len(extent.blocks)
 
     def refresh(self, extent: Extent) -> None:
-        if extent in self._idle:
-            self._idle.move_to_end(extent)
+        for order in (self._idle, self._one_off):
+            if extent in order:
+                order.move_to_end(extent)
 
     def discard(self, extent: Extent) -> None:
         """Evicts the extent if it is idle."""
         if extent in self._idle:
-            del self._idle[extent]
+            self._end_idleness(extent)
             self.forget(extent)
             self._empty += extent.blocks
 
@@ -132,6 +167,8 @@ class BlockPool:
             return
         self.forget(extent)
         extent.content = content
+        if key and self._evicted and content.trace() in self._evicted:
+            extent.may_recur = True
         if tokens:
             self._branches.setdefault((kind, parent, tokens[0]), {})[extent] = None
         if key:

@@ -14,7 +14,7 @@ from .blocks import BlockPool, Content, Extent, SwapSlots
 from .prefixes import Match, find_prefix
 from .sequence import Sequence, Work
 from .snapshots import Snapshots
-from .tables import Allocation, PageTable, StateSlots
+from .tables import Allocation, PageTable
 
 
 def state_slots(runs_ahead: bool) -> int:
@@ -243,7 +243,7 @@ class Cache:
         if self._has_windows:
             for table in allocation.tables:
                 if behind := table.trim(sequence.computed):
-                    self.pool.release(behind)
+                    self.pool.release(behind, sequence.may_recur)
         if self._states:
             self._commit_state(sequence)
 
@@ -252,14 +252,15 @@ class Cache:
         old = states.committed
         states.committed = states.pending.popleft()
         if old:
-            self._recycle(states, old)
+            self._recycle(sequence, old)
         if snapshots := self._snapshots.get(sequence):
             snapshots.passed(states.committed)
 
-    def _recycle(self, states: StateSlots, slot: Extent) -> None:
+    def _recycle(self, sequence: Sequence, slot: Extent) -> None:
         """Keeps a slot as a spare, unless it is a snapshot, which is read-only, or exceeds what the plan counts."""
+        states = self.allocations[sequence].states
         if slot.content or slot.ref_count > 1 or len(states) >= self._states:
-            self.pool.release([slot])
+            self.pool.release([slot], sequence.may_recur)
         else:
             states.spare.append(slot)
 
@@ -267,7 +268,7 @@ class Cache:
         """Undoes the sequence's spans in flight."""
         states = self.allocations[sequence].states
         while states.pending:
-            self._recycle(states, states.pending.pop())
+            self._recycle(sequence, states.pending.pop())
         sequence.scheduled = sequence.computed
 
     # Finishing and preemption
@@ -314,7 +315,7 @@ class Cache:
 
     def release(self, sequence: Sequence) -> None:
         self._snapshots.pop(sequence, None)
-        self.pool.release(self.allocations.pop(sequence, ()))
+        self.pool.release(self.allocations.pop(sequence, ()), sequence.may_recur)
 
 
 def _blocks(extents: list[Extent]) -> list[int]:

@@ -26,7 +26,8 @@ class Sequence:
 
     __slots__ = (
         "adapter", "cached", "computed", "first_logit", "furthest", "in_flight", "indivisible", "keys", "limit",
-        "preemptions", "prompt_length", "rank", "sampled_row", "scheduled", "second_part", "status", "tokens",
+        "may_recur", "preemptions", "prompt_length", "rank", "sampled_row", "scheduled", "second_part", "status",
+        "tokens",
     )  # fmt: skip
 
     def __init__(self, prompt: list[int], limit: int, salt: object = None, score_from: int | None = None) -> None:
@@ -38,6 +39,7 @@ class Sequence:
         self.indivisible = False  # the prompt can't be chunked, and must be one span
         self.second_part = NO_SECOND_PART
         self.adapter = 0
+        self.may_recur = True  # a later request may well continue it, as a conversation's next turn does
         self.status = Status.WAITING
         self.rank = (0, 0)
         self.computed = self.scheduled = self.furthest = 0

@@ -12,9 +12,21 @@ from pydantic import BaseModel
 
 from ...config import EngineConfig
 from ...params import SamplingParams
-from ...validation import Declaration, declarations, is_free_form
+from ...validation import Declaration, declarations, is_free_form, nearest_name
 from ...version import __version__
 from ..bench.workloads import MIXES
+
+
+class _CommandParser(argparse.ArgumentParser):
+    def parse_known_args(self, *arguments: Any, **keywords: Any) -> Any:
+        parsed, unknown = super().parse_known_args(*arguments, **keywords)
+        known = {flag.replace("-", "_") for flag in re.findall(r"--([\w-]+)", self.format_help())} if unknown else ()
+        for flag in (word.partition("=")[0] for word in unknown if word.startswith("--")):
+            name = flag[2:].replace("-", "_")
+            nearest = EngineConfig.own_name_for(name) or SamplingParams.own_name_for(name) or nearest_name(name, known)
+            if nearest in known:
+                self.error(f"unknown option {flag}: did you mean --{nearest.replace('_', '-')}?")
+        return parsed, unknown
 
 
 def _json_or_file(text: str) -> Any:
@@ -76,7 +88,7 @@ def _add_options(parser: argparse.ArgumentParser, options: type[BaseModel], titl
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="headrace", description="Run a language model on more prompts than fit.")
     parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=_CommandParser)
 
     def command(name: str, usage: str, purpose: str) -> argparse.ArgumentParser:
         each = commands.add_parser(
