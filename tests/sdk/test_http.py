@@ -94,10 +94,8 @@ def logged_causes(caplog):
 async def send_raw(url, body):
     reader, writer = await asyncio.open_connection("127.0.0.1", int(url.rpartition(":")[2]))
     content = json.dumps(body).encode()
-    head = (
-        f"POST /v1/chat/completions HTTP/1.1\r\nhost: a\r\nconnection: close\r\ncontent-length: {len(content)}\r\n\r\n"
-    )
-    writer.write(head.encode() + content)
+    headers = f"host: localhost\r\nconnection: close\r\ncontent-length: {len(content)}"
+    writer.write(f"POST /v1/chat/completions HTTP/1.1\r\n{headers}\r\n\r\n".encode() + content)
     return reader, writer
 
 
@@ -185,6 +183,7 @@ USUAL_BODIES = {
     "rerank": {"query": "a", "documents": ["b"]},
 }
 ODD_VALUES = [7, -1.5, "x", [], [None], [[]], [{}], {}, {"type": {}}, [{"type": "reasoning", "content": [3]}]]
+ODD_VALUES += [{"allowed_tools": {"tools": 7}}, {"type": "allowed_tools", "tools": [7]}, [{"type": "custom"}]]
 # The engine checks these fields after they are translated, so its errors use its own names for them.
 ENGINE_NAMES = {
     "messages": "message|prompt",
@@ -205,8 +204,8 @@ ENGINE_NAMES = {
     [
         ("chat/completions", "messages n stream stream_options response_format tools tool_choice functions model"),
         ("chat/completions", "function_call reasoning_effort chat_template_kwargs logit_bias stop best_of modalities"),
-        ("chat/completions", "grammar bad_words allowed_token_ids"),
-        ("completions", "prompt logprobs echo"),
+        ("chat/completions", "grammar bad_words allowed_token_ids prompt_cache_key prompt_cache_options"),
+        ("completions", "prompt logprobs echo suffix"),
         ("responses", "input instructions tools tool_choice text reasoning include truncation max_output_tokens n"),
         ("embeddings", "input dimensions encoding_format prompt_name truncate"),
         ("rerank", "query documents top_n return_documents"),

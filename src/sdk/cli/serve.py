@@ -42,7 +42,10 @@ async def serve(arguments: argparse.Namespace) -> None:
 
     key = os.environ.get("HEADRACE_API_KEY") if arguments.api_key is None else arguments.api_key
     engine = AsyncEngine(arguments.model, **given(arguments, EngineConfig))
-    app = asgi_app(engine, api_key=key)
+    hosts = list(arguments.allowed_host)
+    if arguments.host and ":" not in arguments.host:  # an IPv6 address is allowed anyway
+        hosts.append(arguments.host)
+    app = asgi_app(engine, api_key=key, allowed_hosts=hosts, allowed_origins=arguments.allowed_origin)
     _allow_many_connections()
     # The port is bound before the model loads, so that a busy port is reported at once.
     with _listen(arguments.host, arguments.port) as listener:

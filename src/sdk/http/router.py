@@ -5,24 +5,30 @@ import logging
 import secrets
 import time
 from collections.abc import AsyncGenerator, Callable
-from dataclasses import dataclass
 from functools import partial
+from typing import Any, TypeVar
 
-from ...engine.prompts.intake import generate_task
+from msgspec.structs import replace
+
+from ...engine.prompts.intake import generate_task, snapshot_options
+from ...engine.requests.tasks import GenerateTask
 from ...errors import HeadraceError, RequestFailed, caused_by, describe
-from ...params import Request
-from ...results import Token
+from ...params import SamplingParams
+from ...results import Completion, Token
 from .. import vectors
 from ..bulk import Samples
-from ..protocols.bodies import Json, encode_vector, parse_json
+from ..protocols.bodies import Json, encode_vector, parse_json, parsed_size
 from ..protocols.generation import Generation, ReplyContext, ReplyWriter
 from ..protocols.openai import completions_input, errors, models, responses_input, retrieval
 from ..session import Session
 from ..stream import TokenStream
+from .replies import JsonReply, Reply, StreamReply
 
 logger = logging.getLogger("headrace")
 
-_LARGE_REPLY = 2048  # numbers. A reply with this many is encoded on a worker thread, to keep the event loop free.
+_Result = TypeVar("_Result")
+_INLINE_BYTES = 32768  # larger bodies and replies are read and written on a worker thread, to keep the event loop free
+_BYTES_PER_NUMBER = 16
 _TOKENS_PER_WRITE = 64
 _GENERATION_READERS = {
     "/chat/completions": completions_input.read_chat_completion,
@@ -30,31 +36,6 @@ _GENERATION_READERS = {
     "/responses": responses_input.read_response,
 }
 _POSTS = (*_GENERATION_READERS, "/embeddings", "/rerank")
-
-
-@dataclass(frozen=True)
-class JsonReply:
-    status: int
-    body: bytes
-
-    @classmethod
-    def of(cls, status: int, content: Json) -> "JsonReply":
-        return cls(status, json.dumps(content, default=encode_vector).encode())
-
-    @classmethod
-    def refusal(cls, status: int, message: str, code: str) -> "JsonReply":
-        return cls.of(status, errors.error_body(message, code))
-
-
-@dataclass(frozen=True)
-class StreamReply:
-    """A stream has status 200, and no piece of `events` is empty. The caller must `close` it to free its requests."""
-
-    events: AsyncGenerator[bytes, None]
-    close: Callable[[], None]
-
-
-Reply = JsonReply | StreamReply
 
 
 def route_of(path: str) -> str:
@@ -69,13 +50,16 @@ class Router:
         self._session = session.view(blocking, client_timeout)
         self._client_timeout = client_timeout
 
-    async def answer(self, method: str, path: str, raw: bytes) -> Reply:
+    async def answer(
+        self, method: str, path: str, raw: bytes | bytearray, charge: Callable[[int], None] = lambda size: None
+    ) -> Reply:
+        """Before the body is parsed, `charge` is told the memory that it will take, and may raise to refuse it."""
         route = route_of(path)
         try:
             if method == "GET" and (route == "/models" or route.startswith("/models/")):
                 return self._models(route.removeprefix("/models").removeprefix("/"))
             if method == "POST" and route in _POSTS:
-                return await self._post(route, parse_json(raw))
+                return await self._post(route, raw, charge)
         except Exception as error:
             return JsonReply.of(*errors.error_response(self._error_to_report(error)))
         routes = ", ".join(f"POST /v1{each}" for each in _POSTS)
@@ -96,82 +80,119 @@ class Router:
         names = [self._session.model, *self._session.adapter_names]
         if not wanted:
             return JsonReply.of(200, models.model_list_body(names))
-        for name in names:
-            if name.strip("/") == wanted.strip("/"):
-                return JsonReply.of(200, models.model_body(name))
-        return JsonReply.refusal(404, f"There is no model {wanted[:80]!r} here.", "model_not_found")
+        return JsonReply.of(200, models.model_body(models.find_model(wanted, names)))
 
-    async def _post(self, route: str, body: Json) -> Reply:
-        if body.get("model") in self._session.adapter_names:
-            body = {"adapter": body["model"], **body}
+    async def _post(self, route: str, raw: bytes | bytearray, charge: Callable[[int], None]) -> Reply:
+        session = self._session
+        await session.model_info()  # the worker threads and the adapters come with the model
+
+        async def read(reader: Callable[[Json], _Result]) -> _Result:
+            def parse_and_read() -> _Result:
+                charge(parsed_size(raw))
+                return reader(models.with_adapter(parse_json(raw), session.model, session.adapter_names))
+
+            return await self._work(parse_and_read, len(raw))
+
         if route == "/embeddings":
-            return await self._embed(body)
+            return await self._embed(*await read(retrieval.read_embeddings))
         if route == "/rerank":
-            return await self._rerank(body)
-        return await self._generate(_GENERATION_READERS[route](body))
+            return await self._rerank(*await read(retrieval.read_rerank), body_bytes=len(raw))
+        generation, tasks = await read(lambda body: _with_tasks(_GENERATION_READERS[route](body)))
+        return await self._generate(generation, tasks, body_bytes=len(raw))
 
-    async def _embed(self, body: Json) -> JsonReply:
-        fields, params = retrieval.read_embeddings(body)
+    async def _embed(self, fields: retrieval.EmbeddingBody, params: SamplingParams) -> JsonReply:
         rows, tokens = await vectors.embed(self._session, fields.texts, fields.dimensions, fields.prompt_name, params)
-        return await self._encode(partial(fields.reply, self._session.model, rows, tokens), numbers=rows.size)
+        reply = partial(fields.reply, params.adapter or self._session.model, rows, tokens)
+        return await self._encode(reply, _BYTES_PER_NUMBER * rows.size)
 
-    async def _rerank(self, body: Json) -> JsonReply:
-        fields, params = retrieval.read_rerank(body)
+    async def _rerank(self, fields: retrieval.RerankBody, params: SamplingParams, body_bytes: int) -> JsonReply:
         ranking, tokens = await vectors.rerank(self._session, fields.query, fields.texts, fields.top_n, params)
-        reply = partial(fields.reply, self._session.model, secrets.token_hex(12), ranking, tokens)
-        return await self._encode(reply, numbers=tokens)
+        reply = partial(fields.reply, params.adapter or self._session.model, secrets.token_hex(12), ranking, tokens)
+        return await self._encode(reply, body_bytes + _BYTES_PER_NUMBER * len(ranking))
 
-    async def _generate(self, generation: Generation) -> Reply:
+    async def _generate(self, generation: Generation, tasks: list[GenerateTask], body_bytes: int) -> Reply:
+        """A reply may repeat parts of its request, so `body_bytes` counts towards its size."""
         session, params = self._session, generation.params
         tokenizer = (await session.model_info()).tokenizer
         model = params.adapter or session.model
         writer = generation.make_writer(
             ReplyContext(model=model, tokenizer=tokenizer, id=secrets.token_hex(12), created=int(time.time()))
         )
-        tasks = []
-        for prompt in generation.prompts:
-            for request in Samples(prompt, generation.n, params) if generation.n > 1 else [Request(prompt, params)]:
-                tasks.append(generate_task(request))
-                await session.checkpoint()
-        if not generation.stream:
+        if generation.stream:
+            # Every request is accepted before the first byte is sent, so that a refusal can still have its status.
+            streams = await self._submit(tasks)
+            return StreamReply(self._events(writer, streams, body_bytes), close=partial(_abandon, streams))
+        tokens: list[list[Token]] = []
+        if params.tools:
+            streams = await self._submit(tasks)
+            try:
+                tokens = [[token async for token in stream] for stream in streams]
+            finally:
+                _abandon(streams)
+            results = _results(streams)
+        else:
             results = await session.complete(*tasks)
-            scored = sum(len(each.logprobs or ()) + len(each.prompt_logprobs or ()) + 4 for each in results)
-            return await self._encode(partial(writer.whole, results), numbers=8 * scored * (1 + params.top_logprobs))
-        # The engine accepts every request before the first byte is sent, so that a refusal can still have its status.
-        streams: list[TokenStream] = []
+        scored = sum(len(each.logprobs or ()) + len(each.prompt_logprobs or ()) + 4 for each in results)
+        numbers = 8 * scored * (1 + params.top_logprobs) + sum(len(each.token_ids) for each in results)
+        return await self._encode(partial(writer.whole, results, tokens), body_bytes + _BYTES_PER_NUMBER * numbers)
+
+    async def _submit(self, tasks: list[GenerateTask]) -> list[TokenStream[Any]]:
+        streams: list[TokenStream[Any]] = []
         try:
             for task in tasks:
-                streams.append(await TokenStream(session, task).accepted())
+                streams.append(await TokenStream(self._session, task).accepted())
         except BaseException:
             _abandon(streams)
             raise
-        return StreamReply(self._events(writer, streams), close=partial(_abandon, streams))
+        return streams
 
-    async def _events(self, writer: ReplyWriter, streams: list[TokenStream]) -> AsyncGenerator[bytes, None]:
+    async def _events(
+        self, writer: ReplyWriter, streams: list[TokenStream[Any]], body_bytes: int
+    ) -> AsyncGenerator[bytes, None]:
         unfinished = dict(enumerate(streams))
         try:
-            if events := writer.begin():
+            if events := await self._work(writer.begin, body_bytes):
                 yield events
             while unfinished:
                 for choice, stream in list(unfinished.items()):
                     tokens = await _next_tokens(stream)
                     if tokens[-1].finish_reason:
                         del unfinished[choice]
-                    if events := writer.add(choice, tokens):
+                    if events := writer.add(choice, tokens, None if choice in unfinished else stream.completion):
                         yield events
-            yield writer.end([stream.completion for stream in streams if stream.completion])
+            results = _results(streams)
+            numbers = sum(len(each.token_ids) for each in results)
+            yield await self._work(partial(writer.end, results), body_bytes + _BYTES_PER_NUMBER * numbers)
         except Exception as error:
             yield writer.fail(self._error_to_report(error))
 
-    async def _encode(self, make_body: Callable[[], Json], numbers: int) -> JsonReply:
-        if numbers < _LARGE_REPLY:
+    async def _encode(self, make_body: Callable[[], Json], size: int) -> JsonReply:
+        if size <= _INLINE_BYTES:
             return JsonReply.of(200, make_body())
 
         def encode() -> bytes:
             # `json.dumps` would hold the GIL from start to end, and `iterencode` lets other threads run.
             return "".join(json.JSONEncoder(default=encode_vector).iterencode(make_body())).encode()
 
-        return JsonReply(200, await self._session.aside(encode, numbers, slow=True))
+        return JsonReply(200, await self._work(encode, size))
+
+    async def _work(self, function: Callable[[], _Result], size: int) -> _Result:
+        """`size` is about how many bytes the function reads or writes. A closed engine has no threads to lend."""
+        if size <= _INLINE_BYTES or self._session.state in ("closed", "failed"):
+            return function()
+        return await self._session.aside(function, size, slow=True)
+
+
+def _with_tasks(generation: Generation) -> tuple[Generation, list[GenerateTask]]:
+    """Makes a task for each choice. They share one copy of each prompt, and one of the options."""
+    params = snapshot_options(generation.params)
+    choices = [each.params for each in Samples("", generation.n, params)] if generation.n > 1 else [params]
+    tasks = map(generate_task, generation.prompts)
+    return generation, [replace(task, params=choice) for task in tasks for choice in choices]
+
+
+def _results(streams: list[TokenStream[Any]]) -> list[Completion[Any]]:
+    return [stream.completion for stream in streams if stream.completion]
 
 
 async def _next_tokens(stream: TokenStream) -> list[Token]:

@@ -9,7 +9,8 @@ import openai
 
 from ..session import Session
 from ..waiting import run_blocking
-from .router import Router, StreamReply
+from .replies import StreamReply
+from .router import Router
 
 _SETTINGS: dict[str, Any] = {
     "api_key": "unused",

@@ -1,5 +1,6 @@
 """These functions connect an engine to other libraries. Each library is an optional extra, imported on first use."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Literal, overload
 
 from ...errors import InvalidRequest
@@ -38,13 +39,24 @@ def openai_client(engine: "AsyncEngine | Engine", *, blocking: bool = False) -> 
     return make_client(_session_of(engine), blocking)
 
 
-def asgi_app(engine: "AsyncEngine | Engine", *, api_key: str | None = None) -> "Starlette":
-    """Returns an ASGI app that serves OpenAI's API from this engine. Mount it, or run it under a server."""
+def asgi_app(
+    engine: "AsyncEngine | Engine",
+    *,
+    api_key: str | None = None,
+    allowed_hosts: Iterable[str] = (),
+    allowed_origins: Iterable[str] = (),
+) -> "Starlette":
+    """Returns an ASGI app that serves OpenAI's API from this engine. Mount it, or run it under a server.
+
+    Without `api_key`, the app answers only to IP addresses, this machine's own names and `allowed_hosts`. Web pages
+    from other origins may call it only if they are in `allowed_origins`.
+    """
     require("starlette", "serve")
     require("prometheus_client", "serve")
+    from ..http.access import Access
     from ..http.asgi import make_app
 
-    return make_app(_session_of(engine), api_key, prometheus_collector(engine))
+    return make_app(_session_of(engine), Access(api_key, allowed_hosts, allowed_origins), prometheus_collector(engine))
 
 
 def lm_eval_model() -> "type[HeadraceLM]":
@@ -60,4 +72,4 @@ def prometheus_collector(engine: "AsyncEngine | Engine") -> "Collector":
     require("prometheus_client", "prometheus")
     from .prometheus import EngineCollector
 
-    return EngineCollector(_session_of(engine))
+    return EngineCollector.of(_session_of(engine))

@@ -33,19 +33,24 @@ _COUNTERS = {
 
 
 class EngineCollector(Collector):
-    """Collectors may share a registry. If another collector has the same model, this one adds the label `engine`."""
+    """Collectors may share a registry. If another engine has the same model, this one adds the label `engine`."""
 
     _owners: ClassVar["weakref.WeakValueDictionary[tuple[str, int], EngineCollector]"] = weakref.WeakValueDictionary()
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, key: tuple[str, int]) -> None:
         self.session = session
-        keys = ((session.model, number) for number in count(1))
-        self._key = next(key for key in keys if not (owner := self._owners.get(key)) or owner.yields_to(self))
-        self._owners[self._key] = self
+        self._key = key
 
-    def yields_to(self, newer: "EngineCollector") -> bool:
-        """A new engine continues the time series of a closed engine of the same model."""
-        return self.session.finished and newer.session is not self.session
+    @classmethod
+    def of(cls, session: Session) -> "EngineCollector":
+        """An engine has one collector. A new engine continues the time series of a closed one of the same model."""
+        owners = dict(cls._owners)
+        if known := next((owner for owner in owners.values() if owner.session is session), None):
+            return known
+        keys = ((session.model, number) for number in count(1))
+        key = next(key for key in keys if key not in owners or owners[key].session.finished)
+        collector = cls._owners[key] = cls(session, key)
+        return collector
 
     def describe(self) -> list[Metric]:
         return []  # otherwise a registry would refuse a second collector with the same metric names

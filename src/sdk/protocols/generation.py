@@ -1,7 +1,7 @@
 """A protocol describes a request for generated text to the router with these types."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -28,13 +28,15 @@ class ReplyWriter(ABC):
     """
 
     @abstractmethod
-    def whole(self, results: list[Completion]) -> Json: ...
+    def whole(self, results: list[Completion], tokens: Sequence[Sequence[Token]] = ()) -> Json:
+        """`tokens` has each choice's stream. Only they tell where each tool call came, and if one was cut off."""
 
     @abstractmethod
     def begin(self) -> bytes: ...
 
     @abstractmethod
-    def add(self, choice: int, tokens: list[Token]) -> bytes: ...
+    def add(self, choice: int, tokens: list[Token], result: Completion | None) -> bytes:
+        """`result` is given with the choice's last token."""
 
     @abstractmethod
     def end(self, results: list[Completion]) -> bytes: ...

@@ -3,11 +3,18 @@
 from typing import NamedTuple
 
 from ....errors import ContextTooLong, EngineClosed, EngineOverloaded, InvalidRequest, RequestTimeout
-from ..bodies import Json
+from ..bodies import BodyTooLarge, Json
+
+
+class ModelNotFound(InvalidRequest):
+    """A request names neither the engine's model nor a loaded adapter."""
+
 
 # Each row is a class, a status, a type and a code. The first class that matches is used.
 _ERRORS = (
     (ContextTooLong, 400, "invalid_request_error", "context_length_exceeded"),
+    (ModelNotFound, 404, "invalid_request_error", "model_not_found"),
+    (BodyTooLarge, 413, "invalid_request_error", "request_too_large"),
     (InvalidRequest, 400, "invalid_request_error", "invalid_request"),
     (RequestTimeout, 408, "timeout_error", "timeout"),
     (EngineOverloaded, 429, "rate_limit_error", "rate_limit_exceeded"),

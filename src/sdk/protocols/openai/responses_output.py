@@ -1,13 +1,16 @@
 """This module writes the output of the Responses API: its items, and the events that build them."""
 
 import itertools
-import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ....results import Completion, Token, ToolCallDelta
+from ....engine.prompts.intake import map_strings
+from ....results import Completion, Token
 from ..bodies import Json, named_event
 from ..generation import ReplyContext, ReplyWriter
+from .calls import CallPiece, PartReader, tokens_of_whole
+from .tools import Tools
+from .usage import reasoning_tokens
 
 # A response repeats these fields of its request. The values here are the defaults.
 _ECHOED: Json = {
@@ -15,44 +18,49 @@ _ECHOED: Json = {
     "temperature": None, "text": {"format": {"type": "text"}}, "tool_choice": "auto", "tools": [], "top_p": None,
     "truncation": "disabled",
 }  # fmt: skip
-_ID_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc"}
+_ID_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc", "custom_tool_call": "ctc"}
 _PART_TYPES = {"reasoning": "reasoning_text", "message": "output_text"}
+_CALL_FIELDS = {"function_call": "arguments", "custom_tool_call": "input"}
+
+
+def echoed_fields(body: Json) -> Json:
+    """The copy refuses what is too large or too deep to write back."""
+    echoed: Json = map_strings(
+        {name: default if body.get(name) is None else body[name] for name, default in _ECHOED.items()}, str
+    )
+    return echoed
 
 
 class ResponseWriter(ReplyWriter):
     """One output item is open at a time.
 
-    Jsons share their dicts with the response that is being built, so each is encoded before the next is made.
+    Events share their dicts with the response that is being built, so each is encoded before the next is made.
     """
 
-    def __init__(self, request: Json, context: ReplyContext) -> None:
+    def __init__(self, echoed: Json, tools: Tools, context: ReplyContext) -> None:
+        self._reader = PartReader(tools)
         self._context = context
         self._sequence_numbers = itertools.count()
         self._items: list[Json] = []
         self._open: Json | None = None
         self._pieces: list[str] = []  # the open item's text or arguments so far
-        echoed = {name: default if request.get(name) is None else request[name] for name, default in _ECHOED.items()}
         self._response: Json = {
             "id": f"resp_{context.id}", "object": "response", "created_at": context.created, "model": context.model,
             "store": False, "status": "in_progress", "error": None, "incomplete_details": None, "output": self._items,
             "usage": None, **echoed,
         }  # fmt: skip
 
-    def whole(self, results: list[Completion]) -> Json:
+    def whole(self, results: list[Completion], tokens: Sequence[Sequence[Token]] = ()) -> Json:
         (result,) = results
-        calls = [
-            ToolCallDelta(index=n, id=call.id, name=call.name, arguments=json.dumps(call.arguments, ensure_ascii=False))
-            for n, call in enumerate(result.tool_calls)
-        ]
-        everything = Token(id=0, reasoning=result.reasoning or "", text=result.text, tool_call_deltas=calls)
-        for _ in itertools.chain(self._token_events(everything), self._final_events(result)):
+        events = map(self._token_events, tokens_of_whole(result, tokens[0] if tokens else ()))
+        for _ in itertools.chain(itertools.chain.from_iterable(events), self._final_events(result)):
             pass  # making the events is what builds the response
         return self._response
 
     def begin(self) -> bytes:
         return b"".join(named_event(self._event(kind, response=self._response)) for kind in ("created", "in_progress"))
 
-    def add(self, choice: int, tokens: list[Token]) -> bytes:
+    def add(self, choice: int, tokens: list[Token], result: Completion | None) -> bytes:
         return b"".join(named_event(event) for token in tokens for event in self._token_events(token))
 
     def end(self, results: list[Completion]) -> bytes:
@@ -63,25 +71,36 @@ class ResponseWriter(ReplyWriter):
         return named_event(self._event("failed", response=self._response))
 
     def _token_events(self, token: Token) -> Iterator[Json]:
-        for kind, text in (("reasoning", token.reasoning), ("message", token.text)):
+        parts = self._reader.read(token)
+        open_call = self._open and self._open.get("call_id")
+        # The rest of a call that is open comes before the text that follows it.
+        yield from self._call_events([piece for piece in parts.calls if piece.id == open_call])
+        for kind, text in (("reasoning", parts.reasoning), ("message", parts.text)):
             if text:
                 if not self._open or self._open["type"] != kind:
                     yield from self._begin_text(kind)
                 self._pieces.append(text)
                 yield self._text_event("delta", delta=text)
-        for delta in token.tool_call_deltas:
-            if delta.id is not None:
-                yield from self._begin_item("function_call", call_id=delta.id, name=delta.name, arguments="")
-            if delta.arguments:
-                self._pieces.append(delta.arguments)
-                yield self._item_event("function_call_arguments.delta", delta=delta.arguments)
+        yield from self._call_events([piece for piece in parts.calls if piece.id != open_call])
+
+    def _call_events(self, pieces: list[CallPiece]) -> Iterator[Json]:
+        for piece in pieces:
+            kind = "custom_tool_call" if piece.tool.is_custom else "function_call"
+            if piece.is_first:
+                fields = {"call_id": piece.id, "name": piece.tool.name, _CALL_FIELDS[kind]: ""}
+                if piece.tool.namespace:
+                    fields["namespace"] = piece.tool.namespace
+                yield from self._begin_item(kind, **fields)
+            if piece.text:
+                self._pieces.append(piece.text)
+                yield self._item_event(f"{kind}_{_CALL_FIELDS[kind]}.delta", delta=piece.text)
 
     def _final_events(self, result: Completion) -> Iterator[Json]:
         status = "incomplete" if result.finish_reason == "length" else "completed"
         if not any(item["type"] != "reasoning" for item in self._items) and status == "completed":
             yield from self._begin_text("message")
         yield from self._end_item(status)
-        usage, reasoning_tokens = result.usage, len(self._context.tokenizer.encode(result.reasoning or ""))
+        usage = result.usage
         self._response |= {
             "status": status,
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
@@ -89,7 +108,7 @@ class ResponseWriter(ReplyWriter):
                 "input_tokens": usage.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
                 "output_tokens": usage.completion_tokens,
-                "output_tokens_details": {"reasoning_tokens": min(reasoning_tokens, usage.completion_tokens)},
+                "output_tokens_details": {"reasoning_tokens": reasoning_tokens(result, self._context.tokenizer)},
                 "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             },
         }
@@ -128,11 +147,11 @@ class ResponseWriter(ReplyWriter):
         text = "".join(self._pieces)
         self._pieces.clear()
         self._open = None
-        item["status"] = status
-        if item["type"] == "function_call":
-            item["arguments"] = text
-            yield self._item_event("function_call_arguments.done", name=item["name"], arguments=text)
+        if field := _CALL_FIELDS.get(item["type"]):
+            item |= {"status": "completed" if item["call_id"] in self._reader.completed else "incomplete", field: text}
+            yield self._item_event(f"{item['type']}_{field}.done", name=item["name"], **{field: text})
         else:
+            item["status"] = status
             item["content"][0]["text"] = text
             yield self._text_event("done", text=text)
             yield self._item_event("content_part.done", content_index=0, part=item["content"][0])

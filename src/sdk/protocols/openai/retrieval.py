@@ -21,7 +21,7 @@ _Count = Annotated[int, Meta(ge=1)]
 
 
 class EmbeddingBody(Struct):
-    input: str | list[Any]
+    input: str | list[str | int | list[int]]
     dimensions: _Count | None = None
     encoding_format: Literal["float", "base64"] = "float"
     prompt_name: str | None = None
@@ -43,12 +43,12 @@ class EmbeddingBody(Struct):
 
 
 class _Document(Struct):
-    text: str | list[Any]
+    text: str | list[int]
 
 
 class RerankBody(Struct):
     query: str
-    documents: list[str | list[Any] | _Document]
+    documents: list[str | list[int] | _Document]
     top_n: _Count | None = None
     return_documents: Any = True
 
@@ -75,6 +75,7 @@ def read_rerank(body: Json) -> tuple[RerankBody, SamplingParams]:
 
 
 def _checked_params(fields: EmbeddingBody | RerankBody, texts_field: str, options: Json) -> SamplingParams:
+    options.pop("prompt_cache_key", None)  # these replies don't say what was cached
     if unknown := options.keys() - _OPTIONS:
         known = ", ".join(fields.__struct_fields__ + _OPTIONS)
         raise InvalidRequest(f"Unknown field {min(unknown)[:80]!r}. This route takes {known}.")
