@@ -27,7 +27,7 @@ class Chat:
                 yield token.text
 
     def check_health(self) -> None:
-        if self.engine.state != "running":
+        if self.engine.state in ("closed", "failed"):
             raise RuntimeError(f"the engine is {self.engine.state}")  # Serve then replaces the replica
 
 

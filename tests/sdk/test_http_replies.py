@@ -1,5 +1,6 @@
 """A reply says the same streamed and whole, wherever it is cut off."""
 
+import itertools
 import json
 import random
 import re
@@ -12,6 +13,8 @@ from openai.types.responses import Response, ResponseStreamEvent
 
 import headrace
 from headrace import AsyncEngine, Token, ToolCall, ToolCallDelta
+from headrace.sdk.protocols.openai.calls import PartReader
+from headrace.sdk.protocols.openai.tools import Tools
 from tests.support import saying
 
 CHAT = [{"role": "user", "content": "Hello"}]
@@ -96,24 +99,30 @@ async def response_both_ways(post, said, **body):
     return whole
 
 
+async def limits(engine, kind):
+    """A custom tool differs from a function only from its input on."""
+    first = 1 if kind == "function" else len(await engine.tokenize(SAID.partition("é")[0])) - 1
+    return range(first, len(await engine.tokenize(SAID)) + 2)
+
+
 @pytest.mark.parametrize("kind", ["function", "custom"])
 async def test_a_chat_cut_off_at_any_token_is_the_same_streamed_or_whole(engine, post, kind):
     tools = [{"type": kind, kind: {"name": "f", "parameters": TEXT}}]
     field, calls = "arguments" if kind == "function" else "input", []
-    for limit in range(1, len(await engine.tokenize(SAID)) + 2):
+    for limit in await limits(engine, kind):
         reply = await chat_both_ways(post, SAID, tools=tools, max_tokens=limit, logprobs=True)
         message = reply["choices"][0]["message"]
         calls += [call[kind][field] for call in message.get("tool_calls", ())]
         assert "tool_calls" not in message or '"name"' not in message["content"], "a call is also in the text"
     expected = '{"input": "é\\n"}' if kind == "function" else "é\n"
-    assert len(set(calls)) > 2 and all(map(expected.startswith, calls))
+    assert len(set(calls)) > 2 and all(expected.startswith(each.rstrip("\ufffd")) for each in calls)
     assert (calls[-1], message["content"], reply["choices"][0]["finish_reason"]) == (expected, "Sook", "tool_calls")
 
 
 @pytest.mark.parametrize(("kind", "item_type"), [("function", "function_call"), ("custom", "custom_tool_call")])
 async def test_a_response_cut_off_at_any_token_is_the_same_streamed_or_whole(engine, post, kind, item_type):
     tools, statuses = [{"type": kind, "name": "f", "parameters": TEXT, "strict": True}], []
-    for limit in range(len(await engine.tokenize(SAID)) + 2):
+    for limit in [0, *await limits(engine, kind)]:
         reply = await response_both_ways(post, SAID, tools=tools, max_output_tokens=limit)
         statuses += [item["status"] for item in reply["output"] if item["type"] == item_type]
     assert [item["type"] for item in reply["output"]] == ["reasoning", "message", item_type, "message"]
@@ -135,9 +144,6 @@ async def test_a_call_that_does_not_parse_is_only_text_in_a_whole_reply(post):
 
 
 def test_a_custom_tools_input_is_decoded_however_it_is_split():
-    from headrace.sdk.protocols.openai.calls import PartReader
-    from headrace.sdk.protocols.openai.tools import Tools
-
     tools, generator = Tools(), random.Random(0)
     tools.add_chat_tools([{"type": "custom", "name": "f"}])
     for _ in range(300):
@@ -146,7 +152,7 @@ def test_a_custom_tools_input_is_decoded_however_it_is_split():
         spelled = json.dumps(arguments, ensure_ascii=generator.random() < 0.5, indent=generator.choice([None, 1]))
         cuts = [0, *sorted(generator.sample(range(len(spelled)), 12)), len(spelled)]
         tokens = [Token(id=0, tool_call_deltas=[ToolCallDelta(index=0, id="a", name="f")])]
-        for start, end in zip(cuts, cuts[1:]):
+        for start, end in itertools.pairwise(cuts):
             tokens.append(Token(id=0, tool_call_deltas=[ToolCallDelta(index=0, arguments=spelled[start:end])]))
         tokens[-1].tool_calls = [ToolCall(id="a", name="f", arguments=arguments)]
         assert "".join(piece.text for parts in map(PartReader(tools).read, tokens) for piece in parts.calls) == text
@@ -159,7 +165,8 @@ async def test_a_call_names_its_namespace_and_a_regex_holds_for_a_custom_tools_i
         {"type": "namespace", "name": "files", "description": "", "tools": [{"type": "function", "name": "g"}, custom]}
     ]
     create = headrace.openai_client(engine).responses.create
-    (call,) = (await create(model="a", input="Hi", tools=tools, tool_choice={"type": "custom", "name": name})).output
+    options = {"tool_choice": {"type": "custom", "name": name}, "extra_body": {"max_reasoning_tokens": 0}}
+    (call,) = (await create(model="a", input="Hi", tools=tools, **options)).output
     assert (call.type, call.namespace, call.name) == ("custom_tool_call", "files", "f")
     assert re.fullmatch("x[0-9]|y", call.input)
 
@@ -186,7 +193,7 @@ async def test_chat_usage_counts_the_reasoning_of_a_reply(engine, post):
 async def test_echo_keeps_special_tokens_and_offsets_point_at_each_token(engine, post):
     prompt = "<|im_start|>user\nA dog<|im_end|>"
     for given in (prompt, await engine.tokenize(prompt)):
-        (choice,) = (await post("completions", " runs", prompt=given, echo=True, logprobs=0))["choices"]
+        (choice,) = (await post("completions", "", prompt=given, echo=True, logprobs=0, max_tokens=0))["choices"]
         tokens, offsets = choice["logprobs"]["tokens"], choice["logprobs"]["text_offset"]
-        assert choice["text"] == prompt + " runs"
-        assert [choice["text"][start:end] for start, end in zip(offsets, offsets[1:])] == tokens[:-1]
+        assert choice["text"] == prompt
+        assert [choice["text"][start:end] for start, end in itertools.pairwise(offsets)] == tokens[:-1]

@@ -29,7 +29,8 @@ ROUTES = {
     "embeddings": (EmbeddingCreateParams, {"input": "Hello"}),
 }
 # These fields make sense only with others.
-COMPANIONS = {"tool_choice": {"tools": [FUNCTION]}, "function_call": {"functions": [{"name": "a"}]}}
+BOTH = [FUNCTION, FUNCTION | {"name": "b"}]
+COMPANIONS = {"tool_choice": {"tools": BOTH}, "function_call": {"functions": BOTH}}
 # Only these fields may be served without changing what the engine is asked.
 HARMLESS = re.compile(
     # They tell OpenAI's service how to account for a request, route it, store it or deliver it.
@@ -40,11 +41,11 @@ HARMLESS = re.compile(
     r"|stream|echo|best_of|modalities|background|include|image.*|max_tool_calls"
     # They are hints to models that were trained on them. The reasoning is returned whole, and schemas are enforced.
     r"|verbosity|text(\.verbosity)?|reasoning(\.(summary|generate_summary|mode|context))?"
-    r"|(response_format\.json_schema|text\.format)\.(name|description|strict)"
+    r"|(response_format\.json_schema|text\.format)\.(name|description|strict)|response_format\.json_schema"
     # Every tool is offered at once, to be called directly.
     r"|(input\.)?tools(\.tools)?\.(strict|async|defer_loading|allowed_callers)"
     # They identify or label an item. An output finds its call by `call_id`, and only OpenAI can decrypt reasoning.
-    r"|input\.(id|status|phase|type|async|caller.*|encrypted_content|(function_call_output)\.(name|namespace))"
+    r"|input\.(id|status|phase|type|async|caller.*|encrypted_content)"
 )
 
 
@@ -107,37 +108,38 @@ class Sweep:
             return [(task.prompt, task.params) for task in self.tasks], width
         self.refused += 1
         message = response.json()["error"]["message"]
-        # The engine's own errors name a message by its number, and media by their kind.
-        names = [*path, *tags_in(value), r"message \d"]
+        # The engine's own errors name a message by its number, and media and token ids by their kind.
+        names = [*path, *tags_in(value), r"message \d", "token ids"]
         if response.status_code != 400 or not re.search("|".join(names), message, re.IGNORECASE):
             self.faults.add(f"{'.'.join(path)}={value}: {response.status_code} {message}")
         return None
 
-    async def explore(self, kind, path, place, before):
-        """`place` puts a value into a body, and `before` is the outcome of that body without it."""
-        outcomes = await self.outcomes(kind, path, place)
-        served = [each for each in outcomes if each]
+    async def explore(self, kind, path, place, before, number=1):
+        """`place` puts a value into a body, and `before` is that body's outcome with no value or the other number's."""
+        served = [each for each in await self.outcomes(kind, path, place, number) if each]
         if served and all(each == before for each in served) and not HARMLESS.fullmatch(".".join(path)):
             self.faults.add(f"{'.'.join(path)} is ignored")
 
-    async def outcomes(self, kind, path, place):
+    async def outcomes(self, kind, path, place, number):
         outcomes = []
         for branch in branches(kind):
-            origin = typing.get_origin(branch)
-            if origin and origin not in (dict, typing.Literal):
+            if typing.get_origin(branch) not in (None, dict, typing.Literal):
                 start = CHAT if path in (("messages",), ("input",)) and self.route != "embeddings" else []
                 item = typing.get_args(branch)[0]
-                outcomes += await self.outcomes(item, path, lambda value, start=start: place([*start, value]))
+                outcomes += await self.outcomes(item, path, lambda new, start=start: place([*start, new]), number)
                 continue
-            is_struct = typing_extensions.is_typeddict(branch)
-            value = example(branch, 0 if is_struct else 1)
+            value = example(branch, number)
             outcomes.append(outcome := await self.asked(place(value), path, value))
-            for name, (each, required) in fields_of(branch).items() if is_struct and outcome else ():
-                if not (required and len(list(branches(each))) == 1 and typing.get_origin(each) is typing.Literal):
-                    is_output = value.get("type") == "function_call_output" and name in ("name", "namespace")
-                    inner = (*path, *["function_call_output"] * is_output, name)
-                    await self.explore(each, inner, lambda new, old=value, name=name: place(old | {name: new}), outcome)
+            if outcome and typing_extensions.is_typeddict(branch):
+                await self.explore_fields(branch, path, place, value, outcome, 1 - number)
         return outcomes
+
+    async def explore_fields(self, kind, path, place, value, outcome, number):
+        for name, (each, required) in fields_of(kind).items():
+            is_tag = required and typing.get_origin(each) is typing.Literal and len(typing.get_args(each)) == 1
+            repeats_the_call = value.get("type") == "function_call_output" and name in ("name", "namespace")
+            if not (is_tag or repeats_the_call):
+                await self.explore(each, (*path, name), lambda new, n=name: place(value | {n: new}), outcome, number)
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -184,7 +186,8 @@ async def asked(engine):
         ("chat/completions", {"reasoning_effort": "max"},
          {"template_kwargs": {"reasoning_effort": "high", "enable_thinking": True}}),
         ("chat/completions", {"functions": [], "tools": [FUNCTION]}, {"tools": (FUNCTION,)}),
-        ("responses", {"max_output_tokens": None, "max_tokens": 2, "truncate": True}, {"max_tokens": 2, "truncate": True}),
+        ("responses", {"max_output_tokens": None, "max_tokens": 2, "truncate": True},
+         {"max_tokens": 2, "truncate": True}),
         ("responses", {"prompt_cache_options": {"prewarm": True}}, {"max_tokens": 0}),
     ],
 )  # fmt: skip

@@ -1,8 +1,12 @@
+import ast
 import asyncio
 import functools
+import inspect
+from pathlib import Path
 from typing import Literal
 
 import fastapi
+import httpx
 import httpx2
 import openai
 import pyarrow
@@ -12,7 +16,7 @@ from pydantic import BaseModel
 
 import headrace
 from headrace import AsyncEngine
-from tests.support import emptied, paused, saying, slowed, until
+from tests.support import emptied, paused, python_snippets, saying, slowed, until
 
 CHAT = [{"role": "user", "content": "Hello"}]
 ENDLESS = {"model": "any", "messages": CHAT, "extra_body": {"ignore_eos": True}}
@@ -146,6 +150,49 @@ async def test_langchains_chat_model_runs(engine, client):
     assert (await model.ainvoke("Hello")).content == expected.text
     assert "".join([chunk.content async for chunk in model.astream("Hello")]) == expected.text
     assert isinstance(await model.with_structured_output(Verdict).ainvoke("Hello"), Verdict)
+
+
+async def test_the_docs_client_snippets_send_nothing_over_a_network(tiny, monkeypatch):
+    attempts = []
+
+    def refuse(_, request):
+        attempts.append(str(request.url))
+        raise AssertionError("a request was about to leave the process")
+
+    for library in (httpx, httpx2):
+        monkeypatch.setattr(library.HTTPTransport, "handle_request", refuse)
+        monkeypatch.setattr(library.AsyncHTTPTransport, "handle_async_request", refuse)
+    monkeypatch.setenv("OPENAI_API_KEY", "unused")  # with a key, a library's own default client would try to send
+    monkeypatch.setenv("OPENAI_BASE_URL", "http://openai.invalid/v1")
+    import agents.tracing
+    from agents.tracing.provider import DefaultTraceProvider
+
+    monkeypatch.setattr("agents.tracing.setup.GLOBAL_TRACE_PROVIDER", DefaultTraceProvider())  # it exports nowhere
+    async with AsyncEngine(tiny, max_context=64) as engine:
+        given = {"headrace": headrace, "engine": engine, "chat": CHAT}
+        for code in python_snippets(Path(__file__).parents[2] / "docs/integrations.md"):
+            if "client" in code and "prometheus" not in code:
+                program = compile(code, "integrations.md", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+                if inspect.iscoroutine(running := eval(program, given)):
+                    await running
+        model, before = given["model"], engine.stats().finished
+        for each in (model, model.bind(seed=1), model.model_copy(update={"use_responses_api": True})):
+            each.invoke("Hi"), list(each.stream("Hi")), await each.ainvoke("Hi")
+        await given["agent"].run("Hi", model_settings={"temperature": 0, "max_tokens": 9})
+        short = agents.ModelSettings(extra_body={"regex": "a", "max_reasoning_tokens": 0})
+        await agents.Runner.run(given["assistant"].clone(model_settings=short), "Hi")
+        assert (attempts, engine.stats().finished - before) == ([], 11)
+        assert isinstance(agents.trace("any"), agents.tracing.traces.NoOpTrace)
+
+
+async def test_an_engine_has_one_series_however_many_collectors_are_asked_for(hybrid):
+    registry = CollectorRegistry()
+    async with AsyncEngine(hybrid) as engine:
+        app = headrace.asgi_app(engine)
+        for _ in range(2):
+            registry.register(headrace.prometheus_collector(engine))
+        series = [each.labels for family in registry.collect() for each in family.samples if "running" in each.name]
+    assert app and series == [{"model": engine.model}]
 
 
 async def test_prometheus_sees_counters_and_latencies(engine):

@@ -123,10 +123,11 @@ class Router:
             streams = await self._submit(tasks)
             return StreamReply(self._events(writer, streams, body_bytes), close=partial(_abandon, streams))
         tokens: list[list[Token]] = []
-        if params.tools:
+        if params.tools:  # only the tokens tell where each call came, and whether one was cut off
             streams = await self._submit(tasks)
             try:
-                tokens = [[token async for token in stream] for stream in streams]
+                for stream in streams:
+                    tokens.append([token async for token in stream])
             finally:
                 _abandon(streams)
             results = _results(streams)

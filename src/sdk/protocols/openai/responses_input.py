@@ -124,8 +124,8 @@ def _messages(fields: _Body, tools: Tools) -> list[Json]:
                 tools.add_response_tools(convert(item.get("tools"), list[Any], f"{path}.tools"), f"{path}.tools")
             case _:
                 raise InvalidRequest(
-                    f"{path} has the type {reprlib.repr(kind)}, which is not supported. Send whole messages, reasoning, "
-                    "and the calls and outputs of functions and custom tools."
+                    f"{path} has the type {reprlib.repr(kind)}, which is not supported. Send whole messages, "
+                    "reasoning, and the calls and outputs of functions and custom tools."
                 )
     return messages
 
