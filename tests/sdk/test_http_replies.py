@@ -185,6 +185,45 @@ async def test_the_agents_sdk_runs_a_custom_tool(engine):
     assert (given, result.final_output) == (["é\n"], "Bye")
 
 
+@pytest.mark.parametrize("api", ["chat", "responses"])
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_langchain_and_pydantic_ai_can_send_back_reasoning_and_a_call(engine, api, streamed):
+    """Both libraries send more fields for a model that they know, so this gives them the name of one."""
+    from langchain_core.messages import ToolMessage
+    from langchain_openai import ChatOpenAI
+    from pydantic_ai import Agent
+    from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    client, given = headrace.openai_client(engine), []
+    tokens = await engine.tokenize(f"{SAID}<|im_end|>Bye<|im_end|>")
+
+    def f(input: str) -> str:
+        """Edits."""
+        given.append(input)
+        return "done"
+
+    async def read_events(_, events):
+        async for _event in events:  # a handler is what makes the agent stream
+            pass
+
+    kind = OpenAIChatModel if api == "chat" else OpenAIResponsesModel
+    agent = Agent(kind("gpt-5.2", provider=OpenAIProvider(openai_client=client)), tools=[f], instructions="Be brief.")
+    settings = {"thinking": "high", "openai_prompt_cache_key": "k", "extra_body": {"top_k": 1}}
+    with saying(engine, tokens):
+        result = await agent.run("Hi", model_settings=settings, event_stream_handler=read_events if streamed else None)
+    assert (given, result.output) == (["é\n"], "Bye")
+
+    clients = {"root_async_client": client, "async_client": client.chat.completions, "base_url": str(client.base_url)}
+    options = {"use_responses_api": api == "responses", "streaming": streamed, "extra_body": {"top_k": 1}}
+    model = ChatOpenAI(model="gpt-5.2", api_key="a", reasoning_effort="high", **clients, **options).bind_tools([f])
+    with saying(engine, tokens):
+        first = await model.ainvoke(CHAT)
+        (call,) = first.tool_calls
+        second = await model.ainvoke([*CHAT, first, ToolMessage("done", tool_call_id=call["id"])])
+    assert (call["args"], second.text) == ({"input": "é\n"}, "Bye")
+
+
 async def test_chat_usage_counts_the_reasoning_of_a_reply(engine, post):
     usage = (await post("chat/completions", "<think>The lazy dog</think>Yes", messages=CHAT))["usage"]
     assert usage["completion_tokens_details"]["reasoning_tokens"] == len(await engine.tokenize("The lazy dog"))
