@@ -28,7 +28,7 @@ async def over_http(port: int) -> None:
     async def one(prompt: list[int]) -> None:
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
         body = json.dumps({"prompt": prompt, "stream": True, **OPTIONS})
-        head = f"POST /v1/completions HTTP/1.1\r\nhost: a\r\nconnection: close\r\ncontent-length: {len(body)}"
+        head = f"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\ncontent-length: {len(body)}"
         writer.write(f"{head}\r\n\r\n{body}".encode())
         answer = await reader.read()
         writer.close()

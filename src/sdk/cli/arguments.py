@@ -108,6 +108,11 @@ def make_parser() -> argparse.ArgumentParser:
     serve.add_argument(
         "--api-key", metavar="KEY", help="the key that clients must send (default: $HEADRACE_API_KEY, or none)"
     )
+    for flag, metavar, meaning in (
+        ("--allowed-host", "NAME", "a host name to answer to without a key, beside this machine's own"),
+        ("--allowed-origin", "URL", "an origin whose web pages may call the server, such as http://localhost:3000"),
+    ):
+        serve.add_argument(flag, action="append", default=[], metavar=metavar, help=f"{meaning} (may be repeated)")
     planning = command("plan", "MODEL", "Show the memory plan, without downloading weights.")
     batch = command("batch", "MODEL INPUT -o OUTPUT", "Answer a file of prompts. Run it again to resume.")
     batch.add_argument("input", metavar="INPUT", help="Parquet, JSON Lines, an OpenAI Batch file, CSV or plain lines")
