@@ -5,7 +5,7 @@ It handles the embeddings, the residual stream, its norms and the LM head. The f
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from ..errors import InvalidConfig
 from ..kernels import ops
@@ -53,6 +53,13 @@ class Shard:
         peers = Shard(kv_head, kv_heads).of(self.ranks)
         within = Shard(self.rank - peers.start, len(peers)).of(group)
         return range(kv_head * group + within.start, kv_head * group + within.stop), range(kv_head, kv_head + 1)
+
+
+class _Head(NamedTuple):
+    norm: str
+    cap: float
+    unit_rows: bool
+    scale: float
 
 
 class Builder:
@@ -226,15 +233,26 @@ class Builder:
 
     def head(self, norm: str, cap: float = 0.0, unit_rows: bool = False, scale: float = 1.0) -> None:
         """Records the final norm and the LM head. `scale` multiplies the logits before the soft cap."""
-        self._last_norm = norm
+        self._head = _Head(norm, cap, unit_rows, scale)
         if self.shard.rank == 0 and self.recording.logits:
-            last = self.last_tokens(scale)
             weight = self._table if self._tied() and not unit_rows else self.table("lm_head", self.width, unit_rows)
-            self.record(ops.Linear(self.recording.logits, last, weight, "soft_cap" if cap else "none", cap))
+            self._record_logits(self.recording.logits, weight)
+
+    def logits_of(self, tokens: Sequence[int]) -> Buffer:
+        """Records the LM head for just these tokens of the vocabulary."""
+        name = self._table_name if self._tied() and not self._head.unit_rows else "lm_head"
+        layer = Projection(name, self.vocabulary, self.width, unit_rows=self._head.unit_rows)
+        weight = self.matrices.join([Piece(layer, range(token, token + 1)) for token in tokens], role="small")
+        return self._record_logits(Buffer(len(tokens), fp32=True, per_logit_row=True), weight)
+
+    def _record_logits(self, out: Buffer, weight: Matrix) -> Buffer:
+        cap = self._head.cap
+        self.record(ops.Linear(out, self.last_tokens(self._head.scale), weight, "soft_cap" if cap else "none", cap))
+        return out
 
     def last_tokens(self, scale: float = 1.0) -> Buffer:
         """Records the final norm for just the tokens that need logits, and returns the result."""
-        weight, bias = self.norm_weight(self._last_norm, scale=scale), self.norm_bias(self._last_norm)
+        weight, bias = self.norm_weight(self._head.norm, scale=scale), self.norm_bias(self._head.norm)
         return self._read_residual(Buffer(self.width, per_logit_row=True), weight, bias)
 
     def _tied(self) -> bool:

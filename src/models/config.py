@@ -20,8 +20,10 @@ class ModelConfig:
         self.model = model
         self.file = file
         self.fields = dict(fields)
+        self._read: set[str] = set()
 
     def get(self, name: str, default: Any = None) -> Any:
+        self._read.add(name)
         value = self.fields.get(name)
         return default if value is None else value
 
@@ -49,6 +51,15 @@ class ModelConfig:
         if self.get(name) is not None and self.get(name) not in implemented:
             choices = " or ".join(map(repr, implemented))
             raise self.unimplemented(name, f"only {choices}" if choices else "no such setting")
+
+    def refuse_unread(self, harmless: str = "") -> None:
+        """Raises Unimplemented for a field that nothing has read, unless it is one of the words of `harmless`.
+
+        Tools write out every option that they have, so a field that is null, false or empty counts as switched off.
+        """
+        for name in sorted(self.fields.keys() - self._read - set(harmless.split())):
+            if self.fields[name]:
+                raise self.unimplemented(name, "no such setting. If the model's output doesn't depend on it, remove it")
 
     def at_most(self, name: str, size: int, largest: int) -> int:
         """Returns `size`, which derives from the field `name`, or raises Unimplemented if it exceeds `largest`."""

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -31,10 +31,21 @@ _UNIMPLEMENTED = {
     "use_qalora": "QALoRA",
     "use_bdlora": "BD-LoRA",
     "arrow_config": "Arrow routing",
+    "kasa_config": "KaSA",
 }
-_CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")  # these options only affect how training begins
+# These settings only affect training, or say what the tensors' names and shapes show.
+_HARMLESS = """
+    r rank_pattern target_modules exclude_modules layers_to_transform layers_pattern fan_in_fan_out ensure_weight_tying
+    task_type auto_mapping peft_version inference_mode merge_weights runtime_config megatron_config megatron_core
+    lora_dropout qalora_group_size astra_config corda_config eva_config loftq_config lora_ga_config monteclora_config
+    velora_config
+"""
+_KEEPS_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")  # values of init_lora_weights
 _NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
-_NOT_TEXT = re.compile(r"vis(ion|ual)|audio|multi_modal")
+_NOT_RUN = re.compile(r"vis(ion|ual)|audio|multi_modal|(^|\.)mtp\.|\.lora_(velora|monteclora)_")
+_TABLE = re.compile(r"(^|\.)(embed_tokens|(word_|tok_)?embeddings|wte)\.weight$")
+_HEAD = "lm_head.weight"
+_COMPARED_ROWS = 1024
 
 
 class _Pair(NamedTuple):
@@ -58,29 +69,53 @@ def _bare_name(layer: str) -> str:
 class Lora:
     name: str
     base: str
+    revision: str | None  # the base's
     pairs: dict[str, _Pair]  # by the name, without prefixes, of the layer that each updates
+    copies: dict[str, StoredTensor]  # of the base's embeddings and LM head, which PEFT may save as well
 
     @classmethod
     def open(cls, files: ModelFiles) -> "Lora":
         config = ModelConfig(files.name, read_json(files.require(CONFIG)), CONFIG)
         _check_config(config)
         halves: dict[str, dict[str, StoredTensor]] = {}
+        copies = {}
         path = next(filter(None, map(files.find, WEIGHTS)), None) or files.require(WEIGHTS[0])
         for name, tensor in open_file(path).items():
-            if not (match := _NAME.fullmatch(name)) or tensor.dtype not in FLOATS or len(tensor.shape) != 2:
+            if _NOT_RUN.search(name):
+                continue
+            is_matrix = tensor.dtype in FLOATS and len(tensor.shape) == 2
+            if is_matrix and (match := _NAME.fullmatch(name)):
+                halves.setdefault(match[1], {})[match[2]] = tensor
+            elif is_matrix and (_TABLE.search(name) or name.endswith(_HEAD)):
+                copies[name] = tensor
+            else:
                 raise ModelError(
                     f"The adapter {files.name} has {name}, and headrace applies only LoRA on linear layers."
                 )
-            if not _NOT_TEXT.search(name):
-                halves.setdefault(match[1], {})[match[2]] = tensor
         if not halves:
             raise ModelError(f"The adapter {files.name} updates no layer of a text model.")
-        pairs = {}
+        pairs: dict[str, _Pair] = {}
         for layer, own in halves.items():
             if len(own) != 2 or not 0 < own["A"].shape[0] == own["B"].shape[1]:
                 raise ModelError(f"The adapter {files.name} has no matching lora_A and lora_B for {layer}.")
+            if other := pairs.get(_bare_name(layer)):
+                raise ModelError(f"The adapter {files.name} updates {other.name} and {layer}, of two stacks of layers.")
             pairs[_bare_name(layer)] = _Pair(layer, own["A"], own["B"], _scale(config, layer, own["A"].shape[0]))
-        return cls(files.name, str(config.get("base_model_name_or_path", "")), pairs)
+        base, revision = str(config.get("base_model_name_or_path", "")), config.get("revision")
+        config.refuse_unread(_HARMLESS)
+        return cls(files.name, base, revision, pairs, copies)
+
+    def check_copies(self, base: Mapping[str, StoredTensor], model: str) -> None:
+        """Raises unless each copy equals the base's own tensor. There is nothing to check until the base is fetched."""
+        for name, copy in self.copies.items() if base else ():
+            table = next((tensor for own, tensor in base.items() if _TABLE.search(own)), None)
+            head = base.get(_HEAD)
+            original = (head or table) if name.endswith(_HEAD) else (table or head)  # tied ones are stored once
+            if not (original and _is_copy(copy, original)):
+                raise ModelError(
+                    f"The adapter {self.name} has its own {name}, which differs from that of {model}. headrace applies "
+                    "only LoRA on linear layers. Merge it with PEFT's merge_and_unload."
+                )
 
     def digest(self) -> str:
         digest = hashlib.sha256()
@@ -112,7 +147,7 @@ class Lora:
                     f"The adapter {self.name} updates {pair.name}. headrace applies LoRA to attention and dense "
                     "layers, not to experts or the head. Merge it with PEFT's merge_and_unload."
                 )
-            if bare_name not in matched:
+            if bare_name not in matched and not pair.name.endswith("pooler.dense"):  # embedding doesn't run BERT's
                 raise self.wrong_base(model, f"that has no layer {pair.name}")
         return ranks
 
@@ -132,6 +167,17 @@ class Lora:
             if parts:
                 ups, downs = zip(*parts)
                 yield matrix, Update(torch.cat(ups, dim=1), torch.cat(downs))
+
+
+def _is_copy(copy: StoredTensor, original: StoredTensor) -> bool:
+    """The trainer may have loaded the base at 16 bits, which rounds it."""
+    if copy.shape != original.shape or original.dtype not in FLOATS:
+        return False
+    for start in range(0, copy.shape[0], _COMPARED_ROWS):
+        ours, theirs = (each.read(slice(start, start + _COMPARED_ROWS)) for each in (original, copy))
+        if not any(theirs.equal(ours.to(dtype).to(theirs.dtype)) for dtype in FLOATS):
+            return False
+    return True
 
 
 def _update(matrix: Matrix, layer: str, pair: _Pair) -> Update:
@@ -154,8 +200,8 @@ def _check_config(config: ModelConfig) -> None:
     for name, meaning in _UNIMPLEMENTED.items():
         if config.get(name):
             raise config.error(name, f"headrace does not implement {meaning}. Merge it with PEFT's merge_and_unload")
-    if str(config.get("init_lora_weights")).lower().startswith(_CHANGES_BASE):
-        raise config.error("init_lora_weights", "that changes the base's weights. Have PEFT convert it to plain LoRA")
+    if str(config.get("init_lora_weights", True)).lower() not in _KEEPS_BASE:
+        raise config.error("init_lora_weights", "that may change the base's weights. Have PEFT save it as plain LoRA")
 
 
 def _scale(config: ModelConfig, layer: str, rank: int) -> float:
@@ -164,5 +210,6 @@ def _scale(config: ModelConfig, layer: str, rank: int) -> float:
         pattern = next((each for each in alphas.fields if re.fullmatch(rf"(.*\.)?({each})", layer)), None)
     except re.error as error:
         raise config.error("alpha_pattern", f"one of them is no regular expression ({error})") from None
-    alpha = config.number("lora_alpha", 8) if pattern is None else alphas.number(pattern)
+    usual = config.number("lora_alpha", 8)
+    alpha = usual if pattern is None else alphas.number(pattern)
     return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)

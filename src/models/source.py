@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import math
-import re
 from typing import Any
 
 import torch
@@ -11,11 +10,13 @@ import torch
 from ..errors import ModelError
 from ..kernels.ops import Recording
 from . import lora
-from .architectures import ENCODERS, FAMILIES, STRICT_FAMILIES
+from .architectures import ENCODERS, FAMILIES
 from .architectures.family import Family
 from .builder import Builder, Shard
 from .checkpoints.formats import Formats
+from .checkpoints.leftovers import first_stray, is_spare
 from .checkpoints.matrices import Matrices
+from .checkpoints.quantization_config import find_quantization_config
 from .checkpoints.tensors import DTYPES, StoredTensor, open_checkpoint, open_module
 from .config import ModelConfig, Unimplemented
 from .files import ModelFiles, read_json
@@ -45,11 +46,6 @@ _UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "use_bidirectional_attention": (False,),
     "dual_chunk_attention_config": ({},),
 }
-# Tensors that older libraries saved and that no forward pass needs, or that only quantize activations.
-_SPARE = re.compile(
-    r"(inv_freq|\.attn\.(masked_)?bias|_shape|\.(input|output|k|v|q|kv)_((global_)?scale\w*|zero_point))$"
-)
-_PREDICTION_HEAD = "mtp."  # drafts tokens for other engines' speculation
 
 
 class ModelSource:
@@ -60,18 +56,14 @@ class ModelSource:
         self.warnings: list[str] = []
         self.own_adapter: lora.Lora | None = None  # set if the model is itself a LoRA adapter
         self.tokenizer_files: ModelFiles | None = None  # set if that adapter has its own tokenizer
+        self._pooling_files = self.files
         self._take_own_adapter(progress)
         fields = self.files.json("config.json") or read_json(self.files.require("config.json"))
-        if "quantization_config" not in fields and self.files.find("quantize_config.json", download=False):
-            fields["quantization_config"] = {"quant_method": "gptq", **self.files.json("quantize_config.json")}
-        if "quantization_config" not in fields and (settings := self.files.json("hf_quant_config.json")):
-            fields["quantization_config"] = {
-                "quant_method": "modelopt",
-                **ModelConfig(model, settings).section("quantization").fields,
-            }
         self.config = ModelConfig(model, fields)
+        self.config.fields["quantization_config"] = find_quantization_config(self.files, self.config) or None
         self.model_type = str(fields.get("model_type"))
         self.family: Family | None = None
+        self.why_transformers = f"{self.model_type} models run through transformers."  # if there is no family
         self.stored: dict[str, StoredTensor] = {}  # every tensor, by its name in the files
         self.tensors: dict[str, StoredTensor] = {}  # the text model's tensors
         self.module_tensors: dict[str, StoredTensor] = {}  # the tensors of sentence-transformers modules
@@ -91,9 +83,13 @@ class ModelSource:
         if not family:
             return
         config = ModelConfig(self.config.model, family.complete(fields))
-        may_fall_back = not (model_type in STRICT_FAMILIES or family.is_encoder or self.files.gguf_file)
-        if may_fall_back and (lack := _unimplemented(family, config)):
-            self.warnings.append(f"{lack} So it runs through transformers.")
+        # The fallback takes none of these, so recording them raises the error that names what our kernels lack.
+        is_ours_alone = (
+            family.is_encoder or self.files.gguf_file or self.own_adapter or config.get("quantization_config")
+        )
+        if not is_ours_alone and (lack := _unimplemented(family, config)):
+            self.why_transformers = f"{lack} So it runs through transformers."
+            self.warnings.append(self.why_transformers)
             return
         self.family, self.config, self.model_type = family, config, model_type
         self._wrapped = inner is not None
@@ -105,10 +101,10 @@ class ModelSource:
     def _find_pooling(self) -> None:
         """A decoder whose pooling we lack can still generate."""
         if not self.family:
-            self.why_no_pooling = f"{self.model_type} models run through transformers, which only generates here."
+            self.why_no_pooling = f"{self.why_transformers} That path only generates."
             return
         try:
-            pooling = read_pooling(self.files, self.config, self.is_encoder)
+            pooling = read_pooling(self._pooling_files, self.config, self.is_encoder)
             if pooling and pooling.task == "embed" and pooling.mode != "last" and not self.is_encoder:
                 raise Unimplemented(f"{self.files.name} is a decoder that does not pool by its last token.")
             self.pooling = pooling
@@ -140,13 +136,14 @@ class ModelSource:
         if not (files.find("config.json") and open_checkpoint(files, download=False)):
             if not self.own_adapter.base:
                 raise ModelError(f"{files.name} is an adapter that names no base. Load its base with adapters=.")
-            revision = files.json(lora.CONFIG).get("revision")
-            self.files = open_files(self.own_adapter.base, revision, progress)
+            self.files = open_files(self.own_adapter.base, self.own_adapter.revision, progress)
+            if not files.find("modules.json"):
+                self._pooling_files = self.files
 
     def open_adapter(self, address: str) -> lora.Lora:
         """An adapter for a shallower model may fit all of its layers, so its base's config is compared if cached."""
         if not self.family:
-            raise ModelError(f"{self.model_type} models run through transformers, which takes no adapters here.")
+            raise ModelError(f"{self.why_transformers} That path takes no adapters.")
         adapter = lora.Lora.open(ModelFiles(address))
         base: dict[str, Any] = {}
         with contextlib.suppress(ModelError):
@@ -156,6 +153,7 @@ class ModelSource:
         for name in ("model_type", "num_hidden_layers", "hidden_size"):
             if name in base and name in own and base[name] != own[name] and not (self._wrapped or self.files.gguf_file):
                 raise adapter.wrong_base(self.files.name, f"their {name} is {base[name]} and {own[name]}")
+        adapter.check_copies(self.tensors, self.files.name)
         return adapter
 
     def open_weights(self, download: bool) -> None:
@@ -170,12 +168,14 @@ class ModelSource:
             self.stored = open_checkpoint(self.files, download)
             self.tensors = self.usual_names(self.stored)
             for layer in self.pooling.dense if self.pooling and self.stored else ():
-                self.module_tensors |= open_module(self.files, layer.folder)
+                self.module_tensors |= open_module(self._pooling_files, layer.folder)
             self.tensors |= self.module_tensors
             # Most wrappers tie their head unless they say otherwise, and then store none.
             headless = self.tensors and not any(name.startswith("lm_head.") for name in self.tensors)
             if self._wrapped and headless and "tie_word_embeddings" not in self.files.json("config.json"):
                 self.config.fields["tie_word_embeddings"] = True
+        if self.own_adapter:
+            self.own_adapter.check_copies(self.tensors, self.files.name)
 
     def usual_names(self, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
         """Renames the tensors as the architectures ask for them."""
@@ -224,19 +224,14 @@ class ModelSource:
         matrices = Matrices(formats, dtype, _BITS[quantization])
         builder = Builder(self.config, matrices, shard, context, self.pooling, self.generates)
         _build(self.family, builder)
-        for name in sorted(self.tensors.keys() - formats.tensors.used):
-            layer = re.search(r"\b(?:layers?|h)\.(\d+)\.", name)
-            if (
-                layer
-                and not name.startswith(_PREDICTION_HEAD)
-                and int(layer[1]) < builder.layers
-                and not self.is_spare(name)
-            ):
-                raise ModelError(
-                    f"{name} in {self.tensors[name].path} has no place in the {self.model_type} model that "
-                    "config.json describes. Check that both come from the same model."
-                )
-        self.used = formats.tensors.used
+        used = formats.tensors.used
+        # Only the first rank reads the final norm and the heads.
+        if shard.rank == 0 and (name := first_stray(self.tensors, used, builder.layers, self.generates)):
+            raise ModelError(
+                f"{name} in {self.tensors[name].path} has no place in the {self.model_type} model that "
+                "config.json describes. Check that both come from the same model."
+            )
+        self.used = used
         return builder.recording
 
     def with_tensors(self, tensors: dict[str, StoredTensor]) -> "ModelSource":
@@ -245,8 +240,7 @@ class ModelSource:
         return other
 
     def is_spare(self, name: str) -> bool:
-        # AutoGPTQ writes a bias of zeros for every layer.
-        return bool(_SPARE.search(name)) or (name.endswith(".bias") and not self.tensors[name].read().any())
+        return is_spare(name, self.tensors[name])
 
 
 def _build(family: Family, builder: Builder) -> None:
@@ -259,9 +253,9 @@ def _build(family: Family, builder: Builder) -> None:
 
 def _unimplemented(family: Family, config: ModelConfig) -> Unimplemented | None:
     """Returns the part of a model's arithmetic that our kernels lack, if any."""
-    plain = ModelConfig(config.model, config.fields | {"quantization_config": None})
+    trial = ModelConfig(config.model, config.fields)  # recording may change some fields
     try:
-        _build(family, Builder(plain, Matrices(Formats(plain, {}), torch.float32, 0), Shard(), context=1))
+        _build(family, Builder(trial, Matrices(Formats(trial, {}), torch.float32, 0), Shard(), context=1))
     except Unimplemented as error:
         return error
     return None

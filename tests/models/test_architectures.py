@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import transformers
@@ -136,6 +138,7 @@ def test_alibi_slopes_for_forty_heads_are_blooms():
     [
         ("gpt_neox", {"num_key_value_heads": ...}),
         ("olmo2", {"hidden_act": "relu"}),
+        ("llama", {"hidden_act": "relu"}),
         ("cohere", {}),
         ("starcoder2", {"sliding_window": 12}),
         ("opt", {"num_key_value_heads": ..., "word_embed_proj_dim": 64}),
@@ -205,20 +208,42 @@ async def test_a_model_that_is_no_decoder_and_no_encoder_of_ours_is_refused_by_n
         await AsyncEngine(save_random("electra", tmp_path)).start()
 
 
-@pytest.mark.parametrize(
-    "fields",
-    [
-        {"hidden_act": "relu"},
-        {"rope_interleaved": True},
-        {"partial_rotary_factor": 0.5},
-        {"num_key_value_heads": 3},
-        {"hidden_size": "wide"},
-        {"model_type": "novel"},
-    ],
-)
-def test_a_field_that_is_not_implemented_is_named(tiny, tmp_path, fields):
+@pytest.mark.parametrize("fields", [{"num_key_value_heads": 3}, {"hidden_size": "wide"}, {"model_type": "novel"}])
+def test_a_field_that_nothing_can_run_is_named(tiny, tmp_path, fields):
     with pytest.raises(ModelError, match=next(iter(fields))):
         headrace.plan(variant(tiny, tmp_path, **fields))
+
+
+@pytest.mark.parametrize("fields", [{"hidden_act": "relu"}, {"rope_interleaved": True}, {"partial_rotary_factor": 0.5}])
+def test_a_field_that_our_kernels_lack_is_named_as_the_reason_for_transformers(tiny, tmp_path, fields):
+    made = headrace.plan(variant(tiny, tmp_path, **fields))
+    assert made.backend == "transformers" and any(f"{next(iter(fields))}=" in note for note in made.notes)
+
+
+@pytest.mark.parametrize("fields", [{"quantization_config": {"quant_method": "fp8"}}, {"model_type": "baichuan"}])
+def test_the_field_is_still_named_if_transformers_cannot_step_in(tiny, tmp_path, fields):
+    with pytest.raises(ModelError, match="hidden_act=relu"):
+        headrace.plan(variant(tiny, tmp_path, hidden_act="relu", **fields))
+
+
+@pytest.mark.parametrize("model_type", ["mamba", "starcoder2"])
+async def test_transformers_leaves_the_global_random_generator_to_the_application(tmp_path, model_type, monkeypatch):
+    """The application draws a number in the middle of loading, which restoring a saved state would undo."""
+    model, load, drawn = save_random(model_type, tmp_path), transformers.PreTrainedModel.tie_weights, []
+    expected = torch.Generator().set_state(torch.get_rng_state())
+
+    def tie_weights(*arguments, **options):
+        with ThreadPoolExecutor(1) as application:
+            drawn.append(application.submit(torch.rand, 1).result())
+        return load(*arguments, **options)
+
+    monkeypatch.setattr(transformers.PreTrainedModel, "tie_weights", tie_weights)
+    async with AsyncEngine(model, device="cpu") as engine:
+        await engine.sleep()
+        await engine.wake()
+        await engine.generate([5, 6], max_tokens=2)
+    assert drawn and drawn == [torch.rand(1, generator=expected) for _ in drawn]
+    assert torch.equal(torch.get_rng_state(), expected.get_state())
 
 
 async def test_remote_code_runs_only_when_trusted(tiny, tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ from ...kernels.encoding import Rows
 from ..config import ModelConfig
 from . import integers, small_floats
 from .ggml import GgmlTensor
-from .scheme import Scheme
+from .quantization_config import read_scheme
 from .stored import ALL, Projection, Stored, Tensors
 from .tensors import StoredTensor
 
@@ -18,19 +18,20 @@ from .tensors import StoredTensor
 class Formats:
     def __init__(self, config: ModelConfig, tensors: dict[str, StoredTensor]) -> None:
         self.tensors = Tensors(config.model, tensors)
-        self.scheme = Scheme(config)
+        self.scheme = read_scheme(config)
 
     def open(self, layer: Projection, usually_quantized: bool) -> Stored:
         tensors, scheme, name = self.tensors, self.scheme, layer.weight_name
         if not tensors.all:
-            return Stored(_not_fetched, scheme.encoding(layer.name, usually_quantized))
+            return Stored(_not_fetched, scheme.expected(layer.name, usually_quantized))
         if isinstance(tensors.all.get(name), GgmlTensor):
             stored = tensors.of_layer(layer, name, layer.rows, layer.columns)
             assert isinstance(stored, GgmlTensor)
             return stored.layer()
         dtype, packed = tensors.dtype(name), tensors.dtype(f"{name}_packed")
         if dtype in small_floats.FP8_DTYPES:
-            return small_floats.fp8(tensors, layer, scheme.fp8_block)
+            layout = scheme.stored(layer.name)
+            return small_floats.fp8(tensors, layer, layout.block if layout else None)
         if f"{layer.name}_blocks" in tensors:
             return small_floats.stacked_mxfp4(tensors, layer)
         for kind in ("nf4", "fp4"):
@@ -39,11 +40,16 @@ class Formats:
         if torch.uint8 in (dtype, packed) and scheme.method in ("modelopt", "compressed-tensors"):
             return small_floats.fp4(tensors, layer)
         has_words = f"{layer.name}.qweight" in tensors
-        if (has_words or packed or dtype == torch.int8) and (encoding := scheme.encoding(layer.name, True)):
-            if has_words and encoding.is_plain:
-                return integers.awq_or_gptq(tensors, layer, encoding, scheme)
-            if encoding.is_plain:
-                return integers.compressed(tensors, layer, encoding)
+        if has_words or packed or dtype == torch.int8:
+            layout = scheme.stored(layer.name)
+            if not (layout and layout.encoding.is_plain):
+                raise ModelError(
+                    f"{layer.name} of {tensors.model} is stored as integers, which its quantization_config does not "
+                    "explain. Use a checkpoint in one of the formats in docs/models.md."
+                )
+            if has_words:
+                return integers.awq_or_gptq(tensors, layer, layout, awq=scheme.method == "awq")
+            return integers.compressed(tensors, layer, layout)
         return _floats(tensors.weight(layer), layer.unit_rows)
 
     def bias(self, layer: Projection) -> Callable[[], Tensor]:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ...errors import ModelError
-from ...kernels.encoding import Encoding, Rows
+from ...kernels.encoding import Rows
 from ...sizes import ceil_div
-from .scheme import Scheme
+from .scheme import Layout
 from .stored import ALL, Projection, Stored, Tensors, nibbles
 from .tensors import StoredTensor
 
@@ -46,14 +46,15 @@ def _words(tensors: Tensors, bits: int, name: str, axis: int, *shape: int) -> St
     return tensors.take(name, *packed, dtypes=(torch.int32,))
 
 
-def awq_or_gptq(tensors: Tensors, layer: Projection, encoding: Encoding, scheme: Scheme) -> Stored:
+def awq_or_gptq(tensors: Tensors, layer: Projection, layout: Layout, awq: bool) -> Stored:
     """Opens an AWQ or GPTQ layer. Both store [columns, rows]. AWQ packs along the rows, and GPTQ along the columns."""
-    awq, bits, groups = scheme.method == "awq", encoding.bits, ceil_div(layer.columns, encoding.group)
+    encoding = layout.encoding
+    bits, groups = encoding.bits, ceil_div(layer.columns, encoding.group)
     index = _group_of_column(tensors, f"{layer.name}.g_idx", layer.columns, encoding.group)
     weight = _words(tensors, bits, f"{layer.name}.qweight", 1 if awq else 0, layer.columns, layer.rows)
     zeros = _words(tensors, bits, f"{layer.name}.qzeros", 1, groups, layer.rows)
     scales = tensors.take(f"{layer.name}.scales", groups, layer.rows)
-    if not awq and scheme.settings.get("checkpoint_format", scheme.settings.get("format")) != "gptq_v2":
+    if layout.zeros_minus_one:
         zeros = _with_ones_added(zeros, bits)
 
     def read(rows: slice, columns: slice) -> Rows:
@@ -63,9 +64,10 @@ def awq_or_gptq(tensors: Tensors, layer: Projection, encoding: Encoding, scheme:
     return Stored(read, encoding, index, scales.dtype == torch.float32)
 
 
-def compressed(tensors: Tensors, layer: Projection, encoding: Encoding) -> Stored:
+def compressed(tensors: Tensors, layer: Projection, layout: Layout) -> Stored:
     """Opens a compressed-tensors layer: plain int8, or signed values offset by half their range and packed by
     column."""
+    encoding = layout.encoding
     bits, groups = encoding.bits, ceil_div(layer.columns, encoding.group)
     middle, name = 2 ** (bits - 1), f"{layer.name}.weight"
     index = _group_of_column(tensors, f"{name}_g_idx", layer.columns, encoding.group)
@@ -78,7 +80,7 @@ def compressed(tensors: Tensors, layer: Projection, encoding: Encoding) -> Store
     scales, zeros = tensors.take(f"{name}_scale", *shape), None
     if tensors.dtype(f"{name}_zero_point") == torch.int32:
         zeros = _words(tensors, bits, f"{name}_zero_point", 0, layer.rows, groups)
-    elif f"{name}_zero_point" in tensors:
+    elif layout.asymmetric or f"{name}_zero_point" in tensors:
         zeros = tensors.take(f"{name}_zero_point", *shape, dtypes=(torch.int8,))
 
     def unsigned(tensor: StoredTensor, axis: int, rows: slice, columns: slice) -> Tensor:

@@ -27,7 +27,7 @@ def fp8(tensors: Tensors, layer: Projection, block: tuple[int, int] | None) -> S
         scales = scales.view(shape[0], shape[2])  # ModelOpt keeps size-1 axes for a block's rows and columns
     height, width = block or (layer.rows if scales.numel() == 1 else 1, layer.columns)
     blocks = (ceil_div(layer.rows, height), ceil_div(layer.columns, width))
-    if not block and scales.numel() != math.prod(blocks):
+    if not block and (min(scales.shape) > 1 or scales.numel() != math.prod(blocks)):
         # The config gives no block size, so infer it: each side is a power of two, and the last block may be short.
         blocks = (len(scales), scales.shape[1])
         height, width = (1 << (ceil_div(*sizes) - 1).bit_length() for sizes in zip((layer.rows, layer.columns), blocks))

@@ -20,6 +20,7 @@ from ...kernels.resources import Resources
 from ...kernels.step import Draws, Limits, Sampled, Span
 from ...kernels.storage import Pages, State, Storage
 from .outline import Outline, differ
+from .randomness import OwnRandomness
 from .spec import TransformersSpec
 
 _CACHE_NAMES = ("past_key_values", "cache_params", "cache", "state", "mems")
@@ -105,7 +106,7 @@ class LastResortBackend(Backend):
         cache, cached = request.cache, request.cached
         request.drop_cache()
         options = {"logits_to_keep": rows} if "logits_to_keep" in self._keywords else {}
-        with torch.inference_mode():
+        with torch.inference_mode(), OwnRandomness():  # some draw as they run, as Reformer does for its hashes
             ids = torch.tensor([tokens], device=self.device)
             output = self._model(input_ids=ids, use_cache=self._chunk > 0, **cache, **options)
         if name := next((name for name in _CACHE_NAMES if output.get(name) is not None), None):

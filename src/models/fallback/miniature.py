@@ -79,7 +79,7 @@ def _miniature(outline: Outline) -> Any:
         size = transformers.AutoModelForCausalLM.from_config(config, **options).num_parameters()
     if size > _MOST_PARAMETERS:
         _keep_layers(config, max(1, config.num_hidden_layers * _MOST_PARAMETERS // size))
-    with no_init_weights():  # initializing would draw from the application's random generator
+    with no_init_weights():  # they are drawn below
         model = transformers.AutoModelForCausalLM.from_config(config, **options)
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():

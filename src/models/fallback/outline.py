@@ -1,6 +1,7 @@
 """Opens a checkpoint through transformers: its config, its modules on the meta device, and the loaded model."""
 
 import itertools
+import re
 from typing import Any
 
 import torch
@@ -8,7 +9,14 @@ import transformers
 
 from ...errors import ModelError, describe
 from ...kernels.backend import HostWeights
+from ..checkpoints.leftovers import is_spare
 from ..source import ModelSource
+from .randomness import OwnRandomness
+
+
+def _refusal(source: ModelSource, problem: str) -> ModelError:
+    """The problem comes after the reason why our own kernels don't run the model, which may be easier to cure."""
+    return ModelError(f"{source.why_transformers} {problem}")
 
 
 def read_config(source: ModelSource, trust_remote_code: bool) -> Any:
@@ -19,8 +27,10 @@ def read_config(source: ModelSource, trust_remote_code: bool) -> Any:
             if source.config.get("auto_map")
             else "Try a newer transformers"
         )
-        raise source.config.error("model_type", f"neither headrace nor transformers knows it. {cure}")
-    source.config.expect("quantization_config")
+        unknown = source.config.error("model_type", f"transformers doesn't know it. {cure}")
+        raise _refusal(source, str(unknown))
+    if source.config.get("quantization_config"):
+        raise _refusal(source, "That path takes no quantized weights, and this checkpoint has a quantization_config.")
     source.config.expect("is_encoder_decoder", False)
     files = source.files
     return transformers.AutoConfig.from_pretrained(
@@ -39,7 +49,7 @@ class Outline:
         if not causal and type(self.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             self._maker = transformers.AutoModelForImageTextToText
         try:
-            with torch.device("meta"):
+            with torch.device("meta"), OwnRandomness():
                 self.empty = self._maker.from_config(self.config, trust_remote_code=trust_remote_code)
         except ValueError as error:
             raise self.refusal(f"transformers has no causal language model for it ({describe(error)[:80]})") from error
@@ -48,7 +58,7 @@ class Outline:
         self.vocabulary: int = getattr(head, "out_features", None) or self.text.vocab_size
 
     def refusal(self, reason: str) -> ModelError:
-        return ModelError(f"{self.source.files.name} (model_type {self.source.model_type}) can't run: {reason}.")
+        return _refusal(self.source, f"There {self.source.files.name} can't run: {reason}.")
 
     def load(self, dtype: torch.dtype, device: torch.device, host_weights: HostWeights, **options: Any) -> Any:
         if self in host_weights:
@@ -58,16 +68,23 @@ class Outline:
                 host_weights[self].to("cpu")  # `to` works in place, and may have moved some of the weights
                 raise
         files = self.source.files
-        model, report = self._maker.from_pretrained(
-            files.folder or files.name,
-            revision=files.revision,
-            dtype=dtype,
-            trust_remote_code=self.trust_remote_code,
-            output_loading_info=True,
-            **options,
-        )
+        with OwnRandomness():
+            model, report = self._maker.from_pretrained(
+                files.folder or files.name,
+                revision=files.revision,
+                dtype=dtype,
+                trust_remote_code=self.trust_remote_code,
+                output_loading_info=True,
+                **options,
+            )
         if report["missing_keys"]:
             raise self.refusal(f"its weights lack {min(report['missing_keys'])}")
+        modules = dict(model.named_modules())
+        for name in sorted(report["unexpected_keys"]):
+            layer = re.match(r".*?\.\d+(?=\.)", name)
+            owner = layer[0] if layer else name.rpartition(".")[0]
+            if owner and owner in modules and not is_spare(name, self.source.stored.get(name)):
+                raise self.refusal(f"its weights have {name}, for which its config.json has no place")
         if device.type == "cpu":
             # transformers memory-maps the weights, so overwriting their file would change them or crash the process.
             for tensor in itertools.chain(model.parameters(), model.buffers()):

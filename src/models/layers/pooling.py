@@ -30,6 +30,10 @@ def end_with(model: Builder, x: Buffer) -> None:
 
 def end_decoder(model: Builder) -> None:
     """Records a decoder's pooling head. It uses the last token, the only one that has attended to the whole text."""
-    if model.pooling and model.shard.rank == 0:
+    if not model.pooling or model.shard.rank:
+        return
+    if model.pooling.scored_tokens:
+        end_with(model, model.logits_of(model.pooling.scored_tokens))
+    else:
         last = model.last_tokens()
         end_with(model, dense(model, last, "score", 1, bias=False) if model.pooling.task == "rerank" else last)
