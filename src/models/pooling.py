@@ -83,6 +83,7 @@ def read_pooling(files: ModelFiles, config: ModelConfig, is_encoder: bool) -> Po
     modules = [ModelConfig(files.name, each, "modules.json") for each in read_json_list(path)]
     kinds = list(map(_kind, modules))
     settings = _section(files, "config_sentence_transformers.json")
+    fields: dict[str, Any]
     if kinds == ["Transformer", "LogitScore"] and not is_encoder:
         output = _LOGITS
         fields = _reranking(settings, config) | {"scored_tokens": _tokens(_module_config(files, modules[1]), config)}
@@ -177,7 +178,7 @@ def _messages(files: ModelFiles, modality: ModelConfig, options: ModelConfig) ->
 
 
 def _reranking(settings: ModelConfig, config: ModelConfig) -> dict[str, Any]:
-    settings.expect("model_type", "CrossEncoder")
+    settings.expect("model_type", "CrossEncoder", "SentenceTransformer")
     return {"task": "rerank", "sigmoid": _has_sigmoid(config, settings.get("activation_fn"))}
 
 

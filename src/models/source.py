@@ -68,7 +68,7 @@ class ModelSource:
         self.tensors: dict[str, StoredTensor] = {}  # the text model's tensors
         self.module_tensors: dict[str, StoredTensor] = {}  # the tensors of sentence-transformers modules
         self.used: set[str] = set()  # the names of the tensors that the first rank reads
-        self._wrapped = False
+        self._wrapped = self._is_pooling_refused = False
         self.pooling: Pooling | None = None
         self.why_no_pooling = f"{self.files.name} has no modules.json to say how a text becomes a vector."
         self._find_family()
@@ -83,16 +83,17 @@ class ModelSource:
         if not family:
             return
         config = ModelConfig(self.config.model, family.complete(fields))
-        # The fallback takes none of these, so recording them raises the error that names what our kernels lack.
-        is_ours_alone = (
-            family.is_encoder or self.files.gguf_file or self.own_adapter or config.get("quantization_config")
-        )
-        if not is_ours_alone and (lack := _unimplemented(family, config)):
+        if self._may_fall_back(family, config) and (lack := _unimplemented(family, config)):
             self.why_transformers = f"{lack} So it runs through transformers."
             self.warnings.append(self.why_transformers)
             return
         self.family, self.config, self.model_type = family, config, model_type
         self._wrapped = inner is not None
+
+    def _may_fall_back(self, family: Family, config: ModelConfig) -> bool:
+        """The fallback only generates, from float weights. Recording any other model names what our kernels lack."""
+        pools = family.is_encoder or self._pooling_files.find("modules.json")
+        return not (pools or self.files.gguf_file or self.own_adapter or config.get("quantization_config"))
 
     @property
     def is_encoder(self) -> bool:
@@ -112,12 +113,14 @@ class ModelSource:
             if self.is_encoder:
                 raise
             self.why_no_pooling = str(error)
+            self._is_pooling_refused = True
 
     @property
     def generates(self) -> bool:
-        """Many embedding models are saved without their head."""
-        if not self.pooling or self.is_encoder:
-            return not self.pooling
+        return not self.pooling or (not self.is_encoder and self._has_head())
+
+    def _has_head(self) -> bool:
+        """Many embedding models are saved without their LM head."""
         tied = self.config.get("tie_word_embeddings") and not is_bare(self.stored)
         return bool(tied or not self.stored or any("lm_head." in name for name in self.stored))
 
@@ -174,6 +177,8 @@ class ModelSource:
             headless = self.tensors and not any(name.startswith("lm_head.") for name in self.tensors)
             if self._wrapped and headless and "tie_word_embeddings" not in self.files.json("config.json"):
                 self.config.fields["tie_word_embeddings"] = True
+        if self._is_pooling_refused and not self._has_head():
+            raise ModelError(self.why_no_pooling)
         if self.own_adapter:
             self.own_adapter.check_copies(self.tensors, self.files.name)
 

@@ -11,6 +11,7 @@ from headrace.models.architectures import FAMILIES
 from headrace.models.layers.positions import alibi_slopes
 from tests import checkpoints
 from tests.checkpoints import BACKENDS, error_against, random_prompts, save_random, variant
+from tests.small_configs import small_config
 from tests.support import before_forward, start_together, until
 
 ORIGINAL = {"original_max_position_embeddings": 16}
@@ -226,10 +227,11 @@ def test_the_field_is_still_named_if_transformers_cannot_step_in(tiny, tmp_path,
         headrace.plan(variant(tiny, tmp_path, hidden_act="relu", **fields))
 
 
-@pytest.mark.parametrize("model_type", ["mamba", "starcoder2"])
+@pytest.mark.parametrize("model_type", ["mamba", "olmo_hybrid", "starcoder2"])
 async def test_transformers_leaves_the_global_random_generator_to_the_application(tmp_path, model_type, monkeypatch):
     """The application draws a number in the middle of loading, which restoring a saved state would undo."""
-    model, load, drawn = save_random(model_type, tmp_path), transformers.PreTrainedModel.tie_weights, []
+    model = checkpoints.save_random_model(small_config(model_type), tmp_path)
+    load, drawn = transformers.PreTrainedModel.tie_weights, []
     expected = torch.Generator().set_state(torch.get_rng_state())
 
     def tie_weights(*arguments, **options):

@@ -103,6 +103,12 @@ def test_a_checkpoints_own_class_is_not_taken_for_the_librarys(saved, tmp_path):
     assert "custom_st.Transformer" in refusal(tmp_path)
 
 
+def test_a_decoder_without_an_lm_head_is_refused_for_the_setting_and_not_for_its_weights(tmp_path):
+    decoder = save_pooled("qwen3", tmp_path / "decoder", "lasttoken")
+    assert "novelty=on" in refusal(edited(decoder, tmp_path / "novel", SETTINGS, novelty="on"))
+    assert "is_causal=False" in refusal(variant(decoder, tmp_path / "bidirectional", is_causal=False))
+
+
 def test_the_oldest_releases_named_the_transformers_file_after_the_model(saved, tmp_path):
     (edited(saved, tmp_path, INPUTS, max_seq_length=20) / INPUTS).rename(tmp_path / "sentence_xlm-roberta_config.json")
     check_vectors(tmp_path)

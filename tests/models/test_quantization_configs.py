@@ -239,6 +239,12 @@ async def test_fp8_is_read_as_its_tools_write_it(tiny, tmp_path, pack, settings)
     await check(*save_packed(tiny, tmp_path, pack, quantization_config=settings))
 
 
+async def test_static_activation_scales_and_a_config_that_names_only_its_producer(tiny, tmp_path):
+    packed, floats = save_packed(tiny, tmp_path, fp8_with("_scale"), quantization_config={"producer": {"name": "x"}})
+    (packed / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
+    await check(with_tensor(packed, tmp_path / "static", "model.layers.0.mlp.up_proj.activation_scale"), floats)
+
+
 async def test_a_file_beside_config_json_completes_it(tiny, tmp_path):
     packed, floats = save_quantized(tiny, tmp_path, "gptq", 4, 32, checkpoint_format="gptq_v2")
     settings = json.loads((packed / "config.json").read_text())["quantization_config"]

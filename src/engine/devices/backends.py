@@ -96,8 +96,7 @@ def _backend(
     if not source.family:
         if config.quantization or config.tensor_parallel > 1 or config.adapters or source.own_adapter:
             raise InvalidConfig(
-                f"{source.model_type} models run through transformers, without quantization, tensor_parallel or "
-                "adapters."
+                f"{source.why_transformers} That path takes no quantization, tensor_parallel or adapters."
             )
         return "transformers", None
     if fallback:

@@ -178,7 +178,8 @@ def _compressed(settings: ModelConfig) -> Scheme:
     settings.expect("format", *_COMPRESSED_FORMATS)
     settings.expect("transform_config", {})
     settings.section("sparsity_config").expect("format", "dense")
-    groups, targets = settings.section("config_groups"), {}
+    groups = settings.section("config_groups")
+    targets: dict[str, Layout] = {}
     for group in map(groups.section, groups.fields):
         group.expect("format", *_COMPRESSED_FORMATS)
         weights = group.section("weights")

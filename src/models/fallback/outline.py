@@ -75,10 +75,13 @@ class Outline:
                 dtype=dtype,
                 trust_remote_code=self.trust_remote_code,
                 output_loading_info=True,
+                ignore_mismatched_sizes=True,  # they are refused below, by name
                 **options,
             )
         if report["missing_keys"]:
             raise self.refusal(f"its weights lack {min(report['missing_keys'])}")
+        if report["mismatched_keys"]:
+            raise self.refusal(f"its {min(report['mismatched_keys'])[0]} has another shape than config.json implies")
         modules = dict(model.named_modules())
         for name in sorted(report["unexpected_keys"]):
             layer = re.match(r".*?\.\d+(?=\.)", name)

@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 _DRAWING = {
     "rand", "randn", "randint", "randperm", "normal", "bernoulli", "multinomial", "bernoulli_", "exponential_",
-    "normal_", "random_", "uniform_", "kaiming_uniform_",
+    "normal_", "random_", "uniform_", "kaiming_uniform_", "rand_like", "randn_like",
 }  # fmt: skip
 
 
