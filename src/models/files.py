@@ -1,32 +1,42 @@
 """This module finds a model's files, in a local folder or on the Hugging Face hub."""
 
 import json
-import logging
 import os
 import re
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..errors import ModelError, describe
+from ..errors import ModelError
 from ..sizes import MiB
 
-logger = logging.getLogger("headrace")
+if TYPE_CHECKING:
+    from .hub import HubFile, HubRepository
+
+WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
 MAX_JSON_BYTES = 128 * MiB
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 
 class ModelFiles:
-    """Files are fetched one at a time, so that nothing is downloaded that won't be read."""
+    """Files are fetched one at a time, so that nothing is downloaded that won't be read.
+
+    A copy in the hub's cache counts as whole if it has a file that matches one of `main_files`.
+    """
 
     gguf_file: str | None = None
+    is_fetched = True  # False while a GGUF file's tensors are known only from its header on the hub
 
-    def __init__(self, model: str, revision: str | None = None, progress: bool = False) -> None:
-        self.name = self._repository = model
-        self.revision = revision
-        self.progress = progress
+    def __init__(
+        self,
+        model: str,
+        revision: str | None = None,
+        progress: bool = False,
+        main_files: tuple[str, ...] = WEIGHT_FILES,
+    ) -> None:
+        self.name = model
         self.folder: Path | None = None
+        self._hub: HubRepository | None = None
         self._found: dict[str, Path | None] = {}
-        self._refusal: Exception | None = None
         path = Path(model).expanduser()
         if os.path.isdir(path):
             self.folder = path.absolute()
@@ -34,87 +44,73 @@ class ModelFiles:
             raise ModelError(f"{model} is a file. Give the folder that holds config.json and the weights.")
         elif not _HUB_NAME.fullmatch(model):
             raise ModelError(f"There is no folder {model!r}, and it is not a hub name such as 'owner/model'.")
+        else:
+            from . import hub
+
+            self._hub = hub.HubRepository(model, revision, progress, main_files)
+
+    @property
+    def revision(self) -> str | None:
+        """The revision on the hub, which is a commit from the first download on."""
+        return self._hub.revision if self._hub else None
 
     @property
     def address(self) -> tuple[str, str | None, bool, str | None]:
         """The arguments to `open_files` with which another process opens these same files."""
-        return str(self.folder or self._repository), self.revision, False, self.gguf_file
+        return str(self.folder or self.name), self.revision, False, self.gguf_file
+
+    @property
+    def for_transformers(self) -> dict[str, Any]:
+        """The arguments with which `from_pretrained` reads these same files, and leaves a failing hub alone."""
+        where = {"pretrained_model_name_or_path": self.folder or self.name, "revision": self.revision}
+        return where | {"local_files_only": bool(self._hub and self._hub.failure)}
 
     def find(self, name: str, download: bool = True) -> Path | None:
-        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or re.search(r"[\\:\0]", name):
-            raise ModelError(f"{self.name} names the file {name!r}, which is outside its folder.")
-        if self.folder:
-            return self.folder / name if os.path.isfile(self.folder / name) else None
-        if name not in self._found:
-            path = self._from_hub(name, download)
-            if not path and not download:
-                return None
-            self._found[name] = path
-        return self._found[name]
-
-    def _from_hub(self, name: str, download: bool) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download
-        from huggingface_hub.utils.tqdm import tqdm
-
-        class Bar(tqdm):
-            def __init__(bar, *args: Any, **options: Any) -> None:
-                super().__init__(*args, **{**options, "disable": not self.progress})  # type: ignore[no-untyped-call]
-
-        try:
-            options: dict[str, Any] = {"local_files_only": not download, "tqdm_class": Bar}
-            path = Path(hf_hub_download(self.name, name, revision=self.revision, **options))
-        except errors.GatedRepoError as error:
-            raise ModelError(
-                f"{self.name} is gated. Accept its terms on its hub page, then run `hf auth login` or set HF_TOKEN."
-            ) from error
-        except errors.RevisionNotFoundError as error:
-            raise ModelError(f"{self.name} has no revision {self.revision!r}. Check `revision`.") from error
-        except (errors.EntryNotFoundError, errors.RepositoryNotFoundError) as error:
-            if download and isinstance(error, errors.LocalEntryNotFoundError):
-                self._check_absent(name, error)
-            self._refusal = error
-            return None
-        except Exception as error:
-            raise ModelError(f"Could not download {name} of {self.name}: {describe(error)}") from error
-        # Pin the commit: every file then comes from one version, and cached ones need no request.
-        self.revision = path.parents[len(PurePosixPath(name).parts) - 1].name
-        return path
-
-    def _check_absent(self, name: str, error: Exception) -> None:
-        """Handles a request that the hub failed to answer.
-
-        Treating that as "no such file" could silently lose a model's EOS tokens or its chat template.
-        """
-        from huggingface_hub import constants, try_to_load_from_cache
-
-        is_known_absent = try_to_load_from_cache(self.name, name, revision=self.revision) is not None
-        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-        if is_known_absent or constants.HF_HUB_OFFLINE or status == 404:  # mirrors send a bare 404
-            return
-        if status:
-            raise ModelError(
-                f"Could not download {name} of {self.name}: the hub answered {status}. Try again."
-            ) from error
-        if name != "config.json":
-            logger.warning("The hub can't be reached, so %s runs without %s, if it has one.", self.name, name)
+        self._check_inside(name)
+        if not self._hub:
+            return self.folder / name if self.folder and os.path.isfile(self.folder / name) else None
+        if download and name not in self._found:
+            self._found[name] = self._hub.fetch(name)
+        return self._found[name] if name in self._found else self._hub.cached(name)
 
     def require(self, name: str) -> Path:
         if path := self.find(name):
             return path
-        if name == "config.json" and self.name.lower().endswith("gguf"):
-            raise ModelError(f"{self.name} has no config.json. If it holds GGUF files, choose one with gguf_file=.")
+        raise self._missing(name)
+
+    def peek(self, name: str) -> "Path | HubFile":
+        """Works like `require`, but leaves a file on the hub if it is not in the cache."""
+        self._check_inside(name)
+        if found := self._hub.peek(name) if self._hub else self.find(name):
+            return found
+        raise self._missing(name)
+
+    def _check_inside(self, name: str) -> None:
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or re.search(r"[\\:\0]", name):
+            raise ModelError(f"{self.name} names the file {name!r}, which is outside its folder.")
+
+    def _missing(self, name: str) -> ModelError:
+        if self._hub and self._hub.failure:
+            return ModelError(f"{name} of {self.name} is not in the cache, and {self._hub.failure}.")
+        if name in ("config.json", "model.safetensors") and self.name.lower().endswith("gguf"):
+            return ModelError(f"{self.name} has no {name}. If it holds GGUF files, choose one with gguf_file=.")
         if self.folder:
-            raise ModelError(f"{self.folder / name} is missing. Download it, or check that this is the model's folder.")
-        raise ModelError(
+            return ModelError(
+                f"{self.folder / name} is missing. Download it, or check that this is the model's folder."
+            )
+        return ModelError(
             f"Could not get {name} of {self.name}, which is not a folder here or in the hub's cache. Check the "
-            "spelling and the network. A private or gated model needs `hf auth login` or HF_TOKEN, and nothing is "
-            "downloaded while HF_HUB_OFFLINE is set."
-        ) from self._refusal
+            "spelling. Nothing is downloaded while HF_HUB_OFFLINE is set."
+        )
 
     def json(self, name: str) -> dict[str, Any]:
         """Returns a file's JSON object, or an empty dict if there is no such file."""
         path = self.find(name)
         return read_json(path) if path else {}
+
+    def stated(self, name: str) -> dict[str, Any]:
+        """Works like `json`, but leaves out whatever is inferred. Batch jobs are stamped with this."""
+        return self.json(name)
 
 
 def check_content(path: Path) -> None:

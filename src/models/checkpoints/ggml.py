@@ -89,10 +89,17 @@ class GgmlTensor(StoredTensor):
     matrix_bytes: int = 0  # the size of each matrix in a stack
     row_order: Tensor | None = field(default=None, repr=False)
     column_order: Tensor | None = field(default=None, repr=False)
+    scale: "GgmlTensor | None" = None  # a factor for each matrix, which NVFP4 checkpoints have
+
+    @property
+    def is_widened(self) -> bool:
+        """Whether the tensor is quantized in the file, and is held as floats."""
+        return self.kind.name not in FLOAT_TYPES and (self.kind.name not in KEPT or self.scale is not None)
 
     def entry(self, index: int) -> "GgmlTensor":
         size = self.matrix_bytes if len(self.shape) > 2 else self.row_bytes
-        return replace(self, shape=self.shape[1:], offset=self.offset + index * size)
+        scale = self.scale and replace(self.scale, shape=(1,), column_order=torch.tensor([index]))
+        return replace(self, shape=self.shape[1:], offset=self.offset + index * size, scale=scale)
 
     def _bytes(self, rows: slice) -> Tensor:
         wanted = torch.arange(*rows.indices(math.prod(self.shape[:-1])))
@@ -107,14 +114,17 @@ class GgmlTensor(StoredTensor):
         return values[:, columns if self.column_order is None else self.column_order[columns]]
 
     def read(self, rows: slice = ALL, columns: slice = ALL) -> Tensor:
-        if self.kind.name in FLOAT_TYPES:
-            return self._columns(self._bytes(rows).view(FLOAT_TYPES[self.kind.name]), columns)
         import gguf
 
-        return self._columns(torch.from_numpy(gguf.dequantize(self._bytes(rows).numpy(), self.kind)), columns)
+        if self.kind.name in FLOAT_TYPES:
+            values = self._bytes(rows).view(FLOAT_TYPES[self.kind.name])
+        else:
+            values = torch.from_numpy(gguf.dequantize(self._bytes(rows).numpy(), self.kind))
+        values = self._columns(values, columns)
+        return values.float() * self.scale.read().float() if self.scale else values
 
     def layer(self) -> Stored:
-        if self.kind.name not in KEPT:
+        if self.kind.name in FLOAT_TYPES or self.is_widened:
             return Stored(lambda rows, columns: Rows(self.read(rows, columns)))
         encoding, split = KEPT[self.kind.name]
         block = 256 if encoding.has_factors else 32

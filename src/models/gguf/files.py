@@ -1,22 +1,28 @@
-"""This module finds the parts of a GGUF file, and reads their headers with the `gguf` library."""
+"""This module finds the parts of a GGUF file, in a folder or on the hub, and joins their headers."""
 
-import math
+import glob
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 
-from ...errors import ModelError, describe
-from ..checkpoints.ggml import FLOAT_TYPES, KEPT, GgmlTensor
-from ..checkpoints.tensor_files import CheckpointFile
-from ..config import ModelConfig
-from ..files import ModelFiles, check_content
-from .settings import Header, config_of
-from .vocabulary import generation_settings, tokenizer_settings
+from ...errors import ModelError
+from ..checkpoints.ggml import GgmlTensor
+from ..checkpoints.tensor_files import CheckpointFile, Rectangle
+from ..files import WEIGHT_FILES, ModelFiles, check_content
+from .header import Header, read_header
+from .metadata import Metadata
+from .settings import config_of, pooling_of
+from .vocabulary import generation_settings, other_end_tokens, tokenizer_settings, unused_sampling_keys
+
+if TYPE_CHECKING:
+    from ..hub import HubFile
 
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+_NO_MODEL = re.compile(r"mmproj|^imatrix|\.imatrix\.gguf$")  # a vision encoder, or the statistics for quantizing
 
 
 def open_files(model: str, revision: str | None, progress: bool, gguf_file: str | None = None) -> ModelFiles:
@@ -25,13 +31,20 @@ def open_files(model: str, revision: str | None, progress: bool, gguf_file: str 
         return GgufFiles(model, ModelFiles(str(path.parent)), path.name)
     if model.lower().endswith(".gguf") and not os.path.isdir(path) and not gguf_file:
         raise ModelError(f"There is no file {model!r}. For one on the hub, give its repository and gguf_file=.")
+    if gguf_file:
+        parts = _PART.sub(r"\1-?????-of-\2.gguf", glob.escape(gguf_file))
+        return GgufFiles(model, ModelFiles(model, revision, progress, main_files=(parts,)), gguf_file)
     files = ModelFiles(model, revision, progress)
-    if not gguf_file and files.folder and not files.find("config.json"):
-        found = {_parts(each.name)[0] for each in files.folder.glob("*.gguf") if "mmproj" not in each.name}
+    # Many GGUF repositories have a config.json too, so the other weights decide.
+    if (folder := files.folder) and not (
+        files.find("config.json") and any(any(folder.glob(each)) for each in WEIGHT_FILES)
+    ):
+        found = {_parts(each.name)[0] for each in folder.glob("*.gguf") if not _NO_MODEL.search(each.name)}
         if len(found) > 1:
             raise ModelError(f"{model} has several GGUF files. Choose one with gguf_file=: {', '.join(sorted(found))}.")
-        gguf_file = found.pop() if found else None
-    return GgufFiles(model, files, gguf_file) if gguf_file else files
+        if found:
+            return GgufFiles(model, files, found.pop())
+    return files
 
 
 def _starts_as_gguf(path: Path) -> bool:
@@ -46,56 +59,108 @@ def _parts(name: str) -> list[str]:
 
 
 class GgufFiles(ModelFiles):
-    """A GGUF model has no other files, so `find` finds nothing and `json` answers from the file's metadata."""
+    """A GGUF model has no other files, so `find` finds nothing and `json` answers from the file's metadata.
+
+    Of a file that is still on the hub, only the header is read until `fetch` is called.
+    """
+
+    gguf_file: str
 
     def __init__(self, model: str, around: ModelFiles, gguf_file: str) -> None:
-        metadata: dict[str, Any] = {}
-        tensors: dict[str, GgmlTensor] = {}
-        for name in _parts(gguf_file):
-            own_metadata, own_tensors = _read(around.require(name))
-            metadata = own_metadata | metadata
-            tensors |= own_tensors
-        super().__init__(str(around.folder or around.name), around.revision)
-        self.name = model
-        self.gguf_file = gguf_file
-        self.header = Header(ModelConfig(model, metadata, gguf_file), tensors)
+        self.name, self.folder, self.gguf_file = model, around.folder, gguf_file
+        self._around, self._hub = around, None
+        parts = [around.peek(name) for name in _parts(gguf_file)]
+        self.is_fetched = all(isinstance(part, Path) for part in parts)
+        self.header = self._joined(parts)
+        metadata = self.header.metadata
+        self.pooling = pooling_of(metadata)
         self._json = {
             "config.json": config_of(self.header),
-            "tokenizer_config.json": tokenizer_settings(self.header.metadata),
-            "generation_config.json": generation_settings(self.header.metadata),
+            "tokenizer_config.json": tokenizer_settings(metadata),
+            "generation_config.json": generation_settings(metadata),
         }
+        self._other_ends = other_end_tokens(metadata)
+        self.warnings = _warnings(self.header)
+        metadata.refuse_unread(of_tokenizer=False)
+
+    @property
+    def revision(self) -> str | None:
+        return self._around.revision
+
+    @property
+    def address(self) -> tuple[str, str | None, bool, str | None]:
+        return *self._around.address[:3], self.gguf_file
+
+    def fetch(self) -> None:
+        if not self.is_fetched:
+            fetched = self._joined([self._around.require(name) for name in _parts(self.gguf_file)])
+            if fetched.metadata.fields != self.header.metadata.fields:
+                raise ModelError(f"{self.gguf_file} of {self.name} changed on the hub while it loaded. Try again.")
+            self.header, self.is_fetched = self.header._replace(tensors=fetched.tensors), True
 
     def find(self, name: str, download: bool = True) -> Path | None:
         return None
 
     def json(self, name: str) -> dict[str, Any]:
+        content = self.stated(name)
+        if name == "generation_config.json":
+            content["eos_token_id"] = list(dict.fromkeys(content["eos_token_id"] + self._other_ends))
+        return content
+
+    def stated(self, name: str) -> dict[str, Any]:
         return dict(self._json.get(name, {}))
 
-    def widened_types(self) -> list[str]:
-        return sorted({tensor.kind.name for tensor in self.header.tensors.values()} - KEPT.keys() - FLOAT_TYPES.keys())
+    def _joined(self, parts: "list[Path | HubFile]") -> Header:
+        fields: dict[str, Any] = {}
+        tensors: dict[str, GgmlTensor] = {}
+        for part in parts:
+            own_fields, own_tensors = _read(part)
+            if repeated := own_tensors.keys() & tensors.keys():
+                raise ModelError(f"{min(repeated)} is in two parts of {self.gguf_file}. Download them again.")
+            fields, tensors = own_fields | fields, tensors | own_tensors
+        metadata = Metadata(self.name, fields, self.gguf_file)
+        # Without its last part, a model could pass for one with tied embeddings.
+        if max(1, metadata.count("split.count", 0)) != len(parts) and "split.count" in fields:
+            raise metadata.error("split.count", "its parts must keep their names, such as NAME-00001-of-00002.gguf")
+        if metadata.get("split.tensors.count", len(tensors)) != len(tensors):
+            raise metadata.error("split.tensors.count", f"its parts hold {len(tensors)}. Download them again")
+        return Header(metadata, tensors)
 
 
-def _read(path: Path) -> tuple[dict[str, Any], dict[str, GgmlTensor]]:
-    import gguf
+def _warnings(header: Header) -> list[str]:
+    warnings, tensors = [], header.tensors
+    widened = {each.kind.name for each in tensors.values() if each.is_widened}
+    for name, gate in tensors.items():
+        # An expert's gate and up projections are one matrix, which has one format.
+        up = tensors.get(name.replace("ffn_gate_exps.weight", "ffn_up_exps.weight"), gate)
+        widened |= {gate.kind.name, up.kind.name} if up.kind != gate.kind else set()
+    if widened:
+        warnings.append(
+            f"Some {', '.join(sorted(widened))} tensors are widened to floats, and so take more memory than in the "
+            'file. A K-quant such as Q4_K_M stays packed, and quantization="int8" would halve these.'
+        )
+    if unused := unused_sampling_keys(header.metadata):
+        warnings.append(f"The file's {', '.join(unused)} is for llama.cpp's sampler, and is not applied.")
+    return warnings
 
-    if not _starts_as_gguf(path):
-        check_content(path)
-        raise ModelError(f"{path} is no GGUF file. Download it again.")
-    file = CheckpointFile(path)
-    try:
-        reader = gguf.GGUFReader(path)
-        metadata = {name: field.contents() for name, field in reader.fields.items()}
-    except Exception as error:
-        raise ModelError(
-            f"{path} is truncated or damaged, or has a type that is newer than the gguf package ({describe(error)})."
-        ) from error
-    if reader.byte_order != "I":
-        raise ModelError(f"{path} is for a machine of the other byte order.")
-    tensors = {}
-    for each in reader.tensors:
-        shape = tuple(map(int, reversed(each.shape)))
-        dtype = FLOAT_TYPES.get(each.tensor_type.name, torch.float16)
-        row_bytes = gguf.quant_shape_to_byte_shape(shape, each.tensor_type)[-1]
-        sizes = row_bytes, row_bytes * math.prod(shape[-2:-1])
-        tensors[each.name] = GgmlTensor(file, dtype, shape, each.data_offset, None, each.tensor_type, *sizes)
-    return metadata, tensors
+
+class _UnfetchedFile(CheckpointFile):
+    """This stands in for a file on the hub while a model is planned, which reads only its RoPE factors."""
+
+    def __init__(self, remote: "HubFile") -> None:
+        self.path = Path(remote.repository, remote.name)
+        self._remote = remote
+
+    def read(self, part: Rectangle) -> NDArray[np.uint8]:
+        data = bytearray(self._remote.read(part.offset, part.rows * part.stride))
+        return np.frombuffer(data, np.uint8).reshape(part.rows, -1)[:, part.left : part.right]
+
+
+def _read(part: "Path | HubFile") -> tuple[dict[str, Any], dict[str, GgmlTensor]]:
+    if not isinstance(part, Path):
+        return read_header(_UnfetchedFile(part), part.size, part.read)
+    if not _starts_as_gguf(part):
+        check_content(part)
+    file = CheckpointFile(part)
+    with part.open("rb") as opened:
+        return read_header(file, os.fstat(opened.fileno()).st_size, lambda start, size: opened.read(size))

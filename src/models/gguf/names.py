@@ -11,15 +11,18 @@ from ...errors import ModelError
 from ..checkpoints.ggml import GgmlTensor
 from ..checkpoints.tensors import StoredTensor
 from ..config import ModelConfig
-from .settings import Header
+from .header import Header
+from .rotary import FACTORS
 
 _OUTER = {
-    "token_embd": "model.embed_tokens",
-    "output": "lm_head",
-    "output_norm": "model.norm",
-    "per_layer_token_embd": "model.embed_tokens_per_layer",
-    "per_layer_model_proj": "model.per_layer_model_projection",
-    "per_layer_proj_norm": "model.per_layer_projection_norm",
+    "token_embd.weight": "model.embed_tokens.weight",
+    "output.weight": "lm_head.weight",
+    "output_norm.weight": "model.norm.weight",
+}
+_PER_LAYER_INPUTS = {
+    "per_layer_token_embd.weight": "model.embed_tokens_per_layer.weight",
+    "per_layer_model_proj.weight": "model.per_layer_model_projection.weight",
+    "per_layer_proj_norm.weight": "model.per_layer_projection_norm.weight",
 }
 _HALVES = ("gate", "up", "down")
 _LAYERS = {
@@ -64,44 +67,98 @@ _NORMS_WITH_ONE_ADDED = ("gemma", "gemma2", "gemma3", "qwen3next", "qwen35", "qw
 
 
 def usual_tensors(header: Header, config: ModelConfig) -> dict[str, StoredTensor]:
-    layers = _LAYERS | _OWN_NAMES.get(header.architecture, {})
+    """Whether the architecture reads each tensor of a layer is checked later, as for any checkpoint."""
+    architecture, layer_count = header.architecture, config.count("num_hidden_layers")
+    layers = _LAYERS | _OWN_NAMES.get(architecture, {})
+    outer = _OUTER | (_PER_LAYER_INPUTS if config.get("hidden_size_per_layer_input") else {})
     found: dict[str, StoredTensor] = {}
-    for stored_name, stored in header.tensors.items():
-        layer = re.match(r"blk\.(\d+)\.", stored_name)
-        if stored_name == "rope_freqs.weight" or (layer and int(layer[1]) >= config.count("num_hidden_layers")):
+    for stored_name, stored in _with_scales(header.tensors, layers).items():
+        layer = re.match(r"blk\.([0-9]{1,9})\.", stored_name)
+        index = int(layer[1]) if layer else 0
+        # The layers after the model's own draft tokens for llama.cpp's speculation.
+        if stored_name == FACTORS or layer_count <= index < header.metadata.count("*.block_count"):
             continue
-        prefix, table = (f"model.layers.{layer[1]}.", layers) if layer else ("", _OUTER)
+        prefix, table = (f"model.layers.{index}.", layers) if layer else ("", outer)
         own_name = stored_name[layer.end() :] if layer else stored_name
-        for name, tensor in _unfused(own_name, stored, header.architecture, config).items():
-            stem, _, kind = name.partition(".")
-            if name not in table and stem not in table:
-                raise ModelError(f"{stored_name} in {stored.path} has no place in a {header.architecture} model.")
-            usual = prefix + table.get(name, f"{table.get(stem)}.{kind}")
-            if "*" in usual:
-                found |= {usual.replace("*", str(index)): tensor.entry(index) for index in range(tensor.shape[0])}
-            else:
-                found[usual] = _restored(usual, tensor, header.architecture, config)
+        try:
+            parts = _unfused(own_name, stored, architecture, config, index) if index < layer_count else {"": stored}
+            for name, tensor in parts.items():
+                stem, _, kind = name.partition(".")
+                usual = prefix + table.get(name, f"{table.get(stem)}.{kind}")
+                if (name not in table and stem not in table) or usual.replace("*", "0") in found:
+                    raise ModelError(f"{stored_name} in {stored.path} has no place in this {architecture} model.")
+                if "*" in usual:
+                    _check(len(tensor.shape) > 1 and tensor.shape[0] == config.get("num_local_experts"))
+                    found |= {usual.replace("*", str(each)): tensor.entry(each) for each in range(tensor.shape[0])}
+                else:
+                    found[usual] = _restored(usual, tensor, architecture, config)
+        except _WrongShape:
+            raise ModelError(
+                f"{stored_name} in {stored.path} has shape {list(stored.shape)}, which does not fit the sizes in the "
+                "file's metadata. Download it again."
+            ) from None
     return found
+
+
+class _WrongShape(Exception):
+    pass
+
+
+def _check(fits: bool) -> None:
+    if not fits:
+        raise _WrongShape
+
+
+def _with_scales(tensors: dict[str, GgmlTensor], layers: dict[str, str]) -> dict[str, GgmlTensor]:
+    """Attaches each NAME.scale to NAME.weight, which it multiplies. NAME.input_scale only quantizes activations."""
+    joined = dict(tensors)
+    for name, scale in tensors.items():
+        stem, _, kind = name.rpartition(".")
+        weight = tensors.get(f"{stem}.weight")
+        is_own_parameter = name.split(".", 2)[-1] in layers  # as two of Gemma 4's are
+        if kind not in ("scale", "input_scale") or not weight or is_own_parameter:
+            continue
+        del joined[name]
+        if kind == "scale":
+            if len(weight.shape) < 2 or scale.shape != (weight.shape[:-2] or (1,)):
+                raise ModelError(f"{name} in {scale.path} must have one number for each matrix of {stem}.weight.")
+            joined[f"{stem}.weight"] = replace(weight, scale=scale)
+    return joined
 
 
 def _rows(tensor: GgmlTensor, order: Tensor) -> GgmlTensor:
     """Selects rows of a matrix, or of each matrix in a stack, or elements of a vector."""
     if len(tensor.shape) == 1:
+        order = order if tensor.column_order is None else tensor.column_order[order]
         return replace(tensor, shape=(len(order),), column_order=order)
     order = order if tensor.row_order is None else tensor.row_order[order]
     return replace(tensor, shape=(*tensor.shape[:-2], len(order), tensor.shape[-1]), row_order=order)
 
 
-def _unfused(name: str, tensor: GgmlTensor, architecture: str, config: ModelConfig) -> dict[str, GgmlTensor]:
+def _split(tensor: GgmlTensor, *last: int) -> list[GgmlTensor]:
+    """Splits the rows into parts of the sizes in `last`, after a first part that takes the other rows."""
+    _check(len(tensor.shape) < 3 and tensor.shape[0] > sum(last))
+    return [_rows(tensor, rows) for rows in torch.arange(tensor.shape[0]).split([tensor.shape[0] - sum(last), *last])]
+
+
+def _unfused(
+    name: str, tensor: GgmlTensor, architecture: str, config: ModelConfig, layer: int
+) -> dict[str, GgmlTensor]:
     """Splits the layers that the converter fused because they read the same input."""
+    is_linear = "layer_types" in config.fields and config.get("layer_types")[layer] == "linear_attention"
     if name == "ffn_gate_up_exps.weight":
+        _check(len(tensor.shape) == 3 and tensor.shape[1] % 2 == 0)
         gates, values = torch.arange(tensor.shape[1]).chunk(2)
         return {"ffn_gate_exps.weight": _rows(tensor, gates), "ffn_up_exps.weight": _rows(tensor, values)}
-    if name == "attn_qkv_gate.weight":
-        width = config.count("linear_num_value_heads") * config.count("linear_value_head_dim")
-        qkv, gate = torch.arange(tensor.shape[0]).split([tensor.shape[0] - width, width])
-        return {"attn_qkv.weight": _rows(tensor, qkv), "attn_gate.weight": _rows(tensor, gate)}
-    if name in ("ssm_ba.weight", "ssm_beta_alpha.weight"):
+    if name in ("attn_qkv.weight", "attn_qkv.bias") and not is_linear:
+        own = config.fields | config.section("per_layer_config").get(str(layer), {})
+        size = own["num_key_value_heads"] * own["head_dim"]
+        return {name.replace("qkv", each): part for each, part in zip("qkv", _split(tensor, size, size))}
+    if name == "attn_qkv_gate.weight" and is_linear:
+        qkv, gate = _split(tensor, config.count("linear_num_value_heads") * config.count("linear_value_head_dim"))
+        return {"attn_qkv.weight": qkv, "attn_gate.weight": gate}
+    if name in ("ssm_ba.weight", "ssm_beta_alpha.weight") and is_linear:
+        _check(len(tensor.shape) == 2 and tensor.shape[0] == 2 * config.count("linear_num_value_heads"))
         groups = config.count("linear_num_key_heads") if architecture == "qwen3next" else 1
         b, a = torch.arange(tensor.shape[0]).view(groups, 2, -1).transpose(0, 1).flatten(1)
         return {"ssm_beta.weight": _rows(tensor, b), "ssm_alpha.weight": _rows(tensor, a)}
@@ -112,14 +169,16 @@ def _restored(name: str, tensor: GgmlTensor, architecture: str, config: ModelCon
     if architecture in ("llama", "mistral3") and re.search(r"\.[qk]_proj\.", name):
         # The converter interleaves the two RoPE halves of each head.
         pairs = config.count("head_dim") // 2
+        _check(pairs > 0 and len(tensor.shape) < 3 and tensor.shape[0] % (2 * pairs) == 0)
         return _rows(tensor, torch.arange(tensor.shape[0]).view(-1, pairs, 2).mT.flatten())
     if architecture in ("qwen35", "qwen35moe") and ".linear_attn." in name:
         tensor = _grouped_by_key_head(name, tensor, config)
     if name.endswith("A_log"):
         return _computed(tensor, tensor.shape, lambda rates: (-rates).log())
     if name.endswith("conv1d.weight"):
-        return _computed(tensor, (tensor.shape[0], 1, tensor.shape[1]), torch.clone)
+        return _computed(tensor, (tensor.shape[0], 1, *tensor.shape[1:]), torch.clone)
     if name.endswith("shared_expert_gate.weight"):
+        _check(tensor.shape[:-1] in ((), (1,)))
         return replace(tensor, shape=(1, tensor.shape[-1]))
     if architecture in _NORMS_WITH_ONE_ADDED and name.endswith("norm.weight") and "linear_attn" not in name:
         return _computed(tensor, tensor.shape, lambda weight: weight - 1)
@@ -137,8 +196,12 @@ def _grouped_by_key_head(name: str, tensor: GgmlTensor, config: ModelConfig) -> 
     if key_heads == heads or ".norm." in name:
         return tensor
     size = 1 if re.search(r"in_proj_[ab]\.|A_log|dt_bias", name) else config.count("linear_value_head_dim")
+    is_output = ".out_proj." in name
+    _check(
+        len(tensor.shape) < 3 and (tensor.shape[-1] == heads * size if is_output else tensor.shape[0] >= heads * size)
+    )
     order = torch.arange(heads * size).view(-1, key_heads, size).transpose(0, 1).flatten()
-    if ".out_proj." in name:
+    if is_output:
         return replace(tensor, column_order=order)
     before = tensor.shape[0] - len(order)  # the query and key rows come first
     return _rows(tensor, torch.cat([torch.arange(before), before + order]))

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ...kernels import ops
 from ...kernels.ops import Activation, Buffer
 from ...kernels.weights import Matrix
 from ..builder import Builder
@@ -32,10 +33,14 @@ def fused_mlp_weights(model: Builder, up: str, down: str, size: int, bias: bool 
     return MlpWeights(halves, whole(Projection(down, model.width, size, bias)))
 
 
-def mlp_matrices(model: Builder, weights: MlpWeights, role: Role = "layer") -> tuple[Matrix, Matrix]:
+def _own_columns(model: Builder, weights: MlpWeights) -> range:
     hidden = weights.down.layer.columns
     # Shard at the boundaries of quantization groups, if the layer is wide enough.
-    own = model.shard.of(hidden, next((n for n in (128, 32) if hidden >= 2 * n * model.shard.ranks), 1))
+    return model.shard.of(hidden, next((n for n in (128, 32) if hidden >= 2 * n * model.shard.ranks), 1))
+
+
+def mlp_matrices(model: Builder, weights: MlpWeights, role: Role = "layer") -> tuple[Matrix, Matrix]:
+    own = _own_columns(model, weights)
     up = model.matrices.join([piece.part(own) for piece in weights.up], role=role)
     up.gated = len(weights.up) == 2
     return up, model.matrices.join([weights.down], own, role)
@@ -43,8 +48,17 @@ def mlp_matrices(model: Builder, weights: MlpWeights, role: Role = "layer") -> t
 
 def feed_forward(model: Builder, x: Buffer, weights: MlpWeights, activation: Activation) -> Buffer:
     """Records an MLP, and returns this rank's partial output."""
-    up, down = mlp_matrices(model, weights)
-    return model.linear("delta", model.linear("hidden", x, up, activation), down, fp32=True)
+    if len(model.matrices.group_by_format(weights.up)) == 1:
+        up, down = mlp_matrices(model, weights)
+        hidden = model.linear("hidden", x, up, activation)
+    else:  # one matrix has one format, so joining the gate and up projections would widen both
+        own, join = _own_columns(model, weights), model.matrices.join
+        gates, values = (
+            model.linear(role, x, join([piece.part(own)])) for role, piece in zip(("gates", "values"), weights.up)
+        )
+        hidden, down = model.buffer("hidden", len(own)), join([weights.down], own)
+        model.record(ops.Gate(hidden, values, gates, activation))
+    return model.linear("delta", hidden, down, fp32=True)
 
 
 def mlp(model: Builder, x: Buffer, weights: MlpWeights, activation: Activation) -> None:
