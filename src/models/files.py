@@ -62,8 +62,9 @@ class ModelFiles:
     @property
     def for_transformers(self) -> dict[str, Any]:
         """The arguments with which `from_pretrained` reads these same files, and leaves a failing hub alone."""
-        where = {"pretrained_model_name_or_path": self.folder or self.name, "revision": self.revision}
-        return where | {"local_files_only": bool(self._hub and self._hub.failure)}
+        # Even with local_files_only=True, transformers asks the hub whether a model is an adapter.
+        folder = self._hub.snapshot if self._hub and self._hub.failure else self.folder
+        return {"pretrained_model_name_or_path": folder or self.name, "revision": self.revision}
 
     def find(self, name: str, download: bool = True) -> Path | None:
         self._check_inside(name)

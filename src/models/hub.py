@@ -72,11 +72,17 @@ class HubRepository:
         self.name = name
         self.revision = revision
         self.failure: str | None = None  # set once the hub has failed, and only the cache is used
+        self._folder = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
         self._progress = progress
         self._main_files = main_files
         self._has_begun = self._is_pinned = self._is_whole = False
         is_set = "HF_HUB_ETAG_TIMEOUT" in os.environ
         self._seconds_left: float = constants.HF_HUB_ETAG_TIMEOUT if is_set else _PATIENCE_SECONDS
+
+    @property
+    def snapshot(self) -> Path:
+        """The cache's folder for the commit in use."""
+        return self._folder / "snapshots" / str(self.revision)
 
     def cached(self, name: str) -> Path | None:
         found = self._in_cache(name)
@@ -119,13 +125,11 @@ class HubRepository:
 
     def _take_cached_commit(self, name: str) -> None:
         """Uses the commit that is in the cache, unless the hub names a later one."""
-        folder = Path(constants.HF_HUB_CACHE, f"models--{self.name.replace('/', '--')}")
-        reference = folder / "refs" / str(self.revision or "main")
+        reference = self._folder / "refs" / str(self.revision or "main")
         commit = reference.read_text(errors="replace") if os.path.isfile(reference) else str(self.revision)
         if not _COMMIT.fullmatch(commit):
             return
-        snapshot = folder / "snapshots" / commit
-        self._is_whole = any(_has_every_shard(snapshot, pattern) for pattern in self._main_files)
+        self._is_whole = any(_has_every_shard(self._folder / "snapshots" / commit, pattern) for pattern in self._main_files)
         if commit == self.revision or constants.HF_HUB_OFFLINE or self._ask(name).commit in (commit, None):
             self.revision, self._is_pinned = commit, True
         else:

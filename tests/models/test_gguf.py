@@ -1,7 +1,7 @@
 """GGUF files, against the library that writes them and against transformers."""
 
 import json
-from pathlib import Path
+import shutil
 
 import gguf
 import numpy as np
@@ -14,13 +14,13 @@ from safetensors.torch import load_file
 import headrace
 from headrace import AsyncEngine, InvalidConfig, ModelError
 from headrace.models.checkpoints.ggml import KEPT
-from headrace.models.config import ModelConfig
+from headrace.models.gguf.metadata import Metadata
 from headrace.models.gguf.vocabulary import tokenizer_of
 from tests.checkpoints import BACKENDS, CHATML, TEXT, error_against, save_random, variant
+from tests.models.gguf_files import CONVERTED
 from tests.models.test_hybrids import PROMPT, scored
 from tests.support import bits
 
-CONVERTED = Path(__file__).with_name("converted")
 EXPECTED = json.loads((CONVERTED / "scores.json").read_text())
 Kind = gguf.GGMLQuantizationType
 HALVES = {"Q2_K": [80, 82], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}  # where a block has its float16 scales
@@ -57,6 +57,7 @@ def save_gguf(model, folder, kind_of, **options):
     fast = tokenizers.Tokenizer.from_file(str(model / "tokenizer.json"))
     added = {token["id"]: 3 if token["special"] else 4 for token in vocabulary["added_tokens"]}
     writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list([fast.id_to_token(token) for token in range(fast.get_vocab_size())])
     writer.add_token_types([added.get(token, 1) for token in range(fast.get_vocab_size())])
     writer.add_token_merges([" ".join(pair) for pair in vocabulary["model"]["merges"]])
@@ -93,6 +94,13 @@ async def test_layers_of_different_types_stay_packed(wide, tmp_path, options):
     assert headrace.plan(file, dtype="float32", **options).weights_bytes < 1.3 * file.stat().st_size
 
 
+@pytest.mark.parametrize("options", [*BACKENDS.values(), {"tensor_parallel": 2}], ids=[*BACKENDS, "sharded"])
+async def test_a_gate_and_an_up_projection_of_different_types_stay_packed(wide, tmp_path, options):
+    file, floats = save_gguf(wide, tmp_path, lambda name: "Q5_0" if "up_proj" in name else "Q4_0")
+    assert error_against(floats, await scored(file, PROMPT[:20], dtype="float32", **options)) < 1e-3
+    assert headrace.plan(file, dtype="float32", **options).weights_bytes < 1.3 * file.stat().st_size
+
+
 async def test_another_type_is_widened_and_the_plan_says_so(wide, tmp_path):
     file, floats = save_gguf(wide, tmp_path, lambda name: "Q2_K" if "mlp" in name else "Q8_0")
     assert error_against(floats, await scored(file, PROMPT[:20], dtype="float32")) < 1e-3
@@ -106,6 +114,8 @@ async def test_it_may_be_split_and_named_by_any_part_or_its_folder(wide, tmp_pat
     last = first.with_name("model-00003-of-00003.gguf")
     results = [await scored(name) for name in (whole, first, last, first.parent)]
     assert bits(results) == bits([await scored(tmp_path, gguf_file=f"split/{first.name}")] * 4)
+    with pytest.raises(ModelError, match=r"split\.count=3"):
+        headrace.plan(shutil.copy(first, tmp_path / "renamed.gguf"))
     last.unlink()
     with pytest.raises(ModelError, match=f"{last.name} is missing"):
         headrace.plan(first)
@@ -127,7 +137,7 @@ def test_a_sentencepiece_vocabulary_gives_sentencepieces_ids(tmp_path):
     kinds = [2 if theirs.is_unknown(i) else 3 if theirs.is_control(i) else 6 if theirs.is_byte(i) else 1 for i in ids]
     fields = {"model": "llama", "tokens": [theirs.id_to_piece(i) for i in ids], "token_type": kinds, "bos_token_id": 1}
     fields["scores"] = [theirs.get_score(i) for i in ids]
-    ours = tokenizer_of(ModelConfig("m", {f"tokenizer.ggml.{name}": value for name, value in fields.items()}))
+    ours = tokenizer_of(Metadata("m", {f"tokenizer.ggml.{name}": value for name, value in fields.items()}, "m.gguf"))
     text = "The other  river dog, ünder the north"
     assert ours.encode(text).ids == [1, *theirs.encode(text)] and ours.decode(theirs.encode(text)) == text
 
@@ -157,6 +167,25 @@ def test_a_file_that_cannot_run_is_refused_with_the_cause(tmp_path, damage, mess
 def test_a_folder_of_several_files_asks_which():
     with pytest.raises(ModelError, match=r"gguf_file=.*gemma2\.gguf"):
         headrace.plan(CONVERTED)
+
+
+def test_a_folder_means_its_gguf_file_unless_it_has_other_weights(tiny, tmp_path):
+    for name in ("model.gguf", "mmproj-F16.gguf", "imatrix_unsloth.gguf"):
+        shutil.copy(CONVERTED / "qwen2.gguf", tmp_path / name)
+    shutil.copy(tiny / "config.json", tmp_path)
+    assert headrace.plan(tmp_path).quantization == "gguf"
+    shutil.copy(tiny / "model.safetensors", tmp_path)
+    assert headrace.plan(tmp_path).quantization is None
+
+
+@pytest.mark.parametrize("name", EXPECTED["scores"])
+async def test_the_stamp_of_a_stored_batch_job_still_matches(name, tmp_path):
+    """Release a97a87d wrote these fingerprints. They can't be made again, so never change them."""
+    (tmp_path / "in.txt").write_text("The\n")
+    async with AsyncEngine(CONVERTED / f"{name}.gguf", device="cpu", kv_cache_tokens=256) as engine:
+        await engine.run_batch(tmp_path / "in.txt", tmp_path / "out.jsonl", max_tokens=1)
+    stored = json.loads((CONVERTED / "fingerprints.json").read_text())[name]
+    assert json.loads((tmp_path / "out.jsonl.job").read_text())["fingerprints"] == stored
 
 
 async def test_a_batch_job_resumes_only_on_its_own_file(tmp_path):

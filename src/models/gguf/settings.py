@@ -81,7 +81,7 @@ def config_of(header: Header) -> dict[str, Any]:
     metadata.number("*.attention.layer_norm_rms_epsilon")
     width, heads = metadata.count("*.embedding_length"), _parts(metadata, "*.attention.head_count", layers)
     metadata.expect("*.embedding_length_out", 0, width)
-    head_size = _parts(metadata, "*.attention.key_length", default=width // heads)
+    head_size = _parts(metadata, "*.attention.key_length", default=width // heads or None)
     metadata.expect("*.attention.value_length", head_size)
     metadata.expect("*.attention.rope_pattern", [True] * layers)
     has_experts = architecture in _ALWAYS_SPARSE or (architecture in _MAY_BE_SPARSE and metadata.get("*.expert_count"))
