@@ -129,7 +129,9 @@ class HubRepository:
         commit = reference.read_text(errors="replace") if os.path.isfile(reference) else str(self.revision)
         if not _COMMIT.fullmatch(commit):
             return
-        self._is_whole = any(_has_every_shard(self._folder / "snapshots" / commit, pattern) for pattern in self._main_files)
+        self._is_whole = any(
+            _has_every_shard(self._folder / "snapshots" / commit, pattern) for pattern in self._main_files
+        )
         if commit == self.revision or constants.HF_HUB_OFFLINE or self._ask(name).commit in (commit, None):
             self.revision, self._is_pinned = commit, True
         else:

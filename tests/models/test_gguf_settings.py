@@ -135,6 +135,16 @@ def test_what_publishers_add_to_a_file_is_accepted(tmp_path):
     assert "general.sampling.mirostat" in note
 
 
+def test_a_header_that_takes_several_reads_is_read_whole(tmp_path):
+    texts = ["é" * (number % 50) for number in range(50_000)]
+    path = rewrite("qwen2", tmp_path / "m.gguf", {"general.tags": texts})
+    with path.open("rb") as file:
+        fields, _ = header.read_header(
+            header.CheckpointFile(path), path.stat().st_size, lambda _, size: file.read(size)
+        )
+    assert fields["general.tags"] == texts and path.stat().st_size > 2 * 2**20
+
+
 def test_a_count_that_is_too_large_is_refused_before_anything_is_read_for_it(tmp_path):
     data, key, asked = bytearray((CONVERTED / "qwen2.gguf").read_bytes()), b"tokenizer.ggml.token_type", []
     struct.pack_into("<Q", data, data.index(key) + len(key) + 8, 314 + 2**30)

@@ -71,12 +71,24 @@ NO_EFFECT = re.compile(
     """,
     re.VERBOSE,
 )
-YARN_ONLY = re.compile(r"\*\.rope\.scaling\.(yarn_.*|original_context_length)")
 # A wrong value of one of these shows as a tensor that is missing, left over or of the wrong shape.
-SIZES = re.compile(r"\*\..*(length|count|_size|count_kv|layers|kernel|rank|_input|pattern)$|general\.alignment")
+SIZES = re.compile(r"\*\..*(length|count|_size|count_kv|layers|kernel|rank|_input|_swa|pattern)$|general\.alignment")
 
 
-def another_value(old):
+def is_moot(key, fields):
+    """Returns whether the key is about something that this model lacks, or gives way to another key."""
+    if re.fullmatch(r"\*\.rope\.scaling\.(yarn_.*|original_context_length)", key):
+        return fields.get("*.rope.scaling.type") != "yarn"
+    return {
+        "*.feed_forward_length": "*.expert_feed_forward_length" in fields,
+        "*.expert_feed_forward_length": "*.expert_count" not in fields,
+        "*.rope.scale_linear": "*.rope.scaling.factor" in fields,
+    }.get(key)
+
+
+def another_value(old, key=""):
+    if key.endswith("beta_fast"):
+        return 0.25  # these models' contexts are so short that any usual value has the same effect
     if isinstance(old, list):
         return [another_value(each) for each in old] if len(old) < 9 else old[::-1]
     if isinstance(old, bool):
@@ -91,13 +103,11 @@ def test_a_key_changes_the_reading_or_is_refused_by_name(name, tmp_path):
     own = {key for key in fields if key.startswith("*.")}
     for key in [*own, *sample(defined_keys() - own - {"tokenizer.ggml.tokens"}, 25, name)]:
         tokenizes = key.startswith("tokenizer.")
-        found = outcome(with_key(name, tmp_path / "m.gguf", key, another_value(fields.get(key))), tokenizes)
+        found = outcome(with_key(name, tmp_path / "m.gguf", key, another_value(fields.get(key), key)), tokenizes)
         if isinstance(found, str):
             is_handled = key.removeprefix("*") in found or SIZES.fullmatch(key)
         else:
-            is_handled = found != usual[tokenizes] or NO_EFFECT.fullmatch(key)
-            is_handled = is_handled or (YARN_ONLY.fullmatch(key) and fields.get("*.rope.scaling.type") != "yarn")
-            is_handled = is_handled or (key == "*.feed_forward_length" and name in ("qwen3_moe", "qwen3_next"))
+            is_handled = found != usual[tokenizes] or NO_EFFECT.fullmatch(key) or is_moot(key, fields)
         ignored += [] if is_handled else [key]
     assert not ignored
 

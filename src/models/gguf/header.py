@@ -62,14 +62,23 @@ class _Parser:
             raise self.damaged(f"there are {count:,} entries, and the limit is {_MAX_ENTRIES:,}")
         return count
 
-    def text(self) -> str:
+    def texts(self, count: int) -> list[str]:
+        """A vocabulary has up to a million texts, so this calls `_take` only where the buffer ends."""
+        texts, data, length_at = [], self._data, _LENGTH.unpack_from
         try:
-            return self._take(_LENGTH.unpack(self._take(8))[0]).decode()
+            for _ in range(count):
+                start = self.at + _LENGTH.size
+                if start <= len(data) and (end := start + length_at(data, self.at)[0]) <= len(data):
+                    self.at = end
+                    texts.append(data[start:end].decode())
+                else:
+                    texts.append(self._take(self.number("Q")).decode())
         except UnicodeDecodeError as error:
             raise self.damaged("a text is not UTF-8") from error
+        return texts
 
     def new_name(self, taken: dict[str, Any]) -> str:
-        name = self.text()
+        (name,) = self.texts(1)
         if not name or name in taken:
             raise self.damaged(f"the next name, {name!r:.100}, is empty or repeated")
         self.place = name
@@ -80,7 +89,7 @@ class _Parser:
         is_array = kind == _ARRAY
         kind, count = (self.number("I"), self.count()) if is_array else (kind, 1)
         if kind == _STRING:
-            values = [self.text() for _ in range(count)]
+            values = self.texts(count)
         elif kind in _NUMBERS:
             dtype = np.dtype(f"<{_NUMBERS[kind]}")
             values = np.frombuffer(self._take(count * dtype.itemsize), dtype).tolist()

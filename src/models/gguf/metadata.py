@@ -15,6 +15,7 @@ _HARMLESS = re.compile(
     r"""
       (general|quantize|imatrix|training|split)\..*   # these describe the file
     | \*\.(vocab_size|full_attention_interval|attention\.recurrent_layers)   # the tensors say the same
+    | \*\.expert_feed_forward_length   # it is read wherever there are experts
     | \*\.(n_deepstack_layers|rope\.dimension_sections|rope\.section_order|(vision|audio|mm)\..*)   # not for text
     | \*\.attention\.layer_norm_epsilon   # these architectures have no LayerNorm
     | \*\.rope\.scaling\.finetuned   # llama.cpp only prints it
