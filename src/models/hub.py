@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
 from ..errors import ModelError, describe
@@ -48,7 +49,7 @@ class HubFile:
 
     def read(self, start: int, size: int) -> bytes:
         url = hub.hf_hub_url(self.repository, self.name, revision=self.commit)
-        headers = hub.utils.build_hf_headers() | {"Range": f"bytes={start}-{start + size - 1}"}
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{start + size - 1}"}
         options: dict[str, Any] = {"follow_redirects": True, "timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT}
         data = bytearray()
         with (
