@@ -81,7 +81,7 @@ class GgufFiles(ModelFiles):
         }
         self._other_ends = other_end_tokens(metadata)
         self.warnings = _warnings(self.header)
-        metadata.refuse_unread(of_tokenizer=False)
+        metadata.refuse_other_keys(of_tokenizer=False)
 
     @property
     def revision(self) -> str | None:

@@ -91,7 +91,7 @@ class Metadata(ModelConfig):
             raise self.error(name, f"its entries must be of the type {kinds[0].__name__}")
         return values
 
-    def refuse_unread(self, of_tokenizer: bool) -> None:
+    def refuse_other_keys(self, of_tokenizer: bool) -> None:
         """The tokenizer's keys are checked apart, since `tokenizer=` can take their place."""
         for key, value in self.fields.items():
             name = f"*.{key.removeprefix(self._prefix)}" if key.startswith(self._prefix) else key

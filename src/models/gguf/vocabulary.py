@@ -103,7 +103,7 @@ def tokenizer_of(metadata: Metadata) -> Tokenizer:
                 {"id": role, "ids": [token], "tokens": [pieces[token].text]} for role, token in added.items()
             ],
         )
-    metadata.refuse_unread(of_tokenizer=True)
+    metadata.refuse_other_keys(of_tokenizer=True)
     return tokenizer
 
 
