@@ -29,6 +29,5 @@ ISOLATION = replace(RESOURCES, job_entry="options")  # which requests may share 
 
 # The kinds of engine option.
 NUMERICS = replace(RESOURCES, changes_answer=True, job_entry="numerics")  # rounding
-MODEL = replace(RESOURCES, changes_answer=True, job_entry="model")  # weights, adapters, tokenizer and chat template
+MODEL = replace(RESOURCES, changes_answer=True, job_entry="model")  # the weights, and how text goes in and out
 CONTEXT = replace(RESOURCES, changes_answer=True, job_entry="max_context")
-UNRECORDED = replace(RESOURCES, changes_answer=True)  # a batch job resumes without noticing that one has changed

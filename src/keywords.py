@@ -110,7 +110,7 @@ class BulkOptions(RowOptions[Parsed], total=False):
 class BatchOptions(RowOptions[Any], total=False):
     """The keywords of `run_batch`."""
 
-    format: Literal["jsonl", "csv", "lines", "parquet"] | None
+    format: Literal["jsonl", "csv", "tsv", "lines", "parquet"] | None
     column: str | None
     keep_columns: bool | Sequence[str]
     encoding: str | None

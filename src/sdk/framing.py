@@ -1,16 +1,20 @@
 """Turns a row of data into a prompt: fills in a template's fields, and may wrap the text in a chat."""
 
 import math
+import re
 import string
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from ..engine.prompts.intake import as_python, check_length
 from ..errors import InvalidRequest
+
+if TYPE_CHECKING:
+    from ..models.tokenizers.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class Framing:
             raise InvalidRequest('The template has no field. Name a column in braces, as in "Summarize: {text}".')
 
     @cached_property
-    def _pieces(self) -> list[tuple[str, str | None]]:
+    def pieces(self) -> list[tuple[str, str | None]]:
         """The template's literal texts, each with the name of the field that follows it."""
         advice = "A field is a column's name in braces, such as {text}. Write {{ and }} for a brace itself."
         try:
@@ -42,17 +46,17 @@ class Framing:
 
     @cached_property
     def fields(self) -> list[str]:
-        return list(dict.fromkeys(name for _, name in self._pieces if name is not None))
+        return list(dict.fromkeys(name for _, name in self.pieces if name is not None))
 
-    def fill(self, value_of: Callable[[str], Any]) -> str:
-        texts = {name: _as_text(name, value_of(name)) for name in self.fields}
-        pieces = [piece for text, name in self._pieces for piece in (text, "" if name is None else texts[name])]
-        check_length(sum(map(len, pieces)))
-        return "".join(pieces)
+    @property
+    def makes_chats(self) -> bool:
+        return self.chat or self.system is not None
 
     def frame(self, prompt: Any) -> Any:
         """Applies `chat` and `system` to a prompt. A chat that has its own system message keeps that one."""
-        if isinstance(prompt, str) and (self.chat or self.system is not None):
+        if self.makes_chats and getattr(prompt, "ndim", 1) <= 1:
+            prompt = as_python(prompt)
+        if isinstance(prompt, str) and self.makes_chats:
             prompt = [{"role": "user", "content": prompt}]
         if self.system is None:
             return prompt
@@ -62,16 +66,68 @@ class Framing:
         return prompt if has_own else [{"role": "system", "content": self.system}, *prompt]
 
 
+class Filler:
+    """Makes prompts of cells. With a tokenizer, only the control tokens that the template itself spells are tokens."""
+
+    def __init__(self, framing: Framing, tokenizer: "Tokenizer | None") -> None:
+        self._framing = framing
+        if framing.makes_chats:
+            tokenizer = None  # every message is shielded as it is rendered
+        self._shield: Callable[[str], str] = tokenizer.shield if tokenizer else str
+        tokens = sorted(tokenizer.added_in(framing.template or "") if tokenizer else (), key=len, reverse=True)
+        pattern = re.compile(f"({'|'.join(map(re.escape, tokens)) or '(?!)'})")
+        # The template is cut after each of its tokens. All the text between two of them is shielded as a whole,
+        # since a spelling may begin in one cell and end in the next.
+        self._runs: list[tuple[list[tuple[str, str | None]], str]] = []
+        run: list[tuple[str, str | None]] = []
+        for literal, name in framing.pieces:
+            *parts, last = pattern.split(literal)
+            for text, token in zip(parts[::2], parts[1::2]):
+                self._runs.append(([*run, (text, None)], token))
+                run = []
+            run.append((last, name))
+        self._runs.append((run, ""))
+
+    def fill(self, value_of: Callable[[str], Any]) -> Any:
+        """Returns the prompt for a row, by the template."""
+        texts = {None: "", **{name: _as_text(name, value_of(name)) for name in self._framing.fields}}
+        check_length(sum(len(text) + len(texts[name]) for text, name in self._framing.pieces))
+        runs = (self._shield("".join(text + texts[name] for text, name in run)) + token for run, token in self._runs)
+        return self._framing.frame("".join(runs))
+
+    def from_cell(self, name: str, value: Any) -> Any:
+        """Returns the prompt that one cell holds: a text, or a list of messages or token ids."""
+        return self._framing.frame(value) if isinstance(value, list | dict) else self.from_text(_as_text(name, value))
+
+    def from_text(self, text: str) -> Any:
+        return self._framing.frame(self._shield(text))
+
+
+def without_padding(value: Any) -> Any:
+    """Arrow gives each struct the keys of all the others in its column, with nulls. This leaves those keys out."""
+    value = _as_plain(value)
+    if isinstance(value, dict):
+        return {key: without_padding(item) for key, item in value.items() if item is not None}
+    return [without_padding(item) for item in value] if isinstance(value, list) else value
+
+
+def _as_plain(value: Any) -> Any:
+    return value.to_list() if hasattr(value, "to_list") else as_python(value)  # a list in polars is a Series
+
+
 def _as_text(name: str, value: Any) -> str:
-    value = as_python(value)
+    value = _as_plain(value)
     is_nan = isinstance(value, float) and math.isnan(value)
     if value is None or is_nan or type(value).__name__ in ("NAType", "NaTType"):
         raise InvalidRequest(f"The field {name!r} is empty")
-    if isinstance(value, list | tuple | dict):
-        return msgspec.json.format(msgspec.json.encode(value, enc_hook=_plainer), indent=0).decode()
-    return str(value)
+    try:
+        if isinstance(value, list | tuple | dict):
+            return msgspec.json.format(msgspec.json.encode(value, enc_hook=_plainer), indent=0).decode()
+        return value.decode() if isinstance(value, bytes) else str(value)
+    except (UnicodeError, TypeError, RecursionError) as error:
+        raise InvalidRequest(f"The field {name!r} can't be written as text ({str(error)[:200]})") from None
 
 
 def _plainer(value: Any) -> Any:
-    plain = as_python(value)
+    plain = _as_plain(value)
     return str(value) if plain is value else plain

@@ -1,8 +1,9 @@
 """Reads a bulk call's items as rows: of pandas, polars, Arrow or a Hugging Face dataset, or plain mappings."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, Protocol, TypeAlias
 
 from ..engine.prompts.intake import as_python, is_table
@@ -11,9 +12,11 @@ from ..errors import InvalidRequest
 from ..params import Prompt, Request, SamplingParams
 from ..results import Completion
 from .feed import BadInput, TaskMaker
-from .framing import Framing
+from .framing import Filler, Framing, without_padding
+from .session import Session
 
 _ROWS_AT_ONCE = 256
+_ARROW_LIBRARIES = ("pyarrow", "polars", "datasets")
 
 
 class Table(Protocol):
@@ -54,7 +57,9 @@ def _column_names(items: Any) -> list[str] | None:
 class RowPrompts(TaskMaker[Completion[Any]]):
     """Makes a prompt of each row by its template. `items` is what to feed."""
 
-    def __init__(self, items: Any, framing: Framing, id_column: str | None) -> None:
+    def __init__(self, session: Session, items: Any, framing: Framing, id_column: str | None) -> None:
+        self._session = session
+        self._is_arrow = type(items).__module__.partition(".")[0] in _ARROW_LIBRARIES
         self._framing = framing
         self._id_column = id_column
         self._wanted = list(dict.fromkeys([*framing.fields, *([] if id_column is None else [id_column])]))
@@ -64,7 +69,11 @@ class RowPrompts(TaskMaker[Completion[Any]]):
             if names is not None or id_column is not None:
                 raise InvalidRequest('Rows need a template, such as "{text}". Or pass the table\'s column of prompts.')
         elif names is not None:
-            self._check(names, "The table")
+            self._check(counts := Counter(names), "The table")
+            if repeated := next((name for name in self._wanted if counts[name] > 1), None):
+                raise InvalidRequest(
+                    f"The table has {counts[repeated]} columns named {repeated!r}. Rename all but one."
+                )
             self.items = _Frame(items, self._wanted) if hasattr(items, "__len__") else items
         elif isinstance(items, Sequence) and not isinstance(items, str):
             for number, item in enumerate(items):
@@ -88,7 +97,15 @@ class RowPrompts(TaskMaker[Completion[Any]]):
             request = replace(request, id=as_python(row[self._id_column]))
         return super().task(request, params, index)
 
+    @cached_property
+    def _filler(self) -> Filler:
+        return Filler(self._framing, self._session.tokenizer)
+
+    def _cell(self, value: Any) -> Any:
+        return without_padding(value) if self._is_arrow else value
+
     def prompt(self, task: Task[Completion[Any]]) -> Any:
         if self._framing.template is None:
-            return self._framing.frame(task.prompt)
-        return self._framing.frame(self._framing.fill(self._row(task.prompt, task.index).__getitem__))
+            return self._framing.frame(self._cell(task.prompt))
+        row = self._row(task.prompt, task.index)
+        return self._filler.fill(lambda name: self._cell(row[name]))

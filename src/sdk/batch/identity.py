@@ -14,15 +14,22 @@ from .rows import Input, Source
 from .store import Store
 
 
-def format_of(saved: JobFile) -> Format2:
-    return JOB_FORMATS[saved["headrace_job"]]
+def format_of(saved: JobFile | None) -> Format2:
+    return JOB_FORMATS[saved["headrace_job"]] if saved else CURRENT_FORMAT
 
 
-def new_job(rows: Input, model: ModelIdentity, task: RowTask) -> JobFile:
+def updated_job(
+    saved: JobFile | None, job_format: Format2, rows: Input, model: ModelIdentity, task: RowTask
+) -> JobFile:
+    """Returns the job's file, with all the rows that the input has and all the loaded adapters that they name."""
+    if saved:
+        job = saved if saved["input"]["sha256"] == rows.sha256 else job_format.extend(saved, rows)
+        adapters = job.get("adapters", {}) | job_format.adapter_digests(rows, model, task)
+        return job if adapters == job.get("adapters", {}) else job | {"adapters": adapters}
     seed = secrets.randbits(53) if task.params.seed is None else task.params.seed
-    job = CURRENT_FORMAT.describe(rows, model, task, seed, datetime.now().isoformat(timespec="seconds"))
-    job["options"] |= _unknown_options(task.params, CURRENT_FORMAT)
-    return job
+    job = job_format.describe(rows, model, task, seed, datetime.now().isoformat(timespec="seconds"))
+    job["options"] |= _unknown_options(task.params, job_format)
+    return job_format.extend(job, rows)
 
 
 def saved_encoding(saved: JobFile | None, source: Source) -> str | None:
@@ -61,13 +68,24 @@ def check_same(saved: JobFile, rows: Input, model: ModelIdentity, task: RowTask,
         )
 
 
+def check_same_rows(saved: JobFile, rows: Input, done: bytearray, store: Store) -> None:
+    """A row may be corrected only if this run is going to answer it."""
+    changed = () if saved["input"]["sha256"] == rows.sha256 else format_of(saved).changed_rows(saved, rows)
+    if (index := next((index for index in changed if done[index]), None)) is not None:
+        raise InvalidConfig(
+            f"{store.output} belongs to a job that differs from this one: the input file has other content in the row "
+            f"with index {index}, which has been run. If that row failed, add retry_errors (--retry-errors). Otherwise "
+            "restore it, or choose another output."
+        )
+
+
 def _differences(saved: JobFile, rows: Input, model: ModelIdentity, task: RowTask) -> list[str]:
     job_format, params = format_of(saved), task.params
     job = job_format.describe(rows, model, task, saved["seed"], saved["date"])
     job["options"] |= _unknown_options(params, job_format)
 
     def changes(part: str, names: Any) -> list[str]:
-        old, new = saved[part], job[part]
+        old, new = saved.get(part, {}), job.get(part, {})
         return [f"{n} was {old.get(n)!r:.80} and is {new.get(n)!r:.80}" for n in names if old.get(n) != new.get(n)]
 
     differences = []
@@ -79,12 +97,13 @@ def _differences(saved: JobFile, rows: Input, model: ModelIdentity, task: RowTas
     differences += changes("input", sorted(compared if is_same_input else compared - {"rows"}))
     adapters = saved.get("adapters", {})
     for name in sorted({*adapters, params.adapter or OWN_ADAPTER}):
-        if adapters.get(name) != job["adapters"].get(name):
+        if adapters.get(name) != model.adapter_digests.get(name):
             differences.append(f"the adapter {repr(name) if name else 'that is the model'} is not the same")
     differences += changes("options", saved["options"] | job["options"])
+    differences += changes("engine", saved.get("engine", ()))
     began = f"{saved['model']} at revision {saved['revision']}" if saved["revision"] else saved["model"]
     for name, fingerprint in saved["fingerprints"].items():
-        if job["fingerprints"].get(name) != fingerprint:
+        if job["fingerprints"].get(name) != fingerprint and not (model.is_gguf and name == "settings"):
             differences.append(f"the model has other {name} than {began} had")
     if params.seed not in (None, saved["seed"]):
         differences.append(f"seed was {saved['seed']} and is {params.seed}")

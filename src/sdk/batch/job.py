@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+from ...config import EngineConfig
 from ...memory_plan import MemoryPlan
 from ...params import SamplingParams
 
@@ -20,9 +21,11 @@ class ModelIdentity:
     name: str
     revision: str | None  # the hub commit, or None for a local folder
     plan: MemoryPlan
+    options: EngineConfig
     adapter_digests: Mapping[str, str]  # by name, for every loaded adapter
     weights_version: int  # it tells whether they change while the job runs, and is not stored
     weight_samples: dict[str, str]  # by tensor name: its first bytes in hex, or its SHA-256 if it has been updated
+    is_gguf: bool  # then headrace derives the next two, and another release may derive them differently
     config: dict[str, Any]  # config.json
     generation_config: dict[str, Any]  # generation_config.json, or empty
     tokenizer: "Tokenizer"

@@ -4,33 +4,57 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...errors import InvalidRequest
-from .formats.parquet_reader import ParquetReader
-from .rows import Entry, Input, Source, column_key, first_missing
+from ..framing import without_padding
+from .columns import Names, column_key
+from .formats.format_3 import parquet_checksum
+from .formats.parquet_reader import ParquetReader, rows_of
+from .rows import Entry, Input, Source
 
 
 class ParquetInput(Input):
     format = "parquet"
-    has_messages = True
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
         self._reader = ParquetReader(source.path)
         self.schema = self._reader.schema
-        self.count = self._reader.count
-        names = self.schema.names
-        by_messages = not source.column and not source.framing.template and not first_missing(["messages"], names)
-        if missing := first_missing([*([] if by_messages else source.prompt_columns), *source.required_columns], names):
-            raise InvalidRequest(f"{source.path} has no column {missing!r}. It has {str(names)[:300]}.")
-        used = {*map(column_key, [*source.prompt_columns, self.id_column]), *(["messages"] if by_messages else [])}
-        self._columns = [name for name in names if column_key(name) in used or name in self.kept(names)]
+        names = Names(self.schema.names)
+        self.has_messages = not source.is_data and names.first("messages") is not None
+        required = [*([] if self.has_messages else source.prompt_columns), *source.id_columns]
+        if missing := names.first_missing(required + source.listed_columns):
+            raise InvalidRequest(f"{source.path} has no column {missing!r}. It has {str(names.all)[:300]}.")
+        self._check_unique(names, required)
+        self.kept_names, self.id_name = self.kept(names), names.first(self.id_column)
+        used = [*source.prompt_columns, self.id_column, *self.kept_names, *(["messages"] if self.has_messages else [])]
+        keys = set(map(column_key, used))
+        self._columns = [name for name in names.all if column_key(name) in keys]
         self.sha256 = self._reader.sha256()
+        self.checksums.extend(entry.checksum for entry in self.entries())
 
     def batches(self) -> Iterator[Any]:
-        """Yields record batches with the columns that the job uses."""
-        return self._reader.batches(self._columns)
+        """Yields record batches with the columns that the job uses, and exactly the rows that it was opened with."""
+        index = 0
+        for batch in self._reader.batches(self._columns):
+            batch = batch[: self.count - index]
+            for entry in _entries(batch, index):
+                self.check_unchanged(index, entry)
+                index += 1
+            yield batch
+        if index < self.count:
+            self.check_unchanged(index, None)
 
     def entries(self) -> Iterator[Entry]:
-        return (Entry(f"row {number}", row) for number, row in enumerate(self._reader.rows(self._columns), 1))
+        first = 0
+        for batch in self._reader.batches(self._columns):
+            yield from _entries(batch, first)
+            first += len(batch)
 
     def columns_of(self, entry: Entry) -> dict[str, Any]:
         return dict(entry.content)
+
+    def _cell(self, value: Any) -> Any:
+        return without_padding(value)
+
+
+def _entries(batch: Any, first: int) -> Iterator[Entry]:
+    return (Entry(f"row {number}", row, parquet_checksum(row)) for number, row in enumerate(rows_of(batch), first + 1))

@@ -1,31 +1,22 @@
-"""A job whose output is Parquet, which can't be appended to.
+"""A job whose output is Parquet."""
 
-Rows go to OUTPUT.job.rows, as they would to JSON Lines. When all are there, they are joined with the input's columns
-in a draft that then takes the output's name. A later run, over errors or new rows, does the same, and takes from the
-earlier output each row that it has not answered again.
-"""
-
-import json
-import os
-import tempfile
 from collections.abc import Generator, Iterator
 from itertools import islice
-from pathlib import Path
 from typing import IO, Any
 
 import numpy
 import pyarrow
 import pyarrow.parquet
 
-from ...errors import InvalidConfig
 from ...params import constraints_in
 from ...results import Usage
-from .answers import Columns, output_names
+from .answers import Columns, kept_as
 from .arrow_types import JSON, NOTHING, convert, parsed_type, storage_of, widen
 from .formats.parquet_reader import ROWS_AT_ONCE, read_batches
+from .ordered_store import OrderedStore
 from .parquet_input import ParquetInput
-from .rows import Input, Row, column_key
-from .store import Store, has_content, replacing
+from .rows import Input
+from .store import has_content
 
 _GROUP_BYTES = 8 * 2**20
 _TEXT, _FLOATS = pyarrow.string(), pyarrow.list_(pyarrow.float64())
@@ -46,6 +37,7 @@ def _answer_types(columns: Columns, any_extra: bool) -> dict[str, Any]:
         "logprobs": (params.logprobs or params.top_logprobs, _FLOATS),
         "prompt_logprobs": (params.prompt_logprobs, _FLOATS),
         "top_logprobs": (params.top_logprobs, JSON),
+        "prompt_top_logprobs": (params.top_logprobs and params.prompt_logprobs, JSON),
     }
     return types | {name: kind for name, (asked, kind) in extras.items() if asked or any_extra}
 
@@ -62,17 +54,15 @@ def _converted_answer(row: dict[str, Any], types: dict[str, Any]) -> dict[str, A
 def _input_columns(rows: Input) -> Iterator[tuple[int, Any, dict[str, Any]]]:
     """Yields each batch's row count, ids and kept columns. Even an empty input gives one batch."""
     if isinstance(rows, ParquetInput):
-        names = rows.schema.names
-        id_name = next((name for name in names if column_key(name) == column_key(rows.id_column)), None)
         for batch in rows.batches() if rows.count else [rows.schema.empty_table()]:
-            ids = batch[id_name] if id_name else pyarrow.nulls(len(batch), _TEXT)
-            yield len(batch), ids, {name: batch[name] for name in rows.kept(names)}
+            ids = pyarrow.nulls(len(batch), _TEXT) if rows.id_name is None else batch[rows.id_name]
+            yield len(batch), ids, {name: batch[name] for name in rows.kept_names}
         return
-    id_type, types = NOTHING, dict[str, Any]()
-    for row in rows.rows(bytearray(rows.count)):
+    id_type, types = NOTHING, dict.fromkeys(rows.kept_names, NOTHING)
+    for row in rows.rows():
         id_type = widen(id_type, row.id)
-        types |= {name: widen(types.get(name, NOTHING), value) for name, value in row.columns.items()}
-    remaining = rows.rows(bytearray(rows.count))
+        types |= {name: widen(types[name], value) for name, value in row.columns.items()}
+    remaining = rows.rows()
     for _ in range(0, max(rows.count, 1), ROWS_AT_ONCE):
         some = list(islice(remaining, ROWS_AT_ONCE))
         kept = {name: _array([row.columns.get(name) for row in some], kind) for name, kind in types.items()}
@@ -83,14 +73,7 @@ def _array(values: list[Any], kind: Any) -> Any:
     return pyarrow.array([convert(value, kind) for value in values], storage_of(kind))
 
 
-class ParquetStore(Store):
-    def __init__(self, output: Path) -> None:
-        super().__init__(output)
-        self.rows_path = self.job_path.with_name(self.job_path.name + ".rows")
-
-    def with_columns(self, answer: dict[str, Any], row: Row) -> dict[str, Any]:
-        return answer
-
+class ParquetStore(OrderedStore):
     def _published_rows(self, columns: list[str]) -> Iterator[dict[str, Any]]:
         try:
             names = pyarrow.parquet.read_schema(self.output).names if has_content(self.output) else None
@@ -99,49 +82,24 @@ class ParquetStore(Store):
         except pyarrow.ArrowException as error:
             raise self._not_ours(self.output, f" ({str(error)[:200]})") from error
 
-    def open(self, rows: Input, retry_errors: bool) -> bytearray:
-        if rows.openai:
-            raise InvalidConfig("An OpenAI Batch file is answered in OpenAI's format. End the output's name in .jsonl.")
-        done = super().open(rows, retry_errors)
-        for index, row in enumerate(self._published_rows(["index", "error", "finish_reason", "parse_error"])):
-            if row.get("index") != index or index >= rows.count or "error" not in row:
-                raise self._not_ours(self.output, f": row {index + 1} is not one of its rows")
-            if not done[index] and (row["error"] is None or not retry_errors):
-                done[index] = 1
-                self._count(row)
-        self.rows = done.count(1)
-        return done
+    def _published_outcomes(self) -> Iterator[dict[str, Any]]:
+        return self._published_rows(["index", "error", "finish_reason", "parse_error"])
 
-    def finish(self, rows: Input, columns: Columns) -> None:
-        self.sync()
-        if has_content(self.rows_path) or not has_content(self.output):
-            real = self.output.resolve()
-            with self._writing(), replacing(real, real.with_name(real.name + ".job.draft")) as file:
-                _write_groups(self._tables(rows, columns), file)
-        self.rows_path.unlink()
+    def _write(self, rows: Input, columns: Columns, file: IO[bytes]) -> None:
+        _write_groups(self._tables(rows, columns), file)
 
     def _answers(self, count: int, types: dict[str, Any]) -> Generator[dict[str, Any], None, None]:
-        """Yields the answers in input order. Each row's offset (plus 1) is kept on disk, so memory use is constant."""
-        with tempfile.TemporaryFile(dir=self.rows_path.parent) as offsets, self.rows_path.open("rb") as file:
-            offsets.truncate(8 * count)
-            end = 0
-            for line in file:
-                if line.strip():
-                    os.pwrite(offsets.fileno(), (end + 1).to_bytes(8, "little"), 8 * json.loads(line)["index"])
-                end += len(line)
-            published = self._published_rows(list(types))
-            for _ in range(count):
-                offset, earlier = int.from_bytes(offsets.read(8), "little"), next(published, None)
-                if not offset:
-                    assert earlier
-                    yield earlier
-                    continue
-                file.seek(offset - 1)
-                row = json.loads(file.readline())
-                answer = _converted_answer(row, types)
-                if answer.get("parse_error") and not row.get("parse_error"):
-                    self.tally["unparsed"] += 1
-                yield answer
+        published = self._published_rows(list(types))
+        for row in self._new_answers(count):
+            earlier = next(published, None)
+            if row is None:
+                assert earlier
+                yield earlier
+                continue
+            answer = _converted_answer(row, types)
+            if answer.get("parse_error") and not row.get("parse_error"):
+                self.tally["unparsed"] += 1
+            yield answer
 
     def _tables(self, rows: Input, columns: Columns) -> Iterator[Any]:
         types = _answer_types(columns, any_extra=rows.has_options)
@@ -150,7 +108,7 @@ class ParquetStore(Store):
         for count, ids, kept in _input_columns(rows):
             own = pyarrow.Table.from_pylist(list(islice(answers, count)), schema)
             table = {"index": numpy.arange(first, first + count), "id": ids, **dict(zip(types, own.columns))}
-            yield pyarrow.table(table | dict(zip(output_names(kept, table), kept.values())))
+            yield pyarrow.table(table | {output: kept[name] for name, output in kept_as(kept, table).items()})
             first += count
         answers.close()
 

@@ -1,26 +1,21 @@
 """Reads a job's input as requests. A row that can't be read keeps its index, and carries its error."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from array import array
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ...errors import InvalidRequest
-from ...params import Request, SamplingParams
-from ..framing import Framing
-from ..protocols.generation import Generation
-from ..protocols.openai.completions_input import read_batch_request
+from ...errors import InvalidConfig, InvalidRequest
+from ...params import SamplingParams
+from ..framing import Filler, Framing
+from .columns import Names, column_key
 
-FORMATS = ("jsonl", "csv", "lines", "parquet")
-# Only these options are read from the top level of a row. Never add to them: a new option would take over a column of
-# that name in someone's data. Every option can be given under `options`.
-_ROW_OPTIONS = {
-    "max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "stop_token_ids",
-    "ignore_eos", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "logprobs",
-    "prompt_logprobs", "top_logprobs", "priority", "timeout", "truncate", "continue_final_message", "cache_salt",
-    "schema", "regex", "choices", "tools", "tool_choice", "template_kwargs",
-}  # fmt: skip
+if TYPE_CHECKING:
+    from ...models.tokenizers.tokenizer import Tokenizer
+
+FORMATS = ("jsonl", "csv", "tsv", "lines", "parquet")
 
 
 @dataclass(frozen=True)
@@ -42,14 +37,22 @@ class Source:
             raise InvalidRequest("Give either a column or a template, which names its own columns.")
 
     @property
+    def is_data(self) -> bool:
+        """Whether the rows are data to make prompts of. Otherwise each is a request, with `prompt` or `messages`."""
+        return bool(self.column or self.framing.template)
+
+    @property
     def prompt_columns(self) -> list[str]:
         return self.framing.fields or [self.column or "prompt"]
 
     @property
-    def required_columns(self) -> list[str]:
-        """The columns that the input must have, beside the prompt's."""
-        kept = self.keep_columns if isinstance(self.keep_columns, list) else []
-        return [*kept, *filter(None, [self.id_column])]
+    def id_columns(self) -> list[str]:
+        return [self.id_column] if self.id_column else []
+
+    @property
+    def listed_columns(self) -> list[str]:
+        """The columns that are kept by name."""
+        return self.keep_columns if isinstance(self.keep_columns, list) else []
 
 
 @dataclass
@@ -57,33 +60,12 @@ class Row:
     index: int
     place: str  # such as "line 3", to start an error message
     id: Any = None
+    columns: dict[str, Any] = field(default_factory=dict)  # those to keep
     prompt: Any = ""
     params: SamplingParams | None = None
-    columns: dict[str, Any] = field(default_factory=dict)  # those to keep
-    generation: Generation | None = None  # of a row in OpenAI's format
+    url: str = ""  # a row in OpenAI's format has this and a body, in place of a prompt and params
+    body: Any = None
     problem: str | None = None
-    is_typed: bool = False  # whether values may be of types that JSON lacks, such as dates, decimals or bytes
-
-    def request(self) -> Request:
-        return Request(self.prompt, self.params, self.id, self)
-
-
-def column_key(name: str) -> str:
-    return name.strip().casefold()
-
-
-def by_key(columns: dict[str, Any]) -> dict[str, Any]:
-    """Indexes the columns for `value_in`, which prefers an exact name and otherwise ignores case."""
-    return {column_key(name): value for name, value in columns.items()} | columns
-
-
-def value_in(named: dict[str, Any], name: str) -> Any:
-    return named[name] if name in named else named.get(column_key(name))
-
-
-def first_missing(wanted: Iterable[str], names: Iterable[str]) -> str | None:
-    present = set(map(column_key, names))
-    return next((name for name in wanted if column_key(name) not in present), None)
 
 
 class Entry(NamedTuple):
@@ -91,25 +73,35 @@ class Entry(NamedTuple):
 
     place: str
     content: Any
+    checksum: int
     problem: str | None = None
 
 
 class Input(ABC):
-    """A job's input. The constructor reads all of it once, to hash it and count its rows."""
+    """A job's input. The constructor reads all of it once, and every later pass is checked against that one."""
 
     format: str
     sha256: str  # of the input's bytes
     encoding: str | None = None
-    openai = False
-    header_line = 0
-    skipped = 0  # lines above the header
+    openai_url: str | None = None  # that of the first row, if this is an OpenAI Batch file
+    skipped = 0  # lines above the header or below the table
     has_messages = False  # whether a row may have `messages` for a prompt
     has_options = False
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        self.count = 0
-        self.adapters: set[str] = set()  # the LoRA adapters that rows name
+        self.checksums = array("I")
+        self.kept_names: list[str] = []  # the columns to keep, of all rows together
+        self.adapters: set[str] = set()  # the names by which rows may choose a LoRA adapter
+        self.embedding_options: set[tuple[int | None, str | None]] = set()  # the dimensions and prompt_name of bodies
+
+    @property
+    def count(self) -> int:
+        return len(self.checksums)
+
+    @property
+    def id_column(self) -> str:
+        return self.source.id_column or ("custom_id" if self.openai_url else "id")
 
     @abstractmethod
     def entries(self) -> Iterator[Entry]: ...
@@ -118,59 +110,101 @@ class Input(ABC):
     def columns_of(self, entry: Entry) -> dict[str, Any]:
         """Parses a row into its columns, or raises InvalidRequest."""
 
-    def rows(self, done: bytearray) -> Iterator[Row]:
-        for index, entry in enumerate(self.entries()):
-            if index >= self.count:
-                return  # the input has grown since it was opened, and the next run takes the new rows
-            if not done[index]:
-                row = Row(index, entry.place, problem=entry.problem, is_typed=self.format == "parquet")
-                try:
-                    if not row.problem:
-                        self._fill(row, self.columns_of(entry))
-                except InvalidRequest as error:
-                    row.problem = str(error)
-                yield row
+    def kept(self, names: Names) -> list[str]:
+        """A column that the output already has as its `id` is not kept again."""
+        if self.source.keep_columns is True:
+            copied = None if self.source.id_column or self.openai_url else names.first("id")
+            return [name for name in names.all if name != copied]
+        wanted = set(map(column_key, self.source.listed_columns))
+        return [name for name in names.all if column_key(name) in wanted]
 
-    @property
-    def id_column(self) -> str:
-        return self.source.id_column or ("custom_id" if self.openai else "id")
+    def _check_unique(self, names: Names, wanted: list[str]) -> None:
+        for name in wanted:
+            if len(found := names.matches(name)) > 1:
+                raise InvalidRequest(f"{self.source.path} has {len(found)} columns named {name!r}. Rename all but one.")
 
-    def kept(self, names: Iterable[str]) -> list[str]:
-        keep = self.source.keep_columns
-        if keep is True:
-            return [name for name in names if column_key(name) != "id" or self.source.id_column]
-        wanted = set(map(column_key, keep or ()))
-        return [name for name in names if column_key(name) in wanted]
+    def check_unchanged(self, index: int, entry: Entry | None) -> None:
+        """An answer refers to its row only by index, so it must never be made from another row, or joined to one."""
+        if not entry or entry.checksum != self.checksums[index]:
+            raise InvalidConfig(
+                f"{self.source.path} changed while the job ran. The answers so far are saved: restore the file and "
+                "run the job again, or choose another output."
+            )
 
-    def _fill(self, row: Row, columns: dict[str, Any]) -> None:
-        named, framing = by_key(columns), self.source.framing
-        row.id = value_in(named, self.id_column)
-        row.columns = {name: columns[name] for name in self.kept(columns)}
-        if self.openai:
-            row.generation = read_batch_request(str(named.get("url", "/v1/chat/completions")), named.get("body"))
-            if len(row.generation.prompts) * row.generation.n > 1:
-                raise InvalidRequest("asks for several completions. Give each a row of its own")
-            row.prompt = row.generation.prompts[0]
-            row.params = row.generation.params
-            return
-        if self.has_options:
-            row.params = _row_options(columns, framing.fields)
-        if framing.template:
-            row.prompt = framing.frame(framing.fill(lambda name: value_in(named, name)))
-            return
-        (column,) = self.source.prompt_columns
-        prompt = value_in(named, column)
-        prompt = named.get("messages") if prompt is None and self.has_messages else prompt
-        if prompt is None or prompt == "":
+    def _parsed(self, done: bytearray) -> Iterator[tuple[Row, dict[str, Any], Names]]:
+        entries = self.entries()
+        for index in range(self.count):  # if the input has grown since it was opened, the next run takes the new rows
+            self.check_unchanged(index, entry := next(entries, None))
+            assert entry
+            if done[index]:
+                continue
+            row, columns = Row(index, entry.place, problem=entry.problem), {}
+            try:
+                columns = {} if row.problem else self.columns_of(entry)
+            except InvalidRequest as error:
+                row.problem = str(error)
+            names = Names(columns)
+            row.id = value_in(columns, names, self.id_column)
+            row.columns = {name: columns[name] for name in self.kept(names)}
+            yield row, columns, names
+
+    def rows(self) -> Iterator[Row]:
+        """Yields every row, with only its id and the columns to keep."""
+        return (row for row, _, _ in self._parsed(bytearray(self.count)))
+
+    def requests(self, done: bytearray, tokenizer: "Tokenizer | None") -> Iterator[Row]:
+        """Yields the rows that are not done, with what they ask for."""
+        filler = Filler(self.source.framing, tokenizer)
+        for row, columns, names in self._parsed(done):
+            try:
+                if self.openai_url:
+                    row.url, row.body = openai_request(columns, names)
+                elif not row.problem:
+                    row.params = SamplingParams(**self.options_of(columns, names)) if self.has_options else None
+                    row.prompt = self._prompt(columns, names, filler)
+            except InvalidRequest as error:
+                row.problem = str(error)
+            yield row
+
+    def options_of(self, columns: dict[str, Any], names: Names) -> dict[str, Any]:
+        """Returns a row's sampling options, unchecked. A null is an option that is left out."""
+        known, nested = SamplingParams.model_fields.keys(), value_in(columns, names, "options")
+        nested = nested if isinstance(nested, dict) else {}
+        if self.source.is_data:
+            # A table's own `options`, such as the answers to choose from, are data like any other column.
+            is_own = "options" in map(column_key, self.source.prompt_columns) or known.isdisjoint(nested)
+            layers = [] if is_own else [nested]
+        else:
+            layers = [{column_key(name): columns[name] for name in columns if column_key(name) in known}, nested]
+        return {name: value for layer in layers for name, value in layer.items() if value is not None}
+
+    def _cell(self, value: Any) -> Any:
+        """Returns what a cell gives to a prompt, or None if it is empty."""
+        return value
+
+    def _prompt(self, columns: dict[str, Any], names: Names, filler: Filler) -> Any:
+        def cell(name: str) -> Any:
+            return self._cell(value_in(columns, names, name))
+
+        source = self.source
+        if source.framing.template:
+            return filler.fill(cell)
+        (column,) = source.prompt_columns
+        prompt = cell(column)
+        if prompt in (None, "") and self.has_messages:
+            prompt = cell("messages")
+        if prompt in (None, ""):
             raise InvalidRequest(f"has no {column_key(column)}{' or messages' if self.has_messages else ''}")
-        row.prompt = framing.frame(prompt)
+        return filler.from_cell(column, prompt) if source.column else source.framing.frame(prompt)
 
 
-def _row_options(columns: dict[str, Any], fields: list[str]) -> SamplingParams:
-    """A column that the template uses is data, whatever its name."""
-    data = set(map(column_key, fields))
-    named = {column_key(name): value for name, value in columns.items() if column_key(name) not in data}
-    options = {name: value for name, value in named.items() if name in _ROW_OPTIONS}
-    if isinstance(nested := named.get("options"), dict) and nested.keys() <= SamplingParams.model_fields.keys():
-        options |= nested
-    return SamplingParams(**{name: value for name, value in options.items() if value is not None})
+def value_in(columns: dict[str, Any], names: Names, wanted: str) -> Any:
+    if wanted in columns:
+        return columns[wanted]
+    name = names.first(wanted)
+    return None if name is None else columns[name]
+
+
+def openai_request(columns: dict[str, Any], names: Names) -> tuple[str, Any]:
+    """Returns the url and the body of a line of an OpenAI Batch file."""
+    return str(value_in(columns, names, "url") or "/v1/chat/completions"), value_in(columns, names, "body")

@@ -1,6 +1,5 @@
 """Runs a batch job, or what is left of it."""
 
-import logging
 import os
 import threading
 import time
@@ -29,33 +28,45 @@ from ..session import Session
 from ..vectors import Pooler
 from .answering import Answering
 from .answers import Columns
-from .identity import check_same, format_of, new_job, saved_encoding, with_saved_defaults
+from .csv_store import CsvStore
+from .identity import check_same, check_same_rows, format_of, saved_encoding, updated_job, with_saved_defaults
 from .job import JobFile, ModelIdentity, RowTask
+from .older_input import OlderInput, OlderTextInput
+from .openai_rows import OpenAiAnswering, poolers_for
 from .rows import Input, Source
 from .store import Store
 from .text_input import TextInput
 
 _Result = TypeVar("_Result")
-logger = logging.getLogger("headrace")
 _PARQUET = (".parquet", ".pq")
+_CSV = (".csv", ".tsv")
+_EMBEDDING_KEYWORDS = ("dimensions", "prompt_name")
 _OTHER_FORMATS = (".arrow", ".feather", ".xlsx", ".xls", ".gz", ".zip", ".zst", ".bz2", ".xz")
 
 
-def _open_input(source: Source, encoding: str | None) -> Input:
+def _is_older(saved: JobFile | None) -> bool:
+    return format_of(saved).version < 3
+
+
+def _open_input(source: Source, saved: JobFile | None) -> Input:
     path = source.path
     is_parquet = source.format == "parquet" or path.is_dir()
     if not source.format and path.is_file():
         with path.open("rb") as file:
             is_parquet = file.read(4) == b"PAR1" or path.suffix.lower() in _PARQUET
     if not is_parquet:
-        return TextInput(source, encoding)
+        return (OlderTextInput if _is_older(saved) else TextInput)(source, saved_encoding(saved, source))
     require("pyarrow", "parquet")
     from .parquet_input import ParquetInput
 
-    return ParquetInput(source)
+    class OlderParquetInput(OlderInput, ParquetInput): ...
+
+    return (OlderParquetInput if _is_older(saved) else ParquetInput)(source)
 
 
 def _open_store(output: Path) -> Store:
+    if output.suffix.lower() in _CSV:
+        return CsvStore(output)
     if output.suffix.lower() not in _PARQUET:
         return Store(output)
     require("pyarrow", "parquet")
@@ -70,9 +81,11 @@ async def _model_identity(session: Session) -> ModelIdentity:
         name=session.plan.model,
         revision=info.revision,
         plan=session.plan,
+        options=session.config,
         adapter_digests=session.adapter_digests,
         weights_version=weights.version,
         weight_samples=weights.samples,
+        is_gguf=info.is_gguf,
         config=info.config,
         generation_config=info.generation_config,
         tokenizer=info.tokenizer,
@@ -107,13 +120,13 @@ class BatchRun:
         keep = keep if isinstance(keep, bool) else list(keep.split(",") if isinstance(keep, str) else keep or ())
         columns = take("column", None), take("id_column", None)
         source = Source(Path(input), take("format", None), *columns, framing, keep, take("encoding", None))
-        embeds, embedding = take("embed", False), {name: take(name, None) for name in ("dimensions", "prompt_name")}
+        embeds, embedding = take("embed", False), {name: take(name, None) for name in _EMBEDDING_KEYWORDS}
         retry_errors, progress = take("retry_errors", False), take("progress", False)
-        task = RowTask(merge(params, options), embedding if embeds else None)
+        task = _row_task(merge(params, options), embedding if embeds else None)
         if not embeds and any(value is not None for value in embedding.values()):
             raise InvalidRequest("dimensions and prompt_name are for embedding. Add embed=True (--embed).")
-        if embeds and (framing.chat or framing.system or given_options(task.params).keys() - EMBEDDING_OPTIONS):
-            raise InvalidRequest("Embedding takes plain text, and of the sampling options only truncate and adapter.")
+        if embeds and framing.makes_chats:
+            raise InvalidRequest("Embedding takes plain text, so it can't be combined with chat or system.")
         return cls(source, Path(output), task, retry_errors, progress)
 
     def engine_options(self, model: str) -> dict[str, Any]:
@@ -125,30 +138,35 @@ class BatchRun:
         return {"revision": job["revision"], "cpu_variant": variant if variant in usable_variants() else None}
 
     def read_input(self) -> Input:
-        self._input = self._input or _open_input(self.source, saved_encoding(self.store.saved_job(), self.source))
+        """Opens the input as the saved job's format reads it, if there is such a job."""
+        if not self._input:
+            saved = self.store.saved_job()
+            if isinstance(self.store, CsvStore) and _is_older(saved):
+                self.store = Store(self.store.output)  # those formats wrote JSON Lines under such a name too
+            self._format, self._input = format_of(saved), _open_input(self.source, saved)
+            if self.task.embedding is None and (self._input.openai_url or "").endswith("/embeddings"):
+                self.task = _row_task(self.task.params, dict.fromkeys(_EMBEDDING_KEYWORDS))
         return self._input
 
-    def _open(self, model: ModelIdentity) -> tuple[Input, JobFile, bytearray]:
-        """Starts or resumes the job. Returns its input, its file, and a flag for each row that is done."""
-        rows, store = self.read_input(), self.store
-        if rows.openai and self.task.embedding is not None:
-            raise InvalidRequest("An OpenAI Batch file can't be embedded. Name its texts with a template.")
+    def _open(self, rows: Input, model: ModelIdentity) -> tuple[JobFile, bytearray]:
+        """Starts or resumes the job. Returns its file, and a flag for each row that is done."""
+        store = self.store
         if not store.saved_job():
             _check_name(store.output)
+        store.check_suits(rows)
         _check_schemas(self.task.params)
         store.lock()
         if saved := store.saved_job():
             self.task = RowTask(with_saved_defaults(saved, self.task.params), self.task.embedding)
             check_same(saved, rows, model, self.task, store)
-        job = saved or new_job(rows, model, self.task)
-        if not saved or saved["input"]["sha256"] != rows.sha256:
-            job = format_of(job).extend(job, rows, model, self.task)
+        done = store.progress(rows, self.retry_errors)
+        if saved:
+            check_same_rows(saved, rows, done, store)
+        job = updated_job(saved, self._format, rows, model, self.task)
+        if job is not saved:
             store.save_job(job)
-        if rows.skipped:
-            logger.warning(
-                "%s: skipped %d lines above the header on line %d.", self.source.path, rows.skipped, rows.header_line
-            )
-        return rows, job, store.open(rows, self.retry_errors)
+        store.open(done)
+        return job, done
 
     async def run(self, session: Session) -> BatchSummary:
         files = threading.Lock()  # a cancelled call's thread keeps running, and must end before the files close
@@ -186,29 +204,35 @@ class BatchRun:
                 for request in some:
                     yield request
 
-        started, store, tokens = time.monotonic(), self.store, 0
-        model = await _model_identity(session)
+        started, tokens = time.monotonic(), 0
+        rows = await aside(self.read_input)
+        store, embedding, model = self.store, self.task.embedding, await _model_identity(session)
         session.check_adapter(self.task.params.adapter)
-        pooler = None if self.task.embedding is None else await Pooler.to_embed(session, **self.task.embedding)
+        pooler = None if embedding is None else await Pooler.to_embed(session, **embedding)
         if not pooler:
             await session.check_generates()
         with ExitStack() as resources:
-            rows, job, done = await aside(self._open, model)
-            resumed, answering = store.rows, Answering(session, model, job, pooler, rows.openai)
+            job, done = await aside(self._open, rows, model)
+            resumed, answering = store.rows, Answering(session, model, job, pooler)
+            if rows.openai_url:
+                poolers = None if embedding is None else await poolers_for(session, embedding, rows.embedding_options)
+                answering = OpenAiAnswering(session, model, job, poolers)
             bar = resources.enter_context(closing(ProgressBar("Rows", rows.count, resumed))) if self.progress else None
 
             def save(tickets: list[Ticket[Any]]) -> None:
                 for ticket in tickets:
-                    store.append(store.with_columns(answering.row(ticket), ticket.task.metadata))
+                    if answer := answering.answer(ticket):
+                        store.append(store.with_columns(answer, ticket.task.metadata.row))
 
             feed = Feed(session, self.task.params.model_copy(update={"seed": job["seed"]}), answering, ordered=False)
-            requests = (row.request() for row in rows.rows(done))
+            requests = (each for row in rows.requests(done, model.tokenizer) for each in answering.requests(row))
             async with ResultStream(feed, requests if session.blocking else read_aside(requests)) as results:
                 while ended := await results.ended_tickets():
+                    before = store.rows
                     await aside(save, ended)
                     tokens += (new := sum(each.result.usage.completion_tokens for each in ended if each.result))
                     if bar:
-                        bar.advance(len(ended), tokens=new)
+                        bar.advance(store.rows - before, tokens=new)
             await aside(store.finish, rows, Columns(self.task.params, pooler.width if pooler else None))
         seconds = time.monotonic() - started
         return BatchSummary(
@@ -221,6 +245,12 @@ class BatchRun:
         )
 
 
+def _row_task(params: SamplingParams, embedding: dict[str, Any] | None) -> RowTask:
+    if embedding is not None and given_options(params).keys() - EMBEDDING_OPTIONS:
+        raise InvalidRequest("Embedding takes plain text, and of the sampling options only truncate and adapter.")
+    return RowTask(params, embedding)
+
+
 def _check_schemas(params: SamplingParams) -> None:
     """Raises InvalidRequest for a malformed schema or tool, which a job format's formulas don't check for."""
     if params.schema is not None:
@@ -231,7 +261,5 @@ def _check_schemas(params: SamplingParams) -> None:
 def _check_name(output: Path) -> None:
     if output.suffix.lower() in _OTHER_FORMATS:
         raise InvalidConfig(
-            f"The output is JSON Lines or Parquet, not {output.suffix}. End its name in .jsonl or .parquet."
+            f"The output is JSON Lines, CSV or Parquet, not {output.suffix}. End its name in .jsonl, .csv or .parquet."
         )
-    if output.suffix.lower() in (".csv", ".tsv"):
-        logger.warning("%s will be JSON Lines, whatever its name.", output)

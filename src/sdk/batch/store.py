@@ -16,7 +16,7 @@ from typing import IO, Any
 import msgspec
 
 from ...errors import InvalidConfig
-from .answers import Columns, output_names
+from .answers import Columns, kept_as
 from .formats import CURRENT_FORMAT
 from .job import JobFile
 from .rows import Input, Row
@@ -43,6 +43,14 @@ def _write(file: IO[bytes], data: bytes) -> None:
 
 def has_content(path: Path) -> bool:
     return path.exists() and path.stat().st_size > 0
+
+
+def plain_cells(rows: Input, row: Row) -> tuple[Any, dict[str, Any]]:
+    """Returns a row's id and kept columns in JSON's types. Parquet has others, such as dates, decimals and bytes."""
+    if rows.format != "parquet":
+        return row.id, row.columns
+    row_id, columns = json.loads(msgspec.json.encode([row.id, row.columns], enc_hook=str))
+    return row_id, columns
 
 
 def _lock(file: IO[bytes], output: Path) -> None:
@@ -80,6 +88,8 @@ class Store:
         self.tally = {"errors": 0, "cut_off": 0, "unparsed": 0}
         self._files = contextlib.ExitStack()
         self._synced = time.monotonic()
+        self._drops_errors = False
+        self._kept_as: dict[str, str] = {}
 
     def _has_rows(self) -> bool:
         if self.output.exists() and not self.output.is_file():
@@ -139,34 +149,38 @@ class Store:
                 if not line.endswith(b"\n"):
                     file.write(b"\n")
 
-    def open(self, rows: Input, retry_errors: bool) -> bytearray:
-        """Opens the output for appending, and returns a flag for each input row that says whether it is done."""
-        done = bytearray(rows.count)
+    def check_suits(self, rows: Input) -> None:
+        """Raises InvalidConfig if this input's answers can't be written in the output's format."""
+
+    def progress(self, rows: Input, retry_errors: bool) -> bytearray:
+        """Counts the saved rows, and returns a flag for each input row that says whether it is done."""
+        self._input, done = rows, bytearray(rows.count)
         for _, row in self._saved_rows(rows.count) if has_content(self.rows_path) else ():
             if row["error"] is None or not retry_errors:
                 done[int(row["index"])] = 1
-            self._count(row)
-        if retry_errors and self.tally["errors"]:
-            self._drop_errors(rows.count)
-        self.rows = done.count(1)
-        self._output = self._files.enter_context(self.rows_path.open("ab", buffering=0))
+                self._count(row)
+            else:
+                self._drops_errors = True
         return done
 
-    def _drop_errors(self, count: int) -> None:
-        real = self.rows_path.resolve()
-        with replacing(real, real.with_name(real.name + ".job.rewrite")) as file:
-            file.writelines(line for line, row in self._saved_rows(count) if row["error"] is None)
-        self.tally["errors"] = 0
+    def open(self, done: bytearray) -> None:
+        """Drops the rows that will be retried, and opens the output for appending."""
+        if self._drops_errors:
+            real = self.rows_path.resolve()
+            with replacing(real, real.with_name(real.name + ".job.rewrite")) as file:
+                file.writelines(line for line, row in self._saved_rows(len(done)) if row["error"] is None)
+        self.rows = done.count(1)
+        self._output = self._files.enter_context(self.rows_path.open("ab", buffering=0))
 
     def with_columns(self, answer: dict[str, Any], row: Row) -> dict[str, Any]:
-        plain = msgspec.json.decode(msgspec.json.encode([row.id, row.columns], enc_hook=str)) if row.is_typed else None
-        row_id, columns = plain or (row.id, row.columns)
-        answer["custom_id" if "custom_id" in answer else "id"] = row_id
-        return answer | dict(zip(output_names(columns, answer), columns.values()))
+        self._kept_as = self._kept_as or kept_as(self._input.kept_names, answer)
+        answer["custom_id" if self._input.openai_url else "id"], columns = plain_cells(self._input, row)
+        return answer | {self._kept_as[name]: value for name, value in columns.items()}
 
     def _count(self, row: dict[str, Any]) -> None:
-        is_openai_row = "finish_reason" not in row and row.get("response")
-        answer = row["response"]["body"]["choices"][0] if is_openai_row else row
+        answer = row
+        if self._input.openai_url:
+            answer = (row["response"] or {}).get("body", {}).get("choices", [{}])[0]
         if row["error"] is not None:
             self.tally["errors"] += 1
         if answer.get("finish_reason") == "length":

@@ -1,9 +1,10 @@
 """Opens a text input: checks that it is text, and decides its encoding."""
 
 import codecs
+import re
 from pathlib import Path
 
-import charset_normalizer
+import chardet
 
 from ...errors import InvalidRequest
 from .formats.text_reader import TextReader, first_bytes, unicode_encoding
@@ -14,9 +15,18 @@ _NOT_TEXT = {
     b"\xfd7zX": "compressed with xz",
     b"PK\x03\x04": "a workbook or a zip file",
     b"PAR1": "Parquet",
-    b"\xd0\xcf": "a workbook",
+    b"\xd0\xcf\x11\xe0": "a workbook",
+    b"BZh91AY&": "compressed with bzip2",
+    b"ARROW1\0": "an Arrow (Feather) file",
+    b"\xff\xff\xff\xff": "an Arrow stream",
+    b"Obj\x01": "an Avro file",
+    b"\x80\x04\x95": "a pickle",
+    b"\x80\x05\x95": "a pickle",
+    b"\x93NUMPY": "a NumPy array",
+    b"%PDF-": "a PDF document",
 }
-_SAMPLE_BYTES = 2**16
+_SAMPLE_BYTES = 2**13
+_NON_ASCII = re.compile(rb"[\x80-\xff].{0,200}")
 # Text in a code page is seldom valid UTF-8, so even a few valid non-ASCII lines mean a damaged UTF-8 file.
 _INVALID_LINES_PER_VALID = 10
 
@@ -43,18 +53,31 @@ def detect_encoding(reader: TextReader) -> str:
     if reader.encoding != "utf-8":
         return reader.encoding
     valid = invalid = 0
-    sample = bytearray()
+    sample, used = bytearray(), set[int]()
     for line in reader.lines():
-        if line.undecoded:
+        if found := _NON_ASCII.search(line.undecoded):
             invalid += 1
-            sample += line.undecoded[: max(0, _SAMPLE_BYTES - len(sample))]
+            used.update(line.undecoded)
+            if len(sample) < _SAMPLE_BYTES:
+                sample += line.undecoded[max(0, found.start() - 100) : found.end()]
         elif not line.text.isascii():
             valid += 1
     if invalid <= _INVALID_LINES_PER_VALID * valid:
         return "utf-8"
-    if not charset_normalizer.from_bytes(bytes(sample), cp_isolation=["cp1252"]):
+    guess = chardet.detect(bytes(sample), encoding_era=chardet.EncodingEra.MODERN_WEB)["encoding"]
+    # Code pages overlap, so the detector may name another that reads this file's bytes just as cp1252 does.
+    alphabet = bytes(sorted(used))
+    if not guess or alphabet.decode(guess, "replace") != alphabet.decode("cp1252", "replace"):
         raise InvalidRequest(
-            f"{reader.path} is neither Unicode nor cp1252. Save it as UTF-8, or say what it is with encoding= "
-            '(--encoding), such as "cp1251" or "shift_jis".'
+            f"{reader.path} is not Unicode, and {f'looks like {guess}, not' if guess else 'does not look like'} "
+            'cp1252. Save it as UTF-8, or say what it is with encoding= (--encoding), such as "cp1252" or "shift_jis".'
         )
     return "cp1252"
+
+
+def is_misread_utf8(text: str) -> bool:
+    """Returns whether text that was read as cp1252 has bytes past ASCII, all of which are valid UTF-8."""
+    try:
+        return not text.isascii() and bool(text.encode("cp1252").decode())
+    except UnicodeError:
+        return False

@@ -1,13 +1,16 @@
 """A class for Ray Data's `map_batches`."""
 
+import hashlib
 import os
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ...engine.prompts.intake import as_python
 from ...errors import InvalidRequest
-from ...params import SamplingParams, merge
+from ...params import Request, SamplingParams, derive_seed, merge
+from ..batch.columns import output_names
 from ..engine import AsyncEngine
+from ..framing import Filler, Framing, without_padding
 
 
 class RayGenerator:
@@ -29,11 +32,21 @@ class RayGenerator:
         self._engine = AsyncEngine(model, **options)
         self._params = merge(params)
         self._column = column
-        self._chat = chat
+        self._framing = Framing(chat=chat)
 
-    def _prompt(self, value: Any) -> Any:
-        value = as_python(value)
-        return [{"role": "user", "content": value}] if self._chat and isinstance(value, str) else value
+    def _requests(self, batch: Any, names: list[str]) -> Iterator[Request]:
+        """Ray does not tell a row's place in the dataset, so a row's seed is derived from its content."""
+        filler = Filler(self._framing, None if self._column == "prompt" else self._engine.session.tokenizer)
+        seed, seen = self._params.seed, Counter[bytes]()
+        for prompt, *cells in zip(batch[self._column], *(batch[name] for name in names if seed is not None)):
+            prompt, params = without_padding(prompt), None
+            if seed is not None:
+                scalars = (without_padding(cell) for cell in cells if not getattr(cell, "ndim", 0))
+                content = [prompt, *(each for each in scalars if isinstance(each, str | int | float | bytes))]
+                digest = hashlib.sha256(ascii([seed, content]).encode()).digest()
+                params = SamplingParams(seed=derive_seed(int.from_bytes(digest, "little"), seen[digest]))
+                seen[digest] += 1
+            yield Request(filler.from_text(prompt) if isinstance(prompt, str) else prompt, params)
 
     async def __call__(self, batch: Any) -> Any:
         """The batch may be a dict of arrays, a pandas frame or an Arrow table, and the result is the same kind."""
@@ -43,7 +56,7 @@ class RayGenerator:
                 f"The data has no column {self._column!r}, only {', '.join(map(str, names))}. Pass column=."
             )
         await self._engine.start()
-        results = await self._engine.generate_many(map(self._prompt, batch[self._column]), self._params)
+        results = await self._engine.generate_many(self._requests(batch, names), self._params)
         added = {
             "generated_text": [result.text for result in results],
             "finish_reason": [result.finish_reason for result in results],
@@ -51,9 +64,12 @@ class RayGenerator:
             "completion_tokens": [result.usage.completion_tokens for result in results],
             "error": [str(result.error or "") for result in results],
         }
+        renamed = output_names(names, added)
         if hasattr(batch, "append_column"):
-            batch = batch.drop_columns([name for name in added if name in names])
+            batch = batch.rename_columns([renamed[name] for name in names])
             for name, values in added.items():
                 batch = batch.append_column(name, [values])
             return batch
-        return batch.assign(**added) if hasattr(batch, "assign") else {**batch, **added}
+        if hasattr(batch, "assign"):
+            return batch.rename(columns=renamed).assign(**added)
+        return {renamed[name]: batch[name] for name in names} | added

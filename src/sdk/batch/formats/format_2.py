@@ -61,7 +61,7 @@ class Format2:
             "model": model.name,
             "revision": model.revision,
             "fingerprints": _fingerprints(model),
-            "adapters": _adapter_digests(rows, model, task),
+            "adapters": self.adapter_digests(rows, model, task),
             "options": self._options(task),
             "seed": seed,
             "max_context": plan.max_context,
@@ -69,15 +69,24 @@ class Format2:
             "numerics": {name: getattr(plan, name) for name in _NUMERICS} | {"device": plan.device.split(":")[0]},
         }
 
-    def extend(self, job: JobFile, rows: Input, model: ModelIdentity, task: RowTask) -> JobFile:
+    def adapter_digests(self, rows: Input, model: ModelIdentity, task: RowTask) -> dict[str, str]:
+        """Only the adapters that the job names count, so that loading another for other work does not stop it."""
+        names = {task.params.adapter or "", *rows.adapters}  # "" is an adapter that was given as the model
+        return {name: model.adapter_digests[name] for name in names if name in model.adapter_digests}
+
+    def extend(self, job: JobFile, rows: Input) -> JobFile:
         """Returns the job's file, updated to cover all the rows that the input has."""
         extent = {"sha256": rows.sha256, "rows": rows.count, "rows_sha256": _rows_digest(rows, rows.count)}
-        return job | {"input": job["input"] | extent, "adapters": _adapter_digests(rows, model, task)}
+        return job | {"input": job["input"] | extent}
 
     def has_only_grown(self, saved: JobFile, rows: Input) -> bool:
         """Returns whether the input starts with the rows that the saved job covers."""
         count = saved["input"]["rows"]
         return bool(count <= rows.count and _rows_digest(rows, count) == saved["input"]["rows_sha256"])
+
+    def changed_rows(self, saved: JobFile, rows: Input) -> Iterator[int]:
+        """Yields the index of each row that has changed in an input which `has_only_grown` accepts."""
+        return iter(())
 
     def encoding(self, saved: JobFile, path: Path) -> str | None:
         """Returns the encoding to resume a CSV or plain text input in, or None to detect it."""
@@ -171,12 +180,6 @@ def _fingerprints(model: ModelIdentity) -> dict[str, str]:
         "additional chat templates": model.tokenizer.additional_templates,
     }
     return {name: hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest() for name, part in parts.items()}
-
-
-def _adapter_digests(rows: Input, model: ModelIdentity, task: RowTask) -> dict[str, str]:
-    """Only the adapters that the job names count, so that loading another for other work does not stop it."""
-    names = {task.params.adapter or "", *rows.adapters}  # "" is an adapter that was given as the model
-    return {name: model.adapter_digests[name] for name in names if name in model.adapter_digests}
 
 
 def _rows_digest(rows: Input, count: int) -> str:

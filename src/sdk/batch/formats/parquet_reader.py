@@ -1,4 +1,4 @@
-"""How job format 2 reads and hashes a Parquet file, or a folder of them in the order of their names."""
+"""How job formats 2 and 3 read and hash a Parquet file, or a folder of them in the order of their names."""
 
 import contextlib
 import hashlib
@@ -15,6 +15,7 @@ from ....errors import InvalidRequest
 from .text_reader import sha256_of
 
 ROWS_AT_ONCE = 1024
+_NOTES = (".md", ".txt", ".json", ".yaml", ".yml", ".py", ".png", ".jpg", ".pdf", ".crc", "license", "readme", "notice")
 
 
 def read_batches(path: Any, columns: list[str] | None = None) -> Iterator[Any]:
@@ -27,13 +28,13 @@ class ParquetReader:
     def __init__(self, path: Path) -> None:
         self._path = path
         with self._reading():
-            dataset = pyarrow.dataset.dataset(path, format="parquet", partitioning="hive")
+            files, folder = (_parquet_files(path), str(path)) if path.is_dir() else (path, None)
+            dataset = pyarrow.dataset.dataset(files, format="parquet", partitioning="hive", partition_base_dir=folder)
             self._parts = sorted(dataset.get_fragments(), key=lambda part: part.path)
             if not self._parts:
                 raise InvalidRequest(f"{path} holds no Parquet file.")
             schemas = [dataset.schema, *(part.physical_schema for part in self._parts)]
             self.schema = pyarrow.unify_schemas(schemas, promote_options="permissive")
-            self.count: int = sum(part.metadata.num_rows for part in self._parts)
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
@@ -51,19 +52,36 @@ class ParquetReader:
         for part in self._parts:
             keys = pyarrow.dataset.get_partition_keys(part.partition_expression)
             with self._reading():
-                for batch in read_batches(part.path, [name for name in columns if name in part.physical_schema.names]):
-                    yield pyarrow.record_batch({name: self._column(batch, name, keys) for name in columns})
+                stored = set(part.physical_schema.names)
+                for batch in read_batches(part.path, [name for name in columns if name in stored]):
+                    yield pyarrow.record_batch({name: self._column(batch, name, stored, keys) for name in columns})
 
-    def _column(self, batch: Any, name: str, keys: dict[str, Any]) -> Any:
+    def _column(self, batch: Any, name: str, stored: set[str], keys: dict[str, Any]) -> Any:
         kind = self.schema.field(name).type
-        if name in batch.schema.names:
+        if name in stored:
             return batch[name].cast(kind)
         return pyarrow.repeat(pyarrow.scalar(keys.get(name), kind), len(batch))
 
     def rows(self, columns: list[str]) -> Iterator[dict[str, Any]]:
-        for batch in self.batches(columns):
-            for values in zip(*map(_as_values, batch.columns)):
-                yield dict(zip(columns, values))
+        return (row for batch in self.batches(columns) for row in rows_of(batch))
+
+
+def _parquet_files(folder: Path) -> list[str]:
+    """Leaves out a folder's notes, such as a dataset's card. Rows in another format are never passed over."""
+    files = []
+    for name in pyarrow.dataset.dataset(folder, pyarrow.schema([]), format="parquet").files:
+        with open(name, "rb") as file:
+            is_parquet = file.read(4) == b"PAR1" or name.lower().endswith((".parquet", ".pq"))
+        if is_parquet:
+            files.append(name)
+        elif not name.lower().endswith(_NOTES):
+            raise InvalidRequest(f"{name} is not Parquet. A folder is read only if all its rows are in Parquet files.")
+    return files
+
+
+def rows_of(batch: Any) -> Iterator[dict[str, Any]]:
+    names = batch.schema.names
+    return (dict(zip(names, values)) for values in zip(*map(_as_values, batch.columns)))
 
 
 def _as_values(column: Any) -> list[Any]:

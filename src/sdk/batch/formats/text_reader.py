@@ -10,7 +10,7 @@ import json
 import re
 import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -29,12 +29,14 @@ class Line(NamedTuple):
     text: str  # without its line ending
     problem: str | None = None
     undecoded: bytes = b""  # the line as it is stored, if it is not in the file's encoding
+    ending: str = "\n"
 
 
 class Record(NamedTuple):
     number: int  # the line on which it starts
     fields: list[str]
     problem: str | None = None
+    lines: Sequence[Line] = ()  # those of a record of CSV
 
 
 class Header(NamedTuple):
@@ -72,9 +74,9 @@ def _unpacked(path: Path, mode: str, **options: Any) -> Iterator[IO[Any]]:
 
 
 def first_bytes(path: Path) -> bytes:
-    """Returns the first four bytes, after any gzip is unpacked."""
+    """Returns the first eight bytes, after any gzip is unpacked."""
     with _unpacked(path, "rb") as file:
-        return bytes(file.read(4))
+        return bytes(file.read(8))
 
 
 def unicode_encoding(path: Path) -> str:
@@ -83,6 +85,9 @@ def unicode_encoding(path: Path) -> str:
 
 
 class TextReader:
+    newline: str | None = None  # as `open` takes it
+    lines_below = 0  # the lines after the table that were skipped and are not blank, once `rows` has reached the end
+
     def __init__(self, path: Path, encoding: str) -> None:
         self.path = path
         self.encoding = encoding
@@ -124,20 +129,21 @@ class TextReader:
     def lines(self) -> Iterator[Line]:
         """Only \\n and \\r end a line."""
         errors = "replace" if self.encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
-        with _unpacked(self.path, "rt", encoding=self.encoding, errors=errors) as file:
+        with _unpacked(self.path, "rt", encoding=self.encoding, errors=errors, newline=self.newline) as file:
             for number, text in enumerate(iter(lambda: file.readline(_MAX_LINE), ""), 1):
                 problem = None
-                while len(text) == _MAX_LINE and not text.endswith("\n"):
+                while len(text) == _MAX_LINE and not text.endswith(("\n", "\r")):
                     problem = f"is longer than {_MAX_LINE:,} characters"
                     text = file.readline(_MAX_LINE)
                 undecoded = b""
                 if _UNDECODED.search(text):
                     problem = problem or f"is not valid {self.encoding.removesuffix('-sig').upper()}"
                     undecoded = text.encode(self.encoding, "surrogateescape")
-                # Files that were concatenated have a byte-order mark at the start of each.
-                yield Line(
-                    number, "" if problem else text.removesuffix("\n").removeprefix("\ufeff"), problem, undecoded
-                )
+                yield self._line(number, text, problem, undecoded)
+
+    def _line(self, number: int, text: str, problem: str | None, undecoded: bytes) -> Line:
+        """Files that were concatenated have a byte-order mark at the start of each."""
+        return Line(number, "" if problem else text.removesuffix("\n").removeprefix("\ufeff"), problem, undecoded)
 
     def records(self, delimiter: str) -> Iterator[Record]:
         """Parses the file as CSV. A delimiter such as ", " also matches without its space.
@@ -157,24 +163,23 @@ class TextReader:
             quoted = _split(first.text, delimiter, fields, False)
             size = 0
             while quoted and first.number >= unclosed_until and size <= _MAX_RECORD and (line := next_line()):
+                fields[-1].append(taken[-1].ending)
                 taken.append(line)
                 size += len(line.text) + 1
                 quoted = _split(line.text, delimiter, fields, True)
             if quoted is not False:
                 unclosed_until = max(unclosed_until, taken[-1].number)
                 put_back.extendleft(reversed(taken[1:]))
-                yield Record(first.number, [], "has a quotation mark that is not closed")
+                yield Record(first.number, [], "has a quotation mark that is not closed", [first])
             else:
                 problem = next((line.problem for line in taken if line.problem), None)
-                yield Record(first.number, ["".join(parts) for parts in fields], problem)
+                yield Record(first.number, ["".join(parts) for parts in fields], problem, taken)
 
 
 def _split(text: str, delimiter: str, fields: list[list[str]], continued: bool) -> bool | None:
     """Adds a line to `fields`. Returns whether it ends inside quotes, or None if it can't continue the open field."""
     at = 0
     quoted = continued
-    if continued:
-        fields[-1].append("\n")
     while True:
         if not quoted:
             fields.append([])

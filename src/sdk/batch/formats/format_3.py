@@ -1,0 +1,55 @@
+"""Job format 3, as its differences from format 2. Never change these formulas: stored jobs are compared by them."""
+
+import base64
+import json
+import struct
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+
+from ..job import JobFile, ModelIdentity, RowTask
+from ..rows import Input
+from .format_2 import Format2
+
+_ENGINE_OPTIONS = ("reply_format", "trust_remote_code")
+
+
+class Format3(Format2):
+    """The job's file has a checksum for each row, so that a row which has no answer yet may be corrected."""
+
+    version = 3
+    recorded_options: Mapping[str, tuple[str, ...]] = {
+        **Format2.recorded_options,
+        "numerics": (*Format2.recorded_options["numerics"], "deterministic"),
+        "model": (*Format2.recorded_options["model"], *_ENGINE_OPTIONS),
+    }
+
+    def describe(self, rows: Input, model: ModelIdentity, task: RowTask, seed: int, date: str) -> JobFile:
+        job = super().describe(rows, model, task, seed, date)
+        job["numerics"]["deterministic"] = model.options.deterministic
+        job["engine"] = {name: getattr(model.options, name) for name in _ENGINE_OPTIONS}
+        if model.is_gguf:
+            del job["fingerprints"]["settings"]
+        return job
+
+    def extend(self, job: JobFile, rows: Input) -> JobFile:
+        checksums = base64.b64encode(struct.pack(f"<{rows.count}I", *rows.checksums)).decode()
+        return job | {"input": job["input"] | {"sha256": rows.sha256, "rows": rows.count}, "row_checksums": checksums}
+
+    def has_only_grown(self, saved: JobFile, rows: Input) -> bool:
+        """Only the count is compared here. `changed_rows` compares the rows."""
+        return bool(saved["input"]["rows"] <= rows.count)
+
+    def changed_rows(self, saved: JobFile, rows: Input) -> Iterator[int]:
+        stored = struct.iter_unpack("<I", base64.b64decode(saved["row_checksums"]))
+        return (index for index, ((old,), new) in enumerate(zip(stored, rows.checksums)) if old != new)
+
+
+def text_checksum(fields: list[str], header_checksum: int = 0) -> int:
+    return zlib.crc32(json.dumps(fields).encode(), header_checksum)
+
+
+def parquet_checksum(row: dict[str, Any]) -> int:
+    return zlib.crc32(msgspec.json.encode(row, enc_hook=str))

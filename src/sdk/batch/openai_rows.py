@@ -1,0 +1,111 @@
+"""Answers the rows of an OpenAI Batch file, in OpenAI's output format."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+
+from ...engine.requests.ticket import Ticket
+from ...errors import InvalidRequest
+from ...params import OWN_ADAPTER, Request, SamplingParams, merge
+from ...validation import given_options
+from ..protocols.bodies import Json, encode_vector
+from ..protocols.generation import Generation, ReplyContext
+from ..protocols.openai.completions_input import read_batch_request
+from ..protocols.openai.errors import error_body, error_response
+from ..protocols.openai.retrieval import EmbeddingBody, read_embeddings
+from ..session import Session
+from ..vectors import Pooler
+from .answering import Answering, Question
+from .job import JobFile, ModelIdentity
+from .rows import Row
+
+Poolers = dict[tuple[int | None, str | None], Pooler | str]  # by dimensions and prompt_name; a string is a refusal
+
+
+async def poolers_for(session: Session, defaults: dict[str, Any], asked: set[tuple[Any, Any]]) -> Poolers:
+    poolers: Poolers = {}
+    for dimensions, prompt_name in asked:
+        try:
+            pooler = await Pooler.to_embed(
+                session, dimensions or defaults["dimensions"], prompt_name or defaults["prompt_name"]
+            )
+            poolers[dimensions, prompt_name] = pooler
+        except InvalidRequest as error:
+            poolers[dimensions, prompt_name] = str(error)
+    return poolers
+
+
+@dataclass
+class _OpenAiQuestion(Question):
+    body: Generation | EmbeddingBody | None = None
+    model: str = ""  # the name in the reply
+    is_model_unknown: bool = False
+
+
+class OpenAiAnswering(Answering):
+    """A row for /v1/embeddings has a task for each of its texts, and is written when the last of them ends."""
+
+    def __init__(self, session: Session, model: ModelIdentity, job: JobFile, poolers: Poolers | None) -> None:
+        super().__init__(session, model, job, None)
+        self._poolers = poolers
+        self._adapters = sorted(model.adapter_digests.keys() - {OWN_ADAPTER})
+
+    def requests(self, row: Row) -> list[Request]:
+        question = _OpenAiQuestion(row, model=self._model.name)
+        try:
+            prompts, params = ([""], None) if row.problem else self._read(question)
+        except InvalidRequest as error:
+            row.problem, prompts, params = str(error), [""], None
+        question.tickets = [None] * len(prompts)
+        return [Request(prompt, params, position, question) for position, prompt in enumerate(prompts)]
+
+    def _read(self, question: _OpenAiQuestion) -> tuple[list[Any], SamplingParams]:
+        url, body = question.row.url, question.row.body
+        if not isinstance(body, dict):
+            raise InvalidRequest("has no body that is a JSON object")
+        if (name := body.get("model")) in self._adapters:
+            body, question.model = {"adapter": name, **body}, name
+        elif self._adapters and name not in (None, self._model.name):
+            question.is_model_unknown = True
+            served = ", ".join(map(repr, [self._model.name, *self._adapters]))
+            raise InvalidRequest(f"The model {name!r:.80} does not exist. This engine has {served}.")
+        if url.endswith("/embeddings") != (self._poolers is not None):
+            raise InvalidRequest(f"is for {url[:80]}, but the rows of a job either all generate or all embed")
+        if self._poolers is None:
+            question.body = generation = read_batch_request(url, body)
+            if len(generation.prompts) * generation.n > 1:
+                raise InvalidRequest("asks for several completions. Give each a row of its own")
+            return generation.prompts, generation.params
+        fields, params = read_embeddings(body)
+        pooler = self._poolers[fields.dimensions, fields.prompt_name]
+        if isinstance(pooler, str):
+            raise InvalidRequest(pooler)
+        question.body, question.pooler = fields, pooler
+        # Only what the body gives is set, so that the job's own options fill in the others.
+        return fields.texts, merge({name: value for name, value in given_options(params).items() if name in body})
+
+    def _answer(self, question: Question, tickets: list[Ticket[Any]]) -> dict[str, Any]:
+        assert isinstance(question, _OpenAiQuestion)
+        index, results = question.row.index, [ticket.result for ticket in tickets if ticket.result]
+        row = {"index": index, "id": f"batch_req_{index}", "custom_id": None, "response": None, "error": None}
+
+        def response(status: int, body: Json) -> Json:
+            return {"response": {"status_code": status, "request_id": f"req_{index}", "body": body}}
+
+        if error := next((result.error for result in results if result.error), None):
+            code = error_response(error).body["error"]["code"]
+            if question.is_model_unknown:
+                row |= response(404, error_body(str(error), code := "model_not_found"))
+            return row | {"error": {"code": code, "message": f"{question.row.place}: {error}"}}
+        if isinstance(question.body, Generation):
+            created = int(self._now.timestamp())
+            context = ReplyContext(
+                model=question.model, tokenizer=self._model.tokenizer, id=str(index), created=created
+            )
+            return row | response(200, question.body.make_writer(context).whole(results))
+        assert question.body and question.pooler
+        vectors = numpy.stack([question.pooler.vector_of(result) for result in results])
+        reply = question.body.reply(question.model, vectors, sum(result.usage.prompt_tokens for result in results))
+        return row | response(200, json.loads(json.dumps(reply, default=encode_vector)))
