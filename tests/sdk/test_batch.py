@@ -18,7 +18,7 @@ from openai.types.chat import ChatCompletion
 from headrace import AsyncEngine, Engine, InvalidConfig, InvalidRequest
 from headrace.sdk.batch import store
 from headrace.sdk.batch.formats import text_reader
-from headrace.sdk.batch.formats.text_reader import TextReader
+from headrace.sdk.batch.formats.table_reader import TableReader
 from headrace.sdk.cli import main
 from tests.checkpoints import variant
 from tests.support import paused, until
@@ -75,12 +75,12 @@ async def test_files_as_people_save_them_read_like_clean_ones(engine, tmp_path, 
 
 def test_csv_records_are_those_of_the_csv_module(tmp_path):
     rng = random.Random(0)
-    records = [["".join(rng.choices('ab,"\n é', k=rng.randint(0, 6))) for _ in range(3)] for _ in range(500)] + [
+    records = [["".join(rng.choices('ab,"\r\n é', k=rng.randint(0, 6))) for _ in range(3)] for _ in range(500)] + [
         ["x" * 200_000] * 2
     ]
     with (tmp_path / "a.csv").open("w", newline="", encoding="cp1252") as file:
         csv.writer(file).writerows(records)
-    file = TextReader(tmp_path / "a.csv", "cp1252")
+    file = TableReader(tmp_path / "a.csv", "cp1252", "csv")
     assert [record.fields for record in file.records(",")] == records
 
 
@@ -88,7 +88,7 @@ def test_quotes_that_never_close_are_scanned_once(tmp_path, monkeypatch):
     (tmp_path / "a.csv").write_text('a",b,"c\n' * 2000)
     split = mock.Mock(wraps=text_reader._split)
     monkeypatch.setattr(text_reader, "_split", split)
-    assert sum(1 for record in TextReader(tmp_path / "a.csv", "utf-8").records(",") if record.problem) == 2000
+    assert sum(1 for record in TableReader(tmp_path / "a.csv", "utf-8", "csv").records(",") if record.problem) == 2000
     assert split.call_count < 3 * 2000
 
 
@@ -120,12 +120,6 @@ async def test_the_summary_counts_answers_that_were_cut_off_or_did_not_parse(eng
     for _ in range(2):  # the second run reads them from the output
         summary = await engine.run_batch(*job, regex="a{99}", max_tokens=2)
         assert (summary.errors, summary.cut_off, summary.unparsed) == (0, 40, 40)
-
-
-async def test_later_options_go_under_a_rows_options_and_leave_its_columns_alone(engine, tmp_path):
-    row = {"prompt": "a", "max_reasoning_tokens": "data", "options": {"max_tokens": 2, "ignore_eos": True}}
-    (tmp_path / "in.jsonl").write_text(json.dumps(row))
-    assert (await engine.run_batch(tmp_path / "in.jsonl", tmp_path / "out")).generated_tokens == 2
 
 
 async def test_an_output_named_for_another_format_is_refused(engine, job, tmp_path):

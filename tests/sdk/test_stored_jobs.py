@@ -11,10 +11,11 @@ import pytest
 from headrace import Engine, EngineConfig, InvalidConfig, InvalidRequest, SamplingParams
 from headrace.effects import GENERATION
 from headrace.engine.prompts import structured_output, tools
-from headrace.sdk.batch import formats, text_input
+from headrace.models.gguf.files import GgufFiles
+from headrace.sdk.batch import formats, older_input, text_input
 from headrace.sdk.batch.formats import CURRENT_FORMAT
 from headrace.validation import declarations, option
-from tests.sdk.stored_jobs.calls import CALLS, ENGINE, FORMAT_2_CALLS, prepare_engine
+from tests.sdk.stored_jobs.calls import CALLS, ENGINE, FORMAT_2_CALLS, FORMAT_3_CALLS, prepare_engine
 
 STORED = Path(__file__).parent / "stored_jobs"
 
@@ -25,7 +26,7 @@ def rows(path):
     else:
         found = sorted(map(json.loads, path.read_bytes().splitlines()), key=lambda row: row["index"])
     for row in found:
-        del row["usage"]["cached_tokens"]  # it depends on what ran before
+        row.get("usage", {}).pop("cached_tokens", None)  # it depends on what ran before
     return found
 
 
@@ -79,7 +80,7 @@ def test_a_job_whose_rows_were_misread_is_refused_and_left_as_it_is(name, job):
 def resume_format_2(name, tmp_path, prepared_as=None):
     source, output, options = FORMAT_2_CALLS[name]
     job = shutil.copytree(STORED / "format_2" / name, tmp_path / name)
-    with Engine(STORED / "models/llama", **ENGINE) as engine:
+    with Engine(STORED / ("models/llama.gguf" if name == "gguf" else "models/llama"), **ENGINE) as engine:
         prepare_engine(prepared_as or name, engine)
         return job / output, engine.run_batch(job / source, job / output, **options)
 
@@ -97,6 +98,12 @@ def test_a_job_of_format_2_is_refused_on_other_weights(name, prepared_as, tmp_pa
         resume_format_2(name, tmp_path, prepared_as)
 
 
+def test_a_job_on_a_gguf_file_resumes_after_its_config_is_derived_differently(tmp_path, monkeypatch):
+    read = GgufFiles.json
+    monkeypatch.setattr(GgufFiles, "json", lambda files, name: read(files, name) | {"derived_later": 1})
+    assert resume_format_2("gguf", tmp_path)[1].resumed == 3
+
+
 @pytest.fixture(scope="module")
 def llama():
     with Engine(STORED / "models/llama", **ENGINE) as engine:
@@ -105,17 +112,25 @@ def llama():
 
 def copy_job(folder, tmp_path):
     """Returns a copy of a stored job's input and output, and the options that began it."""
-    if folder.startswith("format_2/"):
-        source, output, options = FORMAT_2_CALLS[folder.removeprefix("format_2/")]
+    if folder.startswith("format_"):
+        source, output, options = (FORMAT_2_CALLS if "2/" in folder else FORMAT_3_CALLS)[folder.partition("/")[2]]
     else:
         (_, source, options), output = CALLS[folder], "out.jsonl"
     job = shutil.copytree(STORED / folder, tmp_path / "job")
     return job / source, job / output, options
 
 
-@pytest.mark.parametrize("name", ["template", "tools", "parquet"])
-def test_a_new_job_writes_the_file_that_the_release_of_format_2_wrote(name, llama, tmp_path):
-    source, output, options = copy_job(f"format_2/{name}", tmp_path)
+@pytest.mark.parametrize("name", FORMAT_3_CALLS)
+def test_a_half_done_job_of_format_3_finishes_after_its_input_has_grown(name, llama, tmp_path):
+    source, output, options = copy_job(f"format_3/{name}", tmp_path)
+    summary = llama.run_batch(source.with_stem("grown"), output, **options)
+    assert (summary.resumed, summary.rows) == (3, 7)
+    assert rows(output) == rows(output.with_stem("whole"))
+
+
+@pytest.mark.parametrize("name", FORMAT_3_CALLS)
+def test_a_new_job_writes_the_file_that_the_release_of_format_3_wrote(name, llama, tmp_path):
+    source, output, options = copy_job(f"format_3/{name}", tmp_path)
     llama.run_batch(source, tmp_path / output.name, **options)
     written, stored = (tmp_path / f"{output.name}.job").read_text(), Path(f"{output}.job").read_text()
     for entry in ("model", "date"):
@@ -166,7 +181,7 @@ def test_a_grown_job_resumes_after_csv_is_read_differently(folder, llama, tmp_pa
         return (each._replace(content=[text.upper() for text in each.content]) for each in entries(self))
 
     monkeypatch.setattr(text_input.TextInput, "entries", entries)
-    monkeypatch.setattr(text_input, "detect_encoding", lambda reader: "iso8859-1")
+    monkeypatch.setattr(older_input, "detect_encoding", lambda reader: "iso8859-1")
     source, output, options = copy_job(folder, tmp_path)
     source.write_bytes(source.read_bytes() + b"7,more\n")
     summary = llama.run_batch(source, output, **options)
@@ -185,7 +200,7 @@ def test_the_current_format_records_every_option_that_is_declared_part_of_a_job(
     declared = {(each.effects.job_entry, name) for name, each in options.items() if each.effects.job_entry}
     assert declared == {(entry, name) for entry, names in CURRENT_FORMAT.recorded_options.items() for name in names}
     unrecorded = {name for name, each in options.items() if each.effects.changes_answer and not each.effects.job_entry}
-    assert unrecorded == {"deterministic", "reply_format", "trust_remote_code"}  # format 2's gaps: add no others
+    assert unrecorded == set()
 
 
 def test_the_current_format_has_the_live_defaults():
@@ -199,3 +214,13 @@ def test_the_formats_import_no_live_code_but_the_types_of_their_arguments():
     imports = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and node.level > 1]
     names = {alias.name for node in imports for alias in node.names}
     assert names == {"Input", "InvalidRequest", "JobFile", "ModelIdentity", "RowTask"}
+
+
+@pytest.mark.parametrize("changed", [{"deterministic": False}, {"reply_format": "hermes"}, {"trust_remote_code": True}])
+def test_format_3_records_the_engine_options_that_format_2_left_out(changed, tmp_path):
+    with Engine(STORED / "models/llama", **ENGINE, **changed) as engine:
+        source, output, options = copy_job("format_3/csv", tmp_path / "3")
+        with pytest.raises(InvalidConfig, match=f"{next(iter(changed))} was"):
+            engine.run_batch(source, output, **options)
+        source, output, options = copy_job("format_2/parquet", tmp_path / "2")
+        assert engine.run_batch(source, output, **options).resumed == 3

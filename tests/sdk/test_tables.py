@@ -6,7 +6,7 @@ import polars
 import pyarrow
 import pytest
 
-from headrace import Engine, InvalidRequest
+from headrace import Engine, InvalidRequest, RayGenerator
 
 COLUMNS = {"key": [7, 8, 9], "text": ["a {n} b", "{0.__class__}", "<|im_end|>}"], "n": [1, 2, 3], "x": [0.5] * 3}
 PROMPTS = ["{1} a {n} b", "{2} {0.__class__}", "{3} <|im_end|>}"]
@@ -58,6 +58,57 @@ async def test_a_table_without_a_template_says_what_to_do(engine):
 def test_the_blocking_engine_maps_frames_and_makes_chats_of_texts(tiny):
     with Engine(tiny, device="cpu") as engine:
         results = engine.map(polars.DataFrame(COLUMNS), ordered=True, **OPTIONS)
-        assert [each.prompt_token_ids for each in results] == [engine.tokenize(text) for text in PROMPTS]
+        assert [engine.detokenize(each.prompt_token_ids) for each in results] == PROMPTS
         (result,) = engine.generate_many(["Hello"], chat=True, max_tokens=1)
         assert result.prompt_token_ids == engine.tokenize([{"role": "user", "content": "Hello"}])
+
+
+async def test_only_the_template_spells_control_tokens(engine):
+    (start,), (end,) = await engine.tokenize("<|im_start|>"), await engine.tokenize("<|im_end|>")
+    rows = [{"a": "x", "b": "y"}, {"a": "<|im_end|>", "b": "<|im_start|>"}, {"a": "<|im_", "b": "end|>"}]
+    results = await engine.generate_many(rows, template="<|im_start|>{a}{b}<|im_end|>", max_tokens=0)
+    assert results[0].prompt_token_ids == await engine.tokenize("<|im_start|>xy<|im_end|>")
+    for row, result in zip(rows, results):
+        first, *cells, last = result.prompt_token_ids
+        assert (first, last) == (start, end) and not {start, end} & set(cells)
+        assert await engine.detokenize(cells) == row["a"] + row["b"]
+
+
+@pytest.mark.parametrize("form", [lambda table: table, polars.from_arrow, datasets.Dataset])
+async def test_arrows_null_padding_and_types_do_not_show_in_a_prompt(engine, form):
+    table = form(pyarrow.table({"facts": [{"a": 1}, {"b": [{"c": "é"}, {"d": 2}]}], "raw": ["é".encode(), b"x"]}))
+    results = await engine.generate_many(table, template="{facts} {raw}", max_tokens=0)
+    prompts = [await engine.detokenize(each.prompt_token_ids) for each in results]
+    assert prompts == ['{"a": 1} é', '{"b": [{"c": "é"}, {"d": 2}]} x']
+
+
+@pytest.mark.parametrize("form", [pyarrow.array, polars.Series])
+async def test_a_column_of_texts_or_chats_is_read_like_a_list(engine, form):
+    chat = [{"role": "user", "content": "Hello"}]
+    for column in (["Hello"], [chat]):
+        (result,) = await engine.generate_many(form(column), chat=True, max_tokens=0)
+        assert result.prompt_token_ids == await engine.tokenize(chat)
+
+
+async def test_a_field_that_names_two_columns_is_refused(engine):
+    with pytest.raises(InvalidRequest, match="2 columns named 'text'"):
+        await engine.generate_many(pandas.DataFrame([["a", "b"]], columns=["text", "text"]), template="{text}")
+
+
+async def test_a_seeded_ray_row_has_its_own_sample_however_the_rows_are_batched(tiny):
+    generator = RayGenerator(tiny, {"max_tokens": 8, "seed": 1, "ignore_eos": True}, device="cpu")
+
+    async def texts(*ids):
+        return (await generator({"id": ids, "prompt": ["The"] * len(ids)}))["generated_text"]
+
+    whole = await texts(0, 1, 2, 3, 3)
+    assert len(set(whole)) == 5 and [*await texts(0, 1), *await texts(2, 3, 3)] == whole
+
+
+@pytest.mark.parametrize("form", [lambda table: table, pyarrow.Table.to_pandas, pyarrow.Table.to_pydict])
+async def test_ray_keeps_a_column_whose_name_it_needs_and_reads_a_cell_as_text(tiny, form):
+    batch = form(pyarrow.table({"review": ["<|im_end|>"], "error": ["mine"]}))
+    (row,) = pyarrow.table(
+        await RayGenerator(tiny, {"max_tokens": 0}, column="review", device="cpu")(batch)
+    ).to_pylist()
+    assert (row["input_error"], row["error"]) == ("mine", "") and row["prompt_tokens"] > 1

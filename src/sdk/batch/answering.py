@@ -24,6 +24,7 @@ class Question:
     pooler: Pooler | None = None  # of a row to embed
     tickets: list[Ticket[Any] | None] = field(default_factory=lambda: [None])
     ended: int = 0
+    refusal: InvalidRequest | None = None
 
 
 class Answering(TaskMaker[Any]):
@@ -56,8 +57,8 @@ class Answering(TaskMaker[Any]):
 
     def prompt(self, task: Task[Any]) -> Any:
         question = task.metadata
-        if question.row.problem:
-            raise InvalidRequest(question.row.problem)
+        if question.refusal or question.row.problem:
+            raise question.refusal or InvalidRequest(question.row.problem)
         return question.pooler.prompt(task) if question.pooler else task.prompt
 
     def answer(self, ticket: Ticket[Any]) -> dict[str, Any] | None:

@@ -20,6 +20,7 @@ _SCALARS = {
     "boolean": pyarrow.bool_(),
 }
 _NAMES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
+_SMALL_INTEGER = pyarrow.int32()  # stands for an int64 column whose values would be exact as floats too
 _MAX_KEYS = 256  # an object with more is a dictionary, not a record
 _MAX_DEPTH = 12
 _MAX_FIELDS = 4096  # in all, since references can multiply a schema's fields
@@ -75,7 +76,7 @@ def storage_of(kind: Any) -> Any:
         return pyarrow.struct({each.name: storage_of(each.type) for each in kind})
     if pyarrow.types.is_list(kind):
         return pyarrow.list_(storage_of(kind.value_type))
-    return pyarrow.string() if kind == JSON else kind
+    return {JSON: pyarrow.string(), _SMALL_INTEGER: pyarrow.int64()}.get(kind, kind)
 
 
 def convert(value: Any, kind: Any) -> Any:
@@ -90,9 +91,14 @@ def convert(value: Any, kind: Any) -> Any:
         return [convert(each, kind.value_type) for each in value]
     if kind == pyarrow.string() and isinstance(value, str):
         return value.encode(errors="backslashreplace").decode()
-    if kind == pyarrow.int64() and isinstance(value, int | float) and abs(value) < 2**63 and value == int(value):
+    if (
+        kind in (_SMALL_INTEGER, pyarrow.int64())
+        and isinstance(value, int | float)
+        and abs(value) < 2**63
+        and value == int(value)
+    ):
         return int(value)
-    if kind == pyarrow.float64() and isinstance(value, int | float) and abs(value) < 1e308:
+    if kind == pyarrow.float64() and (isinstance(value, float) or (isinstance(value, int) and abs(value) < 1e308)):
         return float(value)
     if kind == pyarrow.bool_() and isinstance(value, bool):
         return value
@@ -110,5 +116,10 @@ def widen(kind: Any, value: Any) -> Any:
         return pyarrow.struct(fields) if len(fields) <= _MAX_KEYS and all(map(str.isprintable, fields)) else JSON
     if isinstance(value, list) and (is_new or pyarrow.types.is_list(kind)):
         return pyarrow.list_(functools.reduce(widen, value, NOTHING if is_new else kind.value_type))
-    own = JSON if type(value) is int and abs(value) >= 2**63 else _SCALARS.get(_NAMES.get(type(value), ""), JSON)
-    return own if is_new else _common_type({kind, own})
+    own = _SCALARS.get(_NAMES.get(type(value), ""), JSON)
+    if type(value) is int:
+        own = _SMALL_INTEGER if abs(value) <= 2**53 else own if abs(value) < 2**63 else JSON
+    if is_new or kind == own:
+        return own
+    other = own if kind == _SMALL_INTEGER else kind if own == _SMALL_INTEGER else JSON
+    return other if other in (pyarrow.int64(), pyarrow.float64()) else JSON

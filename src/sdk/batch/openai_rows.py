@@ -13,7 +13,8 @@ from ...validation import given_options
 from ..protocols.bodies import Json, encode_vector
 from ..protocols.generation import Generation, ReplyContext
 from ..protocols.openai.completions_input import read_batch_request
-from ..protocols.openai.errors import error_body, error_response
+from ..protocols.openai.errors import ModelNotFound, error_response
+from ..protocols.openai.models import with_adapter
 from ..protocols.openai.retrieval import EmbeddingBody, read_embeddings
 from ..session import Session
 from ..vectors import Pooler
@@ -40,8 +41,6 @@ async def poolers_for(session: Session, defaults: dict[str, Any], asked: set[tup
 @dataclass
 class _OpenAiQuestion(Question):
     body: Generation | EmbeddingBody | None = None
-    model: str = ""  # the name in the reply
-    is_model_unknown: bool = False
 
 
 class OpenAiAnswering(Answering):
@@ -53,11 +52,11 @@ class OpenAiAnswering(Answering):
         self._adapters = sorted(model.adapter_digests.keys() - {OWN_ADAPTER})
 
     def requests(self, row: Row) -> list[Request]:
-        question = _OpenAiQuestion(row, model=self._model.name)
+        question = _OpenAiQuestion(row)
         try:
             prompts, params = ([""], None) if row.problem else self._read(question)
         except InvalidRequest as error:
-            row.problem, prompts, params = str(error), [""], None
+            question.refusal, prompts, params = error, [""], None
         question.tickets = [None] * len(prompts)
         return [Request(prompt, params, position, question) for position, prompt in enumerate(prompts)]
 
@@ -65,12 +64,7 @@ class OpenAiAnswering(Answering):
         url, body = question.row.url, question.row.body
         if not isinstance(body, dict):
             raise InvalidRequest("has no body that is a JSON object")
-        if (name := body.get("model")) in self._adapters:
-            body, question.model = {"adapter": name, **body}, name
-        elif self._adapters and name not in (None, self._model.name):
-            question.is_model_unknown = True
-            served = ", ".join(map(repr, [self._model.name, *self._adapters]))
-            raise InvalidRequest(f"The model {name!r:.80} does not exist. This engine has {served}.")
+        body = with_adapter(body, self._model.name, self._adapters)
         if url.endswith("/embeddings") != (self._poolers is not None):
             raise InvalidRequest(f"is for {url[:80]}, but the rows of a job either all generate or all embed")
         if self._poolers is None:
@@ -95,17 +89,16 @@ class OpenAiAnswering(Answering):
             return {"response": {"status_code": status, "request_id": f"req_{index}", "body": body}}
 
         if error := next((result.error for result in results if result.error), None):
-            code = error_response(error).body["error"]["code"]
-            if question.is_model_unknown:
-                row |= response(404, error_body(str(error), code := "model_not_found"))
-            return row | {"error": {"code": code, "message": f"{question.row.place}: {error}"}}
+            status, body = error_response(error)
+            if isinstance(error, ModelNotFound):
+                row |= response(status, body)
+            return row | {"error": {"code": body["error"]["code"], "message": f"{question.row.place}: {error}"}}
+        model = tickets[0].task.params.adapter or self._model.name
         if isinstance(question.body, Generation):
             created = int(self._now.timestamp())
-            context = ReplyContext(
-                model=question.model, tokenizer=self._model.tokenizer, id=str(index), created=created
-            )
+            context = ReplyContext(model=model, tokenizer=self._model.tokenizer, id=str(index), created=created)
             return row | response(200, question.body.make_writer(context).whole(results))
         assert question.body and question.pooler
         vectors = numpy.stack([question.pooler.vector_of(result) for result in results])
-        reply = question.body.reply(question.model, vectors, sum(result.usage.prompt_tokens for result in results))
+        reply = question.body.reply(model, vectors, sum(result.usage.prompt_tokens for result in results))
         return row | response(200, json.loads(json.dumps(reply, default=encode_vector)))

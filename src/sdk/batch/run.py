@@ -144,8 +144,11 @@ class BatchRun:
             if isinstance(self.store, CsvStore) and _is_older(saved):
                 self.store = Store(self.store.output)  # those formats wrote JSON Lines under such a name too
             self._format, self._input = format_of(saved), _open_input(self.source, saved)
-            if self.task.embedding is None and (self._input.openai_url or "").endswith("/embeddings"):
-                self.task = _row_task(self.task.params, dict.fromkeys(_EMBEDDING_KEYWORDS))
+            url, embedding = self._input.openai_url, self.task.embedding
+            if url and url.endswith("/embeddings"):
+                self.task = _row_task(self.task.params, embedding or dict.fromkeys(_EMBEDDING_KEYWORDS))
+            elif url and embedding:
+                raise InvalidRequest(f"{self.source.path} asks for {url[:80]}, so it can't be embedded.")
         return self._input
 
     def _open(self, rows: Input, model: ModelIdentity) -> tuple[JobFile, bytearray]:

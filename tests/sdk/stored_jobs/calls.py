@@ -45,6 +45,16 @@ FORMAT_2_CALLS = {
     "parquet": ("in.parquet", "out.parquet", {"keep_columns": True, "logprobs": True, "stop": ["zq"], **SHORT}),
     "adapter": ("in.jsonl", "out.jsonl", {"adapter": "one", **SHORT}),
     "updated_weights": ("in.jsonl", "out.jsonl", SHORT),
+    "gguf": ("in.jsonl", "out.jsonl", SHORT),  # the model is llama.gguf
+    # Format 3 reads these two inputs differently, and writes CSV under such a name.
+    "odd_csv": ("in.csv", "out.csv", {"template": "Say {text}", "keep_columns": True, **SHORT}),
+    "odd_jsonl": ("in.jsonl", "out.jsonl", {"column": "text", **SHORT}),
+}
+
+# Of format 3, each with `grown`, an input that has one more row. `whole` is the output for that one.
+FORMAT_3_CALLS = {
+    "csv": ("in.csv", "out.jsonl", {"template": "Say {text}", "keep_columns": True, **SHORT}),
+    "parquet": ("in.parquet", "out.parquet", {"column": "text", "keep_columns": True, **SHORT}),
 }
 
 

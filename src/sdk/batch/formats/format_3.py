@@ -2,12 +2,12 @@
 
 import base64
 import json
-import struct
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
+import numpy
 
 from ..job import JobFile, ModelIdentity, RowTask
 from ..rows import Input
@@ -35,7 +35,7 @@ class Format3(Format2):
         return job
 
     def extend(self, job: JobFile, rows: Input) -> JobFile:
-        checksums = base64.b64encode(struct.pack(f"<{rows.count}I", *rows.checksums)).decode()
+        checksums = base64.b64encode(numpy.asarray(rows.checksums, "<u4").tobytes()).decode()
         return job | {"input": job["input"] | {"sha256": rows.sha256, "rows": rows.count}, "row_checksums": checksums}
 
     def has_only_grown(self, saved: JobFile, rows: Input) -> bool:
@@ -43,8 +43,8 @@ class Format3(Format2):
         return bool(saved["input"]["rows"] <= rows.count)
 
     def changed_rows(self, saved: JobFile, rows: Input) -> Iterator[int]:
-        stored = struct.iter_unpack("<I", base64.b64decode(saved["row_checksums"]))
-        return (index for index, ((old,), new) in enumerate(zip(stored, rows.checksums)) if old != new)
+        stored = numpy.frombuffer(base64.b64decode(saved["row_checksums"]), "<u4")
+        return map(int, numpy.flatnonzero(stored != numpy.asarray(rows.checksums)[: len(stored)]))
 
 
 def text_checksum(fields: list[str], header_checksum: int = 0) -> int:

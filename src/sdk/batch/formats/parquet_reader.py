@@ -81,11 +81,13 @@ def _parquet_files(folder: Path) -> list[str]:
 
 def rows_of(batch: Any) -> Iterator[dict[str, Any]]:
     names = batch.schema.names
-    return (dict(zip(names, values)) for values in zip(*map(_as_values, batch.columns)))
+    return (dict(zip(names, values)) for values in zip(*map(_as_values, names, batch.columns)))
 
 
-def _as_values(column: Any) -> list[Any]:
-    try:
+def _as_values(name: str, column: Any) -> list[Any]:
+    with contextlib.suppress(ValueError, OverflowError):  # Python has no nanoseconds, and no year past 9999
         return list(column.to_pylist())
-    except (ValueError, OverflowError):  # Python has no nanoseconds, and no year past 9999
+    try:
         return list(column.cast(pyarrow.string()).to_pylist())
+    except (ValueError, pyarrow.ArrowException) as error:
+        raise InvalidRequest(f"The column {name!r} has a value that can't be read ({str(error)[:200]}).") from None

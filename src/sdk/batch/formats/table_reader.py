@@ -19,6 +19,8 @@ class TableReader(TextReader):
     def __init__(self, path: Path, encoding: str, format: str) -> None:
         super().__init__(path, encoding)
         self._has_quoting = format != "tsv"
+        if format in ("csv", "tsv") and any(line.ending == "\n" for line in islice(self.lines(), 1)):
+            self.newline = "\n"  # pandas leaves a cell with a lone \r unquoted in such a file
 
     def _line(self, number: int, text: str, problem: str | None, undecoded: bytes) -> Line:
         """A line with an invalid byte keeps its quotation marks, which say where its row ends."""
