@@ -90,7 +90,8 @@ class Filler:
 
     def fill(self, value_of: Callable[[str], Any]) -> Any:
         """Returns the prompt for a row, by the template."""
-        texts = {None: "", **{name: _as_text(name, value_of(name)) for name in self._framing.fields}}
+        texts: dict[str | None, str] = {name: _as_text(name, value_of(name)) for name in self._framing.fields}
+        texts[None] = ""  # after a text that no field follows
         check_length(sum(len(text) + len(texts[name]) for text, name in self._framing.pieces))
         runs = (self._shield("".join(text + texts[name] for text, name in run)) + token for run, token in self._runs)
         return self._framing.frame("".join(runs))

@@ -19,6 +19,7 @@ _NOT_TEXT = {
     b"BZh91AY&": "compressed with bzip2",
     b"ARROW1\0": "an Arrow (Feather) file",
     b"\xff\xff\xff\xff": "an Arrow stream",
+    b"SQLite format 3\0": "an SQLite database",
     b"Obj\x01": "an Avro file",
     b"\x80\x04\x95": "a pickle",
     b"\x80\x05\x95": "a pickle",

@@ -74,9 +74,9 @@ def _unpacked(path: Path, mode: str, **options: Any) -> Iterator[IO[Any]]:
 
 
 def first_bytes(path: Path) -> bytes:
-    """Returns the first eight bytes, after any gzip is unpacked."""
+    """Returns the first 16 bytes, after any gzip is unpacked."""
     with _unpacked(path, "rb") as file:
-        return bytes(file.read(8))
+        return bytes(file.read(16))
 
 
 def unicode_encoding(path: Path) -> str:
