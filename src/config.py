@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 from typing_extensions import Unpack
 
-from .effects import CONTEXT, MODEL, NUMERICS, RESOURCES, UNRECORDED
+from .effects import CONTEXT, MODEL, NUMERICS, RESOURCES
 from .errors import HeadraceError, InvalidConfig
 from .keywords import EngineOptions, ReplyFormatName
 from .sizes import parse_size
@@ -112,9 +112,7 @@ class EngineConfig(Options):
         None, NUMERICS, 'Quantize the weights to `"int8"` or `"int4"` while loading'
     )
     kv_dtype: Literal["int8"] | None = option(None, NUMERICS, '`"int8"` quantizes the KV cache', "`dtype`")
-    deterministic: bool = option(
-        True, UNRECORDED, "Off allows a GPU vendor's matmul, which is not batch-invariant", "On"
-    )
+    deterministic: bool = option(True, NUMERICS, "Off allows a GPU vendor's matmul, which is not batch-invariant", "On")
     tensor_parallel: int = option(1, NUMERICS, "The number of devices to split the model over", "1", ge=1, le=64)
     speculation: Literal["auto", "ngram", "off"] = option(
         "auto",
@@ -143,11 +141,11 @@ class EngineConfig(Options):
     chat_template: TextOrPath | None = option(None, MODEL, "A Jinja chat template, as text or a file", "The model's")
     reply_format: ReplyFormatName | None = option(
         None,
-        UNRECORDED,
+        MODEL,
         "[How the model writes reasoning and tool calls](agents.md#reply-formats)",
         "From the chat template",
     )
-    trust_remote_code: bool = option(False, UNRECORDED, "Allow running Python code from the checkpoint", "Off")
+    trust_remote_code: bool = option(False, MODEL, "Allow running Python code from the checkpoint", "Off")
     progress: bool | None = option(None, RESOURCES, "Show a progress bar while loading", "On if there is a terminal")
 
     if TYPE_CHECKING:

@@ -195,7 +195,7 @@ class BatchSummary(Result, kw_only=True):
     seconds: float
     cut_off: int = 0  # rows that ended at a length limit
     unparsed: int = 0  # rows with a parse_error
-    skipped: int = 0  # lines of a CSV file above its header
+    skipped: int = 0  # lines of a CSV file above its header or below its last row
 
     @property
     def advice(self) -> list[str]:

@@ -105,7 +105,10 @@ class ModelSource:
             self.why_no_pooling = f"{self.why_transformers} That path only generates."
             return
         try:
-            pooling = read_pooling(self._pooling_files, self.config, self.is_encoder)
+            if isinstance(self._pooling_files, GgufFiles):
+                pooling, self.why_no_pooling = self._pooling_files.pooling, f"{self.files.name} has no pooling_type."
+            else:
+                pooling = read_pooling(self._pooling_files, self.config, self.is_encoder)
             if pooling and pooling.task == "embed" and pooling.mode != "last" and not self.is_encoder:
                 raise Unimplemented(f"{self.files.name} is a decoder that does not pool by its last token.")
             self.pooling = pooling
@@ -160,13 +163,11 @@ class ModelSource:
         return adapter
 
     def open_weights(self, download: bool) -> None:
-        if not self.tensors and isinstance(self.files, GgufFiles):
+        if isinstance(self.files, GgufFiles):
+            if download:
+                self.files.fetch()
             self.stored = self.tensors = usual_tensors(self.files.header, self.config)
-            if widened := self.files.widened_types():
-                self.warnings.append(
-                    f"Its {', '.join(widened)} tensors are widened to floats, and so take more memory than in the "
-                    'file. A K-quant such as Q4_K_M stays packed, and quantization="int8" would halve these.'
-                )
+            self.warnings += [each for each in self.files.warnings if each not in self.warnings]
         elif not self.tensors:
             self.stored = open_checkpoint(self.files, download)
             self.tensors = self.usual_names(self.stored)

@@ -161,7 +161,7 @@ class AsyncEngine:
         **options: Unpack[SamplingOptions[Parsed]],
     ) -> CompletionStream[Parsed]:
         """Streams a completion for each prompt. At most `window` prompts are read ahead of the results taken."""
-        rows = RowPrompts(prompts, Framing(template, system, chat), id_column)
+        rows = RowPrompts(self.session, prompts, Framing(template, system, chat), id_column)
         feed = Feed(self.session, merge(params, options), rows, ordered=ordered, window=window)
         return CompletionStream(feed, rows.items, on_error, progress)
 

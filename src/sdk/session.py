@@ -27,6 +27,7 @@ from .waiting import wait_until
 if TYPE_CHECKING:
     from ..engine.runtime.loading import Loaded, ModelInfo
     from ..kernels.backend import Backend
+    from ..models.tokenizers.tokenizer import Tokenizer
 
 _Result = TypeVar("_Result")
 
@@ -36,6 +37,7 @@ class PoolingSettings(NamedTuple):
     width: int
     normalizes: bool
     sigmoid: bool
+    dimensions: int | None  # the width to which the checkpoint cuts its vectors
 
 
 class Weights(NamedTuple):
@@ -50,6 +52,7 @@ class Session:
 
     def __init__(self, model: str, config: EngineConfig, blocking: bool) -> None:
         self.model = model
+        self.config = config
         self.blocking = blocking
         self._may_be_asleep = False
         self._service = Service(model, config)
@@ -76,6 +79,10 @@ class Session:
     def plan(self) -> MemoryPlan:
         loaded = self._service.loaded
         return loaded.plan if loaded else self._service.plan or self._service.require().plan
+
+    @property
+    def tokenizer(self) -> "Tokenizer":
+        return self._service.require().info.tokenizer
 
     @property
     def adapter_names(self) -> list[str]:
@@ -171,7 +178,8 @@ class Session:
         loaded = await self._loaded()
         texts = loaded.preparer.texts(task)
         prefix = texts.prompt_named(prompt_name)
-        return PoolingSettings(prefix, loaded.info.pooled_width, texts.pooling.normalizes, texts.pooling.sigmoid)
+        own = texts.pooling
+        return PoolingSettings(prefix, loaded.info.pooled_width, own.normalizes, own.sigmoid, own.dimensions)
 
     async def tokenize(self, task: GenerateTask) -> list[int]:
         return await self.aside(partial((await self._loaded()).preparer.tokenize, task), task.size)

@@ -24,17 +24,18 @@ Texts = Iterable[Any] | AsyncIterable[Any]
 class Pooler(TaskMaker[Pooled]):
     """Makes the tasks of one `embed` call, or with a `query`, of one `rerank` call."""
 
-    def __init__(self, width: int, prefix: str = "", query: str | None = None, normalizes: bool = False) -> None:
+    def __init__(self, width: int, prefix: str = "", query: str | None = None, unit_width: int = 0) -> None:
         self.width = width
         self._prefix = prefix
         self._query = None if query is None else Query(query)
-        self._normalizes = normalizes
+        self._unit_width = unit_width  # a vector is scaled so that this many of its values have length 1
 
     @classmethod
     async def to_embed(cls, session: Session, dimensions: int | None, prompt_name: str | None) -> "Pooler":
         settings = await session.pooling_settings("embed", prompt_name)
         _check_count("dimensions", dimensions, settings.width)
-        return cls(dimensions or settings.width, settings.prefix, normalizes=settings.normalizes)
+        width = dimensions or min(settings.dimensions or settings.width, settings.width)
+        return cls(width, settings.prefix, unit_width=(dimensions or settings.width) if settings.normalizes else 0)
 
     def task(self, request: Request, params: SamplingParams, index: int) -> Task[Pooled]:
         return PoolTask(
@@ -54,9 +55,12 @@ class Pooler(TaskMaker[Pooled]):
         return text
 
     def vector_of(self, result: Pooled) -> "NDArray[numpy.float32]":
-        """A shortened vector is normalized after it is cut."""
-        vector = result.vector[: self.width]
-        return vector / max(math.sqrt((vector * vector).sum()), 1e-12) if self._normalizes else vector
+        """A reranker with two outputs gives the logits of yes and no, and its score is their difference."""
+        vector = result.vector
+        if self._query is not None:
+            return vector[:1] - vector[1:] if len(vector) == 2 else vector
+        unit = vector[: self._unit_width]
+        return vector[: self.width] / (max(math.sqrt((unit * unit).sum()), 1e-12) if self._unit_width else 1.0)
 
     async def run(self, session: Session, texts: Texts, params: SamplingParams) -> "tuple[array[float], int]":
         """Returns the vectors end to end, and how many tokens were read."""

@@ -1,7 +1,6 @@
 """Turns a text to embed, or a pair to score, into a job."""
 
 import weakref
-from typing import Any
 
 from ...errors import ContextTooLong, InvalidRequest
 from ...kernels.step import NO_SECOND_PART
@@ -10,6 +9,7 @@ from ..jobs.pooling import PoolingJob
 from ..requests.tasks import Pooled, PoolTask, Query
 from ..requests.ticket import Ticket
 from .encoding import PromptEncoder
+from .text_template import TextTemplate
 
 
 class PairFrame:
@@ -37,7 +37,8 @@ class TextPreparer:
         self._longest = encoder.max_context
         if pooling.longest and not is_encoder:
             self._longest = min(pooling.longest, encoder.max_context)
-        self._pair = PairFrame(encoder) if pooling.task == "rerank" else None
+        self._template = TextTemplate(encoder, pooling, pooling.messages) if pooling.messages else None
+        self._pair = PairFrame(encoder) if pooling.task == "rerank" and not self._template else None
         self._queries: weakref.WeakKeyDictionary[Query, list[int]] = weakref.WeakKeyDictionary()
 
     def prompt_named(self, name: str | None) -> str:
@@ -52,11 +53,16 @@ class TextPreparer:
 
     def prepare(self, ticket: Ticket[Pooled], task: PoolTask) -> PoolingJob:
         second_part = NO_SECOND_PART
-        if self._pair and task.query is not None:
+        if task.query is not None and not isinstance(task.prompt, str):
+            raise InvalidRequest(f"Document {task.index or 0:,} must be a string.")
+        if self._template and isinstance(task.prompt, str):
+            texts = [task.prompt] if task.query is None else [task.query.text, task.prompt]
+            ids, length = self._template.encode(task.prefix, texts, self._longest)
+        elif self._pair and task.query is not None:
             pair = self._pair
             if task.query not in self._queries:
-                self._queries[task.query] = self._tokens(task.prefix + task.query.text, task)
-            query, document = self._queries[task.query], self._tokens(task.prompt, task)
+                self._queries[task.query] = self._tokens(task.prefix + task.query.text)
+            query, document = self._queries[task.query], self._tokens(task.prompt)
             length = len(query) + len(document) + pair.size
             kept = _kept_lengths(len(query), len(document), max(0, self._longest - pair.size))
             ids = pair.opening + query[: kept[0]] + pair.middle + document[: kept[1]] + pair.closing
@@ -65,7 +71,7 @@ class TextPreparer:
         elif isinstance(task.prompt, str):
             tokenizer = self._encoder.tokenizer
             tokens, frame = (
-                self._tokens(task.prefix + task.prompt, task),
+                self._tokens(task.prefix + task.prompt),
                 len(tokenizer.opening + tokenizer.closing),
             )
             length = len(tokens) + frame
@@ -74,8 +80,9 @@ class TextPreparer:
             length = len(task.prompt)
             ids = self._framed(task.prompt)
         if len(ids) > self._longest or (length > len(ids) and not task.params.truncate):
+            together = "" if task.query is None else " with the query"
             raise ContextTooLong(
-                f"Text {task.index or 0:,} has {length:,} tokens or more{' with the query' if self._pair else ''}, "
+                f"Text {task.index or 0:,} has {length:,} tokens or more{together}, "
                 f"and the model takes {self._longest:,}. Split it, or pass truncate=True to keep its start."
             )
         if not ids:
@@ -95,9 +102,7 @@ class TextPreparer:
             )
         return ids[: min(len(ids), self._longest) - len(closing)] + closing
 
-    def _tokens(self, text: Any, task: PoolTask) -> list[int]:
-        if not isinstance(text, str):
-            raise InvalidRequest(f"Document {task.index or 0:,} must be a string.")
+    def _tokens(self, text: str) -> list[int]:
         return self._encoder.beginning(text.lower() if self.pooling.lowercase else text, self._longest)
 
 

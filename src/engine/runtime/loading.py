@@ -17,6 +17,7 @@ from ...kernels.memory import is_out_of_memory
 from ...memory_plan import MemoryPlan
 from ...models.builder import Shard
 from ...models.files import ModelFiles
+from ...models.gguf.files import GgufFiles
 from ...models.source import ModelSource
 from ...models.tokenizers.tokenizer import Tokenizer
 from ...progress import ProgressBar, on_terminal
@@ -44,6 +45,7 @@ from .loop import Message, StepLoop
 from .maintenance import Maintenance
 
 logger = logging.getLogger("headrace")
+_TOKENIZERS = ("tokenizer.json", "tokenizer.model")
 
 
 class Wiring(NamedTuple):
@@ -62,6 +64,7 @@ class ModelInfo:
 
     model_type: str
     revision: str | None  # of a model from the hub
+    is_gguf: bool
     config: dict[str, Any]
     generation_config: dict[str, Any]
     tokenizer: Tokenizer
@@ -132,7 +135,7 @@ def _load(model: str, config: EngineConfig, wiring: Wiring, resources: ExitStack
     # A model that cannot fit is refused here, before any weights are downloaded.
     blueprint = make_blueprint(source, draft, config, starting=True, fallback=fallback)
     swap_dir = _swap_dir(config)
-    files = ModelFiles(config.tokenizer, progress=progress) if config.tokenizer else None
+    files = ModelFiles(config.tokenizer, progress=progress, main_files=_TOKENIZERS) if config.tokenizer else None
     tokenizer = Tokenizer(
         files or source.tokenizer_files or source.files,
         source.model_type,
@@ -142,8 +145,9 @@ def _load(model: str, config: EngineConfig, wiring: Wiring, resources: ExitStack
     if blueprint.draft:
         blueprint.draft.design.check_tokens(tokenizer, config.trust_remote_code)
     wiring.checkpoint()
-    if unfetched := [each for each in (source, draft) if each and not each.tensors]:
+    if unfetched := [each for each in (source, draft) if each and not (each.tensors and each.files.is_fetched)]:
         for each in unfetched:
+            each.files.find("generation_config.json")  # the weights come last, since they mark the cached copy as whole
             each.open_weights(download=True)
         blueprint = make_blueprint(source, draft, config, starting=True, fallback=fallback)
     plan = blueprint.plan
@@ -198,8 +202,9 @@ def _describe(source: ModelSource, blueprint: Blueprint, encoder: PromptEncoder)
     return ModelInfo(
         model_type=source.model_type,
         revision=None if files.folder else files.revision,
+        is_gguf=isinstance(files, GgufFiles),
         config=files.json("config.json"),
-        generation_config=files.json("generation_config.json"),
+        generation_config=files.stated("generation_config.json"),
         tokenizer=encoder.tokenizer,
         vocabulary=encoder.vocabulary,
         is_encoder=source.is_encoder,

@@ -32,10 +32,7 @@ def read_config(source: ModelSource, trust_remote_code: bool) -> Any:
     if source.config.get("quantization_config"):
         raise _refusal(source, "That path takes no quantized weights, and this checkpoint has a quantization_config.")
     source.config.expect("is_encoder_decoder", False)
-    files = source.files
-    return transformers.AutoConfig.from_pretrained(
-        files.folder or files.name, revision=files.revision, trust_remote_code=trust_remote_code
-    )
+    return transformers.AutoConfig.from_pretrained(**source.files.for_transformers, trust_remote_code=trust_remote_code)
 
 
 class Outline:
@@ -67,11 +64,9 @@ class Outline:
             except BaseException:
                 host_weights[self].to("cpu")  # `to` works in place, and may have moved some of the weights
                 raise
-        files = self.source.files
         with OwnRandomness():
             model, report = self._maker.from_pretrained(
-                files.folder or files.name,
-                revision=files.revision,
+                **self.source.files.for_transformers,
                 dtype=dtype,
                 trust_remote_code=self.trust_remote_code,
                 output_loading_info=True,

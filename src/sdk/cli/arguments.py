@@ -116,9 +116,11 @@ def make_parser() -> argparse.ArgumentParser:
     planning = command("plan", "MODEL", "Show the memory plan, without downloading weights.")
     batch = command("batch", "MODEL INPUT -o OUTPUT", "Answer a file of prompts. Run it again to resume.")
     batch.add_argument("input", metavar="INPUT", help="Parquet, JSON Lines, an OpenAI Batch file, CSV or plain lines")
-    batch.add_argument("-o", "--output", required=True, help="JSON Lines or Parquet, with a row for each input row")
     batch.add_argument(
-        "--format", choices=["jsonl", "csv", "lines", "parquet"], help="the input's format (default: guessed)"
+        "-o", "--output", required=True, help="JSON Lines, CSV or Parquet, with a row for each input row"
+    )
+    batch.add_argument(
+        "--format", choices=["jsonl", "csv", "tsv", "lines", "parquet"], help="the input's format (default: guessed)"
     )
     batch.add_argument("--encoding", help="the input's encoding, if it is neither Unicode nor cp1252, such as cp1251")
     batch.add_argument("--column", help="the column that holds the prompt (default: prompt)")
