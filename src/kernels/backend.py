@@ -214,6 +214,11 @@ class Backend(ABC):
     def grow_cache(self, blocks: int) -> None:  # noqa: B027
         """Grows the KV cache to `blocks`, up to its planned size. A failure keeps the slabs added so far."""
 
+    def free_cache(self) -> None:
+        """Gives back the KV cache's memory, whose content is lost. It grows again as it did after loading."""
+        self.reset()
+        self.slabs.free()
+
     def set_adapter(self, slot: int, packed: Packed) -> None:
         """Loads an adapter into the slot that spans refer to it by. An empty `packed` clears the slot."""
         raise NotImplementedError

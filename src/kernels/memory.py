@@ -1,6 +1,7 @@
 """Allocates memory. Host memory is committed only when touched, and returns to the system when dropped."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 import sys
@@ -39,6 +40,11 @@ def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> T
     size = torch.Size(shape).numel() * dtype.itemsize
     pages = torch.frombuffer(map_pages(size, huge=True), dtype=torch.uint8)
     return pages[:size].view(dtype).view(shape)
+
+
+def release_pages(tensor: Tensor) -> None:
+    """Returns the memory of a host tensor from `zeros` to the system. The tensor stays usable, but loses its values."""
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(tensor.data_ptr()), ctypes.c_size_t(tensor.nbytes), mmap.MADV_DONTNEED)
 
 
 def host_buffer(size: int, pinned: bool) -> Tensor:

@@ -5,7 +5,7 @@ import bisect
 import torch
 from torch import Tensor
 
-from .memory import zeros
+from .memory import release_pages, zeros
 
 
 class Slabs:
@@ -30,6 +30,14 @@ class Slabs:
         self.parts.insert(-1, slab)
         self.held += count
         return slab
+
+    def free(self) -> None:
+        """Drops every slab but the spare. A single allocation can give back its memory only on the host."""
+        if self._slab_blocks:
+            del self.firsts[:-1], self.parts[:-1]
+            self.held = 0
+        elif self.anchor.device.type == "cpu":
+            release_pages(self.anchor)
 
     def find(self, block: int) -> tuple[int, int]:
         """Returns the slab that holds a block, and the block's index in it."""

@@ -32,6 +32,7 @@ WRAPPERS = {wrapper: text for text, wrappers in _BY_TEXT_TYPE.items() for wrappe
 _LAST_TENSORS = ("norm.weight", "embedding_norm.weight", "norm_f.weight")
 # When it saves some wrappers, transformers gives the text layers the names of the vision layers.
 _RENAMED_LAYERS = re.compile(r"^(blocks|encoder\.layers)\.")
+_TEXT_MODEL = re.compile(r"^(?:model\.)?(?:language_model|text_model|llm)\.(?:model\.|backbone\.)?")
 _TABLES = ("embed_tokens.weight", "embeddings.weight")
 
 
@@ -60,6 +61,11 @@ def text_tensors(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
         if name.startswith(root)
     }
     return inside | {name[name.index("lm_head.") :]: tensor for name, tensor in tensors.items() if "lm_head." in name}
+
+
+def text_name(name: str) -> str:
+    """Renames one tensor of a wrapper as `text_tensors` would. It knows only the text model's usual places."""
+    return name[name.index("lm_head.") :] if "lm_head." in name else _TEXT_MODEL.sub("model.", name)
 
 
 def is_bare(tensors: dict[str, StoredTensor]) -> bool:

@@ -1,7 +1,7 @@
 """The stream of a bulk call's results, such as those of `map`."""
 
 import logging
-from collections.abc import AsyncIterable, Iterable, Iterator, Mapping, Sized
+from collections.abc import AsyncIterable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from ..keywords import Parsed
 from ..params import Prompt, Request, SamplingParams, derive_seed, merge
 from ..progress import ProgressBar
 from ..results import Completion
-from .feed import BadInput, Feed
+from .feed import BadInput, Feed, size_of
 from .stream import Stream
 
 logger = logging.getLogger("headrace")
@@ -78,7 +78,7 @@ class ResultStream(Stream[Result]):
         feed.window = feed.window or max(16, feed.session.plan.max_running * (8 if feed.ordered else 4))
         feed.start(prompts)
         if self._progress:
-            self._bar = ProgressBar("Generating", len(prompts) if isinstance(prompts, Sized) else None)
+            self._bar = ProgressBar("Generating", size_of(prompts))
 
     async def _read(self, iterator: object) -> Result:
         try:
@@ -148,3 +148,12 @@ class ResultStream(Stream[Result]):
 
 class CompletionStream(ResultStream[Completion[Parsed]]):
     """A completion for each prompt, with its `index`."""
+
+
+async def in_input_order(stream: CompletionStream[Parsed]) -> list[Completion[Parsed]]:
+    return sorted([completion async for completion in stream], key=lambda completion: completion.index or 0)
+
+
+async def all_on_one_set_of_weights(stream: CompletionStream[Parsed]) -> list[Completion[Parsed]]:
+    stream._feed.hold_weights_unless_validated()
+    return await in_input_order(stream)

@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Sized
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic
 
 import anyio
@@ -16,6 +16,7 @@ from ..engine.prompts.intake import as_request, snapshot, snapshot_options
 from ..engine.requests.signals import Signal, wake_waiters
 from ..engine.requests.tasks import GenerateTask, Result, Task
 from ..engine.requests.ticket import Call, Ticket
+from ..engine.weights.adapters import AdapterHold
 from ..errors import InvalidRequest
 from ..params import Request, SamplingParams, derive_seed, merge
 from .session import Session
@@ -23,6 +24,13 @@ from .waiting import loop_caller, spawn
 
 BULK_PRIORITY = 10
 _BURST_SECONDS = 0.001  # prompts are read for this long before results and other tasks get a turn
+
+
+def size_of(prompts: Any) -> int | None:
+    try:
+        return len(prompts)
+    except TypeError:  # a progress bar around a generator has a `__len__` that raises this too
+        return None
 
 
 class BadInput(InvalidRequest):
@@ -57,6 +65,10 @@ class Feed(Generic[Result]):
         window: int | None = None,
         holds_weights: bool = False,
     ) -> None:
+        """Only a call that takes its own results may hold the weights, since a caller's code might await an update.
+
+        For the same reason it holds them only if its prompts are a collection, and not the caller's own iterator.
+        """
         self.session = session
         self.ordered = ordered
         self.window = window
@@ -73,10 +85,15 @@ class Feed(Generic[Result]):
         self._params = snapshot_options(params)
         if params.priority is None:
             self._params = self._params.model_copy(update={"priority": BULK_PRIORITY})
+        self._yields_to_validators = False
         self._plain: Iterator[Any] | None = None
         self._is_sized = self._stopped = False
         self._stop_producer: Callable[[], object] | None = None
         self._reading = threading.Lock()  # drain may read from another thread
+
+    def hold_weights_unless_validated(self) -> None:
+        """Holds the weights unless a request has a typed schema. Its validators might wait for another request."""
+        self._call.holds_weights = self._yields_to_validators = True
 
     def start(self, prompts: Iterable[Any] | AsyncIterable[Any]) -> None:
         if self.session.state == "draining":
@@ -87,7 +104,10 @@ class Feed(Generic[Result]):
             self._task = spawn(lambda: self._produce(prompts, scope))
         elif isinstance(prompts, Iterable):
             self._plain = iter(prompts)
-            self._is_sized = isinstance(prompts, Sized)
+            self._is_sized = size_of(prompts) is not None
+        self._call.holds_weights &= self._is_sized
+        if self._is_sized:
+            self._call.adapter_hold = AdapterHold(is_awaited=self._call.holds_weights)
         self.session.open_bulk_call(self._call, self._wind_up)
 
     @property
@@ -162,6 +182,9 @@ class Feed(Generic[Result]):
             params = self._params if request.params is None else merge(self._params, own)
             if self._params.seed is not None and own.seed is None:
                 params = params.model_copy(update={"seed": derive_seed(self._params.seed, task.index or 0)})
+            if self._yields_to_validators and not isinstance(params.schema, Mapping | str | None):
+                self._yields_to_validators = False
+                self.session.release_weights(self._call)
             prompt, size = snapshot(self._maker.prompt(task))
             ticket.task = replace(task, params=params, prompt=prompt, size=size)
             self.session.submit(ticket)

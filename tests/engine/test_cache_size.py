@@ -2,13 +2,16 @@
 
 import asyncio
 import random
+from array import array
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 from headrace import AsyncEngine, InsufficientMemory
 from headrace.engine.runtime import cache_size
+from headrace.engine.scheduling.blocks import BlockPool, Content
 from headrace.kernels import slabs
 from tests.checkpoints import TRITON, random_prompts
 from tests.support import bits, step_loop
@@ -75,3 +78,56 @@ async def test_two_triton_engines_with_default_options_start_on_one_device(tiny,
         assert await answers(first, ["The"]) == await answers(second, ["The"])
         for engine in (first, second):
             assert 0 < engine.stats().kv_bytes_held <= 2**20 < engine.plan.kv_cache_bytes
+
+
+class Device:
+    """A runner whose KV cache grows to exactly what is asked for, and a clock that moves only by sleeping."""
+
+    def __init__(self, monkeypatch):
+        self.pool, self.blocks_held, self.error, self.now = BlockPool(100), 10, None, 100.0
+        self.pool.size = 10
+        self.spec, self.takes_blocks_on_touch = SimpleNamespace(device=torch.device("cpu")), False
+        cache = SimpleNamespace(pool=self.pool, blocks_alone=lambda first: 50, layout=SimpleNamespace(block_bytes=8))
+        self.scheduler = mock.Mock(cache=cache, first_in_rank=lambda: None, blocks_soon_needed=lambda: 0)
+        self.growth = cache_size.CacheGrowth(self, self.scheduler)
+        monkeypatch.setattr(cache_size, "time", self)
+
+    def monotonic(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += seconds
+
+    def grow(self, blocks):
+        if self.error:
+            raise self.error
+        self.blocks_held = max(self.blocks_held, blocks)
+
+
+def test_the_cache_grows_before_it_would_evict_or_preempt_and_after_a_step_that_was_short(monkeypatch):
+    device = Device(monkeypatch)
+    pool, cached = device.pool, device.pool.allocate(6)
+    pool.publish(cached, Content(0, b"", array("i", [1]), b"key"))
+    pool.release([cached])
+    pool.allocate(3)
+    device.growth.grow(was_short=False)
+    assert pool.size == 10
+    device.scheduler.blocks_soon_needed = lambda: 4
+    device.growth.grow(was_short=False)
+    assert pool.size == 3 + 6 + 4
+    device.growth.grow(was_short=True)
+    assert pool.size == 14
+
+
+def test_each_shortage_is_waited_out_afresh_and_no_other_error_is_taken_for_one(monkeypatch):
+    device, first = Device(monkeypatch), SimpleNamespace(tokens=[1])
+    device.scheduler.first_in_rank, device.error = lambda: first, MemoryError()
+    for _ in range(2):
+        device.sleep(60)
+        began = device.now
+        sequence, error = device.growth.grow(was_short=False)
+        assert sequence is first and isinstance(error, InsufficientMemory)
+        assert device.now - began == pytest.approx(cache_size.PATIENCE_SECONDS, abs=0.1)
+    device.error = RuntimeError("the device is lost")
+    with pytest.raises(RuntimeError, match="lost"):
+        device.growth.grow(was_short=False)

@@ -1,14 +1,17 @@
 import asyncio
+import gc
 import os
 import shutil
+import weakref
 from unittest import mock
 
 import pytest
+import torch
 
 from headrace import AsyncEngine, Engine, EngineClosed, InsufficientMemory, ModelError
-from headrace.kernels.native.backend import NativeSpec
+from headrace.kernels.native.backend import NativeBackend, NativeSpec
 from tests.checkpoints import BACKENDS, random_prompts, save_random, variant
-from tests.support import bits, loaded, slowed, until
+from tests.support import bits, loaded, slowed, step_loop, until
 
 SAMPLING = {"max_tokens": 12, "ignore_eos": True, "logprobs": True, "seed": 1}
 SETUPS = BACKENDS | {
@@ -44,6 +47,75 @@ async def test_requests_wait_through_sleep_and_answer_the_same(tiny, setup):
         else:
             assert await running == await later == expected
         assert engine.stats().kv_bytes_held > 0
+
+
+async def test_the_kv_caches_reported_size_follows_its_use_and_starts_again_after_sleep(tiny):
+    async with AsyncEngine(tiny, device="cpu", dtype="float32", kv_cache_tokens=4096) as engine:
+        token_bytes = 2 * 2 * 2 * 16 * 4  # layers, keys and values, KV heads, head size, float32
+        for length in (1000, 200):
+            assert engine.stats().kv_bytes_held == 0
+            await engine.generate(*random_prompts(1, length, length), max_tokens=1)
+            assert engine.stats().kv_bytes_held == pytest.approx(length * token_bytes, rel=0.1)
+            await engine.sleep()
+            await engine.wake()
+
+
+def watch_memory(value, seen):
+    """Yields a weak reference to the storage of each tensor that a back end holds."""
+    if isinstance(value, torch.Tensor):
+        yield weakref.ref(value.untyped_storage())
+    elif id(value) not in seen and (isinstance(value, torch.nn.Module) or not callable(value)):
+        seen.add(id(value))
+        parts = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+        for name, part in enumerate(value) if isinstance(value, list | tuple) else parts.items():
+            if name not in ("spec", "recording", "_outline"):  # these outlive it
+                yield from watch_memory(part, seen)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "setup"), [*(("llama", each) for each in BACKENDS), ("starcoder2", None), ("bloom", None)]
+)
+async def test_sleep_frees_the_memory_without_a_garbage_collection_and_closing_needs_no_wake(
+    tmp_path, model_type, setup
+):
+    async with AsyncEngine(save_random(model_type, tmp_path), **BACKENDS.get(setup, {"device": "cpu"})) as engine:
+        await engine.generate([5], max_tokens=1)
+        storages = [each for each in watch_memory(step_loop(engine).runner.backend, set()) if each().nbytes() > 2**14]
+        gc.disable()
+        try:
+            with mock.patch("gc.collect") as collect:
+                await engine.sleep()
+            assert storages and not any(each() is not None for each in storages) and not collect.called
+        finally:
+            gc.enable()
+    assert engine.state == "closed" and not engine.session._service.error
+
+
+async def test_weights_that_waited_in_host_memory_leave_it_on_waking(copied):
+    async with AsyncEngine(copied, device="cpu") as engine:
+        runner = step_loop(engine).runner
+        (copied / "model.safetensors").unlink()
+        await engine.sleep()
+        assert runner._host_weights
+        await engine.wake()
+        assert not runner._host_weights
+
+
+async def test_a_file_that_was_only_touched_or_copied_does_not_keep_the_weights_in_memory(tiny, copied):
+    async with AsyncEngine(copied, device="cpu") as engine:
+        shutil.copyfile(tiny / "model.safetensors", copied / "model.safetensors")
+        await engine.sleep()
+        assert not step_loop(engine).runner._host_weights
+
+
+async def test_an_engine_that_cannot_sleep_stays_awake_with_its_draft_model(tiny, copied, caplog):
+    async with AsyncEngine(copied, device="cpu", draft_model=tiny, speculation="ngram") as engine:
+        expected = await answers(engine)
+        (copied / "model.safetensors").unlink()
+        refusing = mock.patch.object(NativeBackend, "weights_on_host", side_effect=MemoryError)
+        with refusing, pytest.raises(InsufficientMemory, match="still awake"):
+            await engine.sleep()
+        assert await answers(engine) == expected and "draft model failed" not in caplog.text
 
 
 async def test_a_model_with_states_sleeps_too(hybrid):

@@ -7,12 +7,13 @@ from unittest import mock
 import pytest
 import torch
 
-from headrace import AsyncEngine, Engine, InvalidConfig, InvalidRequest, ModelError
-from tests.checkpoints import BACKENDS, random_prompts, save_random, save_tokenizer
+from headrace import AsyncEngine, Engine, EngineClosed, InvalidConfig, InvalidRequest, ModelError
+from tests.checkpoints import BACKENDS, random_prompts, save_random, save_random_model, save_tokenizer, variant
 from tests.models.adapters import base_model, save_adapter
 from tests.models.families import save_family
 from tests.models.quantized import save_quantized
-from tests.support import bits, paused, start_together, step_loop, until
+from tests.small_configs import small_config
+from tests.support import LONG, bits, paused, slowed, start_together, step_loop, until
 
 SAMPLING = {"max_tokens": 3, "ignore_eos": True, "logprobs": True, "seed": 1}
 (PROMPT,) = random_prompts(1, 37, 37)
@@ -85,6 +86,27 @@ async def test_some_tensors_may_be_given_and_while_it_sleeps(engine, tiny, tmp_p
     assert await answer(engine) == await fresh(tmp_path) != await fresh(tiny)
 
 
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_vl_moe"])
+async def test_tensors_may_come_one_at_a_time_under_other_names_than_the_checkpoints(family, tmp_path):
+    base = tmp_path / "base"
+    save_random(family, base) if family == "mixtral" else save_random_model(small_config(family), base)
+    tensors = trained(base, tmp_path / "new")
+    async with AsyncEngine(base, device="cpu") as engine:
+        before = await answer(engine)
+        for pair in tensors.items():
+            await engine.update_weights([pair])
+        assert before != await answer(engine) == await fresh(tmp_path / "new")
+
+
+async def test_a_head_that_was_trained_apart_from_its_tied_embeddings_may_become_equal_to_them(tiny, tmp_path):
+    tensors = base_model(tiny).state_dict()
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    expected = await fresh(variant(tiny, tmp_path / "equal", lambda weights: weights.update(tensors)))
+    async with AsyncEngine(variant(tiny, tmp_path / "apart", tie_word_embeddings=True), device="cpu") as engine:
+        await engine.update_weights(tensors)
+        assert await answer(engine) == expected
+
+
 async def test_begun_requests_finish_on_the_old_weights_and_the_rest_get_the_new(tiny, tmp_path):
     tensors, prompts = trained(tiny, tmp_path), random_prompts(5, 60, 60)
     sampling, expected = SAMPLING | {"max_tokens": 80}, {}
@@ -116,6 +138,10 @@ async def test_wrong_tensors_change_nothing(engine, tiny, tmp_path):
         (tensors | {name: tensors[name] * torch.nan}, ModelError, "NaN"),
         (tensors | {name: tensors[name].long()}, ModelError, name),
         (tensors | {name: "weights"}, InvalidRequest, "pairs"),
+        (tensors | {name: tensors[name].to(torch.float8_e4m3fn)}, ModelError, name),
+        (tensors | {name: tensors[name].T}, ModelError, "shape"),
+        (tensors | {f"module.{name}": tensors[name]}, InvalidRequest, "twice"),
+        (tensors | {name: tensors[name].to("meta")}, InvalidRequest, "meta"),
         ({}, InvalidRequest, "no tensors"),
     ):
         with pytest.raises(error, match=named):
@@ -136,6 +162,25 @@ async def test_a_failure_halfway_leaves_the_old_weights(engine, tiny, tmp_path):
     with mock.patch.object(runner, "write_weights", fail_once), pytest.raises(ModelError, match="old weights are back"):
         await engine.update_weights(tensors.items())
     assert bits([await engine.generate(PROMPT, cache_salt="new", **SAMPLING)]) == before
+
+
+async def test_sleep_lets_a_waiting_update_return_and_the_engine_fails_if_nobody_hears_that_it_failed(tiny, tmp_path):
+    tensors = trained(tiny, tmp_path)
+    async with AsyncEngine(tiny, device="cpu") as engine:
+        loop = step_loop(engine)
+        with slowed(engine):
+            begun = asyncio.create_task(engine.generate(PROMPT, **LONG))
+            await until(lambda: engine.stats().generated_tokens)
+            update = asyncio.create_task(engine.update_weights(tensors))
+            await until(lambda: loop._after_begun)
+            await asyncio.sleep(0.05)
+            await engine.sleep()
+        await asyncio.wait_for(update, 20)
+        with mock.patch.object(loop.runner, "write_weights", side_effect=[OSError("the disk went"), None]):
+            begun.cancel()
+            await until(lambda: not loop._after_begun)
+            with pytest.raises(EngineClosed, match="the disk went"):
+                await engine.wake()
 
 
 def test_a_checkpoint_that_was_published_quantized_refuses(tiny, tmp_path):

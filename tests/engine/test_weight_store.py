@@ -1,21 +1,32 @@
 """One answer comes from one set of weights, whatever happens to the checkpoint's files or to an update."""
 
 import asyncio
+import contextlib
+import errno
 import itertools
+import mmap
 import os
 import shutil
 import signal
+import sys
+import tempfile
+from typing import Literal
 from unittest import mock
 
 import psutil
+import pydantic
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from headrace import AsyncEngine, Engine, InvalidConfig, InvalidRequest, ModelError
+from headrace.engine.devices.runner import Runner
+from headrace.engine.weights.spool import Spool
 from headrace.models.checkpoints import tensor_files, tensors
-from tests.checkpoints import random_prompts, variant
-from tests.support import bits, loaded, paused, run_python, until
+from tests.checkpoints import random_prompts, save_random, variant
+from tests.models.adapters import save_adapter
+from tests.models.encoders import save_pooled
+from tests.support import bits, loaded, paused, run_python, slowed, until
 
 SAMPLING = {"max_tokens": 3, "ignore_eos": True, "logprobs": True, "seed": 1}
 (PROMPT,) = random_prompts(1, 37, 37)
@@ -78,6 +89,188 @@ def test_a_file_that_changes_at_any_read_of_waking_is_refused_until_a_copy_is_pu
         assert answer(engine) == expected
 
 
+@contextlib.contextmanager
+def at_call(number, action, functions=((os, "preadv"), (os, "pwrite"), (os, "stat"), (tempfile, "TemporaryFile"))):
+    """Acts before one of the file system calls. Yields a mock that says whether there were that many."""
+    calls, action = itertools.count(), mock.Mock(side_effect=action)
+
+    def watched(function):
+        def call(*arguments, **keywords):
+            if next(calls) == number:
+                action()
+            return function(*arguments, **keywords)
+
+        return call
+
+    with contextlib.ExitStack() as patches:
+        for module, name in functions:
+            patches.enter_context(mock.patch.object(module, name, watched(getattr(module, name))))
+        yield action
+
+
+def some_of(file, *parts):
+    return {name: tensor for name, tensor in load_file(file).items() if any(part in name for part in parts)}
+
+
+def answer_with(tiny, folder, updated):
+    with Engine(variant(tiny, folder, lambda weights: weights.update(updated)), device="cpu") as engine:
+        return answer(engine)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_file_that_changes_at_any_point_of_an_update_leaves_the_old_weights_or_the_new(tiny, newer, tmp_path, change):
+    """The update is partial, and the query's matrix is fused with the key's and the value's."""
+    file, updated = tmp_path / "model/model.safetensors", some_of(newer, "0.self_attn.q_proj", "model.norm")
+    old, new, outcomes = answer_with(tiny, file.parent, {}), answer_with(tiny, tmp_path / "new", updated), set()
+    for number in itertools.count(list(CHANGES).index(change), 3):
+        shutil.copyfile(tiny / file.name, file)
+        with Engine(file.parent, device="cpu", prefix_cache=False) as engine:
+            try:
+                with at_call(number, lambda: CHANGES[change](file, newer)) as changed:
+                    engine.update_weights(updated)
+                expected = new
+            except ModelError as error:
+                assert "Nothing was updated" in str(error)
+                expected = old
+            assert answer(engine) == expected
+            engine.sleep()
+            engine.wake()
+            assert answer(engine) == expected
+        if not changed.called:
+            break
+        outcomes.add(expected is new)
+    assert outcomes == {False, True}
+
+
+@pytest.mark.parametrize(("change", "sleeps"), [*zip(CHANGES, itertools.cycle([False, True]))])
+def test_whole_layers_are_updated_after_the_files_have_changed(tiny, model, newer, tmp_path, change, sleeps):
+    layers = some_of(newer, "layers.0."), some_of(newer, "lm_head")
+    with Engine(model, device="cpu") as engine:
+        CHANGES[change](model / newer.name, newer)
+        if sleeps:
+            engine.sleep()
+        for layer in layers:
+            engine.update_weights(layer)
+        engine.wake()
+        assert answer(engine) == answer_with(tiny, tmp_path / "new", layers[0] | layers[1])
+
+
+def test_a_restored_copy_serves_a_partial_update(tiny, model, newer, tmp_path):
+    updated = some_of(newer, "q_proj")
+    with Engine(model, device="cpu") as engine:
+        CHANGES["replaced"](model / newer.name, tiny / newer.name)
+        engine.update_weights(updated)
+        assert answer(engine) == answer_with(tiny, tmp_path / "new", updated)
+
+
+async def test_updates_that_are_staged_at_once_do_not_undo_each_other(engine, tiny, newer, tmp_path):
+    store, parts = loaded(engine).weights, [some_of(newer, "k_proj"), some_of(newer, "q_proj")]
+    for new in [store.stage(part, lambda: None) for part in parts]:
+        await engine.session.between_steps(lambda: store.update(new))  # noqa: B023
+    expected = await asyncio.to_thread(answer_with, tiny, tmp_path / "new", parts[0] | parts[1])
+    assert bits([await engine.generate(PROMPT, **SAMPLING)]) == expected
+
+
+@pytest.mark.parametrize("model_type", ["llama", "starcoder2"])
+def test_a_file_that_changes_at_any_point_of_sleeping_or_waking_gives_no_other_answer(tmp_path, model_type):
+    original = save_random(model_type, tmp_path / "original")
+    newer = variant(original, tmp_path / "newer", lambda weights: [each.mul_(0.9) for each in weights.values()])
+    file, refusals = shutil.copytree(original, tmp_path / "model") / "model.safetensors", 0
+    with Engine(file.parent, device="cpu") as engine:
+        expected = answer(engine)
+        for number, change in zip(itertools.count(), itertools.cycle(CHANGES.values())):
+            if model_type != "llama" and change is not CHANGES["replaced"] and number > 2:
+                change = CHANGES["overwritten in disguise"]  # transformers maps the file, so it must not shrink
+            with at_call(number + number**2 // 8, lambda: change(file, newer / file.name)) as changed:  # noqa: B023
+                engine.sleep()
+                try:
+                    engine.wake()
+                except ModelError as error:
+                    assert "changed while it slept" in str(error)
+                    refusals += 1
+            CHANGES["replaced"](file, original / file.name)
+            engine.wake()
+            assert answer(engine) == expected
+            if not changed.called:
+                break
+    assert 0 < refusals < number
+
+
+def test_a_config_that_changes_does_not_change_a_model_that_runs_through_transformers(tmp_path):
+    model = save_random("starcoder2", tmp_path / "model")
+    original = shutil.copy(model / "config.json", tmp_path)
+    other = variant(model, tmp_path / "other", hidden_act="relu") / "config.json"
+    with Engine(model, device="cpu") as engine:
+        expected = answer(engine)
+        engine.sleep()
+        shutil.copy(other, model)
+        with pytest.raises(ModelError, match="changed while it slept"):
+            engine.wake()
+        shutil.copy(original, model)
+        engine.wake()
+        shutil.copy(other, model)
+        engine.sleep()
+        engine.wake()
+        assert answer(engine) == expected
+
+
+def test_a_disk_that_fills_at_any_write_changes_nothing_and_its_space_is_given_back(tiny, newer, tmp_path):
+    def fill():
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    updated, writes = some_of(newer, "layers.0.mlp", "q_proj"), ((os, "pwrite"), (tempfile, "TemporaryFile"))
+    with Engine(tiny, device="cpu", prefix_cache=False, swap_dir=tmp_path / "swap") as engine:
+        old, spool = answer(engine), loaded(engine).weights._stager._spool
+        with at_call(0, fill, writes):
+            engine.sleep()
+            engine.wake()
+        for number in itertools.count():
+            try:
+                with at_call(number, fill, writes):
+                    engine.update_weights(updated)
+                break
+            except ModelError as error:
+                assert "room" in str(error)
+                assert answer(engine) == old
+                assert not os.pread(spool.file().fileno(), 2**22, 0).strip(b"\0") or sys.platform != "linux"
+        assert number > len(updated) and answer(engine) == answer_with(tiny, tmp_path / "new", updated)
+
+
+def test_a_region_whose_write_failed_is_used_again_and_a_forked_child_frees_none(tmp_path):
+    with contextlib.closing(Spool(tmp_path)) as spool:
+        first = spool.write(memoryview(b"first"))
+        with mock.patch("os.pwrite", side_effect=OSError), contextlib.suppress(OSError):
+            spool.write(memoryview(b"lost"))
+        assert spool.write(memoryview(b"second")).region.start == mmap.ALLOCATIONGRANULARITY
+        with mock.patch("os.getpid", return_value=os.getpid() + 1):
+            del first
+        assert os.pread(spool.file().fileno(), 5, 0) == b"first"
+
+
+@pytest.mark.parametrize("change", ["vanishes", "is half written"])
+def test_an_adapter_loads_whatever_has_become_of_the_models_folder(tiny, model, tmp_path, change):
+    adapter = save_adapter(tiny, tmp_path / "adapter")
+    with Engine(model, device="cpu") as engine:
+        shutil.rmtree(model) if change == "vanishes" else os.truncate(model / "config.json", 20)
+        engine.load_adapter("a", adapter)
+        expected = bits([engine.generate(PROMPT, adapter="a", **SAMPLING)])
+        shutil.rmtree(adapter)
+        engine.sleep()
+        engine.wake()
+        assert bits([engine.generate(PROMPT, adapter="a", **SAMPLING)]) == expected != answer(engine)
+
+
+def test_a_file_that_is_replaced_before_the_other_ranks_may_have_opened_it_is_refused(model, newer):
+    load = Runner.load
+
+    def load_and_replace(*arguments):
+        load(*arguments)
+        CHANGES["replaced"](model / newer.name, newer)
+
+    with mock.patch.object(Runner, "load", load_and_replace), pytest.raises(ModelError, match="has changed"):
+        Engine(model, device="cpu").start()
+
+
 def test_a_file_that_is_replaced_while_the_engine_starts_is_refused(model, newer):
     replacing = changing_at_read(30, lambda: CHANGES["replaced"](model / "model.safetensors", newer))
     with replacing, pytest.raises(ModelError, match="has changed"):
@@ -123,7 +316,12 @@ def test_narrow_slices_equal_the_tensors_and_read_the_file_only_a_few_times(tmp_
 CALLS = {
     "classify": lambda engine: engine.classify(PROMPT, [f"{letter} label" for letter in "abcdefghijklmnopqrstuvwxyz"]),
     "sample": lambda engine: sampled(engine),
+    "generate_many": lambda engine: generated(engine),
 }
+
+
+async def generated(engine):
+    return bits(await engine.generate_many(random_prompts(24, 5, 9), **SAMPLING))
 
 
 async def sampled(engine):
@@ -158,6 +356,41 @@ async def test_a_call_of_many_requests_ends_on_the_weights_that_it_began_on(tiny
         assert await CALLS[call](engine) == new
 
 
+async def test_a_list_of_texts_is_embedded_on_one_set_of_weights(tmp_path):
+    model = save_pooled("bert", tmp_path)
+    updated = {name: 0.9 * tensor for name, tensor in load_file(model / "model.safetensors").items()}
+    async with AsyncEngine(model, device="cpu", max_running=1) as engine:
+        old = await engine.embed("The")
+        with slowed(engine):
+            call = asyncio.create_task(engine.embed(["The"] * 200))
+            await until(lambda: engine.stats().finished > 1)
+            await engine.update_weights(updated)
+        assert (await call == old).all() and (await engine.embed("The") != old).any()
+
+
+async def test_a_callers_own_code_may_await_an_update_in_the_middle_of_a_bulk_call(engine, newer):
+    updated, loop = some_of(newer, "model.norm"), asyncio.get_running_loop()
+
+    async def prompts():
+        yield "The"
+        await until(lambda: engine.stats().finished)
+        await engine.update_weights(updated)
+        yield "The"
+
+    class Checked(pydantic.RootModel[Literal["a"]]):
+        def model_post_init(self, context):
+            asyncio.run_coroutine_threadsafe(engine.update_weights(updated), loop).result(20)
+
+    async def calls():
+        await engine.generate_many(prompts(), max_tokens=1)
+        async for _ in engine.map(["The"] * 2, window=1, max_tokens=1):
+            await engine.update_weights(updated)
+        await engine.generate_many(["The"], schema=Checked, max_tokens=20)
+
+    await asyncio.wait_for(calls(), 30)
+    assert loaded(engine).weights.version == 4
+
+
 async def test_a_cancelled_call_lets_an_update_go_ahead(engine, newer):
     call = asyncio.create_task(engine.sample(PROMPT, 4, max_tokens=8000, ignore_eos=True))
     await until(lambda: engine.stats().generated_tokens)
@@ -172,7 +405,7 @@ def test_updates_share_one_file_whose_space_is_reused(tiny, newer, tmp_path):
         expected = answer(engine)
     with Engine(tiny, device="cpu") as engine:
         engine.update_weights(load_file(tiny / newer.name))
-        descriptors, spool = psutil.Process().num_fds(), loaded(engine).weights._spool.file()
+        descriptors, spool = psutil.Process().num_fds(), loaded(engine).weights._stager._spool.file()
         size = os.fstat(spool.fileno()).st_size
         for _ in range(3):
             for name, tensor in load_file(newer).items():
@@ -183,15 +416,13 @@ def test_updates_share_one_file_whose_space_is_reused(tiny, newer, tmp_path):
         assert answer(engine) == expected
 
 
-def test_a_full_disk_or_a_failing_trainer_changes_nothing(tiny, newer):
+def test_a_failing_trainer_changes_nothing(tiny, newer):
     def trainer():
         yield from list(load_file(newer).items())[:3]
         raise KeyError("a shard")
 
     with Engine(tiny, device="cpu", prefix_cache=False) as engine:
         expected = answer(engine)
-        with mock.patch("os.pwrite", side_effect=OSError(28, "No space left")), pytest.raises(ModelError, match="room"):
-            engine.update_weights(load_file(newer))
         with pytest.raises(InvalidRequest, match="a shard"):
             engine.update_weights(trainer())
         assert answer(engine) == expected
@@ -210,7 +441,7 @@ def test_updated_tensors_leave_no_file_behind_a_killed_process(tiny, tmp_path):
 
 async def test_a_cancelled_update_stops_reading_the_trainers_tensors(engine):
     taken = itertools.count()
-    endless = ((f"layer{number}", torch.ones(1)) for number in taken)
+    endless = ((f"visual.layer{number}", torch.ones(1)) for number in taken)
     with mock.patch("headrace.sdk.session.for_the_caller", side_effect=lambda error: error) as ended:
         update = asyncio.create_task(engine.update_weights(endless))
         await until(lambda: next(taken) > 1000)

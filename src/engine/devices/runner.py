@@ -108,6 +108,11 @@ class Runner:
         if self._backend:
             self._backend.slabs.size = blocks
 
+    def free_cache(self) -> None:
+        """Gives back the KV cache's memory, and keeps the weights. No block may be in use."""
+        self.backend.free_cache()
+        self._empty_allocator()
+
     def pack(self, adapter: Lora) -> Packed:
         """Converts an adapter to the back end's format. Any thread may call this."""
         spec = self.spec
@@ -116,9 +121,12 @@ class Runner:
     def set_adapter(self, slot: int, adapter: Lora | None, packed: Packed | None = None) -> None:
         """Loads an adapter into a slot, or clears the slot if `adapter` is None."""
         packed = packed or (self.pack(adapter) if adapter else {})
-        if self._backend:
+        if self._backend and (packed or slot in self._adapters):
             self._backend.set_adapter(slot, packed)
-        self._adapters[slot] = packed
+        if packed:
+            self._adapters[slot] = packed
+        else:
+            self._adapters.pop(slot, None)
 
     def write_weights(self, tensors: Tensors, changed: set[str]) -> None:
         """Points every weight at `tensors`, and reads the `changed` ones again unless the runner is asleep."""
@@ -130,7 +138,8 @@ class Runner:
             matrix.read = new.read
             if any(origin.layer in changed or f"{origin.layer}.weight" in changed for origin in new.origins):
                 stale.append(matrix)
-        self._host_weights = {}
+        for weight in (*stale, *recording.parts(Vector)):
+            self._host_weights.pop(weight, None)
         if self._backend:
             self._backend.rewrite(stale)
 
@@ -206,6 +215,9 @@ class Runner:
         if self._swap:
             self._swap.close()
         self._backend = self._swap = None
+        self._empty_allocator()
+
+    def _empty_allocator(self) -> None:
         if self.spec.device.type != "cpu":
             with contextlib.suppress(RuntimeError):  # a device that has failed stays failed
                 torch.get_device_module(self.spec.device).empty_cache()

@@ -219,6 +219,12 @@ class ShardedRunner(Runner):
         super().limit_cache(blocks)
         self._held_by_all = super().blocks_held
 
+    def free_cache(self) -> None:
+        self._held_by_all = 0  # should any rank fail
+        self._command("free_cache")
+        super().free_cache()
+        self._held_by_all = super().blocks_held
+
     def set_adapter(self, slot: int, adapter: Lora | None, packed: Packed | None = None) -> None:
         self._command("set_adapter", slot, adapter)
         super().set_adapter(slot, adapter, packed)

@@ -4,7 +4,7 @@ import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch import Tensor
@@ -57,25 +57,34 @@ class PinnedStore(MemoryStore):
 
 
 class FileStore:
-    """The file has no name, so nobody else can open it and a crash leaves nothing behind."""
+    """The file has no name, so nobody else can open it and a crash leaves nothing behind.
+
+    It is made at the first write. So a disk that is full costs only a recomputation, and can't keep the engine asleep.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+        self._folder = folder
+        self._file: IO[bytes] | None = None
+
+    def _descriptor(self) -> int:
+        self._file = self._file or tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115
+        return self._file.fileno()
 
     def write(self, slot: int, block: memoryview | Tensor) -> None:
         data = view_of(block.cpu()) if isinstance(block, Tensor) else block
-        if os.pwrite(self._file.fileno(), data, slot * len(data)) < len(data):
+        if os.pwrite(self._descriptor(), data, slot * len(data)) < len(data):
             raise OSError("the swap file's disk is full")
 
     def read(self, slot: int, block: memoryview | Tensor) -> None:
         data = memoryview(bytearray(len(block))) if isinstance(block, Tensor) else block
-        if os.preadv(self._file.fileno(), [data], slot * len(data)) < len(data):
+        if os.preadv(self._descriptor(), [data], slot * len(data)) < len(data):
             raise OSError("the swap file is shorter than what was written")
         if isinstance(block, Tensor):
             block.copy_(torch.frombuffer(data, dtype=torch.uint8))
 
     def close(self) -> None:
-        self._file.close()
+        if self._file:
+            self._file.close()
 
 
 class Swap:

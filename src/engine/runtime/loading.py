@@ -3,6 +3,7 @@
 import gc
 import logging
 import queue
+import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -149,6 +150,7 @@ def _load(model: str, config: EngineConfig, wiring: Wiring, resources: ExitStack
     plan = blueprint.plan
     vocabulary = blueprint.spec.recording.logit_count or source.config.count("vocab_size")
     preparer = Preparer(source, PromptEncoder(tokenizer, vocabulary, plan.max_context, config.reply_format))
+    info = _describe(source, blueprint, preparer.encoder)  # before the slow part, in which its files may change
     return_freed_memory()
     logger.info("%s", plan)
     for warning in blueprint.warnings:
@@ -162,8 +164,7 @@ def _load(model: str, config: EngineConfig, wiring: Wiring, resources: ExitStack
         draft_model.runner.probe()
     spool = resources.enter_context(closing(Spool(swap_dir)))
     runner = resources.enter_context(closing(_runner(source, config, blueprint, wiring, spool)))
-    record = partial(blueprint.choice.record, shard=Shard(0, config.tensor_parallel))
-    weights = WeightStore(source, runner, record, spool, wiring.adapters)
+    weights = WeightStore(source, runner, spool, wiring.adapters)
     with ExitStack() as showing:
         bar = ProgressBar("Loading", plan.weights_bytes + plan.offloaded_bytes, percent=True) if progress else None
         if bar:
@@ -190,7 +191,7 @@ def _load(model: str, config: EngineConfig, wiring: Wiring, resources: ExitStack
     maintenance = Maintenance(loop, weights, CacheBudget(config, blueprint))
     for name, adapter in blueprint.adapters.items():
         maintenance.add_adapter(name, weights.pack_adapter(adapter))
-    return Loaded(_describe(source, blueprint, preparer.encoder), preparer, weights, loop, maintenance)
+    return Loaded(info, preparer, weights, loop, maintenance)
 
 
 def _describe(source: ModelSource, blueprint: Blueprint, encoder: PromptEncoder) -> ModelInfo:
@@ -230,6 +231,7 @@ def _swap_dir(config: EngineConfig) -> Path | None:
         return None
     try:
         config.swap_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=config.swap_dir).close()
     except OSError as error:
         raise InvalidConfig(
             f"swap_dir={str(config.swap_dir)!r} can't be used as a folder: {error.strerror}."

@@ -45,10 +45,13 @@ class Maintenance:
     def sleep(self) -> None:
         if self._weights.asleep:
             return
+        self._loop.scheduler.preempt_all()
+        try:
+            self._weights.sleep()
+        finally:
+            self._note_blocks_held()
         if self._draft_model:
             self._draft_model.sleep()
-        self._weights.sleep()
-        self._loop.scheduler.preempt_all()
         wake_waiters([each.signal for each in self._pending_updates])
 
     def wake(self) -> None:
@@ -57,6 +60,9 @@ class Maintenance:
         self._weights.wake()
         if self._draft_model:
             self._draft_model.wake()
+        self._note_blocks_held()
+
+    def _note_blocks_held(self) -> None:
         self._loop.scheduler.cache.pool.size = self._loop.runner.blocks_held
 
     def begin_update(self, new: NewWeights, change: Change) -> None:
@@ -84,39 +90,46 @@ class Maintenance:
     def add_adapter(self, name: str, adapter: PackedAdapter) -> None:
         self._weights.check_may_add(name)
         scratch = self._budget.adapter_scratch_bytes
-        self._make_room(scratch + self._weights.adapter_bytes + adapter.bytes)
-        self._adapter_scratch = scratch
         try:
+            self._make_room(scratch + self._weights.adapter_bytes + adapter.bytes)
+            self._adapter_scratch = scratch
             self._weights.add_adapter(name, adapter)
         except Exception:
-            self._make_room(scratch + self._weights.adapter_bytes)
+            self._make_room(self._adapter_scratch + self._weights.adapter_bytes)
             raise
 
     def withdraw_adapter(self, name: str) -> Change:
         change = Change()
 
-        def remove(adapter: Adapter) -> None:
-            self._weights.remove_adapter(adapter)
-            self._make_room(self._adapter_scratch + self._weights.adapter_bytes)
+        def finish() -> None:
             change.is_done = True
             wake_waiters([change.signal])
 
-        self._weights.adapters.withdraw(name, lambda adapter: self._loop.inbox.put(Command(partial(remove, adapter))))
+        def remove(adapter: Adapter) -> None:
+            self._weights.remove_adapter(adapter)
+            self._make_room(self._adapter_scratch + self._weights.adapter_bytes)
+            finish()
+
+        def on_idle(adapter: Adapter) -> None:
+            self._loop.inbox.put(Command(finish if adapter.holds else partial(remove, adapter)))
+
+        self._weights.adapters.withdraw(name, on_idle)
         return change
 
     def _make_room(self, adapter_bytes: int) -> None:
         loop, budget = self._loop, self._budget
         cache, blocks = loop.scheduler.cache, budget.blocks_beside(adapter_bytes)
-        if blocks != cache.pool.planned:
-            must_give_back = loop.blocks_held > blocks and not self._weights.asleep
-            if must_give_back:  # memory that the KV cache holds is only ever freed whole
-                self.sleep()
-            loop.runner.limit_cache(blocks)
-            cache.pool.planned = blocks
-            if must_give_back:
-                self.wake()
-            elif not self._weights.asleep:
-                cache.pool.size = loop.runner.blocks_held
         swap_slots = budget.swap_slots
         budget.revise(adapter_bytes, blocks)
         cache.swap.free += budget.swap_slots - swap_slots
+        if blocks == cache.pool.planned:
+            return
+        must_give_back = loop.blocks_held > blocks and not self._weights.asleep
+        cache.pool.planned = blocks
+        try:
+            loop.runner.limit_cache(blocks)
+            if must_give_back:  # requests' blocks lie anywhere, so the KV cache is only ever freed whole
+                loop.scheduler.preempt_all()
+                loop.runner.free_cache()
+        finally:
+            self._note_blocks_held()

@@ -1,9 +1,8 @@
-"""The LoRA adapters that requests may name, and how many open requests use each."""
+"""The LoRA adapters that requests may name, and which requests and bulk calls use each."""
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
 
 from ...errors import InvalidRequest
 from ...params import OWN_ADAPTER
@@ -14,7 +13,20 @@ class Adapter:
     slot: int  # the number by which the back end knows it
     digest: str
     users: int = 0
-    on_unused: Callable[[], None] | None = None  # it is set when the adapter is withdrawn
+    holds: "set[AdapterHold]" = field(default_factory=set)
+    on_idle: "Callable[[Adapter], None] | None" = None  # it is set when the adapter is withdrawn
+
+
+@dataclass(eq=False)
+class AdapterHold:
+    """Keeps the adapters that a bulk call has used for its later requests, even if they are unloaded meanwhile.
+
+    Unloading waits for a hold only if it `is_awaited`. The caller of `map` may unload from the loop that reads it.
+    """
+
+    is_awaited: bool
+    is_over: bool = False
+    adapters: dict[str, Adapter] = field(default_factory=dict)
 
 
 class AdapterTable:
@@ -42,25 +54,46 @@ class AdapterTable:
                 raise InvalidRequest(f"No adapter named {name[:80]!r} is loaded. Those that are: {loaded}.")
             return self._named.get(name or OWN_ADAPTER)
 
-    def acquire(self, name: str | None) -> Adapter | None:
+    def acquire(self, name: str | None, hold: AdapterHold | None = None) -> Adapter | None:
         with self._lock:
-            if adapter := self.find(name):
+            adapter = (hold.adapters.get(name) if hold and name else None) or self.find(name)
+            if adapter:
                 adapter.users += 1
+            if adapter and name and hold:
+                hold.adapters[name] = adapter
+                adapter.holds.add(hold)
+                if hold.is_over:  # a finalizer sets this without the lock, and may have found nothing to end
+                    self.end_hold(hold)
             return adapter
 
     def release(self, adapter: Adapter) -> None:
         with self._lock:
             adapter.users -= 1
-            if adapter.on_unused and not adapter.users:
-                adapter.on_unused()
+            _tell_if_idle(adapter)
 
-    def withdraw(self, name: str, on_unused: Callable[[Adapter], None]) -> None:
-        """No later request gets this adapter. `on_unused` is called once the requests that have it have ended."""
+    def end_hold(self, hold: AdapterHold) -> None:
+        """The hold must be over."""
+        with self._lock:
+            while hold.adapters:
+                _, adapter = hold.adapters.popitem()
+                adapter.holds.discard(hold)
+                _tell_if_idle(adapter)
+
+    def withdraw(self, name: str, on_idle: Callable[[Adapter], None]) -> None:
+        """No later call gets this adapter.
+
+        `on_idle` is called whenever no request and no awaited hold has it. The last time, it has no holds at all.
+        """
         if not isinstance(name, str) or not name:
             raise InvalidRequest(f"An adapter's name is a string that is not empty, not {name!r}.")
         with self._lock:
-            adapter = self.acquire(name)
+            adapter = self.find(name)
             assert adapter
             del self._named[name]
-            adapter.on_unused = partial(on_unused, adapter)
-            self.release(adapter)
+            adapter.on_idle = on_idle
+            _tell_if_idle(adapter)
+
+
+def _tell_if_idle(adapter: Adapter) -> None:
+    if adapter.on_idle and not adapter.users and not any(hold.is_awaited or hold.is_over for hold in adapter.holds):
+        adapter.on_idle(adapter)

@@ -47,7 +47,7 @@ class Spool:
             start = self._free[size].pop() if self._free[size] else self._end
             self._end = max(self._end, start + size)
         lease = Lease(FileRegion(file.fileno(), start))
-        weakref.finalize(lease, _give_back, file, start, size, self._free[size]).atexit = False
+        weakref.finalize(lease, _give_back, os.getpid(), file, start, size, self._free[size]).atexit = False
         written = 0
         while written < len(data):
             written += os.pwrite(file.fileno(), data[written:], start + written)
@@ -58,10 +58,12 @@ class Spool:
             self._file.close()
 
 
-def _give_back(file: IO[bytes], start: int, size: int, free: list[int]) -> None:
+def _give_back(process: int, file: IO[bytes], start: int, size: int, free: list[int]) -> None:
     """Returns the region's whole pages to the file system, where it can punch holes. A finalizer takes no lock."""
+    if os.getpid() != process:  # a forked child, such as a data loader's, shares the file but not the leases
+        return
     with contextlib.suppress(AttributeError, OSError, ValueError):
-        held = min(size, os.fstat(file.fileno()).st_size - start)
-        with mmap.mmap(file.fileno(), held, offset=start) as pages:
-            pages.madvise(mmap.MADV_REMOVE)
+        if (held := min(size, os.fstat(file.fileno()).st_size - start)) > 0:  # a write may have failed
+            with mmap.mmap(file.fileno(), held, offset=start) as pages:
+                pages.madvise(mmap.MADV_REMOVE)
     free.append(start)

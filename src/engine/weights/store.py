@@ -1,13 +1,12 @@
 """The one owner of the weights: what they are, where they are, and every change to them.
 
-Once they are loaded, nothing depends on the checkpoint's files except waking and updating. Those read through
+Once they are loaded, nothing depends on the checkpoint's files except waking and staging an update. Those read through
 `CheckpointFile`, which gives the content that was loaded or raises. Each change happens whole or not at all.
 """
 
 import contextlib
-import gc
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +15,6 @@ import torch
 from ...errors import InsufficientMemory, InvalidConfig, ModelError, describe
 from ...kernels.backend import Packed
 from ...kernels.memory import is_out_of_memory
-from ...kernels.ops import Recording
 from ...kernels.step import Limits
 from ...kernels.weights import MAX_ADAPTERS
 from ...models.checkpoints.tensor_files import CheckpointFile, FileChanged
@@ -26,8 +24,8 @@ from ...models.source import ModelSource
 from ..devices.hardware import return_freed_memory
 from ..devices.runner import Runner
 from .adapters import Adapter, AdapterTable
-from .spool import Lease, Spool
-from .updates import NewWeights, overlay
+from .spool import Spool
+from .updates import NewWeights, Spooled, Stager
 
 
 class PackedAdapter(NamedTuple):
@@ -57,77 +55,93 @@ def _first_values(source: ModelSource) -> dict[str, str]:
     }
 
 
+def _files_of(tensors: Iterable[StoredTensor]) -> set[CheckpointFile]:
+    return {tensor.file for tensor in tensors if isinstance(tensor.file, CheckpointFile)}
+
+
+def _tensors_of(spooled: dict[str, Spooled]) -> dict[str, StoredTensor]:
+    return {name: each.tensor for name, each in spooled.items()}
+
+
 class WeightStore:
-    """`stage` and `pack_adapter` run on any thread. The other methods run on the step thread, between steps.
+    """`stage` and `pack_adapter` run on any thread. The other methods run on the step thread, between steps."""
 
-    `record` makes the first rank's recording of the model over other tensors.
-    """
-
-    def __init__(
-        self,
-        source: ModelSource,
-        runner: Runner,
-        record: Callable[[ModelSource], Recording],
-        spool: Spool,
-        adapters: AdapterTable,
-    ) -> None:
+    def __init__(self, source: ModelSource, runner: Runner, spool: Spool, adapters: AdapterTable) -> None:
         self.version = 0  # every update raises it
         self.asleep = False
         self.adapters = adapters
         self._source = source
         self._runner = runner
-        self._record = record
-        self._spool = spool
-        self._updated: dict[object, tuple[Lease, str]] = {}  # the updates' tensors that are in use, as in `NewWeights`
+        self._spooled: dict[str, Spooled] = {}  # the tensors that are read from the spool
         self._adapter_bytes: dict[int, int] = {}  # by slot
         self._is_on_host = False  # while asleep, the weights wait in host memory and not in their files
         self._first_values = _first_values(source)
-        self._updated_digests: dict[str, str] = {}
+        self._files = _files_of(source.tensors.values())  # those that waking reads
+        if not source.family:  # transformers reads the config again too
+            self._files.add(CheckpointFile(source.files.require("config.json")))
+        is_updatable = source.family and not source.stored_format
+        self._stager = Stager(source, runner.spec.recording, spool) if is_updatable else None
 
     def samples(self) -> dict[str, str]:
         """Tells these weights from others: each tensor's first values, or its SHA-256 if it has been updated."""
-        return self._first_values | self._updated_digests
+        return self._first_values | dict(each.stamp for each in self._spooled.values() if each.stamp)
 
     def load(self, limits: Limits, swap_dir: Path | None, on_progress: Callable[[int], None]) -> None:
         with _reading():
             self._runner.load(limits, swap_dir, on_progress)
-            self._check_files_that_transformers_reads()
+            for file in self._files:
+                if not self._source.family:
+                    file.read_through()
+                file.check()  # the other tensor parallel ranks have opened it for themselves
 
-    def _changed_files(self, tensors: dict[str, StoredTensor]) -> list[CheckpointFile]:
-        files = {tensor.file for tensor in tensors.values()}
-        return [file for file in files if isinstance(file, CheckpointFile) and not file.looks_unchanged]
-
-    def _check_files_that_transformers_reads(self) -> None:
-        """Its reads don't go through `CheckpointFile`, so only the files' sizes and times can vouch for them."""
-        if not self._source.family and not self._is_on_host:
-            for file in self._changed_files(self._source.tensors):
-                raise file.changed()
+    def _have_files_changed(self) -> bool:
+        try:
+            for file in self._files:
+                file.check()
+        except (FileChanged, OSError):
+            return True
+        return False
 
     def sleep(self) -> None:
-        """Frees the device. Weights that still equal their files are dropped, and others move to host memory."""
-        self._is_on_host = bool(self._changed_files(self._source.tensors))
-        self._runner.sleep(keeps_weights=self._is_on_host)
+        """Frees the device. Weights that still equal their files are dropped, and others move to host memory.
+
+        If this raises, the engine is still awake, but its KV cache may be empty.
+        """
+        self._is_on_host = self._have_files_changed()
+        try:
+            self._runner.sleep(keeps_weights=self._is_on_host)
+        except Exception as error:
+            self._runner.wake()  # some ranks may have gone to sleep
+            if is_out_of_memory(error):
+                raise InsufficientMemory(
+                    f"The files of {self._source.files.name} have changed, and host memory has no room for its weights "
+                    f"({describe(error)}). It is still awake."
+                ) from error
+            raise
         self.asleep = True
-        gc.collect()  # transformers' models refer to themselves
         return_freed_memory()
 
     def wake(self) -> None:
         """If this raises, the engine is still asleep."""
         name = self._source.files.name
+        # transformers' reads don't go through `CheckpointFile`, so its files are checked before and after them.
+        unverified = () if self._source.family or self._is_on_host else self._files
         try:
             with _reading():
-                self._check_files_that_transformers_reads()
+                for file in unverified:
+                    file.check()
                 self._runner.wake()
-                self._check_files_that_transformers_reads()
+                for file in unverified:
+                    file.check()
         except Exception as error:
             self._runner.sleep(keeps_weights=self._is_on_host)  # some ranks may have woken
             if is_out_of_memory(error):
                 raise InsufficientMemory(
                     f"Memory ran out while {name} woke ({describe(error)}). It is still asleep: free some, and wake it."
                 ) from error
-            if not self._is_on_host and (isinstance(error, FileChanged) or self._changed_files(self._source.tensors)):
+            if not self._is_on_host and (isinstance(error, FileChanged) or self._have_files_changed()):
                 raise ModelError(
-                    f"The weight files of {name} changed while it slept. Restore them, or start a new engine."
+                    f"The files of {name} changed while it slept. Restore them, or start a new engine."
                 ) from error
             raise ModelError(f"{name} could not wake ({describe(error)}). It is still asleep.") from error
         self.asleep = False
@@ -140,44 +154,31 @@ class WeightStore:
                 f"{source.files.name} was published quantized ({source.stored_format}), so its weights can't be "
                 "updated. Start from a float checkpoint, with quantization= if it should be small."
             )
-        if not source.family:
+        if not self._stager:
             raise ModelError(f"{source.model_type} models run through transformers, where weights can't be updated.")
-        try:
-            new = NewWeights(named_tensors, self._spool, check_wanted)
-        except OSError as error:
-            raise ModelError(
-                f"Nothing was updated, since the tensors could not be stored ({describe(error)}). Set swap_dir to a "
-                "folder with room for them."
-            ) from error
-        self._tensors_after(new)
-        return new
-
-    def _tensors_after(self, new: NewWeights) -> dict[str, StoredTensor]:
-        tensors = overlay(self._source.with_tensors(self._source.tensors), new, self._record)
-        if self._changed_files(tensors):
-            raise ModelError("Nothing was updated: the checkpoint's files have changed, so give every tensor.")
-        return tensors
+        return self._stager.stage(named_tensors, check_wanted)
 
     def update(self, new: NewWeights) -> None:
         """A ModelError leaves the old weights in place. Any other error means that they could not be put back."""
-        old, tensors = self._source.tensors, self._tensors_after(new)
-        changed = {name for name, tensor in tensors.items() if tensor.file in new.stored}
+        assert self._stager
+        source, vectors = self._source, self._stager.vectors
+        # An update that was staged at the same time may have replaced some of the neighbours.
+        spooled = new.neighbours | self._spooled | new.given
+        current = {name: tensor for name, tensor in source.tensors.items() if name in source.used} | vectors
+        old, tensors = (current | _tensors_of(each) for each in (self._spooled, spooled))
         with _reading():
             try:
-                self._runner.write_weights(tensors, changed)
+                self._runner.write_weights(tensors, set(new.given))
             except Exception as error:
                 try:
-                    self._runner.write_weights(old, set(old))
+                    self._runner.write_weights(old, set(new.given))
                 except Exception as second:
                     problem = f"an update failed halfway ({describe(error)}), and so did undoing it"
                     raise RuntimeError(f"{problem} ({describe(second)})") from error
                 raise ModelError(f"The update failed, and the old weights are back ({describe(error)}).") from error
-        stored = self._updated | new.stored
-        updated = {name: tensor.file for name, tensor in tensors.items() if tensor.file in stored}
-        self._updated = {file: stored[file] for file in updated.values()}
-        self._updated_digests = {name: stored[file][1] for name, file in updated.items()}
-        self._source.tensors = tensors
-        self._is_on_host = False
+        self._spooled = spooled
+        self._files = _files_of(tensor for name, tensor in tensors.items() if name not in vectors)
+        source.tensors = tensors
         self.version += 1
 
     @property

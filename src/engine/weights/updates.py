@@ -1,31 +1,53 @@
-"""Takes tensors from a trainer, and lays them over the checkpoint that is being served."""
+"""Checks a trainer's tensors and copies them to the spool, so that applying them depends on no other file."""
 
 import hashlib
-import re
+import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...errors import InvalidRequest, ModelError, describe
-from ...kernels.ops import Recording
-from ...kernels.weights import Matrix, Vector
+from ...kernels.ops import Embed, Recording
+from ...kernels.weights import Matrix
+from ...models.checkpoints.stored import FLOATS
+from ...models.checkpoints.tensor_files import CheckpointFile, FileChanged
 from ...models.checkpoints.tensors import StoredTensor
 from ...models.source import ModelSource
+from ...models.wrappers import text_name
+from .names import TensorNames, unwrapped
 from .spool import Lease, Spool
 
 _HEAD = "lm_head.weight"
-_WRAPPED = re.compile(r"^(?:module\.|_orig_mod\.)+")  # by DistributedDataParallel or torch.compile
-_UNREAD = re.compile(r"^(mtp|pooler|cls|lm_head|score)\.|position_ids$|vis(ion|ual)|audio|projector")
+_MOST_HELD_ELEMENTS = 2**17
+_ROWS_AT_ONCE = 1024
+
+
+class Spooled(NamedTuple):
+    tensor: StoredTensor
+    lease: Lease
+    stamp: tuple[str, str] | None = None  # the name and SHA-256 of the trainer's tensor, as batch jobs store them
+
+
+class NewWeights(NamedTuple):
+    """Both mappings are by the model's names."""
+
+    given: dict[str, Spooled]
+    neighbours: dict[str, Spooled]  # the checkpoint's tensors that share a fused matrix with a given one
 
 
 def _pairs(named_tensors: Any) -> Iterator[tuple[str, Tensor]]:
     try:
         for pair in named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors:
             match pair:
-                case (str() as name, Tensor() as tensor) if not tensor.is_meta:
-                    yield _WRAPPED.sub("", name), tensor.detach().cpu().contiguous()
+                case (str() as name, Tensor() as tensor) if hasattr(tensor, "full_tensor"):
+                    # Gathering is a collective, which would hang unless the trainer's other ranks joined it.
+                    raise TypeError(f"{name} is a DTensor, so pass its full_tensor()")
+                case (str() as name, Tensor() as tensor):
+                    yield unwrapped(name), tensor.detach().cpu().contiguous()
                 case _:
                     raise TypeError(f"it got a {type(pair).__name__}")
     except Exception as error:  # only the caller's own iterator and tensors can raise here
@@ -34,62 +56,138 @@ def _pairs(named_tensors: Any) -> Iterator[tuple[str, Tensor]]:
         ) from error
 
 
-class NewWeights:
-    """The tensors of one update, copied to the spool. `check_wanted` raises if the caller has given up."""
+def _bytes(tensor: Tensor) -> memoryview:
+    return tensor.reshape(-1).view(torch.uint8).numpy().data
 
-    def __init__(self, named_tensors: Any, spool: Spool, check_wanted: Callable[[], None]) -> None:
-        self.tensors: dict[str, StoredTensor] = {}
-        self.stored: dict[object, tuple[Lease, str]] = {}  # each tensor's lease and SHA-256, by its `file`
+
+def _in_memory(tensor: StoredTensor) -> StoredTensor:
+    return replace(tensor, load=partial(torch.clone, tensor.read().reshape(tensor.shape)))
+
+
+def _are_equal(one: Spooled, other: Spooled) -> bool:
+    bands = (slice(start, start + _ROWS_AT_ONCE) for start in range(0, one.tensor.shape[0], _ROWS_AT_ONCE))
+    return all(one.tensor.read(band).float().equal(other.tensor.read(band).float()) for band in bands)
+
+
+class Stager:
+    """Make this before the weights are loaded, while their files can be trusted. Any thread may then call `stage`."""
+
+    def __init__(self, source: ModelSource, recording: Recording, spool: Spool) -> None:
+        self._source = source
+        self._spool = spool
+        self._checkpoint = used = {name: tensor for name, tensor in source.tensors.items() if name in source.used}
+
+        def names_in(matrix: Matrix) -> list[str]:
+            return [each.layer if each.layer in used else f"{each.layer}.weight" for each in matrix.origins]
+
+        groups = {frozenset(names_in(matrix)) for matrix in recording.parts(Matrix)}
+        self._fused = [group for group in groups if len(group) > 1]
+        # Every update reads all the norms and biases again, so they are kept in memory.
+        self.vectors = {
+            name: _in_memory(used[name])
+            for name in used.keys() - frozenset().union(*groups)
+            if name.endswith("bias") or math.prod(used[name].shape) <= _MOST_HELD_ELEMENTS
+        }
+        self._table = names_in(next(op for op in recording.ops if isinstance(op, Embed)).table)[0]
+        self._latest_table: Spooled | None = None  # of an update that may still be waiting to be applied
+        if _HEAD in used and self._table != _HEAD:  # an update that makes the two equal must not tie them
+            source.config.fields["tie_word_embeddings"] = False
+        self._is_tied = bool(source.config.get("tie_word_embeddings")) and not source.is_encoder
+
+    @cached_property
+    def _names(self) -> TensorNames:
+        source = self._source
+        aliases = {_HEAD: self._table, "embed_tokens.weight": self._table} if self._is_tied else {}
+        # A SentenceTransformer numbers its modules. The dense ones follow the transformer and its pooling.
+        for number, layer in enumerate(source.pooling.dense if source.pooling else (), start=2):
+            own = [name for name in source.module_tensors if name.startswith(f"{layer.folder}.")]
+            aliases |= {f"{number}{name.removeprefix(layer.folder)}": name for name in own}
+        return TensorNames(self._checkpoint, source.stored, aliases)
+
+    def stage(self, named_tensors: Any, check_wanted: Callable[[], None]) -> NewWeights:
+        """`check_wanted` raises if the caller has given up."""
+        given: dict[str, Spooled] = {}
+        head: Spooled | None = None
+        is_empty = True
         for name, tensor in _pairs(named_tensors):
             check_wanted()
-            if name in self.tensors:
-                raise InvalidRequest(f"update_weights got {name} twice.")
-            if tensor.is_floating_point() and not tensor.isfinite().all():
-                raise ModelError(f"Nothing was updated, since {name} has values that are NaN or infinite.")
-            data = tensor.reshape(-1).view(torch.uint8).numpy().data
-            lease = spool.write(data)
-            self.tensors[name] = StoredTensor(lease.region, tensor.dtype, tuple(tensor.shape))
-            self.stored[lease.region] = lease, hashlib.sha256(data).hexdigest()
-        if not self.tensors:
+            is_empty = False
+            if self._is_tied and text_name(name) == _HEAD:
+                (head,) = self._take(name, tensor, [self._table])
+            elif targets := self._names.find(name):
+                if not given.keys().isdisjoint(targets):
+                    raise InvalidRequest(f"update_weights got {name} twice.")
+                given.update(zip(targets, self._take(name, tensor, targets)))
+        if is_empty:
             raise InvalidRequest("update_weights got no tensors.")
+        try:
+            if head:
+                self._tie(head, given)
+            new = NewWeights(given, {name: self._copy(name) for name in self._neighbours(given)})
+        except FileChanged as error:
+            raise ModelError(
+                f"Nothing was updated, since this update needs other tensors from the checkpoint, and {error} Give "
+                "the tensors of a whole layer in one call, and a tied LM head with its embeddings."
+            ) from error
+        self._latest_table = given.get(self._table, self._latest_table)
+        return new
 
+    def _take(self, name: str, tensor: Tensor, targets: list[str]) -> list[Spooled]:
+        """Several targets are the experts' layers that transformers stacks into one tensor."""
+        part = expected = self._checkpoint[targets[0]].shape
+        if len(part) == 2 and name.endswith("_proj"):
+            layers = 2 if name.endswith("gate_up_proj") else 1
+            expected = len(targets) // layers, layers * part[0], part[1]
+        if tensor.dtype not in FLOATS:
+            raise ModelError(f"Nothing was updated, since {name} is {tensor.dtype}, and not of 16 to 64 float bits.")
+        if not tensor.isfinite().all():
+            raise ModelError(f"Nothing was updated, since {name} has values that are NaN or infinite.")
+        # Stored batch jobs have these names, so they must never change.
+        keeps_name = text_name(name).startswith("model.") and not self._source.is_encoder
+        stamp = text_name(name) if keeps_name else targets[0], hashlib.sha256(_bytes(tensor)).hexdigest()
+        if ".experts." in name and tensor.ndim == 3 and tensor.shape != expected == tensor.mT.shape:
+            tensor = tensor.mT.contiguous()  # Qwen3-VL's experts are published transposed
+        if tensor.shape != expected:
+            raise ModelError(
+                f"Nothing was updated, since {name} has shape {list(tensor.shape)}, and the model's has "
+                f"{list(expected)}. A trainer that shards its parameters must gather them first."
+            )
+        whole = self._write(tensor.view(len(targets), *part))
+        return [Spooled(whole.tensor.entry(index), whole.lease, stamp) for index in range(len(targets))]
 
-def overlay(
-    source: ModelSource, new: NewWeights, record: Callable[[ModelSource], Recording]
-) -> dict[str, StoredTensor]:
-    """Returns the model's tensors after the update.
+    def _write(self, tensor: Tensor) -> Spooled:
+        try:
+            lease = self._spool.write(_bytes(tensor))
+        except OSError as error:
+            raise ModelError(
+                f"Nothing was updated, since the tensors could not be stored ({describe(error)}). Set swap_dir to a "
+                "folder with room for them."
+            ) from error
+        return Spooled(StoredTensor(lease.region, tensor.dtype, tuple(tensor.shape)), lease)
 
-    transformers renames and stacks some tensors as it loads them, so a trainer's names may not be the checkpoint's.
-    A partial update must use the checkpoint's names. A whole one may use either.
-    """
-    expected, used = _outline(record(source)), source.used
-    given = source.usual_names(new.tensors)
-    if _HEAD in new.tensors:
-        given[_HEAD] = new.tensors[_HEAD]
-    if "wte.weight" in used:  # GPT-2 was published without the prefix that transformers gives it
-        given = {name.removeprefix("transformer."): tensor for name, tensor in given.items()}
-    lost = new.stored.keys() - {tensor.file for tensor in given.values()}
-    strangers = [name for name, tensor in new.tensors.items() if tensor.file in lost and not _UNREAD.search(name)]
-    renamed = [name for name in given if name not in source.tensors and not _UNREAD.search(name)]
-    kept = {name: tensor for name, tensor in source.tensors.items() if name in used}
-    if renamed:
-        kept = {name: tensor for name, tensor in kept.items() if name in source.module_tensors}
-    trial = source.with_tensors(kept | given)
-    try:
-        outline = _outline(record(trial))
-    except ModelError as error:
-        problem = f"it has no {renamed[0]}" if renamed and "lack" in str(error) else str(error).partition(". ")[0]
-        raise ModelError(f"Nothing was updated, since the tensors are not this model's: {problem}.") from error
-    strangers += [name for name in renamed if name not in trial.used and not trial.is_spare(name)]
-    if strangers:
-        raise ModelError(f"Nothing was updated, since the model has no {strangers[0]}.")
-    if outline != expected:
-        raise ModelError(
-            f"Nothing was updated: this model's {_HEAD} is tied to its embedding, or is not, unlike these."
-        )
-    return {name: tensor for name, tensor in trial.tensors.items() if name in trial.used}
+    def _tie(self, head: Spooled, given: dict[str, Spooled]) -> None:
+        """A tied LM head must equal the embeddings. It stands for them where they are saved under its name."""
+        table = self._table
+        if table not in given and (table == _HEAD or self._checkpoint.keys() - given.keys() == {table}):
+            given[table] = head
+        elif not _are_equal(head, given.get(table) or self._latest_table or self._copy(table)):
+            raise ModelError(
+                f"Nothing was updated: this model's {_HEAD} is tied to its embeddings, and these differ. Give the "
+                "embeddings first, or in the same call."
+            )
 
+    def _neighbours(self, given: dict[str, Spooled]) -> list[str]:
+        needed = {name for group in self._fused if not given.keys().isdisjoint(group) for name in group}
+        if self._table == _HEAD:  # recording the model reads it
+            needed.add(_HEAD)
+        current = self._source.tensors
+        return [name for name in needed - given.keys() if isinstance(current[name].file, CheckpointFile)]
 
-def _outline(recording: Recording) -> list[object]:
-    matrices = [(each.rows, each.columns, each.encoding, each.gated) for each in recording.parts(Matrix)]
-    return [*matrices, *(vector.size for vector in recording.parts(Vector))]
+    def _copy(self, name: str) -> Spooled:
+        """Copies one of the checkpoint's own tensors."""
+        tensor = self._checkpoint[name]
+        assert isinstance(tensor.file, CheckpointFile)
+        tensor.file.check()
+        values = tensor.read()
+        tensor.file.check()
+        return self._write(values.view(tensor.shape))

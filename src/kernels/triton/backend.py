@@ -195,6 +195,11 @@ class TritonBackend(RowMajorBackend):
             offsets = slab.data_ptr() - slabs.anchor.data_ptr() + slab.stride(0) * torch.arange(len(slab))
             self.launcher.scratch["block offsets"][first : slabs.held] = offsets // UNIT_BYTES
 
+    def free_cache(self) -> None:
+        super().free_cache()
+        self.launcher.scratch["block offsets"].zero_()  # so that every block's address is the spare's
+        self.grow_cache(1)
+
     def _stagings(self, words: int) -> Iterator[Staging]:
         return itertools.cycle([Staging(self.device, words) for _ in range(2)])
 

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -18,7 +18,6 @@ from ...errors import ModelError
 from ...sizes import MiB
 
 _WINDOW_BYTES = 4 * MiB
-_Stamp: TypeAlias = tuple[int, int]  # a file's size, and the time of its last change
 
 
 class FileChanged(ModelError):
@@ -57,8 +56,15 @@ def _read(descriptor: int, part: Rectangle) -> NDArray[np.uint8]:
     return result
 
 
-def _stamp(status: os.stat_result) -> _Stamp:
-    return status.st_size, status.st_mtime_ns
+class _Status(NamedTuple):
+    size: int
+    mtime: int
+    ctime: int  # a writer can't set this one back, but chmod and some backup tools also advance it
+
+    @classmethod
+    def of(cls, path: Path) -> "_Status":
+        status = path.stat()
+        return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 class CheckpointFile:
@@ -68,21 +74,38 @@ class CheckpointFile:
     reads of that part, such as those of waking, are checked against the digest. So a restored copy is as good as new.
     """
 
-    def __init__(self, path: Path, stamp: _Stamp | None = None) -> None:
+    def __init__(self, path: Path, status: _Status | None = None) -> None:
         self.path = path.absolute()
-        self._stamp = stamp or _stamp(path.stat())
+        self._first_status = self._trusted = status or _Status.of(path)
         self._digests: dict[Hashable, bytes] = {}
-        _opened[self.path, self._stamp] = self
+        _opened[self.path, self._trusted[:2]] = self
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _reopen, (self.path, self._stamp)
+        return _reopen, (self.path, self._first_status)
 
-    @property
-    def looks_unchanged(self) -> bool:
+    def _status(self) -> _Status:
         try:
-            return _stamp(self.path.stat()) == self._stamp
-        except OSError:
-            return False
+            return _Status.of(self.path)
+        except OSError as error:
+            raise self.changed() from error
+
+    def check(self) -> None:
+        """Raises `FileChanged` unless the file is untouched, or still has the content of every part that was read."""
+        if (status := self._status()) == self._trusted:
+            return
+        for part in list(self._digests):
+            if status.size != self._trusted.size or not isinstance(part, Rectangle):
+                raise self.changed()
+            self.read(part)
+        if self._status() != status:
+            raise self.changed()
+        self._trusted = status
+
+    def read_through(self) -> None:
+        """Notes the digests of a whole file that another library reads, so that `check` covers all of it."""
+        for offset in range(0, self._trusted.size, _WINDOW_BYTES):
+            size = min(_WINDOW_BYTES, self._trusted.size - offset)
+            self.read(Rectangle(offset, 1, size, 0, size))
 
     def read(self, part: Rectangle) -> NDArray[np.uint8]:
         try:
@@ -95,7 +118,7 @@ class CheckpointFile:
 
     def verify(self, part: Hashable, data: NDArray[np.uint8]) -> None:
         digest = xxhash.xxh3_128_digest(data.data)
-        if part not in self._digests and self.looks_unchanged:
+        if part not in self._digests and self._status()[:2] == self._trusted[:2]:
             self._digests[part] = digest
         if self._digests.get(part) != digest:
             raise self.changed()
@@ -104,12 +127,12 @@ class CheckpointFile:
         return FileChanged(f"{self.path} has changed, or is gone, since it was opened.")
 
 
-_opened: "weakref.WeakValueDictionary[tuple[Path, _Stamp], CheckpointFile]" = weakref.WeakValueDictionary()
+_opened: "weakref.WeakValueDictionary[tuple[Path, tuple[int, int]], CheckpointFile]" = weakref.WeakValueDictionary()
 
 
-def _reopen(path: Path, stamp: _Stamp) -> CheckpointFile:
+def _reopen(path: Path, status: _Status) -> CheckpointFile:
     """A tensor parallel rank that is sent a file uses the object that it has, which holds that rank's own digests."""
-    return _opened.get((path, stamp)) or CheckpointFile(path, stamp)
+    return _opened.get((path, status[:2])) or CheckpointFile(path, status)
 
 
 @dataclass(frozen=True)
