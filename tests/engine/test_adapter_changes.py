@@ -1,11 +1,13 @@
 """Loading and unloading adapters in a running engine: their memory, and the calls that use them."""
 
 import asyncio
+import shutil
 import sys
 from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import headrace
 from headrace import AsyncEngine, InsufficientMemory, InvalidConfig, InvalidRequest, Request, SamplingParams
@@ -90,6 +92,23 @@ async def test_making_room_on_triton_drops_the_slabs(tiny, large):
         held = sum(slab.nbytes for slab in backend.slabs.parts[:-1])
         assert held == engine.stats().kv_bytes_held <= engine.plan.kv_cache_bytes < before
         assert bits([await engine.generate([5], **SAMPLING)]) == bits([expected])
+
+
+async def test_sharded_ranks_make_room_and_take_an_update_after_their_files_are_gone(tiny, large, tmp_path):
+    model = shutil.copytree(tiny, tmp_path / "model")
+    layer = {name: tensor for name, tensor in load_file(model / "model.safetensors").items() if "layers.0" in name}
+    async with AsyncEngine(model, **tight(model, tensor_parallel=2)) as engine:
+        prompts, runner = random_prompts(9, 490, 490), step_loop(engine).runner
+        expected, backend = await engine.generate_many(prompts, **SAMPLING), runner.backend
+        shutil.rmtree(model)
+        await engine.load_adapter("a", large)
+        assert engine.stats().kv_bytes_held == 0 and runner.backend is backend
+        await engine.update_weights({name: 2 * tensor for name, tensor in layer.items()})
+        assert bits(await engine.generate_many(prompts[:1], **SAMPLING)) != bits(expected[:1])
+        await engine.sleep()
+        await engine.update_weights(layer)
+        await engine.wake()
+        assert bits(await engine.generate_many(prompts, **SAMPLING)) == bits(expected)
 
 
 async def test_an_adapter_that_is_unloaded_or_fails_to_load_gives_its_memory_back(tiny, large):

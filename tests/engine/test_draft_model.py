@@ -26,16 +26,18 @@ async def run(model, prompts=PROMPTS, sampling=SAMPLING, **options):
         return bits(await engine.generate_many(prompts, **sampling)), engine.stats()
 
 
-@pytest.mark.parametrize("temperature", [0, 0.3])
+@pytest.mark.parametrize(("temperature", "preemption"), [(0, "recompute"), (0.3, "swap")])
 @pytest.mark.parametrize("kind", ["tiny", "hybrid", "windowed"])
-async def test_output_is_the_same_under_preemption(request, tmp_path, kind, temperature):
-    model, sampling = request.getfixturevalue(kind), SAMPLING | {"temperature": temperature}
-    options = {"kv_cache_tokens": 320, "max_step_tokens": 48}
-    expected, _ = await run(model, sampling=sampling, **options)
+async def test_output_is_the_same_under_preemption(request, tmp_path, kind, temperature, preemption):
+    # Short prompts are all admitted together, and then outgrow the KV cache in the middle of drafting.
+    prompts, tokens = (random_prompts(6, 4, 12), 128) if kind == "tiny" else (PROMPTS, 320)
+    model, work = request.getfixturevalue(kind), (prompts, SAMPLING | {"temperature": temperature})
+    options = {"kv_cache_tokens": tokens, "max_step_tokens": 48, "preemption": preemption}
+    expected, _ = await run(model, *work, **options)
     options |= {"draft_model": roughened(model, tmp_path), "speculation": "ngram"}
-    results, stats = await run(model, sampling=sampling, **options)
+    results, stats = await run(model, *work, **options)
     assert results == expected and 20 < stats.accepted_tokens < stats.drafted_tokens
-    assert stats.preemptions
+    assert stats.swap_outs if preemption == "swap" else stats.recomputed_tokens
 
 
 @pytest.mark.usefixtures("dot_as_on_a_gpu")

@@ -58,6 +58,7 @@ async def test_the_kv_caches_reported_size_follows_its_use_and_starts_again_afte
             assert engine.stats().kv_bytes_held == pytest.approx(length * token_bytes, rel=0.1)
             await engine.sleep()
             await engine.wake()
+            assert step_loop(engine).scheduler.cache.pool.free == 4096 // 16
 
 
 def watch_memory(value, seen):

@@ -171,16 +171,15 @@ async def test_updates_that_are_staged_at_once_do_not_undo_each_other(engine, ti
     assert bits([await engine.generate(PROMPT, **SAMPLING)]) == expected
 
 
-@pytest.mark.parametrize("model_type", ["llama", "starcoder2"])
-def test_a_file_that_changes_at_any_point_of_sleeping_or_waking_gives_no_other_answer(tmp_path, model_type):
+@pytest.mark.parametrize(("model_type", "changes"), [("llama", CHANGES), ("starcoder2", ["replaced", "deleted"])])
+def test_a_file_that_changes_at_any_point_of_sleeping_or_waking_gives_no_other_answer(tmp_path, model_type, changes):
+    """transformers maps the file while it reads it, so there it is never changed in place."""
     original = save_random(model_type, tmp_path / "original")
     newer = variant(original, tmp_path / "newer", lambda weights: [each.mul_(0.9) for each in weights.values()])
     file, refusals = shutil.copytree(original, tmp_path / "model") / "model.safetensors", 0
     with Engine(file.parent, device="cpu") as engine:
         expected = answer(engine)
-        for number, change in zip(itertools.count(), itertools.cycle(CHANGES.values())):
-            if model_type != "llama" and change is not CHANGES["replaced"] and number > 2:
-                change = CHANGES["overwritten in disguise"]  # transformers maps the file, so it must not shrink
+        for number, change in zip(itertools.count(), itertools.cycle(map(CHANGES.get, changes))):
             with at_call(number + number**2 // 8, lambda: change(file, newer / file.name)) as changed:  # noqa: B023
                 engine.sleep()
                 try:
@@ -196,14 +195,17 @@ def test_a_file_that_changes_at_any_point_of_sleeping_or_waking_gives_no_other_a
     assert 0 < refusals < number
 
 
-def test_a_config_that_changes_does_not_change_a_model_that_runs_through_transformers(tmp_path):
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_a_model_that_runs_through_transformers_wakes_only_from_the_content_that_it_loaded(tmp_path, name):
     model = save_random("starcoder2", tmp_path / "model")
-    original = shutil.copy(model / "config.json", tmp_path)
-    other = variant(model, tmp_path / "other", hidden_act="relu") / "config.json"
+    original = shutil.copy(model / name, tmp_path)
+    other = variant(model, tmp_path / "other", hidden_act="relu") / name
+    if name == "model.safetensors":  # only its last value differs
+        other.write_bytes(other.read_bytes()[:-4] + bytes(4))
     with Engine(model, device="cpu") as engine:
         expected = answer(engine)
         engine.sleep()
-        shutil.copy(other, model)
+        overwrite_keeping_its_time(model / name, other)
         with pytest.raises(ModelError, match="changed while it slept"):
             engine.wake()
         shutil.copy(original, model)
