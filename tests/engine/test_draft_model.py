@@ -37,7 +37,7 @@ async def test_output_is_the_same_under_preemption(request, tmp_path, kind, temp
     options |= {"draft_model": roughened(model, tmp_path), "speculation": "ngram"}
     results, stats = await run(model, *work, **options)
     assert results == expected and 20 < stats.accepted_tokens < stats.drafted_tokens
-    assert stats.swap_outs if preemption == "swap" else stats.recomputed_tokens
+    assert stats.preemptions and bool(stats.swap_outs) == (preemption == "swap")
 
 
 @pytest.mark.usefixtures("dot_as_on_a_gpu")

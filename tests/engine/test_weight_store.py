@@ -155,9 +155,15 @@ def test_whole_layers_are_updated_after_the_files_have_changed(tiny, model, newe
         assert answer(engine) == answer_with(tiny, tmp_path / "new", layers[0] | layers[1])
 
 
-def test_a_restored_copy_serves_a_partial_update(tiny, model, newer, tmp_path):
-    updated = some_of(newer, "q_proj")
+def test_a_partial_update_refuses_a_file_in_disguise_and_takes_a_restored_copy(
+    tiny, model, newer, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("headrace.kernels.weights.CHUNK_ELEMENTS", 1)  # so that no tensor has been read in one piece
+    updated = some_of(newer, "gate_proj")
     with Engine(model, device="cpu") as engine:
+        overwrite_keeping_its_time(model / newer.name, newer)
+        with pytest.raises(ModelError, match="whole layer in one call"):
+            engine.update_weights(updated)
         CHANGES["replaced"](model / newer.name, tiny / newer.name)
         engine.update_weights(updated)
         assert answer(engine) == answer_with(tiny, tmp_path / "new", updated)
