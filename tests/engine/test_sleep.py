@@ -82,6 +82,8 @@ async def test_sleep_frees_the_memory_without_a_garbage_collection_and_closing_n
     async with AsyncEngine(save_random(model_type, tmp_path), **BACKENDS.get(setup, {"device": "cpu"})) as engine:
         await engine.generate([5], max_tokens=1)
         storages = [each for each in watch_memory(step_loop(engine).runner.backend, set()) if each().nbytes() > 2**14]
+        if setup == "triton":
+            gc.collect()  # its interpreter leaves cycles that refer to each launch's arguments
         gc.disable()
         try:
             with mock.patch("gc.collect") as collect:
