@@ -82,7 +82,9 @@ class EngineConfig(Options):
         None, RESOURCES, "The most host memory for a GPU engine's offloaded weights and swap", "85% of free host memory"
     )
     swap_space: Size | None = option(None, RESOURCES, "Room for swapped-out KV cache", "Set from free host memory")
-    swap_dir: Path | None = option(None, RESOURCES, "A folder for swapped-out KV cache, in place of host memory, and for updated weights")
+    swap_dir: Path | None = option(
+        None, RESOURCES, "A folder for swapped-out KV cache, in place of host memory, and for updated weights"
+    )
     preemption: Literal["auto", "swap", "recompute"] = option(
         "auto",
         RESOURCES,

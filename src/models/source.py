@@ -155,7 +155,7 @@ class ModelSource:
         with contextlib.suppress(ModelError):
             path = ModelFiles(adapter.base).find("config.json", download=False) if adapter.base else None
             base = read_json(path) if path else {}
-        own = self.files.json("config.json")
+        own = self.config.fields
         for name in ("model_type", "num_hidden_layers", "hidden_size"):
             if name in base and name in own and base[name] != own[name] and not (self._wrapped or self.files.gguf_file):
                 raise adapter.wrong_base(self.files.name, f"their {name} is {base[name]} and {own[name]}")

@@ -86,7 +86,7 @@ class ResultStream(Stream[Result]):
                 raise self._end()
             return self._take(await self._next_ended())
         except BaseException as error:
-            self._read_failed(error)
+            self.read_failed(error)
             raise
 
     async def _next_ended(self) -> Ticket[Result]:
@@ -142,18 +142,9 @@ class ResultStream(Stream[Result]):
     async def _released(self) -> None:
         feed = self._feed
         for ticket in list(feed.outstanding):
-            await feed.session.wait(feed.signal, lambda: ticket.result)  # noqa: B023
+            await feed.session.until_closed(ticket)
         await feed.session.wait(feed.signal, lambda: feed.is_quiet)
 
 
 class CompletionStream(ResultStream[Completion[Parsed]]):
     """A completion for each prompt, with its `index`."""
-
-
-async def in_input_order(stream: CompletionStream[Parsed]) -> list[Completion[Parsed]]:
-    return sorted([completion async for completion in stream], key=lambda completion: completion.index or 0)
-
-
-async def all_on_one_set_of_weights(stream: CompletionStream[Parsed]) -> list[Completion[Parsed]]:
-    stream._feed.hold_weights_unless_validated()
-    return await in_input_order(stream)

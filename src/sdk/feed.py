@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator
 from typing import Any, Generic
 
 import anyio
@@ -18,6 +18,7 @@ from ..engine.requests.tasks import GenerateTask, Result, Task
 from ..engine.requests.ticket import Call, Ticket
 from ..engine.weights.adapters import AdapterHold
 from ..errors import InvalidRequest
+from ..interrupts import locked
 from ..params import Request, SamplingParams, derive_seed, merge
 from .session import Session
 from .waiting import loop_caller, spawn
@@ -85,15 +86,10 @@ class Feed(Generic[Result]):
         self._params = snapshot_options(params)
         if params.priority is None:
             self._params = self._params.model_copy(update={"priority": BULK_PRIORITY})
-        self._yields_to_validators = False
         self._plain: Iterator[Any] | None = None
         self._is_sized = self._stopped = False
         self._stop_producer: Callable[[], object] | None = None
-        self._reading = threading.Lock()  # drain may read from another thread
-
-    def hold_weights_unless_validated(self) -> None:
-        """Holds the weights unless a request has a typed schema. Its validators might wait for another request."""
-        self._call.holds_weights = self._yields_to_validators = True
+        self.lock = threading.RLock()  # drain may read from another thread
 
     def start(self, prompts: Iterable[Any] | AsyncIterable[Any]) -> None:
         if self.session.state == "draining":
@@ -130,26 +126,26 @@ class Feed(Generic[Result]):
     def _has_room(self) -> bool:
         return not self.exhausted and len(self.outstanding) < (self.window or 0)
 
+    @locked
     def read(self) -> None:
         deadline = time.perf_counter() + _BURST_SECONDS
-        with self._reading:
-            try:
-                while self._plain is not None and self._has_room() and time.perf_counter() < deadline:
-                    if self._stopped or (self.session.state != "running" and not self._is_sized):
-                        raise self.session.refusal()
-                    self._add(next(self._plain))
-            except StopIteration:
-                self.exhausted = True
-            except Exception as error:
-                self.exhausted = True
-                self.error = error
+        try:
+            while self._plain is not None and self._has_room() and time.perf_counter() < deadline:
+                if self._stopped or not (self.session.accepts_requests or self._is_sized):
+                    raise self.session.refusal()
+                self._add(next(self._plain))
+        except StopIteration:
+            self.exhausted = True
+        except Exception as error:
+            self.exhausted = True
+            self.error = error
 
     async def _wind_up(self) -> None:
         """A collection finishes whole, even if nobody takes its results meanwhile. An iterator is read no further."""
         if self._is_sized:
             self.window = sys.maxsize
             while not self.exhausted:
-                self.read()
+                await self.session.uninterrupted(self.read)
                 await self.session.checkpoint()
         elif not self.exhausted:
             self.error = self.session.refusal()
@@ -182,9 +178,6 @@ class Feed(Generic[Result]):
             params = self._params if request.params is None else merge(self._params, own)
             if self._params.seed is not None and own.seed is None:
                 params = params.model_copy(update={"seed": derive_seed(self._params.seed, task.index or 0)})
-            if self._yields_to_validators and not isinstance(params.schema, Mapping | str | None):
-                self._yields_to_validators = False
-                self.session.release_weights(self._call)
             prompt, size = snapshot(self._maker.prompt(task))
             ticket.task = replace(task, params=params, prompt=prompt, size=size)
             self.session.submit(ticket)
@@ -202,7 +195,7 @@ class Feed(Generic[Result]):
                     self._add(prompt)
                     await anyio.lowlevel.checkpoint()
                     await self.session.wait(self._room, self._has_room)
-                    if self.session.state != "running":
+                    if not self.session.accepts_requests:
                         raise self.session.refusal()
         except BaseException as error:
             self.error = error

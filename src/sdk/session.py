@@ -296,6 +296,13 @@ class Session:
     def close_bulk_call(self, call: Call) -> None:
         self._bulk_calls.pop(call, None)
         self._service.watchers.discard(call.signal)
+        self.release_weights(call)
+        if hold := call.adapter_hold:
+            hold.is_over = True
+            if hold.adapters:
+                self._service.run_between_steps(partial(self._service.adapters.end_hold, hold))
+
+    def release_weights(self, call: Call) -> None:
         self._service.release_weights(call)
 
     async def wait(self, signal: Signal, ready: Callable[[], object]) -> None:

@@ -65,7 +65,7 @@ class Pooler(TaskMaker[Pooled]):
     async def run(self, session: Session, texts: Texts, params: SamplingParams) -> "tuple[array[float], int]":
         """Returns the vectors end to end, and how many tokens were read."""
         values, tokens = array("f"), 0
-        results = ResultStream(Feed(session, params, self, ordered=True), texts, on_error="raise")
+        results = ResultStream(Feed(session, params, self, ordered=True, holds_weights=True), texts, on_error="raise")
         try:
             async for result in results:
                 values.frombytes(self.vector_of(result).tobytes())

@@ -77,7 +77,7 @@ def assert_idle(engine):
     service, loop = engine.session._service, loaded(engine).loop
 
     def leftovers():
-        users = [adapter.users for adapter in service.adapters._named.values()]
+        users = [adapter.users | adapter.holds for adapter in service.adapters._named.values()]
         return [*filter(None, [service.requests.open, loop._holders, engine.session._bulk_calls, loop.jobs, *users])]
 
     deadline = time.monotonic() + 20

@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from ...errors import EngineClosed, EngineOverloaded, caused_by
+from ...interrupts import locked
 from ..scheduling.scheduler import PRIORITY_STEPS
 from ..weights.adapters import AdapterTable
-from .interrupts import locked
 from .signals import Signal, wake_waiters
 from .tasks import Result
 from .ticket import Call, Ticket
@@ -51,7 +51,7 @@ class OpenRequests:
                 f"{self._max_queued:,} requests are already queued. Try again later, raise max_queued, or use "
                 'when_full="wait".'
             )
-        ticket.adapter = self._adapters.acquire(params.adapter)
+        ticket.adapter = self._adapters.acquire(params.adapter, ticket, ticket.call.adapter_hold)
         self.open.add(ticket)
         if ticket.call in self._exempt:
             return self._enter(ticket)
@@ -85,6 +85,7 @@ class OpenRequests:
     def close(self, ticket: Ticket[Result], result: Result) -> list[Signal]:
         """Returns the signals whose waiters must be woken."""
         with self.lock:
+            self._adapters.release(ticket)
             if ticket not in self.open:
                 return []
             if not result.error:
@@ -99,8 +100,6 @@ class OpenRequests:
                 ticket.call.on_close(ticket)
             self.open.remove(ticket)
             self._let_in()
-            if ticket.adapter:
-                self._adapters.release(ticket.adapter)
             return [ticket.signal] if self.open else [ticket.signal, self.emptied]
 
     @locked

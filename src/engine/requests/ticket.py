@@ -9,7 +9,7 @@ import msgspec
 
 from ...results import Timings, Token
 from ..scheduling.sequence import Sequence
-from ..weights.adapters import Adapter
+from ..weights.adapters import Adapter, AdapterHold
 from .signals import Signal
 from .tasks import Result, Task
 
@@ -29,7 +29,7 @@ class PlainToken(msgspec.Struct, gc=False):
 class Call:
     """The call that some requests belong to, and the way in which they reach its caller."""
 
-    __slots__ = ("holds_weights", "is_bulk", "on_close", "signal")
+    __slots__ = ("adapter_hold", "holds_weights", "is_bulk", "on_close", "signal")
 
     def __init__(
         self,
@@ -43,6 +43,7 @@ class Call:
         self.is_bulk = is_bulk
         # While this is set, a weight update that comes after one of the call's requests has begun waits for them all.
         self.holds_weights = holds_weights
+        self.adapter_hold: AdapterHold | None = None
         self.on_close = on_close
 
 

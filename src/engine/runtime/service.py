@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any, Literal
 from ...config import EngineConfig
 from ...errors import EngineClosed, HeadraceError, RequestFailed, caused_by, clear_locals, describe
 from ...histogram import Latencies
+from ...interrupts import locked
 from ...memory_plan import MemoryPlan
 from ...params import is_slow_to_prepare
 from ...results import Stats
 from ..requests.admission import OpenRequests
-from ..requests.interrupts import locked
 from ..requests.signals import Signal, wake_waiters
 from ..requests.ticket import Call, Ticket
 from ..weights.adapters import AdapterTable

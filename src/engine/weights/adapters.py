@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ...errors import InvalidRequest
+from ...interrupts import locked
 from ...params import OWN_ADAPTER
 
 
@@ -12,7 +13,7 @@ from ...params import OWN_ADAPTER
 class Adapter:
     slot: int  # the number by which the back end knows it
     digest: str
-    users: int = 0
+    users: set[object] = field(default_factory=set)
     holds: "set[AdapterHold]" = field(default_factory=set)
     on_idle: "Callable[[Adapter], None] | None" = None  # it is set when the adapter is withdrawn
 
@@ -34,51 +35,51 @@ class AdapterTable:
 
     def __init__(self) -> None:
         self._named: dict[str, Adapter] = {}
-        self._lock = threading.RLock()
+        self._in_use: dict[object, Adapter] = {}  # by user
+        self.lock = threading.RLock()
 
     def digests(self) -> dict[str, str]:
-        with self._lock:
-            return {name: adapter.digest for name, adapter in self._named.items()}
+        return {name: adapter.digest for name, adapter in self._named.copy().items()}
 
     def names(self) -> list[str]:
-        return [name for name in self.digests() if name != OWN_ADAPTER]
+        return [name for name in self._named.copy() if name != OWN_ADAPTER]
 
     def add(self, name: str, adapter: Adapter) -> None:
-        with self._lock:
-            self._named[name] = adapter
+        self._named[name] = adapter
 
     def find(self, name: str | None) -> Adapter | None:
-        with self._lock:
-            if name is not None and name not in self._named:
-                loaded = ", ".join(map(repr, self.names())) or "none"
-                raise InvalidRequest(f"No adapter named {name[:80]!r} is loaded. Those that are: {loaded}.")
-            return self._named.get(name or OWN_ADAPTER)
+        adapter = self._named.get(name or OWN_ADAPTER)
+        if name is not None and not adapter:
+            loaded = ", ".join(map(repr, self.names())) or "none"
+            raise InvalidRequest(f"No adapter named {name[:80]!r} is loaded. Those that are: {loaded}.")
+        return adapter
 
-    def acquire(self, name: str | None, hold: AdapterHold | None = None) -> Adapter | None:
-        with self._lock:
-            adapter = (hold.adapters.get(name) if hold and name else None) or self.find(name)
-            if adapter:
-                adapter.users += 1
-            if adapter and name and hold:
-                hold.adapters[name] = adapter
-                adapter.holds.add(hold)
-                if hold.is_over:  # a finalizer sets this without the lock, and may have found nothing to end
-                    self.end_hold(hold)
-            return adapter
+    @locked
+    def acquire(self, name: str | None, user: object, hold: AdapterHold | None) -> Adapter | None:
+        """`release` and `end_hold` undo any part of this, should Ctrl-C cut it short."""
+        adapter = (hold.adapters.get(name) if hold and name else None) or self.find(name)
+        if adapter:
+            self._in_use[user] = adapter
+            adapter.users.add(user)
+        if adapter and name and hold:
+            hold.adapters[name] = adapter
+            adapter.holds.add(hold)
+            if hold.is_over:  # a finalizer sets this without the lock, and may have found nothing to end
+                _end(hold)
+        return adapter
 
-    def release(self, adapter: Adapter) -> None:
-        with self._lock:
-            adapter.users -= 1
+    @locked
+    def release(self, user: object) -> None:
+        if (adapter := self._in_use.pop(user, None)) and user in adapter.users:
+            adapter.users.remove(user)
             _tell_if_idle(adapter)
 
+    @locked
     def end_hold(self, hold: AdapterHold) -> None:
         """The hold must be over."""
-        with self._lock:
-            while hold.adapters:
-                _, adapter = hold.adapters.popitem()
-                adapter.holds.discard(hold)
-                _tell_if_idle(adapter)
+        _end(hold)
 
+    @locked
     def withdraw(self, name: str, on_idle: Callable[[Adapter], None]) -> None:
         """No later call gets this adapter.
 
@@ -86,11 +87,18 @@ class AdapterTable:
         """
         if not isinstance(name, str) or not name:
             raise InvalidRequest(f"An adapter's name is a string that is not empty, not {name!r}.")
-        with self._lock:
-            adapter = self.find(name)
-            assert adapter
-            del self._named[name]
-            adapter.on_idle = on_idle
+        adapter = self.find(name)
+        assert adapter
+        del self._named[name]
+        adapter.on_idle = on_idle
+        _tell_if_idle(adapter)
+
+
+def _end(hold: AdapterHold) -> None:
+    while hold.adapters:
+        _, adapter = hold.adapters.popitem()
+        if hold in adapter.holds:
+            adapter.holds.remove(hold)
             _tell_if_idle(adapter)
 
 
