@@ -10,7 +10,9 @@ from ...errors import ContextTooLong, InvalidRequest
 from ...models.tokenizers.tokenizer import Tokenizer
 from ...params import SamplingParams
 from .chats import ChatWriter, RenderedChat
-from .messages import turn_starts
+from .intake import TOO_LONG
+from .messages import Message
+from .truncation import truncate
 
 _SEAM_TOKENS = 256  # the most extra tokens that cutting a text can add, compared with tokenizing it whole
 _PIECE_CHARACTERS = 2**18  # tokenizing takes 100 times a text's size in memory, so huge texts go in pieces
@@ -78,8 +80,9 @@ class PromptEncoder:
 
     def _too_long(self, length: str) -> ContextTooLong:
         return ContextTooLong(
-            f"The prompt has {length} tokens, and max_context is {self.max_context:,} for prompt and output together. "
-            "Shorten it, pass truncate=True, or give the engine more memory if the model takes a longer context."
+            f"{TOO_LONG}: it has {length} tokens, and max_context is {self.max_context:,} for prompt and output "
+            "together. Shorten it, pass truncate=True, or give the engine more memory if the model takes a longer "
+            "context."
         )
 
     def _target(self, params: SamplingParams, length: int) -> int:
@@ -156,20 +159,15 @@ class PromptEncoder:
     ) -> Encoded:
         chat = self.chats.take(prompt, tools, params)
 
-        def encode(messages: list[dict[str, Any]]) -> tuple[Encoded, int]:
+        def encode(messages: list[Message]) -> tuple[Encoded, int]:
             rendered = self.chats.write(chat._replace(messages=messages), params.continue_final_message, now)
             ids, skipped = self._ending(rendered.text, params, give_up)
             return Encoded(ids, 0, rendered._replace(text="")), len(ids) + skipped
 
-        def from_turn(start: int) -> tuple[Encoded, int]:
-            return encode(chat.messages[:system] + chat.messages[start:])
-
         kept, length = encode(chat.messages)
         whole_length, target = length, self._target(params, length)
-        system, starts = turn_starts(chat.messages)
-        if length > target and starts:
-            first = bisect.bisect_left(starts[:-1], True, key=lambda start: from_turn(start)[1] <= target)
-            kept, length = from_turn(starts[first])
+        if length > target:
+            kept, length = encode(truncate(chat.messages, length, target, lambda messages: encode(messages)[1]))
         if length > len(kept.ids):
             raise self._too_long(f"{length:,}")
         return kept._replace(truncated=whole_length - length)

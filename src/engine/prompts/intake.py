@@ -15,6 +15,8 @@ MAX_CHARACTERS = 2**24
 MAX_TOKEN_IDS = 2**22
 MAX_VALUES = 2**18  # in the messages, counting every field
 MAX_DEPTH = 64
+# LangChain recognizes an overflow by the first of these two phrases in a response, and by the second in a stream.
+TOO_LONG = "The prompt is too long, and exceeds the context window"
 _KINDS = "a string, a list of messages or a list of token ids"
 
 
@@ -56,7 +58,7 @@ def snapshot(prompt: Any) -> tuple[str | list[Any], int]:
         raise InvalidRequest(f"This is a list of prompts. Pass it to generate_many() or map(), or give {_KINDS}.")
     if isinstance(prompt[0], numbers.Number):
         if len(prompt) > MAX_TOKEN_IDS:
-            raise ContextTooLong(f"The prompt has {len(prompt):,} token ids, and the limit is {MAX_TOKEN_IDS:,}.")
+            raise ContextTooLong(f"{TOO_LONG}: it has {len(prompt):,} token ids, and the limit is {MAX_TOKEN_IDS:,}.")
         return list(prompt), len(prompt)
     characters = 0
 
@@ -70,7 +72,9 @@ def snapshot(prompt: Any) -> tuple[str | list[Any], int]:
 
 def check_length(characters: int) -> int:
     if characters > MAX_CHARACTERS:
-        raise ContextTooLong(f"The prompt has {characters:,} characters or more, and the limit is {MAX_CHARACTERS:,}.")
+        raise ContextTooLong(
+            f"{TOO_LONG}: it has {characters:,} characters or more, and the limit is {MAX_CHARACTERS:,}."
+        )
     return characters
 
 

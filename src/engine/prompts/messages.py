@@ -7,12 +7,15 @@ from typing import Any
 
 from ...errors import InvalidRequest
 
+Message = dict[str, Any]
+
+INSTRUCTION_ROLES = ("system", "developer")
 _ROLES = ("system", "user", "assistant", "tool")
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _MEDIA = {"image": "an image", "audio": "audio", "video": "a video", "file": "a file"}
 
 
-def normalize(messages: list[Any], template: str) -> list[dict[str, Any]]:
+def normalize(messages: list[Any], template: str) -> list[Message]:
     """Makes each content a string, moves reasoning to `reasoning_content`, and parses tool call arguments."""
     result = []
     for number, message in enumerate(messages):
@@ -22,23 +25,29 @@ def normalize(messages: list[Any], template: str) -> list[dict[str, Any]]:
             )
         if role == "function":  # OpenAI's older name for the role
             role = "tool"
-        if role not in _ROLES and f"'{role}'" not in template and f'"{role}"' not in template:
+        if role not in _ROLES and not has_literal(template, role):
             if role != "developer":
                 raise InvalidRequest(f"Message {number} has the role {role[:40]!r}. Use one of {', '.join(_ROLES)}.")
             role = "system"
         clean = {name: value for name, value in message.items() if value is not None and value != []}
-        if "content" not in clean and role != "assistant":
+        # A tool that returns nothing has an empty result, however a client spells that.
+        is_empty = message.get("content") == [] or (role == "tool" and "content" in message)
+        if "content" not in clean and role != "assistant" and not is_empty:
             raise InvalidRequest(f"Message {number} has no content.")
         if clean.get("images"):  # Ollama's field for images
             clean["content"] = [{"type": "image"}]
-        content, thoughts = _content(clean.get("content", clean.get("refusal", "")), number)
-        clean |= {"role": role, "content": content}
+        content, thoughts = _content(clean.get("content", ""), number)
+        clean |= {"role": role, "content": _join([content, _content(clean.get("refusal", ""), number)[0]])}
         reasonings = [thoughts, *(clean[name] for name in _REASONING_FIELDS if isinstance(clean.get(name), str))]
         if any(reasonings):
             clean["reasoning_content"] = next(filter(None, reasonings))
+        elif not isinstance(clean.get("reasoning_content", ""), str):
+            raise InvalidRequest(f"The reasoning_content of message {number} must be text.")
         if "function_call" in clean:
             clean.setdefault("tool_calls", [clean.pop("function_call")])
         if "tool_calls" in clean:
+            if role in ("user", "tool", *INSTRUCTION_ROLES):
+                raise InvalidRequest(f"Message {number} has tool_calls, which only an assistant's message may have.")
             clean["tool_calls"] = _calls(clean["tool_calls"], number)
         result.append(clean)
     return result
@@ -59,7 +68,17 @@ def _content(content: Any, number: int) -> tuple[str, str]:
         if not isinstance(text, str):
             raise InvalidRequest(f"The content of message {number} must be text, not {reprlib.repr(content)}.")
         (thoughts if kind == "thinking" else texts).append(text)
-    return "".join(texts), "".join(thoughts)
+    return _join(texts), _join(thoughts)
+
+
+def _join(parts: list[str]) -> str:
+    """Joins texts, with a newline between two that would otherwise run together."""
+    pieces: list[str] = []
+    for part in filter(None, parts):
+        if pieces and not pieces[-1][-1].isspace() and not part[0].isspace():
+            pieces.append("\n")
+        pieces.append(part)
+    return "".join(pieces)
 
 
 def _calls(calls: Any, number: int) -> list[dict[str, Any]]:
@@ -76,7 +95,10 @@ def _calls(calls: Any, number: int) -> list[dict[str, Any]]:
     return result
 
 
-def turn_starts(messages: list[dict[str, Any]]) -> tuple[int, list[int]]:
-    """Returns the number of leading system messages, and the index at which each turn after the first begins."""
-    system = next((at for at, message in enumerate(messages) if message["role"] != "system"), len(messages))
-    return system, [at for at in range(system + 1, len(messages)) if messages[at]["role"] == "user"]
+def has_literal(template: str, word: str) -> bool:
+    return f"'{word}'" in template or f'"{word}"' in template
+
+
+def count_instructions(messages: list[Message]) -> int:
+    """Returns the number of system and developer messages at the start."""
+    return next((at for at, message in enumerate(messages) if message["role"] not in INSTRUCTION_ROLES), len(messages))

@@ -13,6 +13,13 @@ from ...tool_functions import innermost, name_of, stand_in
 from .intake import map_strings
 from .typed_schemas import from_adapter
 
+_SCHEMA_KEYS = ("parameters", "inputSchema", "input_schema")  # OpenAI's, MCP's and Anthropic's
+# These other keys of those formats, and of transformers' and Gemini's, say nothing about a tool's arguments.
+_OTHER_KEYS = {
+    "type", "function", "name", "title", "description", "strict", "annotations", "icons", "execution", "meta", "_meta",
+    "outputSchema", "output_schema", "return", "response", "cache_control", "defer_loading",
+}  # fmt: skip
+
 
 class Tool(NamedTuple):
     shown: dict[str, Any]  # the definition that the model sees, in OpenAI's format
@@ -36,11 +43,37 @@ def _from_schema(tool: Any) -> Tool:
         raise InvalidRequest(
             f"A tool is a function, or OpenAI's schema for one with its name, not {reprlib.repr(tool)}."
         )
-    if not isinstance(function.get("parameters") or {}, Mapping):
-        raise InvalidRequest(f"The parameters of the tool {function['name']!r} must be a JSON Schema.")
-    described = map_strings({key: value for key, value in function.items() if key != "type"}, str)
+    described = {key: value for key, value in function.items() if key not in ("type", *_SCHEMA_KEYS[1:])}
+    if schema := _schema_in(function["name"], [*tool.items(), *function.items()]):
+        described["parameters"] = schema
+    described = map_strings(described, str)
     parameters = {"type": "object", **(described.get("parameters") or {"properties": {}})}
     return Tool({"type": "function", "function": described}, closed(parameters))
+
+
+def _schema_in(name: str, fields: list[tuple[Any, Any]]) -> Any:
+    """Returns the schema of a tool's arguments. A schema that went unnoticed would force every call to have none."""
+    schemas = {key: value for key, value in fields if key in _SCHEMA_KEYS and value}
+    schema = next(iter(schemas.values()), None)
+    for key, value in schemas.items():
+        if not isinstance(value, Mapping):
+            raise InvalidRequest(f"The {key} of the tool {name!r} must be a JSON Schema.")
+        if value != schema:
+            raise InvalidRequest(f"The tool {name!r} has different schemas under {' and '.join(schemas)}. Give one.")
+    if not schema:
+        for key, value in fields:
+            if key not in _OTHER_KEYS and key not in _SCHEMA_KEYS and _may_be_schema(value):
+                raise InvalidRequest(
+                    f"The tool {name!r} has no parameters, and has the unknown key {reprlib.repr(key)}. Put the JSON "
+                    'Schema of its arguments under "parameters".'
+                )
+    return schema
+
+
+def _may_be_schema(value: Any) -> bool:
+    if isinstance(value, str):
+        return value.lstrip().startswith("{")
+    return bool(value) if isinstance(value, Mapping | list | tuple) else isinstance(value, type)
 
 
 def closed(schema: dict[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,9 @@ from ..architectures import baichuan
 from ..files import ModelFiles, read_text
 from ..gguf.files import GgufFiles
 from ..gguf.vocabulary import tokenizer_of
+from .byte_level import BYTES
 from .spm import read_sentencepiece
+from .tiktoken import read_tiktoken
 
 _NAMED = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -117,7 +119,7 @@ class Tokenizer:
         piece = self.fast.id_to_token(token) or text
         if re.fullmatch("<0x[0-9A-F]{2}>", piece):
             return bytes.fromhex(piece[3:5])
-        return bytes(map(_BYTES.__getitem__, piece)) if _BYTES.keys() >= set(piece) else text.encode()
+        return bytes(map(BYTES.__getitem__, piece)) if BYTES.keys() >= set(piece) else text.encode()
 
     def shield(self, text: str, keep: Container[str] = ()) -> str:
         """Inserts a nonce into each special token in a user's text, so that `encode_shielded` treats it as plain
@@ -175,16 +177,6 @@ def _decodes_tokens_apart(tokenizer: tokenizers.Tokenizer) -> bool:
     return [stage["type"] for stage in stages] in (["ByteLevel"], ["Replace", "ByteFallback", "Fuse"])
 
 
-def _byte_alphabet() -> dict[str, int]:
-    """Maps byte-level BPE's characters to bytes. Printable bytes stand for themselves, and others start at U+0100."""
-    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    others = [byte for byte in range(256) if byte not in printable]
-    return {chr(byte): byte for byte in printable} | {chr(256 + index): byte for index, byte in enumerate(others)}
-
-
-_BYTES = _byte_alphabet()
-
-
 def _content(token: Any) -> str:
     return str(token.get("content") if isinstance(token, dict) else token)
 
@@ -197,6 +189,8 @@ def _read_tokenizer(files: ModelFiles, model_type: str, trust_remote_code: bool)
     if model_type == "baichuan":
         return read_sentencepiece(files.require("tokenizer.model"))
     if not any(map(files.find, ("tokenizer.model", "vocab.json", "vocab.txt", "sentencepiece.bpe.model"))):
+        if path := files.find("tiktoken.model"):
+            return read_tiktoken(path, files.json("tokenizer_config.json"))
         raise ModelError(f"{files.name} has no tokenizer.json. Pass tokenizer= a folder or hub name that has one.")
     from transformers import AutoTokenizer
 
@@ -218,7 +212,8 @@ def _given_template(template: str) -> str:
 def _stored_templates(files: ModelFiles, settings: dict[str, Any]) -> dict[str, str]:
     if path := files.find("chat_template.jinja"):
         return {"default": read_text(path)}
-    stored = settings.get("chat_template") or []
+    # A multimodal checkpoint may have its template only in its processor's file.
+    stored = settings.get("chat_template") or files.json("chat_template.json").get("chat_template") or []
     return {"default": stored} if isinstance(stored, str) else {each["name"]: each["template"] for each in stored}
 
 
