@@ -174,7 +174,8 @@ class Conversation:
         for name, text in self.results:
             if text and NAME.findall(MARKER.split(prompt[: prompt.index(text)])[-1])[-1:] not in ([], [name]):
                 return "gives a result another call's name"
-        if len({prompt.count(name) for name, _ in self.results}) > 1:
+        counts = collections.Counter(NAME.findall(prompt))
+        if any(counts[name] < max(counts.values()) for name, _ in self.results):
             return "names some results and not others"
         return None
 

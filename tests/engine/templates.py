@@ -9,8 +9,8 @@ _OUTLINED_TOOLS = (
     "{% macro fields(s) %}{% for name, f in (s.properties or {}).items() if name != 'type' %}"
     "{{ name }} ({{ f.description }}): {{ f.enum | join('|') if f.type == 'string' else f.type }} {{ fields(f) }};"
     "{% endfor %}{% endmacro %}"
-    "{% for t in tools or [] %}{{ t.function.name + ' // ' + t.function.description }} {{ fields(t.function.parameters) }}"
-    "{% endfor %}"
+    "{% for t in tools or [] %}{{ t.function.name + ' // ' + t.function.description }} "
+    "{{ fields(t.function.parameters) }}{% endfor %}"
 )
 
 
@@ -70,9 +70,9 @@ TEMPLATES = {
         "<|tool_calls_section_begin|>{{ c.id }} {{ c.function.arguments | tojson }}{% endfor %}<|im_end|>"
     ),
     "names results from a queue": _each(
-        "{% for c in m.tool_calls %}{% set _ = names.append(c.function.name) %}{% endfor %}"
-        "{% if m.role == 'tool' and names %}{{ names.pop(0) }}{% endif %}" + _TURN,
-        before=_TOOLS + "{% set names = [] %}",
+        "{% set ns.names = ns.names + m.tool_calls | map(attribute='function.name') | list %}"
+        "{% if m.role == 'tool' %}{{ ns.names | first }}{% set ns.names = ns.names[1:] %}{% endif %}" + _TURN,
+        before=_TOOLS + "{% set ns = namespace(names=[]) %}",
     ),
     "looks ahead for results": _each(
         "{% if m.role != 'tool' %}" + _TURN + "{% for r in messages[loop.index:] if m.tool_calls %}"

@@ -4,59 +4,21 @@ Each step changes only a form that the template lacks, so a conversation that re
 The exception is the order of tool results, which always becomes that of their calls. No step changes its input.
 """
 
-import hashlib
 import itertools
 import re
 import secrets
-from collections import defaultdict
 from collections.abc import Iterator
 from datetime import datetime
-from enum import Flag, auto
 from typing import Any, NamedTuple
 
 from ...models.tokenizers.chat import ChatTemplate
 from ..jobs.replies.calls import CallSyntax, to_json
-from .messages import INSTRUCTION_ROLES, Message, count_instructions
-from .pairing import CallIndex, calls_of, pair_results
+from .forms import Form
+from .messages import INSTRUCTION_ROLES, Message, calls_of, count_instructions
+from .tool_results import fit_results, result_as_text
 
 _GUIDE = "You can call these functions:\n{tools}\n\nTo call one, write:\n{example}"
-_NO_RESULT = "(no result)"
 _MARK = "q" + secrets.token_hex(12)
-_ID_LENGTH = 9  # Mistral's templates refuse any other
-
-
-class Form(Flag):
-    """These are the things in a conversation that a template may drop or refuse. probing.py has an example of each."""
-
-    TOOLS = auto()
-    TERSE_TOOLS = auto()  # a tool without a description or parameters
-    CALLS = auto()
-    RESULTS = auto()
-    SYSTEM = auto()
-    DEVELOPER = auto()
-    SECOND_SYSTEM = auto()
-    LATE_SYSTEM = auto()
-    ONLY_SYSTEM_LATE = auto()
-    SYSTEM_WITHOUT_FINAL_USER = auto()
-    NO_USER = auto()
-    REPLY_FIRST = auto()
-    CALL_FIRST = auto()
-    SAME_ROLE_TWICE = auto()
-    USER_AFTER_RESULT = auto()
-    EMPTY_CONTENT = auto()
-    NAME_OUTSIDE_ID = auto()  # a call whose id doesn't spell the function's name
-    FOREIGN_ID = auto()
-    NO_ID = auto()
-    UNNAMED_RESULT = auto()
-    PARALLEL_CALLS = auto()
-    UNANSWERED_CALL = auto()
-    RESULT_WITHOUT_CALL = auto()
-    RESULT_AFTER_TEXT = auto()
-    RESULT_AFTER_OTHER_CALL = auto()
-    TEXT_WITH_CALL = auto()
-    TEXT_WITH_EARLIER_CALL = auto()  # a call that a plain reply has since followed
-    TEXT_ARGUMENTS = auto()  # arguments that are not JSON, as in a call that was cut off
-    OTHER_ARGUMENTS = auto()  # arguments that are JSON, but not an object
 
 
 class Fitter(NamedTuple):
@@ -79,7 +41,7 @@ class Fitter(NamedTuple):
         variables: dict[str, Any],
     ) -> str:
         lacks = self.lacks
-        messages = _fit_results(_fit_instructions(messages, lacks), lacks)
+        messages = fit_results(_fit_instructions(messages, lacks), lacks)
         messages = self._write_as_text([_fit_arguments(message, lacks) for message in messages])
         if Form.SAME_ROLE_TWICE in lacks:
             messages = _merge(messages, [_is_same_turn(*pair) for pair in itertools.pairwise(messages)])
@@ -96,7 +58,7 @@ class Fitter(NamedTuple):
     def _write_as_text(self, messages: list[Message]) -> list[Message]:
         if Form.RESULTS in self.lacks:
             joins = [first["role"] == second["role"] == "tool" for first, second in itertools.pairwise(messages)]
-            written = [_result_as_text(message) if message["role"] == "tool" else message for message in messages]
+            written = [result_as_text(message) if message["role"] == "tool" else message for message in messages]
             messages = _merge(written, joins, "\n")
         if Form.CALLS in self.lacks:
             messages = list(map(dict, messages))
@@ -223,104 +185,6 @@ def _fit_instructions(messages: list[Message], lacks: Form) -> list[Message]:
         return (at in moved or at - 1 in moved) and _is_same_turn(messages[at - 1], messages[at])
 
     return _merge(messages, list(map(joins, range(1, len(messages)))))
-
-
-def _fit_results(messages: list[Message], lacks: Form) -> list[Message]:
-    answers = pair_results(messages)
-    if Form.RESULT_WITHOUT_CALL in lacks:
-        messages = [
-            _result_as_text(message) if message["role"] == "tool" and at not in answers else message
-            for at, message in enumerate(messages)
-        ]
-    if lacks & (Form.NAME_OUTSIDE_ID | Form.FOREIGN_ID | Form.NO_ID):
-        messages = _fit_ids(messages, lacks)
-    messages = list(messages)
-    for at, index in answers.items():
-        messages[at] = _answering(calls_of(messages[index.message])[index.number], messages[at], lacks)
-    if _is_in_order(messages, answers) and not lacks & _forms_of_calls(messages, answers):
-        return messages
-    return list(_group_results(messages, answers, lacks))
-
-
-def _result_as_text(result: Message) -> Message:
-    return {"role": "user", "content": f"<tool_response>\n{result['content']}\n</tool_response>"}
-
-
-def _fit_ids(messages: list[Message], lacks: Form) -> list[Message]:
-    """Replaces the ids that the template can't use. A new id depends only on earlier messages, so caching holds."""
-    numbers = itertools.count()
-
-    def fit(call: dict[str, Any], taken: set[str]) -> dict[str, Any]:
-        given, number = call.get("id"), next(numbers)
-        is_usable = isinstance(given, str) and given and given not in taken
-        taken.add(given := str(given))
-        if Form.NAME_OUTSIDE_ID in lacks:  # Kimi's spelling
-            named = f"functions.{call['function']['name']}:"
-            return call if is_usable and given.startswith(named) else call | {"id": f"{named}{number}"}
-        if is_usable and (Form.FOREIGN_ID not in lacks or len(given) == _ID_LENGTH):
-            return call
-        return call | {"id": hashlib.sha256(b"%d" % number).hexdigest()[:_ID_LENGTH]}
-
-    result = []
-    for message in messages:
-        taken = set[str]()
-        calls = [fit(call, taken) for call in calls_of(message)]
-        result.append(message | {"tool_calls": calls} if calls else message)
-    return result
-
-
-def _answering(call: dict[str, Any], result: Message, lacks: Form) -> Message:
-    if lacks & (Form.NAME_OUTSIDE_ID | Form.FOREIGN_ID | Form.NO_ID):
-        result = result | {"tool_call_id": call["id"]}
-    return {"name": call["function"]["name"], **result} if Form.UNNAMED_RESULT in lacks else result
-
-
-def _is_in_order(messages: list[Message], answers: dict[int, CallIndex]) -> bool:
-    """Most templates show no ids, so a model takes the first result to be that of the first call, and so on."""
-    order = list(answers.values())
-    answered = set(order)
-    skips_a_call = any(number and (message, number - 1) not in answered for message, number in order)
-    follows_a_stray = any(messages[at - 1]["role"] == "tool" and at - 1 not in answers for at in answers)
-    return order == sorted(order) and not skips_a_call and not follows_a_stray
-
-
-def _forms_of_calls(messages: list[Message], answers: dict[int, CallIndex]) -> Form:
-    found = Form(0)
-    latest = latest_caller = calls = 0
-    for at, message in enumerate(messages):
-        if message["role"] != "tool":
-            latest = at
-        if count := len(calls_of(message)):
-            latest_caller, calls = at, calls + count
-        if count > 1:
-            found |= Form.PARALLEL_CALLS
-        if at in answers and answers[at].message != latest:
-            found |= Form.RESULT_AFTER_TEXT if answers[at].message == latest_caller else Form.RESULT_AFTER_OTHER_CALL
-    return found | Form.UNANSWERED_CALL if len(set(answers.values())) < calls else found
-
-
-def _group_results(messages: list[Message], answers: dict[int, CallIndex], lacks: Form) -> Iterator[Message]:
-    """Yields the messages with each result right after its call, and a stand-in for a result whose place matters."""
-    results: dict[CallIndex, list[Message]] = defaultdict(list)
-    for at, index in answers.items():
-        results[index].append(messages[at])
-    others = [at for at in range(len(messages)) if at not in answers]
-    for at in others:
-        message, calls = messages[at], calls_of(messages[at])
-        own = [results[CallIndex(at, number)] for number in range(len(calls))]
-        needed = max((number for number, each in enumerate(own) if each), default=0)
-        if Form.UNANSWERED_CALL in lacks and at != others[-1]:
-            needed = len(calls)
-        for call, each in zip(calls[:needed], own):
-            if not each:
-                stand_in = {"role": "tool", "tool_call_id": call.get("id", ""), "content": _NO_RESULT}
-                each.append(_answering(call, stand_in, lacks))
-        if calls and Form.PARALLEL_CALLS in lacks:
-            for call, each in zip(calls, own):
-                yield from (message | {"tool_calls": [call]}, *each)
-                message = {"role": "assistant", "content": ""}
-        else:
-            yield from (message, *itertools.chain(*own))
 
 
 def _fit_arguments(message: Message, lacks: Form) -> Message:

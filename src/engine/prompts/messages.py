@@ -95,6 +95,11 @@ def _calls(calls: Any, number: int) -> list[dict[str, Any]]:
     return result
 
 
+def calls_of(message: Message) -> list[dict[str, Any]]:
+    calls: list[dict[str, Any]] = message.get("tool_calls", [])
+    return calls
+
+
 def has_literal(template: str, word: str) -> bool:
     return f"'{word}'" in template or f'"{word}"' in template
 

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 from ...errors import InvalidRequest
 from ...models.tokenizers.chat import ChatTemplate
 from ..jobs.replies.calls import CallSyntax, to_json
-from .fitting import Fitter, Form
+from .fitting import Fitter
+from .forms import Form
 from .intake import map_strings
-from .messages import Message, has_literal
-from .pairing import calls_of, pair_results
+from .messages import Message, calls_of, has_literal
+from .tool_results import pair_results
 from .tool_schemas import ToolFitter
 
 _PROBE = "zprobez"
@@ -77,7 +78,8 @@ def _examples(roles: list[str]) -> dict[Form, list[list[Message]]]:
         Form.FOREIGN_ID: [[_ASK, _call(0, id=id), _result(0, id)] for id in (_LONG_ID, "{}")],
         Form.PARALLEL_CALLS: [[_ASK, _call(0, 1), _result(0), _result(1)]],
         Form.NO_ID: [[_ASK, _call(0, 1, id=""), _result(0, ""), _result(1, "")]],
-        Form.UNANSWERED_CALL: [[_ASK, _call(0), _AGAIN, _call(1), _result(1)]],
+        Form.UNANSWERED_CALL: [[_ASK, _call(0), _AGAIN]],
+        Form.UNANSWERED_EARLIER_CALL: [[_ASK, _call(0), _AGAIN, _call(1), _result(1)]],
         Form.RESULT_WITHOUT_CALL: [[_ASK, _REPLY, _result(0, _LONG_ID)], [*_ROUND, _result(1)]],
         Form.RESULT_AFTER_TEXT: [[_ASK, _call(0), _AGAIN, _result(0)]],
         Form.RESULT_AFTER_OTHER_CALL: [[_ASK, _call(0), _call(1), _result(0), _result(1)]],

@@ -1,6 +1,6 @@
 """This module rewrites a tool's schema for a template that would show only part of it.
 
-Most templates print a schema as JSON. Some, such as gpt-oss's and Gemma 4's, translate it and skip what they don't know.
+Most templates print a schema as JSON. Some, such as gpt-oss's and Gemma 4's, translate it and skip unknown parts.
 Schemas vary too much to probe for, so there each tool is tried with a marker for each name, description and value.
 """
 

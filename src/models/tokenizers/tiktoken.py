@@ -1,4 +1,4 @@
-"""This module builds a fast tokenizer from a tiktoken vocabulary, which Kimi's checkpoints have for a tokenizer.json."""
+"""This module builds a fast tokenizer from a tiktoken vocabulary, as Kimi's checkpoints have no tokenizer.json."""
 
 import base64
 from pathlib import Path
