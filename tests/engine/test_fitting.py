@@ -80,8 +80,10 @@ def test_text_that_the_template_drops_beside_a_call_stays_in_the_calls_turn(rend
     assert text == rf"[INST]Go.[/INST]I look \1.[TOOL_CALLS]a[CALL_ID]{id}[ARGS]{{}}[RESULT]{id}1Yes.[INST]Go.[/INST]"
 
 
-def test_a_call_that_is_named_by_its_id_gets_kimis_numbering(render):
-    text = render("names calls by their ids", [ASK, calls("a"), result("a", "1"), calls("b"), result("b", "2")])
+@pytest.mark.parametrize("label", ["", "{{ loop.previtem.tool_calls[0].function.name if m.role == 'tool' }}"])
+def test_a_call_that_is_named_by_its_id_gets_kimis_numbering(render, label):
+    template = TEMPLATES["names calls by their ids"].replace("{{ m.content }}", "{{ m.content }}" + label)
+    text = render(template, [ASK, calls("a"), result("a", "1"), calls("b"), result("b", "2")])
     assert "|>functions.a:0 {}" in text and "|>functions.b:1 {}" in text and "tool\nfunctions.b:1 2" in text
 
 

@@ -172,7 +172,7 @@ class _Prober:
         for form, is_supported in supported.items():
             if not is_supported:
                 self._lack(form)
-        if _name(0) not in self._render(_ROUND):
+        if (unanswered := self._render([_ASK, _call(0)])) and _name(0) not in unanswered:
             self._lack(Form.NAME_OUTSIDE_ID)
 
     def _find_call_lead(self) -> None:
