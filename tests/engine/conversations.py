@@ -226,9 +226,16 @@ class Subject:
             plain = self.theirs(conversation.messages, conversation.tools)
             if plain == prompt:
                 return "unchanged"
-            if plain and not conversation.fault_in(plain):
+            if plain and not conversation.fault_in(plain) and not _opens_with_a_call(conversation.messages):
                 return "is changed, though it renders whole"
         return "fitted"
+
+
+def _opens_with_a_call(messages):
+    """Llama 3.1 drops such a call, unless a second system message happens to take the user's place before it."""
+    roles = ["call" if "tool_calls" in message else message["role"] for message in messages]
+    instructions = len(list(itertools.takewhile({"system", "developer"}.__contains__, roles)))
+    return instructions > 1 and roles[instructions : instructions + 1] == ["call"]
 
 
 def conversations(count):
