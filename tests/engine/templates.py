@@ -32,6 +32,11 @@ TEMPLATES = {
         _refuse("m.role != loop.cycle('user', 'assistant')") + "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>",
         before="",
     ),
+    "alternates, and skips a system message in a reply's place": _each(
+        _refuse("(m.role == 'user') != (loop.index is odd)") + "{{ m.content if m.role != 'system' }}<|im_end|>",
+        before="{% set skip = (messages[0].role == 'system') | int %}{{ messages[0].content if skip }}",
+        messages="messages[skip:]",
+    ),
     "has one system message, and lists arguments": _each(
         _refuse("m.role == 'system' and not loop.first")
         + "<|im_start|>{{ m.role }}\n{{ m.content }}{% for c in m.tool_calls %}<function={{ c.function.name }}>"

@@ -87,6 +87,14 @@ def test_a_call_that_is_named_by_its_id_gets_kimis_numbering(render, label):
     assert "|>functions.a:0 {}" in text and "|>functions.b:1 {}" in text and "tool\nfunctions.b:1 2" in text
 
 
+def test_text_joins_the_reasoning_before_a_call_only_if_the_template_takes_just_one(render):
+    chat = [ASK, calls("a", content="So.") | {"reasoning_content": "Hm."}, result("a", "1")]
+    both = TEMPLATES[PLAIN].replace("{{ m.content }}", "({{ m.thinking }}){{ m.content }}")
+    assert "(Hm.)So.<tool_call>" in render(both, chat)
+    one = both.replace("({{", "{{ raise_exception('Not both.') if m.thinking and m.content }}({{")
+    assert "(Hm.\n\nSo.)<tool_call>" in render(one, chat)
+
+
 def test_a_cut_off_call_is_shown_as_it_was_written(render):
     cut = say("assistant", None, tool_calls=[{"function": {"name": "a", "arguments": '{"x": "un'}}])
     assert '<function=a><parameter=arguments>{"x": "un<|im_end|>' in render(ONE_SYSTEM, [ASK, cut, say("tool", "No.")])

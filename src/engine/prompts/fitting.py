@@ -130,9 +130,9 @@ class Fitter(NamedTuple):
         if field == "content":
             parts = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": message["content"]}]
             return message | {"content": parts}
-        if field == "thinking" and calls_of(message) and message["content"]:
+        if Form.TEXT_WITH_REASONED_CALL in self.lacks and calls_of(message) and message["content"]:
             # gpt-oss has a single field for all text that precedes a tool call.
-            return message | {"thinking": f"{reasoning}\n\n{message['content']}", "content": ""}
+            return message | {field: f"{reasoning}\n\n{message['content']}", "content": ""}
         return message | {field: reasoning}
 
     def _as_parts(self, message: Message) -> Message:

@@ -34,5 +34,6 @@ class Form(Flag):
     RESULT_AFTER_OTHER_CALL = auto()
     TEXT_WITH_CALL = auto()
     TEXT_WITH_EARLIER_CALL = auto()  # a call that a plain reply has since followed
+    TEXT_WITH_REASONED_CALL = auto()
     TEXT_ARGUMENTS = auto()  # arguments that are not JSON, as in a call that was cut off
     OTHER_ARGUMENTS = auto()  # arguments that are JSON, but not an object

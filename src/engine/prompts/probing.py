@@ -59,12 +59,13 @@ _LONG_ID = "call_abcdefghijklmnopqrstuvw{}"
 
 def _examples(roles: list[str]) -> dict[Form, list[list[Message]]]:
     """Returns conversations that have each form. `roles` are those of instructions that the template names."""
+    late = [[_ASK, _REPLY, _say(role, 1), _AGAIN] for role in roles] + [[_ASK, _say(role, 1)] for role in roles]
     return {
         Form.SYSTEM: [[_SYSTEM, _ASK]],
         Form.DEVELOPER: [[_say(role), _ASK] for role in roles if role != "system"],
         Form.SECOND_SYSTEM: [[_SYSTEM, _say(role, 1), _ASK] for role in roles],
-        Form.LATE_SYSTEM: [[_SYSTEM, _ASK, _REPLY, _say(role, 1), _AGAIN] for role in roles],
-        Form.ONLY_SYSTEM_LATE: [[_ASK, _REPLY, _say(role), _AGAIN] for role in roles],
+        Form.LATE_SYSTEM: [[_SYSTEM, *messages] for messages in late],
+        Form.ONLY_SYSTEM_LATE: late,
         Form.SYSTEM_WITHOUT_FINAL_USER: [[_SYSTEM, _ASK, _REPLY]],
         Form.NO_USER: [[_SYSTEM]],
         Form.REPLY_FIRST: [[_REPLY, _ASK]],
@@ -156,7 +157,11 @@ class _Prober:
         fields = ["reasoning_content", "reasoning", "thinking"]
         if has_literal(self._source, "thinking"):  # other templates would print a list of parts raw
             fields.append("content")
+        field = next((name for name in fields if _PROBE in self._render(reasoned, reasoning_field=name)), None)
+        talking = [_ASK, reasoned[1] | _REPLY, result]
         supported = {
+            Form.TEXT_WITH_REASONED_CALL: not calls
+            or _REPLY["content"] in self._render(talking, reasoning_field=field),
             Form.TOOLS: bool(self._tools) and _PROBE in self._render([_ASK], [_tool(_PROBE)]),
             Form.TERSE_TOOLS: _PROBE in self._render([_ASK], [{"type": "function", "function": {"name": _PROBE}}]),
             Form.CALLS: calls,
@@ -164,9 +169,7 @@ class _Prober:
             Form.UNNAMED_RESULT: result["content"] in self._render([*before_result, _result(0)]),
         }
         self._fitter = self._fitter._replace(
-            reasoning_field=next(
-                (name for name in fields if _PROBE in self._render(reasoned, reasoning_field=name)), None
-            ),
+            reasoning_field=field,
             tools_in_system_message=_PROBE in self._render([_SYSTEM | {"tools": _PROBE}, _ASK]),
         )
         for form, is_supported in supported.items():
