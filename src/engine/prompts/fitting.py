@@ -1,0 +1,222 @@
+"""This module rewrites a conversation into forms that its chat template renders, so that no text is lost.
+
+Each step changes only a form that the template lacks, so a conversation that renders whole passes through unchanged.
+The exception is the order of tool results, which always becomes that of their calls. No step changes its input.
+"""
+
+import itertools
+import re
+import secrets
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from ...models.tokenizers.chat import ChatTemplate
+from ..jobs.replies.calls import CallSyntax, to_json
+from .forms import Form
+from .messages import INSTRUCTION_ROLES, Message, calls_of, count_instructions
+from .tool_results import fit_results, result_as_text
+
+_GUIDE = "You can call these functions:\n{tools}\n\nTo call one, write:\n{example}"
+_MARK = "q" + secrets.token_hex(12)
+
+
+class Fitter(NamedTuple):
+    """A fitter renders conversations with one template, and avoids the forms in `lacks`."""
+
+    template: ChatTemplate
+    syntax: CallSyntax  # for calls that are written as text
+    lacks: Form = Form(0)
+    parts_roles: frozenset[str] = frozenset()  # the roles whose content the template reads only as a list of parts
+    reasoning_field: str | None = None  # the message field that it reads reasoning from; "content" means a part
+    tools_in_system_message: bool = False
+    call_lead: str | None = None  # what it writes between the start of a reply and the name of the first call
+
+    def render(
+        self,
+        messages: list[Message],
+        tools: list[dict[str, Any]],
+        continues: bool,
+        now: datetime,
+        variables: dict[str, Any],
+    ) -> str:
+        lacks = self.lacks
+        messages = fit_results(_fit_instructions(messages, lacks), lacks)
+        messages = self._write_as_text([_fit_arguments(message, lacks) for message in messages])
+        if Form.SAME_ROLE_TWICE in lacks:
+            messages = _merge(messages, [_is_same_turn(*pair) for pair in itertools.pairwise(messages)])
+        if tools and Form.TOOLS in lacks:
+            messages = self._add_tools(messages, [tool["function"] for tool in tools])
+        messages, texts = self._move_text_off_calls(messages, continues)
+        messages = list(_add_missing_turns(messages, lacks, continues))
+        finished = len(messages) - 1 if continues else len(messages)
+        messages[:finished] = map(self._finish, messages[:finished])
+        messages = list(map(self._as_parts, messages))
+        text = self.template.render(messages, self._offered(tools), continues, now, variables)
+        return self._put_back(text, texts) if texts else text
+
+    def _write_as_text(self, messages: list[Message]) -> list[Message]:
+        if Form.RESULTS in self.lacks:
+            joins = [first["role"] == second["role"] == "tool" for first, second in itertools.pairwise(messages)]
+            written = [result_as_text(message) if message["role"] == "tool" else message for message in messages]
+            messages = _merge(written, joins, "\n")
+        if Form.CALLS in self.lacks:
+            messages = list(map(dict, messages))
+            for message in messages:
+                calls = [self.syntax.write(**call["function"]) for call in message.pop("tool_calls", [])]
+                message["content"] = "\n".join(filter(None, [message["content"], *calls]))
+        return messages
+
+    def _add_tools(self, messages: list[Message], functions: list[Any]) -> list[Message]:
+        first, *rest = messages
+        if self.tools_in_system_message:
+            if first["role"] != "system":
+                first, rest = {"role": "system", "content": ""}, messages
+            return [first | {"tools": to_json(functions)}, *rest]
+        example = self.syntax.write("the function's name", {_MARK: 0})
+        example = example.replace(to_json({_MARK: 0}), "{its arguments}").replace(f"{_MARK}=0", "its arguments")
+        guide = _GUIDE.format(tools="\n".join(map(to_json, functions)), example=example)
+        # The guide joins the first message, because some templates refuse system messages.
+        parts = (first["content"], guide) if first["role"] == "system" else (guide, first["content"])
+        return [first | {"content": "\n\n".join(parts)}, *rest]
+
+    def _offered(self, tools: list[dict[str, Any]]) -> list[dict[str, Any]] | None:
+        if not tools or Form.TOOLS in self.lacks:
+            return None
+        if Form.TERSE_TOOLS not in self.lacks:
+            return tools
+        blanks = {"description": "", "parameters": {"type": "object", "properties": {}}}
+        given = [{key: value for key, value in tool["function"].items() if value is not None} for tool in tools]
+        return [tool | {"function": blanks | function} for tool, function in zip(tools, given)]
+
+    def _move_text_off_calls(self, messages: list[Message], continues: bool) -> tuple[list[Message], list[str]]:
+        """Takes out the text that the template would drop beside a call.
+
+        A model writes such text and its call in one turn. So where the start of that turn is known, the call's name is
+        marked, and the text is returned for `_put_back`. Otherwise the text becomes a message of its own.
+        """
+        end = 0
+        if Form.TEXT_WITH_CALL in self.lacks:
+            end = len(messages) - 1 if continues else len(messages)
+        elif Form.TEXT_WITH_EARLIER_CALL in self.lacks:
+            end = max((at for at, message in enumerate(messages) if _is_plain_reply(message)), default=0)
+        result: list[Message] = []
+        texts: list[str] = []
+        for message in messages[:end]:
+            if not calls_of(message) or not message["content"].strip():
+                result.append(message)
+            elif self.call_lead is None:
+                result += [{"role": "assistant", "content": message["content"]}, message | {"content": ""}]
+            else:
+                first, *rest = calls_of(message)
+                marked = _with_function(first, name=f"{_MARK}{len(texts)}q{first['function']['name']}")
+                result.append(message | {"content": "", "tool_calls": [marked, *rest]})
+                texts.append(message["content"])
+        return result + messages[end:], texts
+
+    def _put_back(self, rendered: str, texts: list[str]) -> str:
+        lead = self.call_lead or ""
+        gap = "\n" if lead.startswith("{") else ""  # bare JSON has no marker to set it off
+        mark = rf"{_MARK}(\d+)q"
+        rendered = re.sub(re.escape(lead) + mark, lambda match: texts[int(match[1])] + gap + lead, rendered)
+        return re.sub(mark, "", rendered)  # a template may repeat the name in the call's result
+
+    def _finish(self, message: Message) -> Message:
+        if Form.EMPTY_CONTENT in self.lacks and not message["content"] and not calls_of(message):
+            message = message | {"content": " "}
+        reasoning, field = message.get("reasoning_content"), self.reasoning_field
+        if not reasoning or not field:
+            return message
+        if field == "content":
+            parts = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": message["content"]}]
+            return message | {"content": parts}
+        if Form.TEXT_WITH_REASONED_CALL in self.lacks and calls_of(message) and message["content"]:
+            # gpt-oss has a single field for all text that precedes a tool call.
+            return message | {field: f"{reasoning}\n\n{message['content']}", "content": ""}
+        return message | {field: reasoning}
+
+    def _as_parts(self, message: Message) -> Message:
+        if message["role"] in self.parts_roles and isinstance(message["content"], str):
+            return message | {"content": [{"type": "text", "text": message["content"]}]}
+        return message
+
+
+def _merge(messages: list[Message], joins: list[bool], separator: str = "\n\n") -> list[Message]:
+    """`joins` says, for each message after the first, whether it becomes part of the one before it."""
+    starts = [at for at, is_joined in enumerate([False, *joins]) if not is_joined]
+    result = []
+    for start, end in itertools.pairwise([*starts, len(messages)]):
+        run = messages[start:end]
+        merged = {name: value for message in run for name, value in message.items()}
+        for name in merged.keys() & {"content", "reasoning_content"}:
+            merged[name] = separator.join(filter(None, (message.get(name) for message in run)))
+        result.append(merged)
+    return result
+
+
+def _is_same_turn(first: Message, second: Message) -> bool:
+    return first["role"] == second["role"] and (first["role"] == "user" or _is_plain_reply(first))
+
+
+def _is_plain_reply(message: Message) -> bool:
+    return message["role"] == "assistant" and not calls_of(message)
+
+
+def _fit_instructions(messages: list[Message], lacks: Form) -> list[Message]:
+    """Joins the leading system messages, and makes the others part of the user's turn.
+
+    Moving a late one to the front would change what it refers to, and would empty the conversation's prefix cache.
+    """
+    if Form.DEVELOPER in lacks:
+        messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
+    leading = count_instructions(messages)
+    moved = {at for at, message in enumerate(messages) if message["role"] in INSTRUCTION_ROLES}
+    if Form.SYSTEM in lacks or (Form.SYSTEM_WITHOUT_FINAL_USER in lacks and messages[-1]["role"] != "user"):
+        leading = 0
+    elif (Form.LATE_SYSTEM if len(moved) > 1 else Form.ONLY_SYSTEM_LATE) in lacks:
+        moved -= set(range(leading))
+    else:
+        moved.clear()
+    messages = [message | {"role": "user"} if at in moved else message for at, message in enumerate(messages)]
+
+    def joins(at: int) -> bool:
+        if at < leading:
+            return Form.SECOND_SYSTEM in lacks
+        return (at in moved or at - 1 in moved) and _is_same_turn(messages[at - 1], messages[at])
+
+    return _merge(messages, list(map(joins, range(1, len(messages)))))
+
+
+def _fit_arguments(message: Message, lacks: Form) -> Message:
+    def fit(call: dict[str, Any]) -> dict[str, Any]:
+        arguments = call["function"]["arguments"]
+        form = Form.TEXT_ARGUMENTS if isinstance(arguments, str) else Form.OTHER_ARGUMENTS
+        if isinstance(arguments, dict) or form not in lacks:
+            return call
+        return _with_function(call, arguments={"arguments": arguments})
+
+    return message | {"tool_calls": list(map(fit, calls_of(message)))} if calls_of(message) else message
+
+
+def _with_function(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
+    return call | {"function": call["function"] | changes}
+
+
+def _add_missing_turns(messages: list[Message], lacks: Form, continues: bool) -> Iterator[Message]:
+    """Yields the messages with an empty turn wherever the template needs the other side to have spoken."""
+    leading = count_instructions(messages)
+    yield from messages[:leading]
+    opening = Form(0) if continues or any(message["role"] == "user" for message in messages) else Form.NO_USER
+    if leading < len(messages) and messages[leading]["role"] != "user":
+        opening |= Form.CALL_FIRST if calls_of(messages[leading]) else Form.REPLY_FIRST
+    speaker = "assistant"
+    if opening & lacks:
+        speaker = "user"
+        yield {"role": speaker, "content": ""}
+    for message in messages[leading:]:
+        # Mistral's templates want the two sides to alternate, and don't count calls and results.
+        if Form.USER_AFTER_RESULT in lacks and (message["role"] == "user" or _is_plain_reply(message)):
+            if message["role"] == speaker:
+                yield {"role": "assistant" if speaker == "user" else "user", "content": ""}
+            speaker = message["role"]
+        yield message
