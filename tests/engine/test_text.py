@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import decoders
 
-from headrace.engine.jobs.text import Detokenizer, Markers
+from headrace.engine.jobs.stops import Stops
+from headrace.engine.jobs.text import Detokenizer
 from headrace.models.files import ModelFiles
 from headrace.models.tokenizers.tokenizer import Tokenizer
 
@@ -19,13 +20,14 @@ seeded = settings(derandomize=True, max_examples=300, deadline=None, database=No
 @seeded
 @given(st.lists(st.text("abc", min_size=1, max_size=4), min_size=1, max_size=3), st.lists(st.text("abcd", max_size=3)))
 def test_only_what_may_become_a_stop_string_is_held_back(stops, pieces):
-    markers, seen, passed = Markers(stops), "", ""
+    markers, seen, passed = Stops(stops), "", ""
     for piece in pieces:
         seen += piece
-        text, stop, _ = markers.scan(piece)
+        text, stop = markers.scan(piece)
         passed += text
-        if found := [seen.find(each) for each in stops if each in seen]:
-            assert passed == seen[: min(found)] and seen.startswith(passed + stop)
+        if any(each in seen for each in stops):
+            shortest = next(seen[:end] for end in range(len(seen) + 1) if seen[:end].endswith(tuple(stops)))
+            assert passed + stop == shortest and stop == max(filter(shortest.endswith, stops), key=len)
             return
         undecided = min(at for at in range(len(seen) + 1) if any(each.startswith(seen[at:]) for each in stops))
         assert (passed, markers.held, stop) == (seen[:undecided], seen[undecided:], None)

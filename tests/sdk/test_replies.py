@@ -67,7 +67,7 @@ async def test_a_familys_calls_pass_its_grammar_and_a_required_one_fits_the_sche
         short = PARAMETERS | {"required": ["at"]}
         short["properties"] = {key: value for key, value in PARAMETERS["properties"].items() if key != "text"}
         required = {"tools": [{"name": "note", "parameters": short}], "tool_choice": "required", "max_tokens": 700}
-        for result in await engine.sample(ASK, 12, **required, seed=0, temperature=3):
+        for result in await engine.sample(ASK, 12, **required, max_reasoning_tokens=0, seed=0, temperature=3):
             ((called, arguments),) = calls(result)
             assert (called, result.text, result.finish_reason) == ("note", "", "tool_calls")
             jsonschema.validate(arguments, short)
@@ -132,9 +132,16 @@ async def test_reasoning_is_closed_at_its_budget_and_the_answer_follows(thinker,
 
 @pytest.mark.parametrize(
     ("options", "reasoning"),
-    [({}, "Hm"), ({"max_tokens": 9}, None), ({"max_tokens": 9, "max_reasoning_tokens": 5}, "Hm")],
+    [
+        ({}, "Hm"),
+        ({"max_tokens": 2000}, "Hm"),
+        ({"max_tokens": 129}, "H"),
+        ({"max_tokens": 128}, None),
+        ({"max_tokens": 9, "max_reasoning_tokens": 5}, "Hm"),
+        ({"max_tokens": 2000, "max_reasoning_tokens": 0}, None),
+    ],
 )
-async def test_with_a_shape_and_max_tokens_a_model_reasons_only_if_asked(engine, options, reasoning):
+async def test_under_an_output_constraint_a_model_reasons_if_max_tokens_leaves_room(engine, options, reasoning):
     result = await scripted(engine, "<think>Hm</think>no", ASK, choices=["yes", "no"], **options)
     assert result.reasoning == reasoning and result.parsed in ("yes", "no")
 

@@ -30,7 +30,7 @@ class Constraints:
     def __init__(self, rules: Rules, reply: ReplyParser | None, matcher: Matcher | None) -> None:
         self._rules = rules
         self._reply = reply
-        self._matcher = matcher
+        self.matcher = matcher
         self._forced: deque[int] = deque()
         self._reasoning_tokens = 0
         self._follow_reply()
@@ -38,16 +38,21 @@ class Constraints:
     @property
     def may_end(self) -> bool:
         """Whether the output so far satisfies the grammar, so that it may end here."""
-        return bool(self._matcher and self._matcher.may_end)
+        return bool(self.matcher and self.matcher.may_end)
+
+    @property
+    def closes_reasoning(self) -> bool:
+        """Whether the next token is part of the marker that closes the reasoning at its budget."""
+        return bool(self._forced)
 
     @property
     def mask_may_change(self) -> bool:
         """Whether the mask may differ after every token. While this is False, the mask is constant."""
-        return bool(self._forced or self._matcher)
+        return bool(self._forced or self.matcher)
 
     def mask(self) -> bytearray | None:
-        if self._matcher:
-            return self._matcher.mask(self._rules.end_tokens, bool(self._reply and self._reply.in_call))
+        if self.matcher:
+            return self.matcher.mask(self._rules.end_tokens, bool(self._reply and self._reply.in_call))
         if self._forced:
             allowed = bytearray(self._rules.mask_size)
             allow(allowed, self._forced[0])
@@ -63,15 +68,15 @@ class Constraints:
         """Consumes a token that the reply parser has already seen, and returns whether the output must end."""
         if self._forced:
             self._forced.popleft()
-        elif self._matcher:
-            self._matcher.advance(token)
+        elif self.matcher:
+            self.matcher.advance(token)
         elif was_reasoning:
             self._reasoning_tokens += 1
         self._follow_reply()
-        if not (self._matcher and self._matcher.ended):
+        if not (self.matcher and self.matcher.ended):
             return False
         if not self._rules.output_grammar:
-            self._matcher = None
+            self.matcher = None
         return self._rules.output_grammar is not None
 
     def _follow_reply(self) -> None:
@@ -79,17 +84,18 @@ class Constraints:
         if not reply:
             return
         if reply.reasoning:
-            self._matcher = None
+            self.matcher = None
             spent = rules.reasoning_tokens is not None and self._reasoning_tokens >= rules.reasoning_tokens
             if spent and rules.closings and not self._forced:
                 self._forced.extend(rules.closings[reply.reasoning])
             return
         self._forced.clear()
-        if rules.output_grammar and reply.after_reasoning is not None and not self._matcher:
+        if rules.output_grammar and reply.after_reasoning is not None and not self.matcher:
             # The token that closed the reasoning was unconstrained, and may include text after the closing marker.
-            self._matcher = rules.output_grammar.after(rules.reasoning_mark + reply.after_reasoning)
-            self._matcher = self._matcher or rules.output_grammar.after(rules.reasoning_mark)
-            if not self._matcher:
+            self.matcher = rules.output_grammar.after(rules.reasoning_mark + reply.after_reasoning)
+            self.matcher = self.matcher or rules.output_grammar.after(rules.reasoning_mark)
+            if not self.matcher:
                 raise RequestFailed("The grammar could not go on after the reasoning.")
         elif rules.call_grammar and reply.after_opening is not None:
-            self._matcher = rules.call_grammar.after(reply.after_opening)
+            matcher = rules.call_grammar.after(reply.after_opening)
+            self.matcher = None if matcher and matcher.ended else matcher

@@ -17,7 +17,8 @@ from .protocol import Finished
 from .replies.parser import ReplyParser
 from .sampler import Sampler
 from .scoring import PromptScores, check_finite, likeliest, predicted_positions
-from .text import Detokenizer, Markers
+from .stops import Stops
+from .text import Detokenizer
 from .token_filter import TokenFilter
 from .transcript import Reading, Transcript
 
@@ -31,6 +32,7 @@ class Prepared:
     limit: int
     end_tokens: frozenset[int]
     truncated: int = 0
+    stops: tuple[str, ...] = ()
     continues_text: bool = True
     constraints: Constraints | None = None
     token_filter: TokenFilter | None = None
@@ -43,8 +45,8 @@ class Prepared:
 class Generation:
     __slots__ = (
         "_draws_plainly", "_end_tokens", "_follows_text", "_ids", "_is_streamed", "_last_start", "_needs_only_ids",
-        "_prepared", "_prompt_scores", "_stop_reason", "_stops", "_transcript", "_wants_logprobs", "finish_reason",
-        "finished", "params", "sampler", "sequence", "ticket",
+        "_prepared", "_prompt_scores", "_stop_reason", "_stops", "_tokenizer", "_transcript", "_wants_logprobs",
+        "finish_reason", "finished", "params", "sampler", "sequence", "ticket",
     )  # fmt: skip
 
     def __init__(self, ticket: Ticket[Completion[Any]], prepared: Prepared, tokenizer: Tokenizer) -> None:
@@ -57,7 +59,8 @@ class Generation:
         self.finish_reason: FinishReason | None = None
         self._prepared = prepared
         self._stop_reason: str | int | None = None
-        self._stops = Markers(params.stop) if params.stop else None
+        self._stops = Stops(prepared.stops) if prepared.stops else None
+        self._tokenizer = tokenizer
         self._wants_logprobs = params.logprobs or params.top_logprobs > 0
         detokenizer = Detokenizer(tokenizer, prepared.continues_text, params.skip_special_tokens)
         reading = Reading(detokenizer, prepared.end_tokens, prepared.reply, prepared.marker_tokens, prepared.begun_call)
@@ -158,22 +161,34 @@ class Generation:
         is_text = token.id not in self._end_tokens
         if is_text and ((constraints and constraints.advance(token.id, was_reasoning)) or (reply and reply.done)):
             self._finish("stop", "grammar")
+        # A call that is cut off goes into the text, but it is not content.
+        cuts_call = self.finish_reason == "length" and reply is not None and reply.in_call
         if self.finish_reason:
             transcript.end_text(token)
-        if self._stops and len(transcript.ids) >= self.params.min_tokens:
-            self._apply_stops(self._stops, token)
+        if self._stops:
+            self._apply_stops(self._stops, token, len(transcript.ids) >= self.params.min_tokens and not cuts_call)
         if self.finish_reason == "stop" and reply and reply.calls:
             self.finish_reason = "tool_calls"
         token.finish_reason = self.finish_reason
         transcript.add_token(token)
 
-    def _apply_stops(self, stops: Markers, token: Token) -> None:
+    def _apply_stops(self, stops: Stops, token: Token, may_stop: bool) -> None:
         """Stop strings apply to the content, and not to reasoning or tool calls."""
-        token.text, stop, _ = stops.scan(token.text)
+        reply = self._prepared.reply
+        skipped = self._skipped_spelling(token.id) if not reply or reply.in_content else ""
+        pending = reply.held_content if reply and (skipped or stops.has_skipped) else ""
+        token.text, stop = stops.scan(token.text, pending, skipped, may_stop)
         if stop:
-            self._finish("stop", stop)
+            self._finish("stop", token.id if stop == skipped and token.id in self._end_tokens else stop)
         elif self.finish_reason:
             token.text += stops.held
+
+    def _skipped_spelling(self, token: int) -> str:
+        """Returns the spelling of a special token that is left out of the text, and "" for any other token."""
+        if token not in self._tokenizer.special:
+            return ""
+        is_skipped = self.params.skip_special_tokens and token not in self._prepared.marker_tokens
+        return self._tokenizer.fast.id_to_token(token) if is_skipped or token in self._end_tokens else ""
 
     def complete(self, error: Exception | None = None) -> Finished:
         transcript = self._transcript

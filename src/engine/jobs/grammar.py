@@ -16,6 +16,7 @@ _CACHE_BYTES = 32 * MiB
 _BYTES_PER_GRAMMAR, _BYTES_PER_CHARACTER = 256 * KiB, 256
 _LIMITS = llguidance.LLParserLimits(max_items_in_row=16384, step_max_items=200_000, verbose_errors=False)
 _TRIAL_TOKENS = 4
+_SPECIAL_PREFIX = b"\xff"  # llguidance writes this byte before a special token
 
 
 class Grammars:
@@ -87,15 +88,18 @@ class Grammar:
     def after(self, text: str) -> "Matcher | None":
         """Returns a matcher that has consumed `text`, or None if the grammar rejects it."""
         with self._lock:
-            matcher = Matcher(self._start.deep_copy(), self._mask_size, self._markers)
+            matcher = Matcher(self._start.deep_copy(), self._tokenizer, self._mask_size, self._markers)
         return matcher if matcher.try_advance(self._tokenizer.tokenize_str(text) if text else ()) else None
 
 
 class Matcher:
     """A matcher is one request's position in its grammar. It follows the output, so preemption doesn't affect it."""
 
-    def __init__(self, matcher: llguidance.LLMatcher, size: int, markers: dict[int, list[int]]) -> None:
+    def __init__(
+        self, matcher: llguidance.LLMatcher, tokenizer: llguidance.LLTokenizer, size: int, markers: dict[int, list[int]]
+    ) -> None:
         self._matcher = matcher
+        self._tokenizer = tokenizer
         self._size = size
         self._markers = markers  # the text of each special token, as ordinary tokens
 
@@ -127,6 +131,14 @@ class Matcher:
             if self.ended or self._matcher.try_consume_tokens(spelled) < len(spelled):
                 return False
         return True
+
+    def look_past(self, token: int) -> "tuple[Matcher, bytes] | None":
+        """Returns a copy that has consumed `token` and the text that must follow it, and that text."""
+        ahead = Matcher(self._matcher.deep_copy(), self._tokenizer, self._size, self._markers)
+        if not ahead.try_advance([token]):
+            return None
+        forced = b"" if ahead.ended else ahead._matcher.compute_ff_bytes().partition(_SPECIAL_PREFIX)[0]
+        return (ahead, forced) if ahead.try_advance(self._tokenizer.tokenize_bytes(forced) if forced else ()) else None
 
     def advance(self, token: int) -> None:
         if token in self._markers and not self._allows([token]):

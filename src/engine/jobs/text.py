@@ -1,7 +1,5 @@
-"""This module detokenizes incrementally and finds stop strings, holding back text that a later token could change."""
+"""This module detokenizes incrementally, holding back text that a later token could change."""
 
-import bisect
-from collections.abc import Iterable
 from functools import partial
 
 from tokenizers.decoders import DecodeStream
@@ -77,28 +75,3 @@ class Detokenizer:
         text = decode(self._context + self._held)[len(decode(self._context)) :]
         self._restart(self._tokenizer.ordinary)
         return text
-
-
-class Markers:
-    """This scanner finds the first of several strings in text that arrives in pieces."""
-
-    def __init__(self, markers: Iterable[str]) -> None:
-        self._markers = sorted(markers)
-        self._initials = {marker[0] for marker in self._markers}
-        self.held = ""  # trailing text that may be the start of a marker
-
-    def scan(self, piece: str) -> tuple[str, str | None, str]:
-        """Returns the text that certainly precedes any marker, the marker if one is complete, and the text after it."""
-        text = self.held + piece
-        found = [(at, len(marker), marker) for marker in self._markers if (at := text.find(marker)) >= 0]
-        if found:
-            at, length, marker = min(found)
-            self.held = ""
-            return text[:at], marker, text[at + length :]
-        safe = next((at for at in range(len(text)) if text[at] in self._initials and self._begun(text[at:])), len(text))
-        self.held = text[safe:]
-        return text[:safe], None, ""
-
-    def _begun(self, text: str) -> bool:
-        at = bisect.bisect_left(self._markers, text)
-        return at < len(self._markers) and self._markers[at].startswith(text)

@@ -3,13 +3,14 @@
 import secrets
 from collections.abc import Callable
 from datetime import datetime
-from functools import partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from ...errors import InvalidRequest, ModelError
 from ...models.source import ModelSource
-from ...params import NEUTRAL_VALUES, SamplingParams, merge
+from ...params import NEUTRAL_VALUES, SamplingParams, constraints_in, merge
 from ...validation import given_options
+from ..jobs.bad_words import BadWords, Spellings, forbidden_texts
 from ..jobs.generation import Generation, Prepared
 from ..jobs.protocol import Job
 from ..jobs.scoring import Scoring
@@ -20,6 +21,7 @@ from .encoding import Encoded, PromptEncoder
 from .reply_rules import ReplyRules
 from .texts import TextPreparer
 from .tools import Tool, read_tools, tool_choice
+from .turn_ends import TurnEnd, learn_turn_end
 
 BULK_MAX_TOKENS = 4096
 
@@ -40,14 +42,22 @@ class Preparer:
             raise ModelError(f"generation_config.json of {source.files.name} has {error}.") from error
         self._defaults = NEUTRAL_VALUES | given_options(stated)
         self._text_ends = self._in_vocabulary(*listed.stop_token_ids)
-        # Some chat models end a turn with a token that their generation config leaves out.
-        turn_ends = map(tokenizer.fast.token_to_id, ("<end_of_turn>", *encoder.chats.format.ends))
-        self._chat_ends = self._text_ends | self._in_vocabulary(tokenizer.eos, *turn_ends)
+        format_ends = map(tokenizer.fast.token_to_id, encoder.chats.format.ends)
+        self._chat_ends = self._text_ends | self._in_vocabulary(tokenizer.eos, *format_ends)
+        self._bad_words = lru_cache(maxsize=8)(BadWords)
         self._source = source
         self._texts = TextPreparer(encoder, source.pooling, source.is_encoder) if source.pooling else None
         self._generates = source.generates
         if source.generates:
             self._replies = ReplyRules(tokenizer, encoder.chats, encoder.vocabulary, self._text_ends)
+
+    @cached_property
+    def _turn_end(self) -> TurnEnd:
+        return learn_turn_end(self.encoder)
+
+    @cached_property
+    def _spellings(self) -> Spellings:
+        return Spellings(self.encoder.tokenizer, self.encoder.vocabulary)
 
     def texts(self, task: str) -> TextPreparer:
         """`task` is "embed" or "rerank". This raises unless the model was made for it."""
@@ -119,19 +129,35 @@ class Preparer:
         if params.max_tokens is not None:
             limit = min(limit, len(encoded.ids) + params.max_tokens)
         prepared = Prepared(params, encoded.ids, limit, self._end_tokens(params, bool(encoded.chat)), encoded.truncated)
-        prepared.token_filter = _token_filter(params, encoder)
+        prepared.stops = params.stop
         if encoded.chat:
+            if not (params.ignore_eos or must_call or constraints_in(params)):
+                prepared.stops += self._turn_end.stops
             prepared.continues_text = params.continue_final_message
             seeded = given.model_copy(update={"seed": params.seed})
             self._replies.for_chat(prepared, seeded, encoded.chat, callable_tools, must_call)
         else:
             self._replies.for_text(prepared, given)
+        prepared.token_filter = self._token_filter(prepared)
         return Generation(ticket, prepared, encoder.tokenizer)
 
     def _end_tokens(self, params: SamplingParams, is_chat: bool) -> frozenset[int]:
         if params.ignore_eos:
             return frozenset(params.stop_token_ids)
-        return (self._chat_ends if is_chat else self._text_ends).union(params.stop_token_ids)
+        ends = self._chat_ends | self._in_vocabulary(self._turn_end.token) if is_chat else self._text_ends
+        return ends.union(params.stop_token_ids)
+
+    def _token_filter(self, prepared: Prepared) -> TokenFilter | None:
+        params, encoder = prepared.params, self.encoder
+        if params.allowed_token_ids is None and not params.bad_words:
+            return None
+        allowed = params.allowed_token_ids and encoder.check_ids(list(params.allowed_token_ids), "allowed_token_ids")
+        words = None
+        if params.bad_words:
+            skipped = encoder.tokenizer.special if params.skip_special_tokens else ()
+            controls = self._in_vocabulary(*prepared.end_tokens, *self._replies.markers(prepared.reply), *skipped)
+            words = self._bad_words(self._spellings, forbidden_texts(params.bad_words), controls)
+        return TokenFilter(encoder.vocabulary, allowed, words, prepared.constraints)
 
     def _resolve(self, params: SamplingParams, bulk: bool) -> SamplingParams:
         defaults: dict[str, Any] = {**self._defaults, "seed": secrets.randbits(53)}
@@ -140,13 +166,3 @@ class Preparer:
         return params.model_copy(
             update={name: value for name, value in defaults.items() if getattr(params, name) is None}
         )
-
-
-def _token_filter(params: SamplingParams, encoder: PromptEncoder) -> TokenFilter | None:
-    if params.allowed_token_ids is None and not params.bad_words:
-        return None
-    allowed = params.allowed_token_ids and encoder.check_ids(list(params.allowed_token_ids), "allowed_token_ids")
-    spellings = {space + word.lstrip() for word in params.bad_words for space in ("", " ") if word.strip()}
-    spellings.update(params.bad_words)
-    words = [encoder.check_ids(encoder.beginning(text, len(text)), "bad_words") for text in spellings]
-    return TokenFilter(encoder.vocabulary, allowed, list(filter(None, words)))

@@ -1,6 +1,7 @@
 """This module sets up a request's reply parser and its output constraints."""
 
 import contextlib
+import dataclasses
 import hashlib
 from array import array
 from collections.abc import Callable, Mapping
@@ -20,6 +21,8 @@ from .chats import ChatWriter, RenderedChat
 from .structured_output import answer_grammar, calls_grammar, parser_of, reply_grammar
 from .tools import Tool
 
+_ANSWER_TOKENS = 128  # optional reasoning always leaves this many for structured output
+
 
 class ReplyRules:
     def __init__(self, tokenizer: Tokenizer, chats: ChatWriter, vocabulary: int, end_tokens: frozenset[int]) -> None:
@@ -36,7 +39,15 @@ class ReplyRules:
             }
             for with_calls in (False, True)
         }
+        self._markers = {
+            with_calls: frozenset(tokenizer.added_in(format.markers(with_calls)).values())
+            for with_calls in (False, True)
+        }
         self._closings = {each: tokenizer.encode(each.closing) for each in format.reasonings}
+
+    def markers(self, reply: ReplyParser | None) -> frozenset[int]:
+        """Returns the tokens that mark the parts of a reply."""
+        return self._markers[bool(reply.tools)] if reply else frozenset()
 
     def for_text(self, prepared: Prepared, params: SamplingParams) -> None:
         if constraints_in(params):
@@ -55,49 +66,51 @@ class ReplyRules:
         parameters = {tool.name: tool.parameters for tool in tools}
         several = not must_call if params.parallel_tool_calls is None else params.parallel_tool_calls
         several &= not any(stop in format.calls[0].markers for stop in params.stop)  # stops after one call
-        may_reason = not constrained or self._may_reason_first(params, rendered)
-        identity = hashlib.sha256(b"%d" % (params.seed or 0) + array("i", prepared.prompt).tobytes()).digest()
-        expected = Expected(parameters, not several, rendered.reasoning, may_reason, constrained, identity)
-        reply = prepared.reply = ReplyParser(format, expected)
-        if params.skip_special_tokens:
-            prepared.marker_tokens = self._marker_tokens[bool(tools)]
-        prepared.begun_call = reply.resume(rendered.begun)
-
         rules = Rules(self._grammars.mask_size, prepared.end_tokens, closings=self._closings)
         rules.reasoning_tokens = params.max_reasoning_tokens
+        identity = hashlib.sha256(b"%d" % (params.seed or 0) + array("i", prepared.prompt).tobytes()).digest()
+        expected = Expected(parameters, not several, rendered.reasoning, constrained=constrained, identity=identity)
         matcher = None
         if constrained:
-            if rules.reasoning_tokens is None:
-                rules.reasoning_tokens = (prepared.limit - len(prepared.prompt)) // 2
+            rules.reasoning_tokens = self._reasoning_budget(params, rendered, prepared.limit - len(prepared.prompt))
+            may_reason = bool(rendered.reasoning or (rendered.may_reason and rules.reasoning_tokens))
             output_grammar = self._reply_grammar(prepared, params, parameters, must_call, several, may_reason)
             rules.output_grammar = output_grammar
             rules.end_tokens = prepared.end_tokens
             rules.stop_tokens = frozenset(params.stop_token_ids)
-            rules.reasoning_mark = format.reasonings[0].opening
-            header = format.content_header if params.continue_final_message and not rendered.reasoning else ""
-            # If the grammar rejects the reply's given start, that text is a lead-in and only what follows is
-            # constrained.
-            matcher = None if rendered.reasoning else output_grammar.after(header + rendered.begun)
-            begun = rendered.begun if matcher else ""
-            matcher = matcher or output_grammar.after(header)
+            mark = rules.reasoning_mark = format.reasonings[0].opening
+            expected = dataclasses.replace(
+                expected,
+                may_reason=may_reason,
+                allows_after_reasoning=lambda text: output_grammar.after(mark + text) is not None,
+            )
+            begun = ""
+            if not rendered.reasoning:
+                header = format.content_header if params.continue_final_message else ""
+                # If the grammar rejects the reply's given start, that text is a lead-in and only what follows is
+                # constrained.
+                matcher = output_grammar.after(header + rendered.begun)
+                begun = rendered.begun if matcher else ""
+                matcher = matcher or output_grammar.after(header)
             if not must_call:
                 prepared.parse = _after(begun, parser_of(params, output_grammar, format.content_header))
         elif tools:
             rules.call_grammar = self._optional_calls(parameters, several)
+
+        reply = prepared.reply = ReplyParser(format, expected)
+        if params.skip_special_tokens:
+            prepared.marker_tokens = self._marker_tokens[bool(tools)]
+        prepared.begun_call = reply.resume(rendered.begun)
         if constrained or rules.call_grammar or rules.reasoning_tokens is not None:
             prepared.constraints = Constraints(rules, reply, matcher)
 
-    def _may_reason_first(self, params: SamplingParams, rendered: RenderedChat) -> bool:
-        """Returns whether the model may reason before its structured output.
-
-        A caller that sets max_tokens expects an answer within it, so reasoning then needs an explicit budget or a
-        prompt that has opened it.
-        """
-        if rendered.reasoning:
-            return True
+    def _reasoning_budget(self, params: SamplingParams, rendered: RenderedChat, room: int) -> int:
+        """Returns how many of the `room` tokens the model may spend on reasoning before its structured output."""
         if params.max_reasoning_tokens is not None:
-            return rendered.may_reason and params.max_reasoning_tokens > 0
-        return rendered.may_reason and params.max_tokens is None and self._knows_reasoning
+            return params.max_reasoning_tokens
+        if rendered.reasoning:
+            return room // 2
+        return max(0, min(room // 2, room - _ANSWER_TOKENS)) if self._knows_reasoning else 0
 
     def _reply_grammar(
         self,

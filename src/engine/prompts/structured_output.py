@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,9 +11,10 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from ...errors import InvalidRequest, describe
 from ...params import SamplingParams
+from ..jobs.bad_words import forbidden_texts
 from ..jobs.grammar import Grammar
 from ..jobs.grammar_limits import check_grammar, check_regexes
-from ..jobs.lark import Lark, either
+from ..jobs.lark import Lark, either, quote
 from ..jobs.replies.calls import Schema
 from ..jobs.replies.formats import ReplyFormat
 from .intake import map_strings
@@ -23,16 +24,27 @@ _GAP = r"/\s{1,4}/?"
 
 
 def answer_grammar(lark: Lark, params: SamplingParams) -> str:
+    bad_words = sorted(forbidden_texts(params.bad_words))
     if params.regex is not None:
         check_regexes(params.regex)
-        return lark.terminal(f"/{llguidance.regex_to_lark(params.regex, '')}/")
+        without = f" & ~(/(?s:.*)/ {either(map(quote, bad_words))} /(?s:.*)/)" if bad_words else ""
+        return lark.terminal(f"/{llguidance.regex_to_lark(params.regex, '')}/{without}")
     if params.grammar is not None:
         return lark.rule(f"%lark {{\n{_as_lark(params.grammar)}\n}}")
     if params.choices:
         if any(re.search("[\ud800-\udfff]", each) for each in params.choices):
             raise InvalidRequest("One of the choices has a lone surrogate.")
-        return lark.plain(params.choices)
+        if not (choices := _without(bad_words, params.choices)):
+            raise InvalidRequest("Each of the choices contains one of the bad_words.")
+        return lark.plain(choices)
     return lark.json(json_schema(params.schema).enforced)
+
+
+def _without(words: list[str], texts: Sequence[str]) -> Sequence[str]:
+    if not words:
+        return texts
+    pattern = re.compile("|".join(map(re.escape, words)))
+    return [text for text in texts if not pattern.search(text)]
 
 
 def _as_lark(grammar: str) -> str:

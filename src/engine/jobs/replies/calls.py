@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 from ..lark import Lark
-from .reader import Reader, Reading
+from .reader import Malformed, Reader, Reading
 
 Schema = Mapping[str, Any]
 
@@ -20,6 +20,22 @@ class Sink(Protocol):
 
     def add_arguments(self, fragment: str) -> None:
         """Receives the next fragment of the arguments. A call's fragments join into one JSON object."""
+
+    def end_call(self) -> None: ...
+
+
+class _Trial:
+    """This sink stops the parser at the name of the first call."""
+
+    def __init__(self, tools: Mapping[str, Schema]) -> None:
+        self.tools = tools
+        self.name: str | None = None
+
+    def begin_call(self, name: str) -> None:
+        self.name = name
+        raise Malformed
+
+    def add_arguments(self, fragment: str) -> None: ...
 
     def end_call(self) -> None: ...
 
@@ -38,6 +54,16 @@ class CallSyntax(ABC):
     @abstractmethod
     def grammar(self, lark: Lark, tools: Mapping[str, Schema], several: bool) -> str:
         """Returns the Lark expression for a block after its opening."""
+
+    def begins_call(self, opening: str, text: str, tools: Mapping[str, Schema]) -> bool | None:
+        """Returns whether `text`, after `opening`, starts a call of one of the tools, or None if it is too short."""
+        reader, trial = Reader(), _Trial(tools)
+        reader.push(text)
+        try:
+            next(self.read(reader, trial, opening))
+        except (Malformed, StopIteration):
+            return trial.name in tools
+        return None
 
     def write(self, name: str, arguments: Any) -> str:
         """Formats a call, for a chat template that doesn't render tool calls itself."""

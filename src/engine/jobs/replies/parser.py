@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from ....results import Token, ToolCall, ToolCallDelta
@@ -11,6 +11,8 @@ from .calls import CallSyntax, Schema
 from .formats import Reasoning, ReplyFormat
 from .json_calls import BARE
 from .reader import Malformed, Reader, Reading
+
+_LONGEST_CALL_HEADER = 512  # characters from a call's opening to its arguments
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Expected:
     may_reason: bool = True
     constrained: bool = False  # the content is structured output, so nothing in it is a marker
     identity: bytes = b""  # makes the tool call ids differ from those of other turns
+    allows_after_reasoning: Callable[[str], bool] = lambda text: True  # the output constraint's verdict
 
 
 class ReplyParser:
@@ -42,6 +45,7 @@ class ReplyParser:
         self._reader = Reader()
         self._token = Token(id=0)
         self._space = ""  # whitespace held back, since it may only separate two parts
+        self._given = 0  # characters that came from the prompt and are still undecided, which must not be repeated
         self._reasoned = False
         self._announced = 0  # calls begun, whether or not they were completed
         self._call = ToolCall(id="", name="", arguments={})
@@ -51,6 +55,15 @@ class ReplyParser:
         within = (opening for opening, each in self._syntaxes.items() if not each.only_at_start and opening != BARE)
         self._within_content = () if expected.constrained else (*within, *format.framing)
         self._reading = self._read()
+
+    @property
+    def in_content(self) -> bool:
+        return not (self.reasoning or self.in_call)
+
+    @property
+    def held_content(self) -> str:
+        """The text that is held back, and that becomes content unless a marker follows."""
+        return self._space + self._reader.unread[self._given :] if self.in_content else ""
 
     def feed(self, text: str, token: Token, last: bool = False) -> None:
         """Parses more text, and adds to `token` the content, reasoning and tool calls that are now certain."""
@@ -64,52 +77,83 @@ class ReplyParser:
         """Parses the start of a reply that is part of the prompt, and returns the deltas of any call left open."""
         self.feed(begun, token := Token(id=0))
         self._space = ""
+        self._given = len(self._reader.unread) + (sum(map(len, self._reader.log)) if self.in_call else 0)
         return [delta for delta in token.tool_call_deltas if self.in_call and delta.index == self._announced - 1]
 
     def _read(self) -> Reading[None]:
         reader, format = self._reader, self._format
         reasonings = {each.opening: each for each in format.reasonings if self._expected.may_reason}
         later_reasonings = reasonings if format.next_message else {}
+        framing = format.framing
         separated = False  # whether whitespace here only separates two parts
         while True:
-            if self.reasoning:
-                yield from self._read_reasoning(self.reasoning)
+            if reasoning := self.reasoning:
+                if not (yield from self._read_reasoning(reasoning)):
+                    framing = (*format.framing, reasoning.closing)  # the model may still write it after the call
                 reasonings = later_reasonings
                 separated = True
-            space = self._space + (yield from reader.space())
-            self._space = ""
+            yield from reader.space() if separated else reader.emit_space(self._hold)
             reader.log.clear()
-            opening = yield from reader.accept(*reasonings, *format.framing, *self._syntaxes)
+            opening = yield from reader.accept(*reasonings, *framing, *self._syntaxes)
+            space, self._space = self._space, ""
             self.reasoning = reasonings.get(opening or "")
             reasonings = later_reasonings
-            if self.reasoning:
-                continue
-            if opening in format.framing or (
-                opening and (yield from self._read_calls(self._syntaxes[opening], opening))
-            ):
-                separated = True
+            if self.reasoning or opening in framing:
+                self._given, separated = 0, True
+            elif opening and (yield from self._read_calls(self._syntaxes[opening], opening)):
+                self._given, separated = 0, True
             else:
-                self._add_content(("" if separated else space) + "".join(reader.log))
+                self._add_content(space + "".join(reader.log))
                 separated = False
                 self.only_content_follows = not (self._within_content or self.tools)
                 if not (yield from reader.until(self._within_content, self._add_content)):
                     self._token.text += self._space
+                    self._space = ""
                     return
 
-    def _read_reasoning(self, reasoning: Reasoning) -> Reading[None]:
+    def _read_reasoning(self, reasoning: Reasoning) -> Reading[bool]:
+        """Returns whether the closing marker ended the reasoning. A tool call ends it too, as does the reply's end."""
+        reader = self._reader
+        markers = (reasoning.closing, *(opening for opening in self._syntaxes if opening != BARE))
         self._space = "\n\n" if self._reasoned else ""
-        yield from self._reader.until((reasoning.closing,), self._add_reasoning)
+        while (marker := (yield from reader.until(markers, self._add_reasoning))) and marker != reasoning.closing:
+            if (yield from self._is_call(marker, reasoning.closing)):
+                self.after_reasoning = self._format.next_message + reader.unread
+                break
+            self._add_reasoning((yield from reader.characters(len(marker))))
+        if marker == reasoning.closing:
+            yield from reader.accept(marker)
+            self.after_reasoning, self._given = reader.unread, 0
         self._space = ""
-        if (yield from self._reader.accept(reasoning.closing)):
-            self.after_reasoning = self._reader.unread
         self.reasoning = None
+        return marker == reasoning.closing
+
+    def _is_call(self, opening: str, closing: str) -> Reading[bool]:
+        """Reasoning often mentions a call's opening. That is a call only if it goes on to name one of the tools."""
+        reader = self._reader
+        while True:
+            ahead = reader.ahead(_LONGEST_CALL_HEADER)
+            header, closed, _ = ahead.removeprefix(opening).partition(closing)
+            verdict = self._syntaxes[opening].begins_call(opening, header, self.tools)
+            if verdict is not None or closed or reader.ended or len(ahead) == _LONGEST_CALL_HEADER:
+                break
+            yield
+        return bool(verdict and self._expected.allows_after_reasoning(self._format.next_message + reader.unread))
+
+    def _hold(self, space: str) -> None:
+        self._space += space
+
+    def _new_part(self, text: str) -> str:
+        given, self._given = self._given, max(self._given - len(text), 0)
+        return text[given:]
 
     def _add_reasoning(self, text: str) -> None:
-        if words := self._release(text):
+        if words := self._release(self._new_part(text) if self._given else text):
             self._token.reasoning += words if self._reasoned else words.lstrip()
             self._reasoned = True
 
     def _add_content(self, text: str) -> None:
+        text = self._new_part(text) if self._given else text
         self._token.text += self._release(text) if self.tools and not self._expected.constrained else text
 
     def _release(self, text: str) -> str:
@@ -168,6 +212,7 @@ class ReplyParser:
         if not isinstance(arguments, dict):
             raise Malformed
         self._reader.log.clear()
+        self._given = 0
         if self._wants_call:
             self._call.arguments = arguments
             self._token.tool_calls.append(self._call)

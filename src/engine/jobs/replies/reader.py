@@ -34,6 +34,10 @@ class Reader:
     def unread(self) -> str:
         return self._text[self._at :]
 
+    def ahead(self, count: int) -> str:
+        """Returns up to `count` characters of the unread text."""
+        return self._text[self._at : self._at + count]
+
     def _take_to(self, end: int) -> str:
         piece = self._text[self._at : end]
         self._at = end
@@ -64,16 +68,23 @@ class Reader:
             raise Malformed
         return found
 
+    def _emit_up_to(self, pattern: re.Pattern[str], emit: Emit) -> Reading[None]:
+        while not (match := pattern.search(self._text, self._at)) and not self.ended:
+            emit(self._take_to(len(self._text)))
+            yield
+        emit(self._take_to(match.start() if match else len(self._text)))
+
     def up_to(self, pattern: re.Pattern[str]) -> Reading[str]:
         """Consumes and returns the text before the first character that matches, or up to the end."""
-        pieces = []
-        while not (match := pattern.search(self._text, self._at)) and not self.ended:
-            pieces.append(self._take_to(len(self._text)))
-            yield
-        return "".join([*pieces, self._take_to(match.start() if match else len(self._text))])
+        pieces: list[str] = []
+        yield from self._emit_up_to(pattern, pieces.append)
+        return "".join(pieces)
 
     def space(self) -> Reading[str]:
         return self.up_to(_NOT_SPACE)
+
+    def emit_space(self, emit: Emit) -> Reading[None]:
+        return self._emit_up_to(_NOT_SPACE, emit)
 
     def until(self, markers: tuple[str, ...], emit: Emit) -> Reading[str | None]:
         """Emits the text before the first marker, and returns that marker unconsumed, or None at the end of the
