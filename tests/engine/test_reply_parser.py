@@ -55,7 +55,11 @@ CASES = [
     ("hermes", '{"name": "Ada", "born": 1815}', ("", '{"name": "Ada", "born": 1815}', [])),
     ("hermes", "<tool_call>not json</tool_call> so <tool", ("", "<tool_call>not json</tool_call> so <tool", [])),
     ("hermes", '<tool_call>{"name": "add", "arguments": {"a', ("", '<tool_call>{"name": "add", "arguments": {"a', [])),
-    ("hermes", '<think>So.\n<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>\n</think>', ("So.", "", [ADD])),
+    (
+        "hermes",
+        '<think>So.\n<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>\n</think>',
+        ("So.", "", [ADD]),
+    ),
     ("hermes", "<think>Use <tool_call> tags.</think>No.", ("Use <tool_call> tags.", "No.", [])),
     ("hermes", '<think><tool_call>{"name": "f"}</think>No.', ('<tool_call>{"name": "f"}', "No.", [])),
     ("gemma4", "<|channel>thought <|tool_call>call:<channel|>add{}", ("<|tool_call>call:", "add{}", [])),

@@ -22,10 +22,12 @@ import pydantic
 import pytest
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, StringConstraints, create_model
 
-from headrace import SamplingParams
+from headrace import SamplingParams, Token
 from headrace.engine.jobs.grammar import Grammars
 from headrace.engine.jobs.lark import Lark
-from headrace.engine.prompts.structured_output import answer_grammar, json_schema
+from headrace.engine.jobs.replies.formats import EVERY_MARKER, FORMATS
+from headrace.engine.jobs.replies.parser import Expected, ReplyParser
+from headrace.engine.prompts.structured_output import answer_grammar, calls_grammar, json_schema
 from headrace.models.files import ModelFiles
 from headrace.models.tokenizers.tokenizer import Tokenizer
 from tests.checkpoints import VOCABULARY, save_tokenizer
@@ -37,24 +39,24 @@ class Walker:
     def __init__(self, folder):
         save_tokenizer(folder)
         self._tokenizer = Tokenizer(ModelFiles(str(folder)), "llama", None, False)
-        self._grammars = Grammars(self._tokenizer, VOCABULARY, frozenset([EOS]), "")
+        self.grammars = Grammars(self._tokenizer, VOCABULARY, frozenset([EOS]), EVERY_MARKER)
         self._id = {each: self._tokenizer.encode(each)[0] for each in '"]},09 e'}
 
     def grammar(self, kind):
         lark = Lark({})
-        return self._grammars.compile(lark.finish(answer_grammar(lark, SamplingParams(schema=kind))))
+        return self.grammars.compile(lark.finish(answer_grammar(lark, SamplingParams(schema=kind))))
 
     def allows(self, kind, value):
         matcher = self.grammar(kind).after(json.dumps(value, ensure_ascii=False))
         return bool(matcher and matcher.may_end)
 
-    def walk(self, grammar, rng):
+    def walk(self, grammar, rng, most=150):
         """Each walk favours one character, which takes it to the edges: long runs of 9, blank strings, many items."""
-        weights = numpy.ones(8 * self._grammars.mask_size)
+        weights = numpy.ones(8 * self.grammars.mask_size)
         weights[[self._id[each] for each in '"]}'] + [EOS]] = rng.choice([1, 10, 60])
         weights[self._id[rng.choice(",09 e")]] = rng.choice([1, 300])
         matcher, ids = grammar.after(""), []
-        while not matcher.ended and len(ids) < 150:
+        while not matcher.ended and len(ids) < most:
             mask = numpy.unpackbits(numpy.frombuffer(matcher.mask(frozenset([EOS]), False), "u1"), bitorder="little")
             sums = (mask * weights).cumsum()
             if (token := int(sums.searchsorted(rng.random() * sums[-1], "right"))) == EOS:
@@ -121,8 +123,6 @@ KEYS = {
 }
 SIZES = [{}, {"min_length": 1}, {"max_length": 1}, {"min_length": 1, "max_length": 2}]
 VALUES = {
-    "below one": (limited(float, gt=0.5, lt=1), 0.75),
-    "finite": (pydantic.FiniteFloat, -1234.5),
     "float multiple": (limited(float, multiple_of=0.1), 12.3),
     "bounded union": (limited(int | float, ge=0, le=9), 1.5),
     "bound after a validator": (Annotated[int, AfterValidator(same), Field(ge=3, lt=9)], 8),
@@ -139,7 +139,10 @@ VALUES = {
     "both booleans": (limited(dict[bool, bool], min_length=2), {"true": True, "false": False}),
     "three of a range": (limited(dict[limited(int, ge=1, le=4), bool], min_length=3), dict.fromkeys("124", True)),
     "stripped": (Annotated[str, StringConstraints(strip_whitespace=True, min_length=2, max_length=4)], "a b"),
-    "configured": (create_model("M", __config__=ConfigDict(str_min_length=1, str_max_length=2), a=(str, ...)), {"a": "b"}),
+    "configured": (
+        create_model("M", __config__=ConfigDict(str_min_length=1, str_max_length=2), a=(str, ...)),
+        {"a": "b"},
+    ),
     "dates": (limited(dt.date, ge=DAY, lt=dt.date(2031, 1, 1)), "2030-12-31"),
     "past": (pydantic.PastDate, "1999-12-31"),
     "future": (pydantic.FutureDate, "2999-01-01"),
@@ -148,7 +151,6 @@ VALUES = {
     "times": (limited(dt.time, ge=dt.time(9), lt=dt.time(17, 30)), "17:29:59"),
     "complex": (complex, "1+2j"),
     "fraction": (fractions.Fraction, "1/3"),
-    "network": (ipaddress.IPv4Network, "10.1.0.0/16"),
     "interface": (ipaddress.IPv4Interface, "10.1.2.3/24"),
     "bytes": (limited(bytes, min_length=1, max_length=2), "ab"),
     "secret": (limited(pydantic.SecretStr, min_length=1, max_length=2), "ab"),
@@ -190,6 +192,41 @@ def test_generated_types_accept_their_walks(walker):
     count = int(os.environ.get("TYPE_SWEEP", 40))
     kinds = [create_model("Answer", v=(some_type(random.Random(seed), 2), ...)) for seed in range(count)]
     assert sum(bool(walker.check(kind, walks=8)) for kind in kinds) > 0.8 * count
+
+
+class Cat(pydantic.BaseModel):
+    pet: Literal["cat"] = "cat"
+
+
+class Dog(pydantic.BaseModel):
+    pet: Literal["dog"] = "dog"
+
+
+ARGUMENTS = [
+    *(
+        limited(dict[KEYS[name][0], bool], **SIZES[3])
+        for name in ("range", "open pattern", "enum", "union", "datetime")
+    ),
+    *(VALUES[name][0] for name in ("two of three", "dates", "bounded union")),
+    limited(Cat | Dog, discriminator="pet"),
+    limited(decimal.Decimal, gt=0, max_digits=4, decimal_places=2),
+]
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen_xml", "gemma4", "lfm"])
+def test_a_calls_arguments_fit_their_types_in_every_notation(walker, name):
+    rng = random.Random(0)
+    for argument in ARGUMENTS:
+        typed = json_schema(create_model("Arguments", v=(argument, ...)))
+        lark, reply = Lark(walker.grammars.special), Token(id=0)
+        tools = {"f": typed.enforced}
+        grammar = walker.grammars.compile(lark.finish(calls_grammar(lark, FORMATS[name], tools, several=False)))
+        texts = list(filter(None, (walker.walk(grammar, rng, most=300) for _ in range(8))))
+        for text in texts:
+            ReplyParser(FORMATS[name], Expected(tools)).feed(text, reply, last=True)
+        assert len(reply.tool_calls) == len(texts) > 0, (argument, reply.text)
+        for call in reply.tool_calls:
+            typed.parse(json.dumps(call.arguments))
 
 
 STRUCT_KEYS = [

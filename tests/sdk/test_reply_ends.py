@@ -277,7 +277,9 @@ async def test_a_turn_ends_where_the_template_ends_turns(tiny, recites, template
         assert "More" in (await say(engine, f"Yes.{ending}More", "A raw prompt")).text
 
 
-@pytest.mark.parametrize("path", sorted(Path(os.environ.get("TEMPLATES", "none")).glob("*.jinja")), ids=lambda p: p.stem)
+@pytest.mark.parametrize(
+    "path", sorted(Path(os.environ.get("TEMPLATES", "none")).glob("*.jinja")), ids=lambda p: p.stem
+)
 async def test_a_given_template_ends_its_turns(tmp_path, recites, path):
     source = path.read_text()
     save_random("llama", tmp_path, vocab_size=400, max_position_embeddings=4096)

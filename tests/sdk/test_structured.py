@@ -92,6 +92,35 @@ async def test_regex_and_choices(engine):
     )
 
 
+SIDE = {
+    "type": "object",
+    "properties": {"side": {"const": "left"}},
+    "required": ["side"],
+    "additionalProperties": False,
+}
+NAMED = {"name": "side", "strict": True, "schema": SIDE}
+
+
+async def test_a_schema_in_another_apis_wrapper_is_enforced(engine):
+    response_format = {"type": "json_schema", "json_schema": NAMED}
+    wrappers = [
+        NAMED,
+        json.dumps(NAMED),
+        response_format,
+        {"response_format": response_format},
+        {"format": {"type": "json_schema", **NAMED}},
+        {"type": "json_object", "schema": SIDE},
+        {"type": "function", "function": {"name": "side", "parameters": SIDE}},
+        {"name": "side", "description": "A side.", "input_schema": SIDE},
+    ]
+    for wrapper in wrappers:
+        assert (await engine.generate("x", schema=wrapper, max_tokens=30)).parsed == {"side": "left"}
+    assert isinstance((await engine.generate("x", schema={"name": "point", "schema": Point})).parsed, Point)
+    assert (await engine.generate("x", schema={"type": "json_object"}, max_tokens=1)).text.startswith("{")
+    lookalike = {**SIDE, "properties": {"schema": {"const": 1}}, "required": ["schema"]}
+    assert (await engine.generate("x", schema=lookalike)).parsed == {"schema": 1}
+
+
 async def test_a_validator_that_refuses_is_reported(engine):
     class Picky(BaseModel):
         ok: bool
@@ -113,6 +142,8 @@ async def test_a_validator_that_refuses_is_reported(engine):
         {"schema": {"$ref": "other.json"}},
         {"schema": {"type": "integer", "minimum": 3, "maximum": 2}},
         {"schema": 7},
+        {"schema": {"name": "string", "age": "integer"}},
+        {"schema": {"type": "json_schema", "json_schema": {"name": "empty"}}},
         {"regex": "(a"},
         {"regex": r"(a)\1"},
     ],

@@ -2,6 +2,7 @@
 
 import json
 import re
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -17,10 +18,24 @@ from ..jobs.grammar_limits import check_grammar, check_regexes
 from ..jobs.lark import Lark, either, quote
 from ..jobs.replies.calls import Schema
 from ..jobs.replies.formats import ReplyFormat
-from .intake import map_strings
+from .intake import MAX_DEPTH, map_strings
 from .typed_schemas import Typed, from_type
 
 _GAP = r"/\s{1,4}/?"
+# The keys under which OpenAI, Anthropic, Gemini, MCP, Ollama and vLLM keep a schema, or another wrapper of one.
+_WRAPPER_KEYS = (
+    "schema", "json_schema", "response_format", "format", "text", "output_format", "output_config", "function",
+    "parameters", "input_schema", "inputSchema", "outputSchema", "response_schema", "responseSchema",
+    "response_json_schema", "responseJsonSchema", "json", "guided_json",
+)  # fmt: skip
+_WRAPPER_TYPES = (None, "json_schema", "json_object", "function")
+_KEYWORDS = {
+    "$ref", "allOf", "anyOf", "oneOf", "not", "if", "enum", "const", "properties", "patternProperties", "required",
+    "additionalProperties", "propertyNames", "minProperties", "maxProperties", "items", "prefixItems", "minItems",
+    "maxItems", "pattern", "minLength", "maxLength", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum",
+    "multipleOf",
+}  # fmt: skip
+_ANNOTATIONS = {"$schema", "$id", "$comment", "title", "description", "default", "examples", "format"}
 
 
 def answer_grammar(lark: Lark, params: SamplingParams) -> str:
@@ -90,9 +105,31 @@ def _matching(grammar: Grammar, before: str, text: str) -> str:
     return text
 
 
+def _unwrapped(given: Any) -> Any:
+    """Returns the schema within any wrappers. Read as a JSON Schema, a wrapper would allow every value."""
+    for _ in range(MAX_DEPTH):
+        given = json.loads(given) if isinstance(given, str) else given
+        if not isinstance(given, Mapping) or given.keys() & _KEYWORDS or given.get("type") not in _WRAPPER_TYPES:
+            break
+        # "format" is also a keyword, whose value is a string.
+        keys = [key for key in _WRAPPER_KEYS if given.get(key) is not None]
+        if key := next((key for key in keys if key != "format" or isinstance(given[key], Mapping)), None):
+            given = given[key]
+        elif given.get("type") == "json_object":
+            return {"type": "object"}
+        elif unknown := sorted(map(str, given.keys() - _ANNOTATIONS)):
+            raise InvalidRequest(
+                f"schema has the keys {reprlib.repr(unknown)}, and no JSON Schema in them, so it would allow any "
+                'output. Describe an object as {"type": "object", "properties": {...}}.'
+            )
+        else:
+            break
+    return given
+
+
 def json_schema(given: Any) -> Typed:
     try:
-        given = json.loads(given) if isinstance(given, str) else given
+        given = _unwrapped(given)
         if not isinstance(given, Mapping):
             return from_type(given)
         schema = map_strings(given, str)

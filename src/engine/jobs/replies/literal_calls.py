@@ -37,6 +37,10 @@ class _Literals(CallSyntax):
     def _key(self, lark: Lark, name: str | None) -> str:
         """Returns the expression for a nested object's key and colon. A `name` of None matches any key."""
 
+    def _matching_key(self, lark: Lark, pattern: str) -> str:
+        """Returns the expression for a key that matches `pattern`, and its colon."""
+        return f"({self._string(lark, {'type': 'string', 'pattern': pattern})}) /: ?/"
+
     def _read_members(self, reader: Reader, emit: Emit, assign: str, closing: str, depth: int = 0) -> Reading[None]:
         emit("{")
         separator = ""
@@ -100,22 +104,29 @@ class _Literals(CallSyntax):
     def _items(self, lark: Lark, schema: Schema, root: Schema) -> str:
         if "prefixItems" in schema:
             return f" {COMMA} ".join(self._value(lark, item, root) for item in schema["prefixItems"])
-        item = self._value(lark, schema.get("items"), root)
-        least, most = int(schema.get("minItems", 0)), schema.get("maxItems")
-        if most is not None and most <= 1:
-            return f"{item}{{{least},1}}" if most else ""
-        items = f"{item} ({COMMA} {item}){{{max(least - 1, 0)},{'' if most is None else int(most) - 1}}}"
-        return items if least else f"({items})?"
+        return _listed(self._value(lark, schema.get("items"), root), schema.get("minItems", 0), schema.get("maxItems"))
 
     def _members(self, lark: Lark, schema: Schema, root: Schema, key: Callable[[Lark, str | None], str]) -> str:
-        fields = fields_of(schema)
+        fields = fields_of({name: value for name, value in schema.items() if name != "allOf"})
         if fields is None:
-            member = lark.rule(f"{key(lark, None)} {self._value(lark, schema.get('additionalProperties'), root)}")
-            return f"({member} ({COMMA} {member})*)?"
+            patterns = schema.get("patternProperties") if schema.get("additionalProperties") is False else None
+            options = [
+                f"{self._matching_key(lark, pattern)} {self._value(lark, values, root)}"
+                for pattern, values in (patterns.items() if patterns and schema is not root else ())
+            ] or [f"{key(lark, None)} {self._value(lark, schema.get('additionalProperties'), root)}"]
+            return _listed(lark.rule(" | ".join(options)), schema.get("minProperties", 0), schema.get("maxProperties"))
         members = [
             Member(f"{key(lark, name)} {self._value(lark, each, root)}", needed) for name, each, needed in fields
         ]
         return lark.members(members, COMMA)
+
+
+def _listed(item: str, least: int, most: int | None) -> str:
+    least = int(least)
+    if most is not None and most <= 1:
+        return f"{item}{{{least},1}}" if most else ""
+    items = f"{item} ({COMMA} {item}){{{max(least - 1, 0)},{'' if most is None else int(most) - 1}}}"
+    return items if least else f"({items})?"
 
 
 def _has_more(reader: Reader, closing: str, after_one: bool) -> Reading[bool]:
@@ -165,6 +176,13 @@ class Gemma(_Literals):
 
     def _key(self, lark: Lark, name: str | None) -> str:
         return r"/[^:=,{}\[\]()<\s][^:=,{}\[\]()<\n]{0,255}:/" if name is None else quote(f"{name}:")
+
+    def _matching_key(self, lark: Lark, pattern: str) -> str:
+        """Gemma quotes a key only if it must."""
+        if not (regex := bare_string_regex({"pattern": pattern})):
+            return self._key(lark, None)
+        bare = lark.terminal(regex + r" & /[^:=,{}\[\]()<\s]+/")
+        return f'({bare} ":" | {super()._matching_key(lark, pattern)})'
 
 
 class Python(_Literals):

@@ -98,9 +98,7 @@ class ReplyParser:
             space, self._space = self._space, ""
             self.reasoning = reasonings.get(opening or "")
             reasonings = later_reasonings
-            if self.reasoning or opening in framing:
-                self._given, separated = 0, True
-            elif opening and (yield from self._read_calls(self._syntaxes[opening], opening)):
+            if self.reasoning or opening in framing or (opening and (yield from self._read_calls(self._syntaxes[opening], opening))):
                 self._given, separated = 0, True
             else:
                 self._add_content(space + "".join(reader.log))

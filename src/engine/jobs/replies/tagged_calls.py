@@ -36,12 +36,22 @@ def alternatives(schema: Any, root: Schema, depth: int = 8) -> list[Schema]:
         return [{}]
     if "$ref" in schema:
         return alternatives(resolve(root, schema["$ref"]), root, depth - 1)
+    if "type" not in schema and isinstance(parts := schema.get("allOf"), list) and parts:
+        # The first part gives the type. The others narrow it, as a bound or a union's required tag does.
+        return [_with_parts(each, parts[1:]) for each in alternatives(parts[0], root, depth - 1)]
     if isinstance(options := schema.get("anyOf") or schema.get("oneOf"), list):
         return [each for option in options for each in alternatives(option, root, depth - 1)][:256]
     if isinstance(values := [schema["const"]] if "const" in schema else schema.get("enum"), list):
         return [{"type": _JSON_TYPES.get(type(value)), "const": value} for value in values]
     kinds = schema.get("type")
     return [{**schema, "type": kind} for kind in kinds] if isinstance(kinds, list) else [schema]
+
+
+def _with_parts(schema: Schema, parts: list[Any]) -> Schema:
+    if "type" not in schema or not parts:
+        return schema
+    required = [name for each in (schema, *parts) if isinstance(each, Mapping) for name in each.get("required", ())]
+    return {**schema, "required": required, "allOf": [*schema.get("allOf", ()), *parts]}
 
 
 def _typed(text: str, options: list[Schema]) -> Any:
