@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeAlias
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_serializer, model_validator
 from typing_extensions import Unpack
 
 from .effects import ANY_ANSWER, COMPILED, CONSTRAINT, GENERATION, ISOLATION, RESOURCES, SEED
@@ -28,6 +28,11 @@ def _as_sequence(value: Any) -> Any:
 
 
 _OneOrMany = BeforeValidator(_as_sequence)
+
+
+class _UnlistedSalt(str):
+    """A result's cache salt. It still isolates a request that reuses the result's options, but is never serialized."""
+
 
 with warnings.catch_warnings():
     # `schema` hides a method that pydantic has deprecated.
@@ -129,7 +134,7 @@ with warnings.catch_warnings():
         bad_words: Annotated[tuple[StopString, ...], _OneOrMany] = option(
             (),
             COMPILED,
-            "Texts that the output may not contain in their usual tokenization, with or without a leading space",
+            "Texts that the output may not contain, even within a longer word. Leading spaces are ignored.",
             max_length=4096,
         )
         skip_special_tokens: bool = option(
@@ -158,7 +163,11 @@ with warnings.catch_warnings():
             False, GENERATION, "Continue the last message instead of starting a new one", "Off"
         )
         cache_salt: str | None = option(
-            None, ISOLATION, "Share cached prefixes only with requests that have the same salt", max_length=4096
+            None,
+            ISOLATION,
+            "Share cached prefixes only with requests that have the same salt",
+            max_length=4096,
+            repr=False,
         )
         adapter: str | None = option(
             None, ANY_ANSWER, "The name of a loaded [LoRA adapter](training.md#adapters)", min_length=1
@@ -209,7 +218,7 @@ with warnings.catch_warnings():
             None,
             GENERATION,
             "[Closes the reasoning](agents.md#reasoning) after this many tokens",
-            "None, or half the reply under an output constraint or a required call",
+            "None, or up to half the reply under an output constraint or a required call",
             ge=0,
         )
         template_kwargs: dict[str, Any] | None = option(None, GENERATION, "Extra variables for the chat template")
@@ -217,6 +226,10 @@ with warnings.catch_warnings():
         if TYPE_CHECKING:
 
             def __init__(self, **options: Unpack[SamplingOptions[Any]]) -> None: ...
+
+        @field_serializer("cache_salt")
+        def _listed_salt(self, salt: str | None) -> str | None:
+            return None if isinstance(salt, _UnlistedSalt) else salt
 
         @model_validator(mode="after")
         def _consistent(self) -> "SamplingParams":
@@ -238,6 +251,13 @@ FREE_FORM_OPTIONS = [name for name, field in SamplingParams.model_fields.items()
 def constraints_in(params: SamplingParams) -> list[str]:
     """Returns the names of the output constraints that are set."""
     return [name for name in _CONSTRAINTS if getattr(params, name) is not None]
+
+
+def with_unlisted_salt(params: SamplingParams) -> SamplingParams:
+    """Returns the options as a result reports them. Whoever knows a salt can probe its owner's cached prompts."""
+    if params.cache_salt is None:
+        return params
+    return params.model_copy(update={"cache_salt": _UnlistedSalt(params.cache_salt)})
 
 
 def is_slow_to_prepare(params: SamplingParams) -> bool:

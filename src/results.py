@@ -10,7 +10,7 @@ from pydantic_core import core_schema
 
 from .errors import describe
 from .keywords import Parsed
-from .params import SamplingParams
+from .params import SamplingParams, with_unlisted_salt
 from .tool_functions import Functions, bind, call_async, call_blocking, content_of
 from .validation import given_options
 
@@ -19,7 +19,7 @@ FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "error"]
 
 def _plain(value: Any) -> Any:
     if isinstance(value, SamplingParams):
-        return given_options(value)
+        return {name: each for name, each in given_options(value).items() if name != "cache_salt"}
     if isinstance(value, BaseModel):
         return value.model_dump(mode="json")
     if isinstance(value, BaseException):
@@ -126,6 +126,10 @@ class Completion(Result, Generic[Parsed], kw_only=True):
     id: Any = None
     metadata: Any = None
     error: Exception | None = None
+
+    def __post_init__(self) -> None:
+        if self.params is not None:
+            self.params = with_unlisted_salt(self.params)
 
     @property
     def message(self) -> dict[str, Any]:

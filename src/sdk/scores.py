@@ -34,6 +34,12 @@ async def score(
 ) -> list[Score]:
     if isinstance(continuations, str) or not isinstance(continuations, Iterable):
         raise InvalidRequest("score() takes a list of continuations. Put a single one in a list.")
+    return [each.score for each in await _after_prompt(session, prompt, continuations, *options)]
+
+
+async def _after_prompt(
+    session: Session, prompt: Prompt, continuations: Iterable[str | Sequence[int]], *options: _Options
+) -> list[Scored]:
     request = as_request(prompt)
     pairs = [(request.prompt, ending) for ending in continuations]
     return await score_pairs(session, pairs, merge({"priority": 0}, request.params, *options))
@@ -41,12 +47,12 @@ async def score(
 
 async def score_pairs(
     session: Session, pairs: Sequence[tuple[Any, str | Sequence[int]]], params: SamplingParams, progress: bool = False
-) -> list[Score]:
+) -> list[Scored]:
     """Each pair is a prompt and its continuation. All are scored on one set of weights."""
     maker = _Continuations(continuation for _, continuation in pairs)
     feed = Feed(session, merge(params, _FIXED), maker, ordered=True, holds_weights=True)
     results = ResultStream(feed, [Request(prompt) for prompt, _ in pairs], on_error="raise", progress=progress)
-    return [each.score async for each in results]
+    return [each async for each in results]
 
 
 async def classify(session: Session, prompt: Prompt, labels: Iterable[str], *options: _Options) -> dict[str, float]:
@@ -55,8 +61,30 @@ async def classify(session: Session, prompt: Prompt, labels: Iterable[str], *opt
         raise InvalidRequest("classify() takes a list of labels, each a string that is not empty.")
     if len(set(names)) < len(names):
         raise InvalidRequest("Two of the labels are the same.")
-    logprobs = [each.logprob for each in await score(session, prompt, names, *options)]
-    best = max(logprobs)
-    weights = [math.exp(logprob - best) for logprob in logprobs]
+    weights = _weights(await _after_prompt(session, prompt, names, *options))
     total = math.fsum(weights)
     return {name: weight / total for name, weight in sorted(zip(names, weights), key=lambda pair: -pair[1])}
+
+
+def _weights(labels: list[Scored]) -> list[float]:
+    """Returns each label's probability, up to a common factor.
+
+    The probability of the tokens of "1" includes that of going on to "10". A reply counts only toward the longest
+    label that it begins with.
+    """
+    best = max(label.score.logprob for label in labels)
+    whole = [math.exp(label.score.logprob - best) for label in labels]
+    own = list(whole)
+    starts: list[int] = []  # the labels that begin the current one, shortest first
+    for index in sorted(range(len(labels)), key=lambda index: labels[index].token_ids):
+        ids = labels[index].token_ids
+        while starts and not _begins(labels[starts[-1]].token_ids, ids):
+            starts.pop()
+        if starts:
+            own[starts[-1]] -= whole[index]
+        starts.append(index)
+    return [max(weight, 0.0) for weight in own]
+
+
+def _begins(start: tuple[int, ...], ids: tuple[int, ...]) -> bool:
+    return len(start) < len(ids) and ids[: len(start)] == start

@@ -1,12 +1,15 @@
 """The lm-eval model, against lm-eval's own transformers back end."""
 
+import shutil
+from types import SimpleNamespace
+
 import lm_eval
 import pytest
 from lm_eval.tasks import TaskManager
 
 import headrace
-from tests.checkpoints import TEXT
-from tests.support import save_eval_tasks
+from tests.checkpoints import TEXT, save_tokenizer
+from tests.support import save_eval_tasks, saying
 
 WORDS = TEXT.split()
 ROWS = [
@@ -45,3 +48,26 @@ def test_it_matches_the_transformers_back_end(tiny, tasks, as_chat):
     assert ours["rolling"] == pytest.approx(theirs["rolling"], abs=1e-3)
     (scores, greedy), (their_scores, their_greedy) = zip(*ours["choice"]), zip(*theirs["choice"])
     assert scores == pytest.approx(their_scores, abs=1e-3) and greedy == their_greedy
+
+
+REASONED = "<think>a\n\nb</think> Se<|im_start|>ven\n\nNext"
+
+
+@pytest.mark.parametrize(
+    ("reply", "until", "options", "answer"),
+    [
+        ("a<|endoftext|>b", ["Q:"], {}, "a"),
+        ("a<|im_start|>b", ["<|im_start|>"], {}, "a"),
+        (REASONED, ["\n\n"], {"think_end_token": "</think>"}, "Seven"),
+        (REASONED, ["\n\n", "<|im_start|>"], {"think_end_token": "</think>"}, "Se"),
+        ("a\nb<|im_start|>c\nd<|endoftext|>", ["\n"], {"think_end_token": 1}, "c"),
+    ],
+)
+def test_generation_stops_at_the_tokenizers_end_and_at_until_after_reasoning(
+    tiny, tmp_path, reply, until, options, answer
+):
+    save_tokenizer(shutil.copytree(tiny, tmp_path / "base"), eos_token="<|endoftext|>")  # the config names another
+    with headrace.Engine(tmp_path / "base", device="cpu", speculation="off") as engine:
+        model = headrace.lm_eval_model()(engine, **options)
+        with saying(engine, engine.tokenize(reply + "more<|im_end|>")):
+            assert model.generate_until([SimpleNamespace(args=("Q", {"until": until}))]) == [answer]

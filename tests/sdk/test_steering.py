@@ -3,6 +3,7 @@
 import asyncio
 import datetime
 import functools
+import math
 import re
 import threading
 
@@ -109,6 +110,23 @@ async def test_classify_weighs_whole_labels(engine, tiny):
     for wrong in ("ab", [], ["a", "a"], ["a", ""], [1]):
         with pytest.raises(InvalidRequest, match="label"):
             await engine.classify(prompt, wrong)
+
+
+async def test_classify_counts_a_reply_toward_the_longest_label_that_it_begins_with(engine, tiny):
+    prompt = await engine.tokenize("The dog")
+    chain, shares = [], []
+    for _ in range(3):  # each label extends the last by the likeliest letter
+        table = logprobs(tiny, prompt + chain)[-1].exp()
+        chain.append(max(await engine.tokenize("qxzjkw"), key=table.__getitem__))
+        shares.append(float(table[chain[-1]]) * (shares[-1] if shares else 1))
+    labels = [await engine.detokenize(chain[:length]) for length in (1, 2, 3)]
+    own = [shares[0] - shares[1], shares[1] - shares[2], shares[2]]
+    expected = {label: weight / shares[0] for label, weight in zip(labels, own)}
+    assert await engine.classify(prompt, labels[::-1]) == pytest.approx(expected, rel=1e-3)
+    # " the" is one token, so its probability is no part of that of " t".
+    first, second = (each.logprob for each in await engine.score(prompt, [" t", " the"]))
+    result = await engine.classify(prompt, [" t", " the"])
+    assert result[" t"] / result[" the"] == pytest.approx(math.exp(first - second))
 
 
 class Trip(BaseModel):

@@ -67,6 +67,7 @@ class Scoring:
         self.sequence = ticket.sequence(prompt[:-1], len(prompt) - 1, first)
         self.finished = False
         self._scores = PromptScores(prompt, first)
+        self._continuation = tuple(prompt[first:])
         self._truncated = truncated
 
     def add_draws(self, draws: Draws, scheduled: ScheduledSequence) -> None:
@@ -89,4 +90,4 @@ class Scoring:
             cached_tokens=sequence.cached or 0,
             truncated_tokens=self._truncated,
         )
-        return Finished(Scored(score=score, usage=usage, error=error))
+        return Finished(Scored(score=score, token_ids=self._continuation, usage=usage, error=error))

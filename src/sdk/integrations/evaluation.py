@@ -6,9 +6,9 @@ from typing import Any
 from lm_eval import utils
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
-from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, postprocess_generated_text
 
-from ...errors import InvalidRequest
+from ...errors import InvalidConfig, InvalidRequest
 from ...models.tokenizers.chat import ChatTemplate
 from ...params import Request, SamplingParams
 from ...progress import on_terminal
@@ -35,11 +35,16 @@ class HeadraceLM(TemplateLM):
         max_gen_toks: int = 256,
         add_bos_token: bool | None = None,
         seed: int = 1234,
+        think_end_token: str | int | None = None,
+        enable_thinking: bool | None = None,
+        chat_template_args: dict[str, Any] | None = None,
         batch_size: object = None,  # lm-eval passes these two, and the engine has no use for them
         max_batch_size: object = None,
         **options: Any,
     ) -> None:
         super().__init__()
+        if enable_thinking and think_end_token is None:
+            raise InvalidConfig('enable_thinking needs think_end_token, such as "</think>", to find the answer.')
         if not isinstance(pretrained, Engine | AsyncEngine):
             pretrained = Engine(pretrained, **_usable(options))
             pretrained.start()
@@ -48,6 +53,11 @@ class HeadraceLM(TemplateLM):
         self._tokenizer = run_blocking(self._session.model_info()).tokenizer
         self._template = ChatTemplate(self._tokenizer)
         self._params = SamplingParams(adapter=adapter, seed=seed)
+        self._variables = dict(chat_template_args or {})
+        if enable_thinking is not None:
+            self._variables["enable_thinking"] = enable_thinking
+        is_id = str(think_end_token).isdigit()
+        self._think_end = self._spelling(int(think_end_token or 0)) if is_id else str(think_end_token or "")
         self._adds_special = add_bos_token is not False
         self.max_length = min(max_length or pretrained.plan.max_context, pretrained.plan.max_context)
         self.max_gen_toks = max_gen_toks
@@ -69,7 +79,7 @@ class HeadraceLM(TemplateLM):
         return self._template.source(with_tools=False) if chat_template else None
 
     def apply_chat_template(self, chat_history: list[dict[str, Any]], add_generation_prompt: bool = True) -> str:
-        return self._template.render(chat_history, None, not add_generation_prompt, datetime.now(), {})
+        return self._template.render(chat_history, None, not add_generation_prompt, datetime.now(), self._variables)
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: object) -> _Tokens:
         tokenizer = self._tokenizer
@@ -92,7 +102,7 @@ class HeadraceLM(TemplateLM):
         order = sorted(range(len(pairs)), key=lambda index: pairs[index][0])
         shows = on_terminal() and not disable_tqdm
         scores = run_blocking(score_pairs(self._session, [pairs[index] for index in order], self._params, shows))
-        by_index = dict(zip(order, scores))
+        by_index = {index: each.score for index, each in zip(order, scores)}
         results = [(by_index[index].logprob, by_index[index].is_greedy) for index in range(len(pairs))]
         for (key, _, _), result in zip(requests, results):
             if key is not None:
@@ -118,20 +128,39 @@ class HeadraceLM(TemplateLM):
         prompts = [self._request(*request.args) for request in requests]
         feed = Feed[Any](self._session, self._params, TaskMaker(), ordered=True)
         results = CompletionStream(feed, prompts, on_error="raise", progress=on_terminal() and not disable_tqdm)
-        texts = [result.text for result in BlockingStream(results)]
+        texts = [self._answer(result.text, until=result.metadata) for result in BlockingStream(results)]
         for request, text in zip(requests, texts):
             self.cache_hook.add_partial("generate_until", request.args, text)
         return texts
 
     def _request(self, context: str, given: dict[str, Any]) -> Request:
         options: dict[str, Any] = dict(normalize_gen_kwargs(given, self.max_gen_toks))
-        most, stop = options.pop("max_gen_toks"), [text for text in options.pop("until") if text]
+        most = options.pop("max_gen_toks")
+        end = None if self.eot_token_id is None else self._spelling(self.eot_token_id)
+        stop = until = [text for text in handle_stop_sequences(options.pop("until"), end) if text]
+        if self._think_end:
+            # The task's stop strings also occur in reasoning, so `_answer` applies them once that is over.
+            stop = [text for text in until if text in self._special_in(text) and text != self._think_end]
+            options["skip_special_tokens"] = False
         if most >= self.max_length:
             raise InvalidRequest(f"max_gen_toks={most:,} leaves no room for a prompt in {self.max_length:,} tokens.")
         if not options.pop("do_sample"):
             options["temperature"] = 0
         tokens = self.tok_encode(context)[most - self.max_length :] or [self.prefix_token_id or 0]
-        return Request(tokens, SamplingParams(**{**options, "max_tokens": most, "stop": stop}))
+        return Request(tokens, SamplingParams(**{**options, "max_tokens": most, "stop": stop}), metadata=until)
+
+    def _answer(self, text: str, until: list[str]) -> str:
+        if self._think_end:
+            text = postprocess_generated_text(text, until, self._think_end)
+            for special in self._special_in(text):
+                text = text.replace(special, "")
+        return text
+
+    def _special_in(self, text: str) -> list[str]:
+        return [each for each, token in self._tokenizer.added_in(text).items() if token in self._tokenizer.special]
+
+    def _spelling(self, token: int) -> str:
+        return self._tokenizer.decode([token], skip_special_tokens=False)
 
 
 def _usable(options: dict[str, Any]) -> dict[str, Any]:
