@@ -2,6 +2,8 @@
 
 import json
 
+from headrace.engine.jobs.replies.formats import FORMATS
+
 PARAMETERS = {
     "type": "object",
     "required": ["text"],
@@ -61,6 +63,13 @@ REPLIES = {
     "phi4_mini": f"{_THINK}<|tool_call|>[{', '.join(_OBJECTS)}]<|/tool_call|>",
     "lfm": f"{_THINK}<|tool_call_start|>[note({_PYTHON}), now()]<|tool_call_end|>",
 }
+
+
+def left_open(name):
+    """The family's reply, without the marker that closes its reasoning."""
+    format = FORMATS[name]
+    reply = REPLIES[name].replace(format.reasonings[0].closing + format.next_message, "", 1)
+    return reply.replace('{"name"', '<|python_tag|>{"name"', 1) if name == "llama3" else reply
 
 
 def calls_in(name):

@@ -11,7 +11,7 @@ from headrace import Token
 from headrace.config import ReplyFormatName
 from headrace.engine.jobs.replies.formats import FORMATS
 from headrace.engine.jobs.replies.parser import Expected, ReplyParser
-from tests.engine.replies import PARAMETERS, REPLIES, calls_in
+from tests.engine.replies import PARAMETERS, REPLIES, calls_in, left_open
 
 TOOLS = {"note": PARAMETERS, "now": {}, "add": {}}
 
@@ -79,6 +79,17 @@ CASES = [
 @pytest.mark.parametrize(("name", "reply", "expected"), CASES)
 def test_other_spellings_and_near_misses(name, reply, expected):
     assert parts(name, [reply]) == parts(name, reply) == expected
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_reply_that_is_cut_anywhere_keeps_its_finished_calls_and_loses_no_text(name):
+    for reply in (REPLIES[name], left_open(name)):
+        words = re.findall(r"<[^<>]*>|\[[A-Z_/]+\]|\w+|\s+|.", reply)
+        for cut in range(len(words)):
+            reasoning, text, calls = whole = parts(name, ["".join(words[:cut])])
+            assert parts(name, words[:cut]) == whole and calls == calls_in(name)[: len(calls)]
+            assert calls or ("café" in words[:cut]) == ("café" in text)
+            assert "café" not in reasoning
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -102,6 +102,10 @@ KEYS = {
     "long": (limited(str, min_length=3), "abcd"),
     "pattern and length": (limited(str, pattern=r"^[a-z]\w*$", min_length=2, max_length=3), "a_1"),
     "open pattern and length": (limited(str, pattern="^x", max_length=3), "x-y"),
+    "either pattern": (limited(str, pattern="^a$|^b[0-9]$"), "b1"),
+    "any case": (limited(str, pattern="(?i)^k[a-c]$"), "Kb"),
+    "stripped": (Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=3)], "a b"),
+    "price": (limited(decimal.Decimal, gt=0, max_digits=4, decimal_places=2), "0.05"),
     "int": (int, "-12"),
     "positive": (pydantic.PositiveInt, "100"),
     "range": (limited(int, gt=-13, le=207), "-12"),
@@ -170,6 +174,10 @@ def test_a_dictionary_gets_only_keys_and_sizes_that_it_accepts(walker, name):
 def test_a_value_keeps_to_its_constraints(walker, name):
     kind = create_model("Answer", v=(VALUES[name][0], ...))
     assert walker.check(kind, walks=40) and walker.allows(kind, {"v": VALUES[name][1]})
+
+
+def test_a_dictionary_may_be_the_whole_type(walker):
+    assert walker.check(limited(dict[Colour, Pair], min_length=2), walks=12)
 
 
 def some_type(rng, depth):

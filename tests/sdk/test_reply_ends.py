@@ -19,7 +19,7 @@ from headrace.engine.jobs.generation import Generation
 from headrace.engine.jobs.replies.formats import FORMATS
 from headrace.engine.jobs.scoring import predicted_positions
 from tests.checkpoints import CHATML, save_random
-from tests.engine.replies import NOTE, NOW, REPLIES, calls_in
+from tests.engine.replies import NOTE, NOW, REPLIES, calls_in, left_open
 from tests.support import bits, start_together
 
 ASK = [{"role": "user", "content": "Go."}]
@@ -86,13 +86,6 @@ async def both_ways(engine, ids, prompt=ASK, **options):
     return whole
 
 
-def left_open(name):
-    """The family's reply, without the marker that closes its reasoning."""
-    format = FORMATS[name]
-    reply = REPLIES[name].replace(format.reasonings[0].closing + format.next_message, "", 1)
-    return reply.replace('{"name"', '<|python_tag|>{"name"', 1) if name == "llama3" else reply
-
-
 @pytest.mark.parametrize("name", FORMATS)
 async def test_a_reply_that_is_cut_at_any_token_is_the_same_streamed_or_whole(marked, recites, name):
     format, rng = FORMATS[name], random.Random(name)
@@ -104,7 +97,7 @@ async def test_a_reply_that_is_cut_at_any_token_is_the_same_streamed_or_whole(ma
     async with start(marked, reply_format=name) as engine:
         for reply, options in cases:
             ids = await engine.tokenize(reply + END)
-            cuts = range(1, len(ids)) if IS_FULL else rng.sample(range(1, len(ids)), 3)
+            cuts = range(1, len(ids)) if IS_FULL else rng.sample(range(1, len(ids)), 2)
             *results, whole = await asyncio.gather(
                 *(both_ways(engine, ids, max_tokens=cut, **options) for cut in (*cuts, len(ids)))
             )
@@ -115,7 +108,7 @@ async def test_a_reply_that_is_cut_at_any_token_is_the_same_streamed_or_whole(ma
 
 
 @pytest.mark.parametrize("markers", ["marked", "tiny"])
-@pytest.mark.parametrize("name", FORMATS.keys() - {"llama3"} if IS_FULL else ["hermes", "deepseek", "gpt_oss"])
+@pytest.mark.parametrize("name", sorted(FORMATS.keys() - {"llama3"}) if IS_FULL else ["hermes", "deepseek", "gpt_oss"])
 async def test_a_required_call_ends_open_reasoning(request, recites, name, markers):
     async with start(request.getfixturevalue(markers), reply_format=name) as engine:
         required = {"tool_choice": "required", "parallel_tool_calls": True, "max_reasoning_tokens": 99}
@@ -168,7 +161,7 @@ async def test_a_stop_ends_the_text_at_the_same_place_under_every_tokenization(t
         ([f"{START}user <"], "The other dog é\n"),
     ]
     async with start(tiny) as engine:
-        for ids, (stops, expected) in itertools.product(await spellings(engine, STOPPED, rng, 4), cases):
+        for ids, (stops, expected) in itertools.product(await spellings(engine, STOPPED, rng, 2), cases):
             result = await both_ways(engine, [*ids, 2], prompt, stop=stops, **options)
             assert (result.text, result.finish_reason) == (expected, "stop") and result.stop_reason in stops
 

@@ -188,7 +188,7 @@ class Generation:
         if token not in self._tokenizer.special:
             return ""
         is_skipped = self.params.skip_special_tokens and token not in self._prepared.marker_tokens
-        return self._tokenizer.fast.id_to_token(token) if is_skipped or token in self._end_tokens else ""
+        return str(self._tokenizer.fast.id_to_token(token)) if is_skipped or token in self._end_tokens else ""
 
     def complete(self, error: Exception | None = None) -> Finished:
         transcript = self._transcript

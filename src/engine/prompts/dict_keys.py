@@ -47,7 +47,8 @@ def narrow_keys(schema: Schema, keys: Schema, narrow: Callable[[Schema], Schema]
         schema |= {"properties": dict.fromkeys(names, values), "additionalProperties": False}
     elif least > 1 and len(names) <= _MOST_LISTED and 0 < sum(math.comb(len(names), n) for n in sizes) <= _MOST_LISTED:
         # A repeated key counts toward minProperties, so only a list of the sets of keys can enforce that.
-        schema.clear()
+        for name in ("additionalProperties", "minProperties", "maxProperties"):
+            schema.pop(name, None)
         schema["anyOf"] = [
             {"type": "object", "properties": dict.fromkeys(each, values), "required": list(each)}
             | {"additionalProperties": False}
@@ -55,14 +56,14 @@ def narrow_keys(schema: Schema, keys: Schema, narrow: Callable[[Schema], Schema]
             for each in itertools.combinations(names, size)
         ]
     elif all(found := [_pattern(option) for option in options]):
-        pattern = f"^{patterns.any_of(map(patterns.whole, found))}$"
+        pattern = "|".join(map(patterns.anchored, found))
         schema |= {"patternProperties": {pattern: values}, "additionalProperties": False}
 
 
 def _options(keys: Schema, narrow: Callable[[Schema], Schema]) -> Iterator[Schema]:
     keys = narrow(keys)
-    for part in reversed(keys.pop("allOf", [])):
-        keys = keys | part
+    for part in keys.pop("allOf", []):
+        keys = part | keys
     if "anyOf" in keys:
         for option in keys["anyOf"]:
             yield from _options(option, narrow)

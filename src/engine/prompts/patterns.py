@@ -90,10 +90,20 @@ def datetimes(first: datetime, last: datetime) -> str:
     )
 
 
-def whole(pattern: str) -> str:
-    """Rewrites a pattern that is searched for as one that must match the whole text."""
-    body = pattern[1:] if pattern.startswith("^") else f"{ANY}*{pattern}" if pattern else ""
-    return body[:-1] if re.search(r"(?<!\\)\$$", body) else f"{body}{ANY}*"
+def stripped(shortest: int, longest: int | None) -> str:
+    """Matches the texts of these lengths that have no whitespace at either end."""
+    options = ["", r"\S"][shortest : None if longest is None else longest + 1]
+    if longest is None or longest > 1:
+        options.append(rf"\S{ANY}{{{max(shortest - 2, 0)},{'' if longest is None else longest - 2}}}\S")
+    return f"({'|'.join(options)})"
+
+
+def anchored(pattern: str) -> str:
+    """Rewrites a pattern that is searched for with ^ and $ around it, unless it has groups or alternatives."""
+    if re.search(r"[(|]|\\[AzZ]", pattern):
+        return pattern
+    start = "" if pattern.startswith("^") else f"^{ANY}*" if pattern else "^"
+    return start + pattern + ("" if re.search(r"(?<!\\)\$$", pattern) else f"{ANY}*$")
 
 
 def with_length(pattern: str, shortest: int, longest: int | None) -> str:
@@ -101,7 +111,8 @@ def with_length(pattern: str, shortest: int, longest: int | None) -> str:
 
     Where several parts can vary, each gets an equal share of the length.
     """
-    if _REPEATED.sub("", body := whole(pattern)):
+    body = anchored(pattern)[1:-1]
+    if anchored(pattern) != f"^{body}$" or _REPEATED.sub("", body):
         return pattern
     parts = _REPEATED.findall(body)
     counts = [_QUANTIFIERS.get(quantifier, quantifier)[1:-1].split(",") for _, quantifier in parts]

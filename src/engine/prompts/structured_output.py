@@ -56,7 +56,8 @@ def answer_grammar(lark: Lark, params: SamplingParams) -> str:
 
 
 def _without(words: list[str], texts: Sequence[str]) -> Sequence[str]:
-    if not words:
+    joined = "\n".join(texts)
+    if not (words := [word for word in words if word in joined]):  # far quicker than a search for all of them
         return texts
     pattern = re.compile("|".join(map(re.escape, words)))
     return [text for text in texts if not pattern.search(text)]

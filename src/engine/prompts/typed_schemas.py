@@ -90,8 +90,9 @@ class _Exact(GenerateJsonSchema):
     def str_schema(self, schema: Any) -> Schema:
         written = super().str_schema(schema)
         strips = schema.get("strip_whitespace", self._config.str_strip_whitespace)
-        if strips and (written.get("minLength") or "pattern" in written):  # these are checked after stripping
-            written["allOf"] = [{"pattern": rf"^(\S({patterns.ANY}*\S)?)?$"}]
+        least, most = written.get("minLength", 0), written.get("maxLength")
+        if strips and (least or "pattern" in written):  # these are checked after stripping
+            written["allOf"] = [{"pattern": f"^{patterns.stripped(least, most)}$"}]
         return written
 
     def complex_schema(self, schema: Any) -> Schema:
@@ -191,7 +192,7 @@ def from_adapter(adapter: "TypeAdapter[Any]") -> Typed:
 def _narrow(schema: Any, root: Schema) -> Any:
     if not isinstance(schema, dict):
         return [_narrow(each, root) for each in schema] if isinstance(schema, list) else schema
-    result = {_LOOSE_LIMITS.get(name, name): value for name, value in schema.items() if name not in _UNENFORCED}
+    result = {str(_LOOSE_LIMITS.get(name, name)): value for name, value in schema.items() if name not in _UNENFORCED}
     _narrow_limits(result)
     for name in ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"):
         if name in result:

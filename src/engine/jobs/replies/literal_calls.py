@@ -107,7 +107,7 @@ class _Literals(CallSyntax):
         return _listed(self._value(lark, schema.get("items"), root), schema.get("minItems", 0), schema.get("maxItems"))
 
     def _members(self, lark: Lark, schema: Schema, root: Schema, key: Callable[[Lark, str | None], str]) -> str:
-        fields = fields_of({name: value for name, value in schema.items() if name != "allOf"})
+        fields = fields_of(schema)
         if fields is None:
             patterns = schema.get("patternProperties") if schema.get("additionalProperties") is False else None
             options = [

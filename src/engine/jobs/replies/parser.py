@@ -98,7 +98,8 @@ class ReplyParser:
             space, self._space = self._space, ""
             self.reasoning = reasonings.get(opening or "")
             reasonings = later_reasonings
-            if self.reasoning or opening in framing or (opening and (yield from self._read_calls(self._syntaxes[opening], opening))):
+            is_marker = bool(self.reasoning or opening in framing)
+            if is_marker or (opening and (yield from self._read_calls(self._syntaxes[opening], opening))):
                 self._given, separated = 0, True
             else:
                 self._add_content(space + "".join(reader.log))

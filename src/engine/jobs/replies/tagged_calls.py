@@ -48,10 +48,12 @@ def alternatives(schema: Any, root: Schema, depth: int = 8) -> list[Schema]:
 
 
 def _with_parts(schema: Schema, parts: list[Any]) -> Schema:
-    if "type" not in schema or not parts:
-        return schema
-    required = [name for each in (schema, *parts) if isinstance(each, Mapping) for name in each.get("required", ())]
-    return {**schema, "required": required, "allOf": [*schema.get("allOf", ()), *parts]}
+    for part in parts if "type" in schema else ():
+        if isinstance(part, Mapping) and part.keys() == {"required"}:
+            schema = {**schema, "required": [*schema.get("required", ()), *part["required"]]}
+        else:
+            schema = {**schema, "allOf": [*schema.get("allOf", ()), part]}
+    return schema
 
 
 def _typed(text: str, options: list[Schema]) -> Any:
