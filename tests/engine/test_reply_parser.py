@@ -88,7 +88,7 @@ def test_a_reply_that_is_cut_anywhere_keeps_its_finished_calls_and_loses_no_text
         for cut in range(len(words)):
             reasoning, text, calls = whole = parts(name, ["".join(words[:cut])])
             assert parts(name, words[:cut]) == whole and calls == calls_in(name)[: len(calls)]
-            assert calls or ("café" in words[:cut]) == ("café" in text)
+            assert calls or ("café" in "".join(words[:cut])) == ("café" in text)
             assert "café" not in reasoning
 
 

@@ -1,6 +1,6 @@
 """Where a reply and its parts end, however the reply is tokenized and wherever it is cut.
 
-Set REPLY_SWEEP=full to cut every reply at every token, and TEMPLATES to a folder of further chat templates.
+Set REPLY_SWEEP=full to cut each format's reply at every token, and TEMPLATES to a folder of further chat templates.
 """
 
 import asyncio
@@ -86,7 +86,7 @@ async def both_ways(engine, ids, prompt=ASK, **options):
     return whole
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", FORMATS if IS_FULL else ["hermes", "gemma4", "gpt_oss"])
 async def test_a_reply_that_is_cut_at_any_token_is_the_same_streamed_or_whole(marked, recites, name):
     format, rng = FORMATS[name], random.Random(name)
     opening, closing = format.reasonings[0]
@@ -185,15 +185,16 @@ async def test_stops_around_skipped_tokens_and_min_tokens(tiny, recites, reply, 
 
 
 @pytest.mark.parametrize("prompt", ["x", ASK], ids=["text", "chat"])
-@pytest.mark.parametrize("words", [["the"], ["he t", "ee"], ["é"], [" th", "h"], ["hth", "tht"]], ids=str)
-async def test_no_tokenization_spells_a_bad_word(tiny, prompt, words):
+async def test_no_tokenization_spells_a_bad_word(tiny, prompt):
     async with start(tiny) as engine:
         pieces = ["t", "h", "e", " ", "he", " the", "the", " other", "é", START]
         allowed = list({token for piece in pieces for token in await engine.tokenize(piece)})
         options = {"allowed_token_ids": allowed, "temperature": 50, "max_tokens": 60, "seed": 0}
-        free, filtered = [await engine.sample(prompt, 12, bad_words=each, **options) for each in ((), words)]
-    assert any(word in each.text for each in free for word in words)
-    assert [each.text for each in filtered for word in words if word in each.text] == []
+        free = await engine.sample(prompt, 12, **options)
+        for words in (["the"], ["he t", "ee"], ["é"], [" th", "h"], ["hth", "tht"]):
+            filtered = await engine.sample(prompt, 12, bad_words=words, **options)
+            assert any(word in each.text for each in free for word in words)
+            assert [each.text for each in filtered for word in words if word in each.text] == []
 
 
 async def test_a_bad_word_forbids_a_marker_or_special_token_only_as_a_whole(tiny):
@@ -223,7 +224,7 @@ QUOTED = " | ".join(map(json.dumps, DRINKS))
 )
 async def test_bad_words_leave_the_other_answers_of_a_constraint(tiny, constraint):
     async with start(tiny) as engine:
-        results = await engine.sample(ASK, 40, bad_words=["milk", "beer"], temperature=50, seed=0, **constraint)
+        results = await engine.sample(ASK, 16, bad_words=["milk", "beer"], temperature=50, seed=0, **constraint)
     assert {each.parsed for each in results} == {"tea", "hot tea", "mild ale"}
 
 
@@ -236,7 +237,7 @@ async def test_stops_and_bad_words_are_batch_invariant_under_preemption_and_spec
     prompts, runs = [f"{n} the the the the" for n in range(8)], []
     for crowded in (False, True):
         pressure = {"kv_cache_tokens": 128, "preemption": "recompute", "speculation": "ngram"} if crowded else {}
-        async with AsyncEngine(tiny, device="cpu", **{"speculation": "off", **pressure}) as engine:
+        async with AsyncEngine(tiny, device="cpu", threads=1, **{"speculation": "off", **pressure}) as engine:
             bias = dict.fromkeys([*await engine.tokenize(" thex"), *await engine.tokenize("q"), 1], 30)
             options = {"logit_bias": bias, "temperature": 3, "seed": 0, "max_tokens": 50, "logprobs": True}
             results = []

@@ -134,10 +134,10 @@ class Matcher:
 
     def look_past(self, token: int) -> "tuple[Matcher, bytes] | None":
         """Returns a copy that has consumed `token` and the text that must follow it, and that text."""
-        ahead = Matcher(self._matcher.deep_copy(), self._tokenizer, self._size, self._markers)
+        ahead = Matcher(copy := self._matcher.deep_copy(), self._tokenizer, self._size, self._markers)
         if not ahead.try_advance([token]):
             return None
-        forced = b"" if ahead.ended else ahead._matcher.compute_ff_bytes().partition(_SPECIAL_PREFIX)[0]
+        forced = b"" if ahead.ended else copy.compute_ff_bytes().partition(_SPECIAL_PREFIX)[0]
         return (ahead, forced) if ahead.try_advance(self._tokenizer.tokenize_bytes(forced) if forced else ()) else None
 
     def advance(self, token: int) -> None:
