@@ -11,7 +11,7 @@ from headrace import Token
 from headrace.config import ReplyFormatName
 from headrace.engine.jobs.replies.formats import FORMATS
 from headrace.engine.jobs.replies.parser import Expected, ReplyParser
-from tests.engine.replies import PARAMETERS, REPLIES, calls_in
+from tests.engine.replies import PARAMETERS, REPLIES, calls_in, left_open
 
 TOOLS = {"note": PARAMETERS, "now": {}, "add": {}}
 
@@ -55,6 +55,14 @@ CASES = [
     ("hermes", '{"name": "Ada", "born": 1815}', ("", '{"name": "Ada", "born": 1815}', [])),
     ("hermes", "<tool_call>not json</tool_call> so <tool", ("", "<tool_call>not json</tool_call> so <tool", [])),
     ("hermes", '<tool_call>{"name": "add", "arguments": {"a', ("", '<tool_call>{"name": "add", "arguments": {"a', [])),
+    (
+        "hermes",
+        '<think>So.\n<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>\n</think>',
+        ("So.", "", [ADD]),
+    ),
+    ("hermes", "<think>Use <tool_call> tags.</think>No.", ("Use <tool_call> tags.", "No.", [])),
+    ("hermes", '<think><tool_call>{"name": "f"}</think>No.', ('<tool_call>{"name": "f"}', "No.", [])),
+    ("gemma4", "<|channel>thought <|tool_call>call:<channel|>add{}", ("<|tool_call>call:", "add{}", [])),
     ("hermes", "<think>cut off </th", ("cut off </th", "", [])),
     ("hermes", " <thin ice, <think>no</think> \n", ("", " <thin ice, <think>no</think> \n", [])),
     ("glm", "<tool_call>add\n<arg_key>a</arg_key>\n<arg_value>1</arg_value>\n</tool_call>", ("", "", [ADD])),
@@ -71,6 +79,17 @@ CASES = [
 @pytest.mark.parametrize(("name", "reply", "expected"), CASES)
 def test_other_spellings_and_near_misses(name, reply, expected):
     assert parts(name, [reply]) == parts(name, reply) == expected
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_reply_that_is_cut_anywhere_keeps_its_finished_calls_and_loses_no_text(name):
+    for reply in (REPLIES[name], left_open(name)):
+        words = re.findall(r"<[^<>]*>|\[[A-Z_/]+\]|\w+|\s+|.", reply)
+        for cut in range(len(words)):
+            reasoning, text, calls = whole = parts(name, ["".join(words[:cut])])
+            assert parts(name, words[:cut]) == whole and calls == calls_in(name)[: len(calls)]
+            assert calls or ("café" in "".join(words[:cut])) == ("café" in text)
+            assert "café" not in reasoning
 
 
 @pytest.mark.parametrize("name", FORMATS)
