@@ -52,7 +52,7 @@ async def score_pairs(
     maker = _Continuations(continuation for _, continuation in pairs)
     feed = Feed(session, merge(params, _FIXED), maker, ordered=True, holds_weights=True)
     results = ResultStream(feed, [Request(prompt) for prompt, _ in pairs], on_error="raise", progress=progress)
-    return [each async for each in results]
+    return await results.read_all()
 
 
 async def classify(session: Session, prompt: Prompt, labels: Iterable[str], *options: _Options) -> dict[str, float]:

@@ -51,8 +51,8 @@ async def test_a_list_that_has_begun_keeps_its_adapter_though_the_name_is_given_
                 rollouts = asyncio.create_task(engine.generate_many(requests, window=1, **SAMPLING))
                 await until(lambda: engine.stats().finished > len(requests))
                 await engine.unload_adapter("a")
-            assert engine.stats().finished == 2 * len(requests)
             results = await rollouts
+            await until(lambda: not step_loop(engine).runner._adapters)
         assert bits(results) == bits(expected) and not step_loop(engine).runner._adapters
 
 

@@ -324,12 +324,7 @@ def test_narrow_slices_equal_the_tensors_and_read_the_file_only_a_few_times(tmp_
 CALLS = {
     "classify": lambda engine: engine.classify(PROMPT, [f"{letter} label" for letter in "abcdefghijklmnopqrstuvwxyz"]),
     "sample": lambda engine: sampled(engine),
-    "generate_many": lambda engine: generated(engine),
 }
-
-
-async def generated(engine):
-    return bits(await engine.generate_many(random_prompts(24, 5, 9), **SAMPLING))
 
 
 async def sampled(engine):

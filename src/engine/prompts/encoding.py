@@ -132,6 +132,8 @@ class PromptEncoder:
             ids = self._frame(ids)
             kept = len(self.tokenizer.opening)
         else:
+            if give_up:  # checking millions of ids holds the GIL, once for each of `n` choices
+                self.check_fits(len(prompt), params)
             ids = self.check_ids(prompt)
             kept = skipped = 0
         dropped = max(0, len(ids) - max(self._target(params, len(ids)), kept + 1))

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 class Scored(msgspec.Struct, kw_only=True):
     score: Score
+    token_ids: tuple[int, ...] = ()  # the continuation's
     usage: Usage = msgspec.field(default_factory=Usage)
     error: Exception | None = None
 

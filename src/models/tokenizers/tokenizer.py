@@ -194,9 +194,7 @@ def _read_tokenizer(files: ModelFiles, model_type: str, trust_remote_code: bool)
         raise ModelError(f"{files.name} has no tokenizer.json. Pass tokenizer= a folder or hub name that has one.")
     from transformers import AutoTokenizer
 
-    loaded = AutoTokenizer.from_pretrained(
-        files.folder or files.name, revision=files.revision, trust_remote_code=trust_remote_code
-    )
+    loaded = AutoTokenizer.from_pretrained(**files.for_transformers, trust_remote_code=trust_remote_code)
     fast: tokenizers.Tokenizer = loaded.backend_tokenizer
     return fast
 

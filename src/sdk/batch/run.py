@@ -193,7 +193,9 @@ class BatchRun:
             return await anyio.to_thread.run_sync(guarded, function, *arguments)
 
         try:
-            return await self._answer(session, aside)
+            summary = await self._answer(session, aside)
+            close()  # Ctrl-C may land in either attempt, and the output must not stay locked
+            return summary
         finally:
             if session.blocking or not files.locked():
                 close()
@@ -230,6 +232,7 @@ class BatchRun:
             feed = Feed(session, self.task.params.model_copy(update={"seed": job["seed"]}), answering, ordered=False)
             requests = (each for row in rows.requests(done, model.tokenizer) for each in answering.requests(row))
             async with ResultStream(feed, requests if session.blocking else read_aside(requests)) as results:
+                resources.callback(results.abandon)  # Ctrl-C may land in the stream's own exit
                 while ended := await results.ended_tickets():
                     before = store.rows
                     await aside(save, ended)

@@ -127,7 +127,7 @@ class Router:
             streams = await self._submit(tasks)
             try:
                 for stream in streams:
-                    tokens.append([token async for token in stream])
+                    tokens.append(await stream.read_all())
             finally:
                 _abandon(streams)
             results = _results(streams)
