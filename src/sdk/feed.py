@@ -102,6 +102,8 @@ class Feed(Generic[Result]):
             self._plain = iter(prompts)
             self._is_sized = size_of(prompts) is not None
         self._call.holds_weights &= self._is_sized
+        if self._call.holds_weights:  # such a call counts as one request
+            self.session.check_room()
         if self._is_sized:
             self._call.adapter_hold = AdapterHold(is_awaited=self._call.holds_weights)
         self.session.open_bulk_call(self._call, self._wind_up)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import copy
 import weakref
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Container, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -89,6 +89,10 @@ class Session:
         return self._service.adapters.names()
 
     @property
+    def unloaded_adapter_names(self) -> Container[str]:
+        return self._service.adapters.withdrawn_names
+
+    @property
     def adapter_digests(self) -> dict[str, str]:
         return self._service.adapters.digests()
 
@@ -139,7 +143,7 @@ class Session:
             await wait_until(service.requests.emptied, lambda: not service.requests.open, self.blocking, timeout)
 
     async def _wake_for_drain(self) -> None:
-        if self._may_be_asleep:
+        if self._may_be_asleep and (self._service.requests.open or self._bulk_calls):
             with contextlib.suppress(EngineClosed):
                 await self.wake()
 
@@ -274,6 +278,11 @@ class Session:
         for ticket in tickets:
             self.cancel(ticket)
         self._service.release_weights(call)
+
+    def check_room(self) -> None:
+        """Raises EngineOverloaded if a single request would be rejected now."""
+        if self.config.when_full == "reject":
+            self._service.requests.check_room()
 
     def turn_away(self, ticket: Ticket[Any], error: Exception) -> None:
         """Fails a ticket that was never submitted."""

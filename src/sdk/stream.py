@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, Generic, TypeVar
 
 from ..engine.requests.tasks import GenerateTask
-from ..engine.requests.ticket import PlainToken, Ticket
+from ..engine.requests.ticket import Call, PlainToken, Ticket
 from ..errors import RequestFailed
 from ..keywords import Parsed
 from ..results import Completion, Token
@@ -109,10 +109,10 @@ class _Loop(Generic[Item]):
 class TokenStream(Stream[Token], Generic[Parsed]):
     """One request's tokens. If nobody reads them, the request keeps running and they are buffered."""
 
-    def __init__(self, session: Session, task: GenerateTask) -> None:
+    def __init__(self, session: Session, task: GenerateTask, call: Call | None = None) -> None:
         """The first read submits the request."""
         self._session = session
-        self._ticket = ticket = Ticket(task, streamed=True)
+        self._ticket = ticket = Ticket(task, call, streamed=True)
         self._submitted = False
         assert ticket.tokens is not None
         self._tokens = ticket.tokens

@@ -3,8 +3,10 @@
 import asyncio
 import shutil
 import sys
+from functools import partial
 from unittest import mock
 
+import openai
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -137,3 +139,12 @@ async def test_there_is_a_limit_on_their_number(engine, large, monkeypatch):
     await engine.load_adapter("a", large)
     with pytest.raises(InvalidConfig, match="At most 1"):
         await engine.load_adapter("b", large)
+
+
+async def test_the_name_of_an_unloaded_adapter_does_not_get_the_base_model_over_http(engine, large):
+    create = partial(headrace.openai_client(engine).responses.create, input="The", max_output_tokens=16)
+    await engine.load_adapter("a", large)
+    await engine.unload_adapter("a")
+    assert (await create(model="any")).output
+    with pytest.raises(openai.NotFoundError):
+        await create(model="a")

@@ -127,3 +127,19 @@ async def test_a_sleeping_engine_says_so_and_still_takes_requests(engine):
     await until(lambda: engine.stats().waiting == 2 or waiting.done())
     await engine.wake()
     assert engine.state == "running" and [each.error for each in await waiting] == [None, None]
+
+
+async def test_a_call_that_counts_as_one_request_is_rejected_like_one(tiny):
+    async with AsyncEngine(tiny, device="cpu", max_queued=1, when_full="reject") as engine:
+        assert len(await engine.sample("The", 5, max_tokens=1)) == 5
+        await engine.sleep()
+        async with await engine.submit("The"):
+            for call in (engine.sample("The", 2), engine.classify("The", ["a", "b"]), engine.score("The", ["a"])):
+                with pytest.raises(EngineOverloaded):
+                    await asyncio.wait_for(call, 20)
+
+
+async def test_draining_an_idle_engine_does_not_wake_it(engine):
+    await engine.sleep()
+    await engine.drain()
+    assert engine.state == "draining" and loaded(engine).weights.asleep

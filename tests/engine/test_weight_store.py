@@ -19,6 +19,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import headrace
 from headrace import AsyncEngine, Engine, InvalidConfig, InvalidRequest, ModelError
 from headrace.engine.devices.runner import Runner
 from headrace.engine.weights.spool import Spool
@@ -324,7 +325,16 @@ def test_narrow_slices_equal_the_tensors_and_read_the_file_only_a_few_times(tmp_
 CALLS = {
     "classify": lambda engine: engine.classify(PROMPT, [f"{letter} label" for letter in "abcdefghijklmnopqrstuvwxyz"]),
     "sample": lambda engine: sampled(engine),
+    "choices over HTTP": lambda engine: choices(engine),
 }
+
+
+async def choices(engine):
+    reply = await headrace.openai_client(engine).chat.completions.create(
+        model="m", messages=[{"role": "user", "content": PROMPT}], n=8, seed=0, max_tokens=3, logprobs=True,
+        tools=[{"type": "function", "function": {"name": "f"}}], tool_choice="none",
+    )  # fmt: skip
+    return [[each.logprob for each in choice.logprobs.content] for choice in reply.choices]
 
 
 async def sampled(engine):

@@ -126,6 +126,18 @@ def test_dimensions_overrides_the_checkpoints_width_and_normalizes(saved, tmp_pa
     numpy.testing.assert_allclose(vector, whole[:12] / numpy.linalg.norm(whole[:12]), atol=2e-5)
 
 
+def test_a_job_goes_on_with_the_width_that_it_began_with(saved, tmp_path):
+    model, source, output = edited(saved, tmp_path / "model", SETTINGS), tmp_path / "in.txt", tmp_path / "out.jsonl"
+    for count, width in ((1, None), (2, 8)):
+        settings = json.loads((model / SETTINGS).read_text())
+        (model / SETTINGS).write_text(json.dumps(settings | {"truncate_dim": width}))
+        source.write_text(f"{TEXTS[0]}\n" * count)
+        with Engine(model, **SMALL) as engine:
+            engine.run_batch(source, output, embed=True)
+    first, second = (json.loads(line)["embedding"] for line in output.read_text().splitlines())
+    assert first == second and len(first) > 8
+
+
 @pytest.mark.parametrize("targets", [["query"], ["value", "dense"]])
 def test_an_embedder_saved_as_an_adapter_has_its_own_modules(saved, tmp_path, targets):
     modules = [Transformer(str(saved.parent / "base")), Pooling(64, "cls"), Dense(64, 24)]

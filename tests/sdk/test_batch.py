@@ -21,7 +21,7 @@ from headrace.sdk.batch.formats import text_reader
 from headrace.sdk.batch.formats.table_reader import TableReader
 from headrace.sdk.cli import main
 from tests.checkpoints import variant
-from tests.support import paused, until
+from tests.support import until
 
 OPTIONS = {"max_tokens": 8, "seed": 1}
 PROMPTS = ["café, noir", 'say "hi"; twice', "one\u2028line"]
@@ -280,11 +280,12 @@ async def test_it_refuses_to_mix_jobs(engine, tiny, job, tmp_path):
 
 
 async def test_it_refuses_a_second_run_and_files_that_are_not_its_own(engine, job, tmp_path):
-    with paused(engine) as held:
-        first = asyncio.create_task(engine.run_batch(*job, **OPTIONS))
-        await until(held.is_set)
-        with pytest.raises(InvalidConfig, match="already writing"):
-            await engine.run_batch(*job, **OPTIONS)
+    await engine.sleep()
+    first = asyncio.create_task(engine.run_batch(*job, **OPTIONS))
+    await until(lambda: engine.stats().waiting)
+    with pytest.raises(InvalidConfig, match="already writing"):
+        await engine.run_batch(*job, **OPTIONS)
+    await engine.wake()
     assert (await first).rows == 40
     for output in (job[1], tmp_path / "notes.txt"):
         output.write_text("my notes")

@@ -46,11 +46,8 @@ class OpenRequests:
         params, is_bulk = ticket.task.params, ticket.call.is_bulk
         if self._refusal and not (self._refusal is _DRAINING and is_bulk):
             raise self.refusal()
-        if len(self.queued) >= self._max_queued and not (wait or is_bulk):
-            raise EngineOverloaded(
-                f"{self._max_queued:,} requests are already queued. Try again later, raise max_queued, or use "
-                'when_full="wait".'
-            )
+        if not (wait or is_bulk):
+            self.check_room()
         ticket.adapter = self._adapters.acquire(params.adapter, ticket, ticket.call.adapter_hold)
         self.open.add(ticket)
         if ticket.call in self._exempt:
@@ -58,6 +55,13 @@ class OpenRequests:
         rank = ticket.arrival + (params.priority or 0) * PRIORITY_STEPS
         heapq.heappush(self._outside, (rank, next(self._serial), weakref.ref(ticket)))
         self._let_in()
+
+    def check_room(self) -> None:
+        if len(self.queued) >= self._max_queued:
+            raise EngineOverloaded(
+                f"{self._max_queued:,} requests are already queued. Try again later, raise max_queued, or use "
+                'when_full="wait".'
+            )
 
     def exempt(self, calls: Collection[Call]) -> None:
         """Lets these calls' requests into a full queue. Those who fill it may be waiting for these calls to end."""

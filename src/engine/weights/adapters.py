@@ -35,6 +35,7 @@ class AdapterTable:
 
     def __init__(self) -> None:
         self._named: dict[str, Adapter] = {}
+        self.withdrawn_names: set[str] = set()
         self._in_use: dict[object, Adapter] = {}  # by user
         self.lock = threading.RLock()
 
@@ -89,6 +90,7 @@ class AdapterTable:
             raise InvalidRequest(f"An adapter's name is a string that is not empty, not {name!r}.")
         adapter = self.find(name)
         assert adapter
+        self.withdrawn_names.add(name)
         del self._named[name]
         adapter.on_idle = on_idle
         _tell_if_idle(adapter)

@@ -64,7 +64,7 @@ class OpenAiAnswering(Answering):
         url, body = question.row.url, question.row.body
         if not isinstance(body, dict):
             raise InvalidRequest("has no body that is a JSON object")
-        body = with_adapter(body, self._model.name, self._adapters)
+        body = with_adapter(body, self._model.name, self._adapters, self._session.unloaded_adapter_names)
         if url.endswith("/embeddings") != (self._poolers is not None):
             raise InvalidRequest(f"is for {url[:80]}, but the rows of a job either all generate or all embed")
         if self._poolers is None:

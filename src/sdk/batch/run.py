@@ -218,6 +218,8 @@ class BatchRun:
             await session.check_generates()
         with ExitStack() as resources:
             job, done = await aside(self._open, rows, model)
+            if pooler and store.vector_width:  # the release that began the job may have had another default
+                pooler.width = store.vector_width
             resumed, answering = store.rows, Answering(session, model, job, pooler)
             if rows.openai_url:
                 poolers = None if embedding is None else await poolers_for(session, embedding, rows.embedding_options)

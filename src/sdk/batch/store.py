@@ -86,6 +86,7 @@ class Store:
         self.rows_path = output
         self.rows = 0
         self.tally = {"errors": 0, "cut_off": 0, "unparsed": 0}
+        self.vector_width: int | None = None  # of the saved embeddings
         self._files = contextlib.ExitStack()
         self._synced = time.monotonic()
         self._drops_errors = False
@@ -159,6 +160,8 @@ class Store:
             if row["error"] is None or not retry_errors:
                 done[int(row["index"])] = 1
                 self._count(row)
+                if isinstance(vector := row.get("embedding"), list):
+                    self.vector_width = len(vector)
             else:
                 self._drops_errors = True
         return done

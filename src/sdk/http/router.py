@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from ...engine.prompts.intake import generate_task, snapshot_options
 from ...engine.requests.tasks import GenerateTask
+from ...engine.requests.ticket import Call
 from ...errors import HeadraceError, RequestFailed, caused_by, describe
 from ...params import SamplingParams
 from ...results import Completion, Token
@@ -89,7 +90,8 @@ class Router:
         async def read(reader: Callable[[Json], _Result]) -> _Result:
             def parse_and_read() -> _Result:
                 charge(parsed_size(raw))
-                return reader(models.with_adapter(parse_json(raw), session.model, session.adapter_names))
+                names = session.model, session.adapter_names, session.unloaded_adapter_names
+                return reader(models.with_adapter(parse_json(raw), *names))
 
             return await self._work(parse_and_read, len(raw))
 
@@ -124,12 +126,14 @@ class Router:
             return StreamReply(self._events(writer, streams, body_bytes), close=partial(_abandon, streams))
         tokens: list[list[Token]] = []
         if params.tools:  # only the tokens tell where each call came, and whether one was cut off
-            streams = await self._submit(tasks)
+            call, streams = Call(holds_weights=len(tasks) > 1), []
             try:
+                streams = await self._submit(tasks, call)
                 for stream in streams:
                     tokens.append(await stream.read_all())
             finally:
                 _abandon(streams)
+                session.release_weights(call)
             results = _results(streams)
         else:
             results = await session.complete(*tasks)
@@ -137,11 +141,11 @@ class Router:
         numbers = 8 * scored * (1 + params.top_logprobs) + sum(len(each.token_ids) for each in results)
         return await self._encode(partial(writer.whole, results, tokens), body_bytes + _BYTES_PER_NUMBER * numbers)
 
-    async def _submit(self, tasks: list[GenerateTask]) -> list[TokenStream[Any]]:
+    async def _submit(self, tasks: list[GenerateTask], call: Call | None = None) -> list[TokenStream[Any]]:
         streams: list[TokenStream[Any]] = []
         try:
             for task in tasks:
-                streams.append(await TokenStream(self._session, task).accepted())
+                streams.append(await TokenStream(self._session, task, call).accepted())
         except BaseException:
             _abandon(streams)
             raise

@@ -1,6 +1,7 @@
 """This module reads a request's `model`, and writes the bodies of /v1/models."""
 
 import reprlib
+from collections.abc import Container
 from typing import Any
 
 from ..bodies import Json
@@ -18,14 +19,15 @@ def find_model(wanted: Any, names: list[str]) -> str:
     raise ModelNotFound(f"There is no model {shown} here. The models are {', '.join(map(repr, names))}.")
 
 
-def with_adapter(body: Json, model: str, adapters: list[str]) -> Json:
+def with_adapter(body: Json, model: str, adapters: list[str], unloaded: Container[str] = ()) -> Json:
     """Returns the body with the `adapter` that its `model` selects.
 
     A misspelled adapter must not get the base model's answer. Without adapters there is nothing to choose, so any name
-    is accepted.
+    is accepted, except that of an adapter which has been `unloaded`.
     """
     wanted = body.get("model")
-    if not adapters or wanted is None or body.get("adapter") is not None:
+    is_checked = adapters or (isinstance(wanted, str) and wanted in unloaded)
+    if not is_checked or wanted is None or body.get("adapter") is not None:
         return body
     name = find_model(wanted, [model, *adapters])
     return body | {"adapter": name} if name in adapters else body
