@@ -49,7 +49,7 @@ def fields(count: int) -> dict[str, Any]:
 
 def requests(engine: Engine) -> dict[str, tuple[int, Case]]:
     one, ask = partial(engine.generate, max_tokens=1), partial(engine.generate, ASK, max_tokens=4)
-    client = headrace.openai_client(engine, blocking=True)
+    post = partial(headrace.openai_client(engine, blocking=True).post, "/chat/completions", cast_to=object)
     return {
         "characters in a prompt": (50_000, lambda n: one("word " * (n // 5), truncate=True)),
         "messages": (300, lambda n: engine.tokenize(ASK + turns(n))),
@@ -68,14 +68,7 @@ def requests(engine: Engine) -> dict[str, tuple[int, Case]]:
         "samples": (100, lambda n: engine.sample(ASK, n, max_tokens=1)),
         "labels": (100, lambda n: engine.classify(ASK, words(n))),
         "prompts in a list": (300, lambda n: engine.generate_many(words(n), max_tokens=1)),
-        "messages over HTTP": (
-            300,
-            lambda n: client.post(
-                "/chat/completions",
-                cast_to=object,
-                body={"messages": ASK + turns(n), "max_tokens": 1, "truncate": True},
-            ),
-        ),
+        "messages over HTTP": (300, lambda n: post(body={"messages": turns(n), "max_tokens": 1, "truncate": True})),
     }
 
 

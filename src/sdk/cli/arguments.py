@@ -24,7 +24,7 @@ class _CommandParser(argparse.ArgumentParser):
         for flag in (word.partition("=")[0] for word in unknown if word.startswith("--")):
             name = flag[2:].replace("-", "_")
             nearest = EngineConfig.own_name_for(name) or SamplingParams.own_name_for(name) or nearest_name(name, known)
-            if nearest in known:
+            if nearest and nearest in known:
                 self.error(f"unknown option {flag}: did you mean --{nearest.replace('_', '-')}?")
         return parsed, unknown
 
