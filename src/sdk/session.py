@@ -214,9 +214,13 @@ class Session:
         await self.between_steps((await self._loaded()).maintenance.wake)
 
     async def load_adapter(self, name: str, source: str) -> None:
-        loaded = await self._loaded()
+        """If the wait is cancelled before the step thread gets to the adapter, it is not loaded."""
+        loaded, is_awaited = await self._loaded(), True
         packed = await self.aside(partial(loaded.weights.pack_adapter, source), size=0, slow=True)
-        await self.between_steps(partial(loaded.maintenance.add_adapter, name, packed))
+        try:
+            await self.between_steps(lambda: loaded.maintenance.add_adapter(name, packed) if is_awaited else None)
+        finally:
+            is_awaited = False
 
     async def unload_adapter(self, name: str) -> None:
         """If the wait is cancelled, the adapter is still unloaded once its last request has ended."""

@@ -109,11 +109,12 @@ class _Loop(Generic[Item]):
 class TokenStream(Stream[Token], Generic[Parsed]):
     """One request's tokens. If nobody reads them, the request keeps running and they are buffered."""
 
+    _submitted = False
+
     def __init__(self, session: Session, task: GenerateTask, call: Call | None = None) -> None:
         """The first read submits the request."""
         self._session = session
         self._ticket = ticket = Ticket(task, call, streamed=True)
-        self._submitted = False
         assert ticket.tokens is not None
         self._tokens = ticket.tokens
         self._waiters = ticket.signal.waiters

@@ -17,7 +17,7 @@ from headrace.engine.weights import store
 from headrace.kernels.native.backend import NativeBackend
 from tests.checkpoints import TRITON, random_prompts
 from tests.models.adapters import save_adapter
-from tests.support import bits, slowed, step_loop, until
+from tests.support import bits, paused, slowed, step_loop, until
 
 SAMPLING = {"max_tokens": 2, "ignore_eos": True, "logprobs": True, "seed": 1}
 PROMPTS = random_prompts(20, 3, 9)
@@ -148,3 +148,16 @@ async def test_the_name_of_an_unloaded_adapter_does_not_get_the_base_model_over_
     assert (await create(model="any")).output
     with pytest.raises(openai.NotFoundError):
         await create(model="a")
+
+
+async def test_a_load_that_is_cancelled_during_a_step_loads_nothing(engine, large):
+    with paused(engine) as held:
+        running = asyncio.create_task(engine.generate("The", max_tokens=2))
+        await until(held.is_set)
+        loading = asyncio.create_task(engine.load_adapter("a", large))
+        await until(lambda: not step_loop(engine).inbox.empty())
+        loading.cancel()
+        await asyncio.wait([loading])
+    await running
+    await engine.load_adapter("a", large)
+    assert engine.session.adapter_names == ["a"]

@@ -185,6 +185,7 @@ async def test_the_stamp_of_a_stored_batch_job_still_matches(name, tmp_path):
     async with AsyncEngine(CONVERTED / f"{name}.gguf", device="cpu", kv_cache_tokens=256) as engine:
         await engine.run_batch(tmp_path / "in.txt", tmp_path / "out.jsonl", max_tokens=1)
     stored = json.loads((CONVERTED / "fingerprints.json").read_text())[name]
+    del stored["settings"]  # a GGUF file's config is derived, so no job compares it
     assert json.loads((tmp_path / "out.jsonl.job").read_text())["fingerprints"] == stored
 
 

@@ -62,6 +62,8 @@ async def test_more_hosts_and_origins_can_be_named(engine):
     assert await outcome(app, host="llm:8000") == 200
     assert await outcome(app, host="a.corp.example", origin="https://a.corp.example") == 200
     assert await outcome(app, host="a.corp.example", origin="https://b.corp.example") == "origin_not_allowed"
+    assert await outcome(app, host="a.corp.example:443", origin="https://a.corp.example") == 200
+    assert await outcome(app, host="a.corp.example:443", origin="http://a.corp.example") == "origin_not_allowed"
     assert await outcome(app, host="xcorp.example") == "host_not_allowed"
     headers = {"origin": "https://chat.example"}
     asking = {"access-control-request-method": "POST", "access-control-request-headers": "content-type"}

@@ -100,7 +100,8 @@ def test_a_job_of_format_2_is_refused_on_other_weights(name, prepared_as, tmp_pa
 
 def test_a_job_on_a_gguf_file_resumes_after_its_config_is_derived_differently(tmp_path, monkeypatch):
     read = GgufFiles.json
-    monkeypatch.setattr(GgufFiles, "json", lambda files, name: read(files, name) | {"derived_later": 1})
+    later = {"config.json": {"derived_later": 1}}
+    monkeypatch.setattr(GgufFiles, "json", lambda files, name: read(files, name) | later.get(name, {}))
     assert resume_format_2("gguf", tmp_path)[1].resumed == 3
 
 

@@ -44,7 +44,9 @@ class Access:
             name = re.sub(r":\d*$", "", host[:300])
             return _forbidden("host", name, "answers only to its own host names")
         # The scheme is not compared, since a proxy may have taken off TLS.
-        if origin is not None and origin.partition("://")[2] != (host or None) and not {origin, "*"} & {*self.origins}:
+        default_port = ":443" if origin and origin.startswith("https:") else ":80"
+        own = {host, host.removesuffix(default_port)} if host else set()
+        if origin is not None and origin.partition("://")[2] not in own and not {origin, "*"} & {*self.origins}:
             return _forbidden("origin", origin[:300], "doesn't answer web pages from other origins")
         return None
 

@@ -78,7 +78,7 @@ class Router:
         return error
 
     def _models(self, wanted: str) -> JsonReply:
-        names = [self._session.model, *self._session.adapter_names]
+        names = list(dict.fromkeys([self._session.model, *self._session.adapter_names]))
         if not wanted:
             return JsonReply.of(200, models.model_list_body(names))
         return JsonReply.of(200, models.model_body(models.find_model(wanted, names)))
