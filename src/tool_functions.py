@@ -32,6 +32,10 @@ def name_of(tool: Function) -> str:
     return str(getattr(tool, "__name__", None) or getattr(function, "__name__", type(function).__name__))
 
 
+def positional_only(tool: Function) -> list[str]:
+    return [name for name, each in inspect.signature(tool).parameters.items() if each.kind is each.POSITIONAL_ONLY]
+
+
 def stand_in(tool: Function) -> Any:
     """Returns a function for pydantic to inspect, which has the tool's unbound parameters and returns its arguments."""
 
@@ -40,6 +44,8 @@ def stand_in(tool: Function) -> Any:
 
     (function, bound), signature = innermost(tool), inspect.signature(tool)
     left = [parameter for name, parameter in signature.parameters.items() if name not in bound]
+    # A model gives every argument by name.
+    left = [each.replace(kind=max(each.kind, each.POSITIONAL_OR_KEYWORD)) for each in left]
     vars(arguments)["__signature__"] = signature.replace(parameters=left)
     arguments.__module__ = function.__module__  # where string annotations are resolved
     arguments.__annotations__ = {each.name: each.annotation for each in left if each.annotation is not each.empty}
@@ -53,10 +59,12 @@ def bind(tools: Functions, name: str, arguments: dict[str, Any]) -> Callable[[],
     if taken := arguments.keys() & innermost(tool)[1]:
         raise InvalidRequest(f"The tool {name!r} takes no {min(taken)!r}.")
     try:
-        return functools.partial(tool, **TypeAdapter(stand_in(tool)).validate_json(json.dumps(arguments)))
+        valid = TypeAdapter(stand_in(tool)).validate_json(json.dumps(arguments))
     except ValidationError as error:
         problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:4])
         raise InvalidRequest(f"The arguments for the tool {name!r} are wrong. {'; '.join(problems)}.") from error
+    leading = [valid.pop(each) for each in positional_only(tool)]
+    return functools.partial(tool, *leading, **valid)
 
 
 async def call_async(call: Callable[[], Any]) -> Any:

@@ -25,12 +25,18 @@ from tests.engine.templates import TEMPLATES
 
 MARKER = re.compile(r"zz[a-z]+\d+z")
 NAME = re.compile(r"fn\d+n")
+MENTIONS = [
+    "{} the </think> tag {}", "{} `</think>` {}", '{} "</think>"{}', "{} <think> {}", "{}<think>\n</think>\n{}",
+    "{}\n```\n</think>\n```\n{}", "{} <|channel>thought {} <channel|>", "<think>Hm.</think>{}\n</think>\n{}",
+]  # fmt: skip
 QUIRKS = [
     "second system", "late system", "developer", "user twice", "assistant twice", "assistant first", "no user",
     "parallel calls", "shuffled results", "calls in separate messages", "foreign ids", "reused ids", "no ids",
     "text with a call", "cut-off call", "listed arguments", "empty result", "empty reply", "unanswered call",
     "stray result", "user after a result", "message before a result", "parts", "reasoning", "tools not offered",
     "$ref", "optional", "list of objects", "recursive schema", "keyword as a field", "integer enum",
+    "late result", "reply before a result", "final reply", "final call", "mentioned marker", "inline reasoning",
+    "arguments under another key",
 ]  # fmt: skip
 
 
@@ -40,11 +46,19 @@ class Conversation:
     def __init__(self, seed, quirks):
         self._random, self._numbers = random.Random(seed), itertools.count(1)
         self.quirks, self.messages = quirks, []
-        self.results = []  # for each call that has one, the function's name and the result's text
+        self.results = []  # for each call that has one, the call and the result's text
         self.is_in_order = True
+        self._late = []  # results that are still to come
         self._instructions()
         for turn in range(turns := self._random.randint(1, 3)):
             self._turn(turn == 0, turn == turns - 1)
+        self.messages += self._late
+        if self._has("final reply"):
+            self._say("assistant")
+        if self._has("final call"):
+            self._say(
+                "assistant", tool_calls=[self._call(0)], **({} if self._has("text with a call") else {"content": ""})
+            )
         self.tools = [] if "tools not offered" in quirks else [self._tool()]
 
     def _has(self, quirk):
@@ -56,7 +70,11 @@ class Conversation:
     def _say(self, role, **fields):
         role = "developer" if role == "system" and self._has("developer") else role
         content = self._marker(role)
-        if self._has("parts"):
+        if role == "assistant" and self._has("mentioned marker"):
+            content = self._random.choice(MENTIONS).format(content, self._marker(role))
+        elif role == "assistant" and self._has("inline reasoning"):
+            content = f"<think>\nThe template may drop this.\n</think>\n\n{content}"
+        elif self._has("parts"):
             content = [{"type": "text", "text": text} for text in (content, self._marker(role))]
         if role == "assistant" and self._has("reasoning"):
             fields["reasoning_content"] = "The template may drop this."
@@ -101,19 +119,26 @@ class Conversation:
             self._say("assistant", tool_calls=group, **({} if self._has("text with a call") else {"content": ""}))
         if self._has("message before a result"):
             self._say(self._random.choice(["user", "system"]))
+        if self._has("reply before a result"):
+            self._say("assistant")
+        if self._late and self._random.random() < 0.5:
+            self.messages.append(self._late.pop(0))
         results = []
         for number, call in enumerate(calls):
             # A stray result is taken for that of an open call, so the two quirks don't mix.
             if has_ids and "stray result" not in self.quirks and self._has("unanswered call"):
-                self.is_in_order &= number == len(calls) - 1
+                self.is_in_order &= number == len(calls) - 1 and not (is_apart and number)
                 continue
             text = "" if self._has("empty result") else self._marker("result")
-            self.results.append((call["function"]["name"], text))
+            self.results.append((call, text))
             content = text or self._random.choice(["", [], None])
             results.append({"role": "tool", "content": content} | ({"tool_call_id": call["id"]} if has_ids else {}))
         if has_ids and self._has("shuffled results"):
             self._random.shuffle(results)
             self.is_in_order &= len(results) < 2
+        if results and has_ids and not self.quirks & {"reused ids", "stray result"} and self._has("late result"):
+            self._late.append(results.pop())
+            self.is_in_order = False
         self.messages += results
 
     def _call(self, number):
@@ -123,6 +148,8 @@ class Conversation:
         elif self._has("listed arguments"):
             arguments = json.dumps([self._marker("argument")])
         call = {"type": "function", "function": {"name": f"fn{next(self._numbers)}n", "arguments": arguments}}
+        if self._has("arguments under another key"):
+            call["function"][self._random.choice(["args", "parameters", "input"])] = call["function"].pop("arguments")
         if "no ids" in self.quirks:
             return call
         if "reused ids" in self.quirks:
@@ -171,12 +198,17 @@ class Conversation:
         positions = [prompt.index(text) for _, text in self.results if text]
         if positions != sorted(positions):
             return "has results out of order"
-        for name, text in self.results:
-            if text and NAME.findall(MARKER.split(prompt[: prompt.index(text)])[-1])[-1:] not in ([], [name]):
-                return "gives a result another call's name"
         counts = collections.Counter(NAME.findall(prompt))
-        if any(counts[name] < max(counts.values()) for name, _ in self.results):
-            return "names some results and not others"
+        for call, text in self.results:
+            name, before = call["function"]["name"], prompt[: prompt.index(text)]
+            if text and NAME.findall(MARKER.split(before)[-1])[-1:] not in ([], [name]):
+                return "gives a result another call's name"
+            if counts[name] < max(counts.values()):
+                return "names some results and not others"
+            is_labelled = counts[name] > 1 or prompt.count(call.get("id", "no id")) > 1
+            since_call = before.partition(MARKER.findall(json.dumps(call))[0])[2]
+            if not is_labelled and re.search(r"zz(user|result).*zzargument", since_call, re.DOTALL):
+                return "shows a result as that of a later call"
         return None
 
 
@@ -188,13 +220,17 @@ class Subject:
         self._tokenizer = Tokenizer(ModelFiles(str(folder)), "llama", template, False)
         self._writer = ChatWriter(self._tokenizer, None)
         self._theirs = transformers.AutoTokenizer.from_pretrained(folder)
+        ask, reply = {"role": "user", "content": "zqz"}, {"role": "assistant", "content": "zaz"}
+        asked, answered = (self.theirs(chat, [], False) or "" for chat in ([ask], [ask, reply]))
+        self._turn_end = answered.partition("zaz")[2].strip()
+        self._turn_start = (self.theirs([ask], []) or "").removeprefix(asked).strip().partition("\n")[0]
 
     def ours(self, messages, tools=(), **options):
         params = SamplingParams(tools=tools or None, **options)
         chat = self._writer.take(messages, [tool.shown for tool in read_tools(params)], params)
         return self._tokenizer.unshield(self._writer.write(chat, params.continue_final_message, datetime.now()).text)
 
-    def theirs(self, messages, tools):
+    def theirs(self, messages, tools, opens_turn=True):
         """Returns None where the template refuses. Templates take arguments as objects."""
         messages = json.loads(json.dumps(messages))
         for message in messages:
@@ -202,14 +238,31 @@ class Subject:
             if message["role"] == "developer" and not re.search("['\"]developer", self._template):
                 message["role"] = "system"
             for function in (call["function"] for call in message.get("tool_calls", ())):
+                function["arguments"] = function.pop(next(key for key in function if key != "name"))
                 if function["arguments"][-1] in "}]":
                     function["arguments"] = json.loads(function["arguments"])
         try:
             return self._theirs.apply_chat_template(
-                messages, tools or None, chat_template=self._template, tokenize=False, add_generation_prompt=True
+                messages, tools or None, chat_template=self._template, tokenize=False, add_generation_prompt=opens_turn
             )
         except Exception:
             return None
+
+    def _fault_in(self, conversation, prompt):
+        if self._turn_end and self._turn_end in prompt:
+            rest = prompt.rpartition(self._turn_end)[2]
+            if not rest.strip() or ("zzargument" in rest and self._turn_start not in rest):
+                return "leaves no turn open"
+        return conversation.fault_in(prompt)
+
+    def _fault_in_continuing(self, conversation):
+        """A last message with calls may be refused, but nothing of it may be lost."""
+        try:
+            prompt = self.ours(conversation.messages, conversation.tools, continue_final_message=True)
+        except InvalidRequest as error:
+            return None if "tool_calls" in str(error) or "no user" in conversation.quirks else f"is refused: {error}"
+        lost = any(marker not in prompt for marker in MARKER.findall(json.dumps(conversation.messages[-1])))
+        return "loses part of the message that is continued" if lost else None
 
     def check(self, conversation):
         """Returns "fitted", "unchanged" or a fault."""
@@ -219,14 +272,21 @@ class Subject:
         except InvalidRequest as error:
             return f"is refused: {error}"
         assert json.dumps([conversation.messages, conversation.tools]) == given
-        if fault := conversation.fault_in(prompt):
+        if fault := self._fault_in(conversation, prompt):
             return fault
-        # transformers neither joins parts nor moves reasoning, and no marker shows the loss of a number.
-        if conversation.is_in_order and not conversation.quirks & {"parts", "reasoning", "integer enum"}:
+        if conversation.messages[-1]["role"] == "assistant" and (fault := self._fault_in_continuing(conversation)):
+            return fault
+        # transformers neither joins parts nor moves reasoning, and no marker shows the loss of a number or a tag.
+        if conversation.is_in_order and not conversation.quirks & {
+            "parts",
+            "reasoning",
+            "integer enum",
+            "mentioned marker",
+        }:
             plain = self.theirs(conversation.messages, conversation.tools)
             if plain == prompt:
                 return "unchanged"
-            if plain and not conversation.fault_in(plain) and not _opens_with_a_call(conversation.messages):
+            if plain and not self._fault_in(conversation, plain) and not _opens_with_a_call(conversation.messages):
                 return "is changed, though it renders whole"
         return "fitted"
 

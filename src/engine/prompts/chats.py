@@ -9,8 +9,9 @@ from ...models.tokenizers.chat import ChatTemplate
 from ...models.tokenizers.tokenizer import Tokenizer
 from ...params import SamplingParams
 from ..jobs.replies.formats import FORMATS, Reasoning, format_of
+from .inline_reasoning import Parts, split_reasoning
 from .intake import check_length, map_strings
-from .messages import Message, normalize
+from .messages import Message, calls_of, normalize
 from .probing import probe
 
 
@@ -38,34 +39,50 @@ class ChatWriter:
         self._reasoning_markers = {marker for reasoning in self.format.reasonings for marker in reasoning}
         opening = self.format.reasonings[0].opening
         self.knows_reasoning = opening in sources or bool(tokenizer.added_in(opening))
-        self._support = cache(partial(probe, self._template, self.format.calls[0]))
+        self._support = cache(partial(probe, self._template, self.format))
 
     def take(self, prompt: list[Any], tools: list[dict[str, Any]], params: SamplingParams) -> Chat:
-        """Normalizes and shields a chat.
-
-        Markers in assistant messages stay special tokens, so that the template can find earlier reasoning. If the
-        reasoning is in its own field, a marker in the content is text, and the template must not cut the content there.
-        """
+        """Normalizes and shields a chat."""
         shield = self._tokenizer.shield
         plain = normalize(prompt, self._template.source(bool(tools)))
         messages = map_strings(plain, shield)
         for message, original in zip(messages, plain):
             if message["role"] == "assistant":
-                if params.continue_final_message and message is messages[-1]:
-                    message["content"] = shield(
-                        original["content"], self._tokenizer.added_in(self.format.markers(True))
-                    )
-                elif not message.get("reasoning_content"):
-                    message["content"] = shield(original["content"], self._reasoning_markers)
+                continues = params.continue_final_message and message is messages[-1]
+                message["content"] = self._shield_reply(self._split(original, continues, bool(tools)), continues)
         self._template.check_variables(params.template_kwargs or {})
         variables = map_strings(params.template_kwargs or {}, shield, keep_objects=True)
         fit_tool = self._support(bool(tools)).tools.fit
         return Chat(messages, list(map(fit_tool, map_strings(tools, shield))), variables)
 
+    def _split(self, message: Message, continues: bool, with_tools: bool) -> Parts:
+        if message["role"] != "assistant" or message.get("reasoning_content"):
+            return Parts(answer=message["content"])
+        opened, goes_on = self._support(with_tools).opened_reasoning, continues or bool(calls_of(message))
+        return split_reasoning(message["content"], self.format.reasonings, opened, goes_on)
+
+    def _shield_reply(self, parts: Parts, continues: bool) -> str:
+        """The markers around inline reasoning stay as they are, for the template to find. Any others become text.
+
+        A reply that is continued may have begun a call, so it keeps those markers too.
+        """
+        tokenizer = self._tokenizer
+        keep = tokenizer.added_in(self.format.markers(True)) if continues else {}
+
+        def as_text(text: str) -> str:
+            return tokenizer.shield(tokenizer.disguise(text, self._reasoning_markers), keep)
+
+        if self.format.next_message and not continues:  # gpt-oss's template refuses its markers in a content
+            return as_text("".join(parts))
+        return parts.opening + as_text(parts.thought) + parts.closing + as_text(parts.answer)
+
     def write(self, chat: Chat, continues: bool, now: datetime) -> RenderedChat:
         support = self._support(bool(chat.tools))
         last = chat.messages[-1]
-        thought = self._unfinished_reasoning(last) if continues and len(chat.messages) > 1 else None
+        parts = self._split(last, True, bool(chat.tools)) if continues else Parts()
+        thought = (
+            _unfinished_reasoning(last, parts, support.reasoning_gap) if len(chat.messages) > 1 and continues else None
+        )
         messages = chat.messages if thought is None else chat.messages[:-1]
         continues &= thought is None
         try:
@@ -74,10 +91,10 @@ class ChatWriter:
             text = support.second_attempt.render(messages, chat.tools, continues, now, chat.variables)
         check_length(len(text))
         if continues:
-            begun = last["content"] if text.endswith(last["content"]) else last["content"].rstrip()
-            for reasoning in self.format.reasonings:
-                begun = begun.split(reasoning.closing)[-1].lstrip() if reasoning.closing in begun else begun
-            return RenderedChat(text, None, not begun, self._tokenizer.unshield(begun))
+            begun = parts.answer if text.endswith(parts.answer) else parts.answer.rstrip()
+            has_reasoned = bool(parts.closing or last.get("reasoning_content"))
+            begun = begun.lstrip() if has_reasoned else "".join(parts[:2]) + begun
+            return RenderedChat(text, None, not (begun or has_reasoned), self._tokenizer.unshield(begun))
         ending = text[-64:].rstrip()
         opened = next((each for each in self.format.reasonings if ending.endswith(each.opening)), None)
         if thought is not None:
@@ -87,12 +104,13 @@ class ChatWriter:
         closed = ending.endswith(tuple(each.closing for each in self.format.reasonings))
         return RenderedChat(text, opened, may_reason=not closed, begun="")
 
-    def _unfinished_reasoning(self, message: Message) -> str | None:
-        """Returns the reasoning of a reply that stopped in the middle of it. Templates render only closed reasoning."""
-        content: str = message["content"].lstrip()
-        if message["role"] != "assistant" or message.get("tool_calls"):
-            return None
-        for opening, closing in self.format.reasonings:
-            if content.startswith(opening) and closing not in content:
-                return content.removeprefix(opening)
-        return None if content else message.get("reasoning_content")
+
+def _unfinished_reasoning(message: Message, parts: Parts, gap: str) -> str | None:
+    """Returns the reasoning of a reply that stopped in the middle of it. Templates render only closed reasoning."""
+    if message["role"] != "assistant" or calls_of(message):
+        return None
+    if parts.opening and not parts.closing:
+        return parts.thought
+    if message["content"] or not (thought := message.get("reasoning_content")):
+        return None
+    return str(thought if thought[0].isspace() else gap + thought)

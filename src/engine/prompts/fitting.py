@@ -11,26 +11,30 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any, NamedTuple
 
+from ...errors import InvalidRequest
 from ...models.tokenizers.chat import ChatTemplate
-from ..jobs.replies.calls import CallSyntax, to_json
+from ..jobs.replies.calls import to_json
+from ..jobs.replies.formats import ReplyFormat
 from .forms import Form
 from .messages import INSTRUCTION_ROLES, Message, calls_of, count_instructions
-from .tool_results import fit_results, result_as_text
+from .tool_results import fit_results, missing_result, result_as_text
 
 _GUIDE = "You can call these functions:\n{tools}\n\nTo call one, write:\n{example}"
 _MARK = "q" + secrets.token_hex(12)
+_LAST_CALL = _MARK + "last"
 
 
 class Fitter(NamedTuple):
     """A fitter renders conversations with one template, and avoids the forms in `lacks`."""
 
     template: ChatTemplate
-    syntax: CallSyntax  # for calls that are written as text
+    format: ReplyFormat
     lacks: Form = Form(0)
     parts_roles: frozenset[str] = frozenset()  # the roles whose content the template reads only as a list of parts
     reasoning_field: str | None = None  # the message field that it reads reasoning from; "content" means a part
     tools_in_system_message: bool = False
     call_lead: str | None = None  # what it writes between the start of a reply and the name of the first call
+    turn_end: str = ""  # what it writes after a reply
 
     def render(
         self,
@@ -40,19 +44,66 @@ class Fitter(NamedTuple):
         now: datetime,
         variables: dict[str, Any],
     ) -> str:
+        def attempt(fitted: list[Message], text_first: bool = False) -> str:
+            return self._render(fitted, tools, continues, now, variables, text_first)
+
+        messages = fit_results(_fit_instructions(messages, self.lacks), self.lacks)
+        text = attempt(messages)
+        if continues or not variables.get("add_generation_prompt", True) or self._leaves_turn_open(text):
+            return text
+        if calls := calls_of(messages[-1]):
+            messages = fit_results([*messages, *map(missing_result, calls)], self.lacks)
+            if self._leaves_turn_open(text := attempt(messages)):
+                return text
+        if messages[-1]["role"] == "tool" and self._leaves_turn_open(text := attempt(messages, text_first=True)):
+            return text
+        return attempt([*messages, {"role": "user", "content": ""}])
+
+    def _leaves_turn_open(self, text: str) -> bool:
+        """Some templates open a turn only after the user's, and Gemma 4's ends one at any text among its calls."""
+        if not self.turn_end or self.turn_end not in text:
+            return True
+        rest = text.rpartition(self.turn_end)[2].strip()
+        starts = [self.call_lead or "", *(reasoning.opening for reasoning in self.format.reasonings)]
+        return bool(rest) and not (self.call_lead and self.call_lead in rest and rest.startswith(tuple(starts)))
+
+    def _render(
+        self,
+        messages: list[Message],
+        tools: list[dict[str, Any]],
+        continues: bool,
+        now: datetime,
+        variables: dict[str, Any],
+        text_first: bool,
+    ) -> str:
+        """With `text_first`, all that the model has said since the user spoke goes before its calls, in one turn."""
         lacks = self.lacks
-        messages = fit_results(_fit_instructions(messages, lacks), lacks)
+        if text_first:
+            start = _start_of_last_turn(messages)
+            joins = [_is_same_turn(*pair) for pair in itertools.pairwise(messages[start:])]
+            messages = messages[:start] + _merge(messages[start:], joins)
         messages = self._write_as_text([_fit_arguments(message, lacks) for message in messages])
         if Form.SAME_ROLE_TWICE in lacks:
             messages = _merge(messages, [_is_same_turn(*pair) for pair in itertools.pairwise(messages)])
         if tools and Form.TOOLS in lacks:
             messages = self._add_tools(messages, [tool["function"] for tool in tools])
-        messages, texts = self._move_text_off_calls(messages, continues)
+        messages, texts = self._move_text_off_calls(messages, continues, text_first)
         messages = list(_add_missing_turns(messages, lacks, continues))
         finished = len(messages) - 1 if continues else len(messages)
-        messages[:finished] = map(self._finish, messages[:finished])
-        messages = list(map(self._as_parts, messages))
+        messages[:finished] = map(self._fill, messages[:finished])
+        messages = [self._as_parts(self._place_reasoning(message)) for message in messages]
+        # A template is cut at the end of the content, and most write the calls after that.
+        calls = calls_of(messages[-1]) if continues else []
+        if calls:
+            marked = _with_function(calls[-1], name=_LAST_CALL + calls[-1]["function"]["name"])
+            messages[-1] = messages[-1] | {"tool_calls": [*calls[:-1], marked]}
         text = self.template.render(messages, self._offered(tools), continues, now, variables)
+        if calls and _LAST_CALL not in text:
+            raise InvalidRequest(
+                "continue_final_message can't continue a message that has tool_calls, since this chat template ends "
+                "the message with them. Append the calls' results instead, or remove tool_calls to go on from the text."
+            )
+        text = text.replace(_LAST_CALL, "")
         return self._put_back(text, texts) if texts else text
 
     def _write_as_text(self, messages: list[Message]) -> list[Message]:
@@ -63,7 +114,7 @@ class Fitter(NamedTuple):
         if Form.CALLS in self.lacks:
             messages = list(map(dict, messages))
             for message in messages:
-                calls = [self.syntax.write(**call["function"]) for call in message.pop("tool_calls", [])]
+                calls = [self.format.calls[0].write(**call["function"]) for call in message.pop("tool_calls", [])]
                 message["content"] = "\n".join(filter(None, [message["content"], *calls]))
         return messages
 
@@ -73,7 +124,7 @@ class Fitter(NamedTuple):
             if first["role"] != "system":
                 first, rest = {"role": "system", "content": ""}, messages
             return [first | {"tools": to_json(functions)}, *rest]
-        example = self.syntax.write("the function's name", {_MARK: 0})
+        example = self.format.calls[0].write("the function's name", {_MARK: 0})
         example = example.replace(to_json({_MARK: 0}), "{its arguments}").replace(f"{_MARK}=0", "its arguments")
         guide = _GUIDE.format(tools="\n".join(map(to_json, functions)), example=example)
         # The guide joins the first message, because some templates refuse system messages.
@@ -89,7 +140,9 @@ class Fitter(NamedTuple):
         given = [{key: value for key, value in tool["function"].items() if value is not None} for tool in tools]
         return [tool | {"function": blanks | function} for tool, function in zip(tools, given)]
 
-    def _move_text_off_calls(self, messages: list[Message], continues: bool) -> tuple[list[Message], list[str]]:
+    def _move_text_off_calls(
+        self, messages: list[Message], continues: bool, text_first: bool
+    ) -> tuple[list[Message], list[str]]:
         """Takes out the text that the template would drop beside a call.
 
         A model writes such text and its call in one turn. So where the start of that turn is known, the call's name is
@@ -100,10 +153,11 @@ class Fitter(NamedTuple):
             end = len(messages) - 1 if continues else len(messages)
         elif Form.TEXT_WITH_EARLIER_CALL in self.lacks:
             end = max((at for at, message in enumerate(messages) if _is_plain_reply(message)), default=0)
+        start = _start_of_last_turn(messages) if text_first else len(messages)
         result: list[Message] = []
         texts: list[str] = []
-        for message in messages[:end]:
-            if not calls_of(message) or not message["content"].strip():
+        for at, message in enumerate(messages):
+            if end <= at < start or not calls_of(message) or not message["content"].strip():
                 result.append(message)
             elif self.call_lead is None:
                 result += [{"role": "assistant", "content": message["content"]}, message | {"content": ""}]
@@ -112,7 +166,7 @@ class Fitter(NamedTuple):
                 marked = _with_function(first, name=f"{_MARK}{len(texts)}q{first['function']['name']}")
                 result.append(message | {"content": "", "tool_calls": [marked, *rest]})
                 texts.append(message["content"])
-        return result + messages[end:], texts
+        return result, texts
 
     def _put_back(self, rendered: str, texts: list[str]) -> str:
         lead = self.call_lead or ""
@@ -121,9 +175,11 @@ class Fitter(NamedTuple):
         rendered = re.sub(re.escape(lead) + mark, lambda match: texts[int(match[1])] + gap + lead, rendered)
         return re.sub(mark, "", rendered)  # a template may repeat the name in the call's result
 
-    def _finish(self, message: Message) -> Message:
-        if Form.EMPTY_CONTENT in self.lacks and not message["content"] and not calls_of(message):
-            message = message | {"content": " "}
+    def _fill(self, message: Message) -> Message:
+        is_refused = Form.EMPTY_CONTENT in self.lacks and not message["content"] and not calls_of(message)
+        return message | {"content": " "} if is_refused else message
+
+    def _place_reasoning(self, message: Message) -> Message:
         reasoning, field = message.get("reasoning_content"), self.reasoning_field
         if not reasoning or not field:
             return message
@@ -156,6 +212,10 @@ def _merge(messages: list[Message], joins: list[bool], separator: str = "\n\n") 
 
 def _is_same_turn(first: Message, second: Message) -> bool:
     return first["role"] == second["role"] and (first["role"] == "user" or _is_plain_reply(first))
+
+
+def _start_of_last_turn(messages: list[Message]) -> int:
+    return max((at + 1 for at, each in enumerate(messages) if each["role"] not in ("assistant", "tool")), default=0)
 
 
 def _is_plain_reply(message: Message) -> bool:

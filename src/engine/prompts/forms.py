@@ -32,6 +32,7 @@ class Form(Flag):
     RESULT_WITHOUT_CALL = auto()
     RESULT_AFTER_TEXT = auto()
     RESULT_AFTER_OTHER_CALL = auto()
+    RESULT_IN_ANOTHERS_PLACE = auto()  # only an id or a name would show that it isn't the result of a later call
     TEXT_WITH_CALL = auto()
     TEXT_WITH_EARLIER_CALL = auto()  # a call that a plain reply has since followed
     TEXT_WITH_REASONED_CALL = auto()

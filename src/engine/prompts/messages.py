@@ -12,6 +12,9 @@ Message = dict[str, Any]
 INSTRUCTION_ROLES = ("system", "developer")
 _ROLES = ("system", "user", "assistant", "tool")
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_ARGUMENT_KEYS = ("arguments", "args", "parameters", "input")  # OpenAI's, LangChain's, Llama's and Anthropic's
+_OTHER_CALL_KEYS = ("function", "extra_content", "provider_specific_fields", "cache_control")
+_MISNAMED_CALLS = ("tool_call", "toolCall", "toolCalls", "function_calls", "functionCall")
 _MEDIA = {"image": "an image", "audio": "audio", "video": "a video", "file": "a file"}
 
 
@@ -43,6 +46,8 @@ def normalize(messages: list[Any], template: str) -> list[Message]:
             clean["reasoning_content"] = next(filter(None, reasonings))
         elif not isinstance(clean.get("reasoning_content", ""), str):
             raise InvalidRequest(f"The reasoning_content of message {number} must be text.")
+        if misnamed := next(filter(clean.get, _MISNAMED_CALLS), None):
+            raise InvalidRequest(f"Message {number} has the unknown key {misnamed!r}. Put its calls in tool_calls.")
         if "function_call" in clean:
             clean.setdefault("tool_calls", [clean.pop("function_call")])
         if "tool_calls" in clean:
@@ -88,11 +93,31 @@ def _calls(calls: Any, number: int) -> list[dict[str, Any]]:
         function = call.get("function", call) if isinstance(call, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise InvalidRequest(f"Each of the tool_calls of message {number} needs a function with a name.")
-        arguments: Any = function.get("arguments") or {}
-        with contextlib.suppress(TypeError, ValueError, RecursionError):
-            arguments = json.loads(arguments)
+        arguments = _arguments([*function.items(), *call.items()], number)
         result.append({**call, "type": "function", "function": {"name": function["name"], "arguments": arguments}})
     return result
+
+
+def _arguments(fields: list[tuple[Any, Any]], number: int) -> Any:
+    """Returns a call's arguments. Any that went unnoticed would show the model a call that had none."""
+    given = {key: parsed for key, value in fields if key in _ARGUMENT_KEYS and (parsed := _parsed(value)) != {}}
+    arguments = next(iter(given.values()), {})
+    if any(value is not arguments and value != arguments for value in given.values()):
+        raise InvalidRequest(f"A call in message {number} has different arguments under {' and '.join(given)}.")
+    if not any(key in _ARGUMENT_KEYS and value is not None for key, value in fields):
+        for key, value in fields:
+            if key not in _OTHER_CALL_KEYS and isinstance(parsed := _parsed(value), dict | list) and parsed:
+                raise InvalidRequest(
+                    f"A call in message {number} has no arguments, and has the unknown key {reprlib.repr(key)}. Put "
+                    'its arguments under "arguments".'
+                )
+    return arguments
+
+
+def _parsed(arguments: Any) -> Any:
+    with contextlib.suppress(TypeError, ValueError, RecursionError):
+        return json.loads(arguments)
+    return arguments or {}
 
 
 def calls_of(message: Message) -> list[dict[str, Any]]:

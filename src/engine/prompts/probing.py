@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from ...errors import InvalidRequest
 from ...models.tokenizers.chat import ChatTemplate
-from ..jobs.replies.calls import CallSyntax, to_json
+from ..jobs.replies.calls import to_json
+from ..jobs.replies.formats import Reasoning, ReplyFormat
 from .fitting import Fitter
 from .forms import Form
 from .intake import map_strings
@@ -24,6 +25,8 @@ class TemplateSupport(NamedTuple):
     first_attempt: Fitter  # avoids what the template drops
     second_attempt: Fitter  # also avoids what it refuses
     tools: ToolFitter
+    opened_reasoning: Reasoning | None  # the reasoning that the template opens for the model, if thinking is on
+    reasoning_gap: str  # the whitespace that it writes after the opening marker
 
 
 def _say(role: str, number: int = 0) -> Message:
@@ -54,6 +57,7 @@ def _tool(name: str, description: str = "F.") -> dict[str, Any]:
 _SYSTEM, _ASK, _REPLY, _AGAIN = _say("system"), _say("user"), _say("assistant"), _say("user", 1)
 _ROUND = [_ASK, _call(0), _result(0)]
 _TALKING = [_ASK, _call(0, content="ztextfirstz"), _result(0), _call(1, content="ztextsecondz"), _result(1)]
+_LATE = [_ASK, _call(0), _AGAIN, _call(1), _result(0)]
 _LONG_ID = "call_abcdefghijklmnopqrstuvw{}"
 
 
@@ -82,8 +86,9 @@ def _examples(roles: list[str]) -> dict[Form, list[list[Message]]]:
         Form.UNANSWERED_CALL: [[_ASK, _call(0), _AGAIN]],
         Form.UNANSWERED_EARLIER_CALL: [[_ASK, _call(0), _AGAIN, _call(1), _result(1)]],
         Form.RESULT_WITHOUT_CALL: [[_ASK, _REPLY, _result(0, _LONG_ID)], [*_ROUND, _result(1)]],
-        Form.RESULT_AFTER_TEXT: [[_ASK, _call(0), _AGAIN, _result(0)]],
+        Form.RESULT_AFTER_TEXT: [[_ASK, _call(0), text, _result(0)] for text in (_AGAIN, _REPLY)],
         Form.RESULT_AFTER_OTHER_CALL: [[_ASK, _call(0), _call(1), _result(0), _result(1)]],
+        Form.RESULT_IN_ANOTHERS_PLACE: [_LATE],
         Form.TEXT_WITH_CALL: [_TALKING],
         Form.TEXT_WITH_EARLIER_CALL: [[*_TALKING, _REPLY, _AGAIN]],
         Form.TEXT_ARGUMENTS: [[_ASK, _call(0, arguments='{"a": "ztextcutz'), _result(0)]],
@@ -91,15 +96,15 @@ def _examples(roles: list[str]) -> dict[Form, list[list[Message]]]:
     }
 
 
-def probe(template: ChatTemplate, syntax: CallSyntax, with_tools: bool) -> TemplateSupport:
-    return _Prober(template, syntax, with_tools).run()
+def probe(template: ChatTemplate, format: ReplyFormat, with_tools: bool) -> TemplateSupport:
+    return _Prober(template, format, with_tools).run()
 
 
 class _Prober:
     """Each finding goes into the fitter at once, so that it doesn't make the later probes fail too."""
 
-    def __init__(self, template: ChatTemplate, syntax: CallSyntax, with_tools: bool) -> None:
-        self._fitter = Fitter(template, syntax)
+    def __init__(self, template: ChatTemplate, format: ReplyFormat, with_tools: bool) -> None:
+        self._fitter = Fitter(template, format)
         self._source = template.source(with_tools)
         self._tools = [_tool("f", "ztexttoolz")] if with_tools else []
 
@@ -109,6 +114,8 @@ class _Prober:
         self._find_call_lead()
         names_shown = self._render(_ROUND).count(_name(0))
         shows_tools = "ztexttoolz" in self._render([_ASK])
+        if names_shown < 2 and self._render(_ROUND).count(_result(0)["tool_call_id"]) < 2:
+            self._lack(Form.RESULT_IN_ANOTHERS_PLACE)
         refused = Form(0)
         roles = ["system", "developer"] if has_literal(self._source, "developer") else ["system"]
         for form, examples in _examples(roles).items():
@@ -119,17 +126,38 @@ class _Prober:
                     self._lack(form)
         if not _is_whole(_TALKING, self._render(_TALKING), names_shown):  # the lead differs from call to call
             self._fitter = self._fitter._replace(call_lead=None)
-        fitter = self._fitter
+        fitter = self._fitter._replace(turn_end=self._find_turn_end())
         tools = ToolFitter(lambda tool: self._render([_ASK], [tool]), bool(self._tools))
-        return TemplateSupport(fitter, fitter._replace(lacks=fitter.lacks | refused), tools)
+        return TemplateSupport(fitter, fitter._replace(lacks=fitter.lacks | refused), tools, *self._find_reasoning())
 
-    def _render(self, messages: list[Message], tools: list[dict[str, Any]] | None = None, **changes: Any) -> str:
+    def _render(
+        self,
+        messages: list[Message],
+        tools: list[dict[str, Any]] | None = None,
+        variables: dict[str, Any] | None = None,
+        **changes: Any,
+    ) -> str:
         """Returns an empty text if the template refuses the messages."""
         messages, tools = map_strings([messages, tools or self._tools], str)  # a template may change what it is given
         try:
-            return self._fitter._replace(**changes).render(messages, tools or [], False, datetime.now(), {})
+            return self._fitter._replace(**changes).render(
+                messages, tools or [], False, datetime.now(), variables or {}
+            )
         except InvalidRequest:
             return ""
+
+    def _find_turn_end(self) -> str:
+        """Returns an empty text if the template opens no turn even after the user's, since then nothing would help."""
+        closed = self._render([_ASK, _REPLY], variables={"add_generation_prompt": False})
+        end = closed.partition(_REPLY["content"])[2].strip()
+        return "" if self._render([_ASK]).rstrip().endswith(end) else end
+
+    def _find_reasoning(self) -> tuple[Reasoning | None, str]:
+        reasonings = self._fitter.format.reasonings
+        ending = self._render([_ASK], variables={"enable_thinking": True, "thinking": True}).rstrip()
+        reasoned = self._render([_ASK, _call(0) | {"reasoning_content": _PROBE}, _result(0)])
+        gap = re.search(rf"{re.escape(reasonings[0].opening)}(\s*){_PROBE}", reasoned)
+        return next((each for each in reasonings if ending.endswith(each.opening)), None), gap[1] if gap else ""
 
     def _lack(self, form: Form) -> None:
         self._fitter = self._fitter._replace(lacks=self._fitter.lacks | form)

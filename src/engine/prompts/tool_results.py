@@ -79,6 +79,10 @@ def result_as_text(result: Message) -> Message:
     return {"role": "user", "content": f"<tool_response>\n{result['content']}\n</tool_response>"}
 
 
+def missing_result(call: dict[str, Any]) -> Message:
+    return {"role": "tool", "tool_call_id": call.get("id", ""), "content": _NO_RESULT}
+
+
 def _fit_ids(messages: list[Message], lacks: Form) -> list[Message]:
     """Replaces the ids that the template can't use. A new id depends only on earlier messages, so caching holds."""
     numbers = itertools.count()
@@ -131,9 +135,19 @@ def _forms_of_calls(messages: list[Message], answers: dict[int, CallIndex]) -> F
                 found |= Form.PARALLEL_CALLS
             if (at, number) not in answered:
                 found |= _unanswered(at, last_answered)
-        if at in answers and answers[at].message != latest:
-            found |= Form.RESULT_AFTER_TEXT if answers[at].message == latest_caller else Form.RESULT_AFTER_OTHER_CALL
+        if at in answers and latest != latest_caller:
+            found |= Form.RESULT_AFTER_TEXT
+        if at in answers and answers[at].message != latest_caller:
+            found |= Form.RESULT_AFTER_OTHER_CALL
+            # Calls in consecutive messages read as parallel calls, so long as all their results follow.
+            if answers.get(at + 1) != _next_call(messages, answers[at]):
+                found |= Form.RESULT_IN_ANOTHERS_PLACE
     return found
+
+
+def _next_call(messages: list[Message], call: CallIndex) -> CallIndex:
+    is_last = call.number + 1 == len(calls_of(messages[call.message]))
+    return CallIndex(call.message + 1, 0) if is_last else CallIndex(call.message, call.number + 1)
 
 
 def _unanswered(at: int, last_answered: CallIndex) -> Form:
@@ -151,12 +165,13 @@ def _group_results(messages: list[Message], answers: dict[int, CallIndex], lacks
         message, calls = messages[at], calls_of(messages[at])
         own = [results[CallIndex(at, number)] for number in range(len(calls))]
         needed = max((number for number, each in enumerate(own) if each), default=0)
-        if calls and at != others[-1] and lacks & _unanswered(at, last_answered):
+        if at != others[-1]:
+            needed = len(calls) if lacks & _unanswered(at, last_answered) else needed
+        elif at < len(messages) - 1 and not any(own):  # a chat that ended with a result must not end with a call
             needed = len(calls)
         for call, each in zip(calls[:needed], own):
             if not each:
-                stand_in = {"role": "tool", "tool_call_id": call.get("id", ""), "content": _NO_RESULT}
-                each.append(_answering(call, stand_in, lacks))
+                each.append(_answering(call, missing_result(call), lacks))
         if calls and Form.PARALLEL_CALLS in lacks:
             for call, each in zip(calls, own):
                 yield from (message | {"tool_calls": [call]}, *each)

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from ...errors import InvalidRequest, describe
 from ...params import SamplingParams
-from ...tool_functions import innermost, name_of, stand_in
+from ...tool_functions import innermost, name_of, positional_only, stand_in
 from .intake import map_strings
 from .typed_schemas import from_adapter
 
@@ -88,7 +88,8 @@ def _from_function(tool: Any) -> Tool:
     """Describes a function as a tool. The model can neither see nor set arguments that a partial has bound."""
     function, name = innermost(tool)[0], name_of(tool)
     try:
-        typed = from_adapter(TypeAdapter(tool if function is tool else stand_in(tool)))
+        is_plain = function is tool and not (inspect.isroutine(tool) and positional_only(tool))
+        typed = from_adapter(TypeAdapter(tool if is_plain else stand_in(tool)))
     except Exception as error:
         raise InvalidRequest(f"The tool {name!r} has parameters that JSON can't carry ({describe(error)}).") from error
     if typed.shown.get("type") != "object":

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -133,6 +133,12 @@ class Tokenizer:
                 pieces.append(text[done:at])
                 done = at
         return self._nonce.join([*pieces, text[done:]]) if pieces else text
+
+    def disguise(self, text: str, markers: Iterable[str]) -> str:
+        """Shields these texts too, so that a chat template doesn't find them even if they are not special tokens."""
+        for marker in markers:
+            text = text.replace(marker, marker[0] + self._nonce + marker[1:])
+        return text
 
     def unshield(self, text: str) -> str:
         return text.replace(self._nonce, "")
