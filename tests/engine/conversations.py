@@ -260,7 +260,7 @@ class Subject:
         try:
             prompt = self.ours(conversation.messages, conversation.tools, continue_final_message=True)
         except InvalidRequest as error:
-            return None if "tool_calls" in str(error) or "no user" in conversation.quirks else f"is refused: {error}"
+            return None if "tool_calls" in str(error) else f"is refused: {error}"
         lost = any(marker not in prompt for marker in MARKER.findall(json.dumps(conversation.messages[-1])))
         return "loses part of the message that is continued" if lost else None
 

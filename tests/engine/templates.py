@@ -96,13 +96,14 @@ TEMPLATES = {
     ).replace("assistant\n{% endif", "assistant\n<think>\n{% endif"),
     "keeps calls and results in one turn, which text ends": _each(
         "{% set goes_on = loop.previtem and loop.previtem.role in ('assistant', 'tool') %}"
-        "{% if m.role == 'tool' %}<result>{{ m.content }}</result>{{ ns.text }}{% set ns.text = '' %}"
+        "{% set ns.calling = ns.calling if m.role == 'tool' else m.tool_calls %}"
+        "{% if m.role == 'tool' %}{{ '<result>' + m.content if ns.calling }}{{ ns.text }}{% set ns.text = '' %}"
         "{% elif m.role == 'assistant' %}{{ '<|im_start|>assistant\n' if not goes_on }}{{ ns.text }}"
         + _CALLS
         + "{% set ns.text = m.content + '<|im_end|>' if m.content or not m.tool_calls else '' %}"
         "{% if not loop.nextitem or loop.nextitem.role != 'tool' %}{{ ns.text }}{% set ns.text = '' %}{% endif %}"
         "{% else %}" + _TURN + "{% endif %}",
-        before=_TOOLS + "{% set ns = namespace(text='') %}",
+        before=_TOOLS + "{% set ns = namespace(text='', calling=false) %}",
     ).replace(
         "if add_generation_prompt", "if add_generation_prompt and messages[-1].role not in ('assistant', 'tool')"
     ),

@@ -16,6 +16,8 @@ PLAIN = "takes anything"
 ONE_SYSTEM = "has one system message, and lists arguments"
 ONE_CALL = "shows one call, and names results after the latest"
 NINE = "alternates around calls, with ids of nine characters"
+OPENS = "opens reasoning, and cuts it from replies"
+ONE_TURN = "keeps calls and results in one turn, which text ends"
 PATH = {"type": "object", "properties": {"path": {"enum": ["a.py", "b.py"]}}, "required": ["path"]}
 
 
@@ -67,6 +69,121 @@ def test_results_take_the_order_of_their_calls_and_a_missing_one_keeps_its_place
     given = [ASK, calls("a", "b", "c"), result("c", "3"), result("b", "2")]
     ordered = [*given[:2], result("a", "(no result)"), result("b", "2"), result("c", "3")]
     assert render(PLAIN, given) == render(PLAIN, ordered)
+
+
+def test_a_late_result_joins_its_call_unless_the_template_shows_whose_it_is(render):
+    given = [ASK, calls("a"), ASK, calls("b"), result("a", "RES")]
+    moved = [ASK, calls("a"), result("a", "RES"), ASK, calls("b"), result("b", "(no result)")]
+    assert render(PLAIN, given) == render(PLAIN, moved)
+    with_ids = TEMPLATES[PLAIN].replace("c.function | tojson", "c | tojson").replace("m.role }}", "m.tool_call_id }}")
+    assert render(with_ids, given).endswith(
+        "</tool_call><|im_end|><|im_start|>id of a\nRES<|im_end|><|im_start|>assistant\n"
+    )
+
+
+@pytest.mark.parametrize("between", [[], [ASK, calls("b")]])
+def test_a_result_that_the_template_drops_or_refuses_after_a_reply_joins_its_call(render, between):
+    forgets = TEMPLATES[ONE_CALL].replace(
+        "[{{ m.role }}]", "{% if m.role == 'assistant' %}{% set ns.name = '' %}{% endif %}"
+    )
+    reply, answer = say("assistant", "Wait."), result("a", "RES")
+    for name in (forgets, ONE_TURN):
+        text = render(name, [ASK, calls("a"), *between, reply, answer])
+        assert text == render(name, [ASK, calls("a"), answer, *between, reply]) and text.index("RES") < text.index(
+            "Wait."
+        )
+
+
+@pytest.mark.parametrize("said", [[calls("a", content="So.")], [say("assistant", "So."), calls("a")]])
+def test_text_that_would_end_the_models_turn_goes_before_its_call(render, said):
+    call = '<tool_call>{"name": "a", "arguments": {}}</tool_call>'
+    assert render(ONE_TURN, [ASK, *said, result("a", "1")]).endswith(f"<|im_start|>assistant\nSo.{call}<result>1")
+
+
+def test_an_empty_turn_is_added_if_only_the_users_message_opens_the_models(render):
+    chat, closed = [ASK, say("assistant", "Yes.")], "Yes.<|im_end|>"
+    assert render(ONE_TURN, chat).endswith(closed + "<|im_start|>user\n<|im_end|><|im_start|>assistant\n")
+    assert render(ONE_TURN, chat, template_kwargs={"add_generation_prompt": False}).endswith(closed)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        {"name": "a", "args": {"x": 1}, "id": "1", "type": "tool_call"},
+        {"type": "tool_use", "name": "a", "input": {"x": 1}},
+        {"function": {"name": "a", "parameters": '{"x": 1}', "arguments": "{}"}},
+        {"function": {"name": "a"}, "arguments": {"x": 1}},
+    ],
+)
+def test_a_calls_arguments_are_read_under_other_libraries_keys(render, call):
+    assert '{"name": "a", "arguments": {"x": 1}}' in render(PLAIN, [ASK, say("assistant", "", tool_calls=[call])])
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"tool_calls": [{"name": "a", "kwargs": {"x": 1}}]}, "'kwargs'"),
+        ({"tool_calls": [{"function": {"name": "a", "argumnets": '{"x": 1}'}}]}, "'argumnets'"),
+        ({"tool_calls": [{"name": "a", "args": {"x": 1}, "input": {"x": 2}}]}, "args and input"),
+        ({"toolCalls": [{"name": "a"}]}, "'toolCalls'"),
+    ],
+)
+def test_calls_and_arguments_under_an_unknown_key_are_refused_by_name(render, fields, named):
+    with pytest.raises(InvalidRequest, match=named):
+        render(PLAIN, [ASK, say("assistant", "", **fields)])
+
+
+@pytest.mark.parametrize("name", [PLAIN, ONE_CALL, NINE])
+def test_continuing_is_refused_where_it_would_drop_the_last_messages_calls(render, name):
+    with pytest.raises(InvalidRequest, match=r"continue_final_message.*tool_calls.*results"):
+        render(name, [ASK, calls("a", content="So")], continue_final_message=True)
+
+
+def test_a_message_is_continued_after_its_calls_if_the_template_writes_those_first(render):
+    text = render(ONE_TURN, [ASK, calls("a", content="So")], continue_final_message=True)
+    assert text.endswith('assistant\n<tool_call>{"name": "a", "arguments": {}}</tool_call>So')
+
+
+@pytest.mark.parametrize("field", ["reasoning_content", "thinking"])
+@pytest.mark.parametrize(
+    ("begun", "ending"),
+    [
+        ({"content": "", "reasoning_content": "Look"}, "<think>\nLook"),
+        ({"content": "<think>Look"}, "<think>Look"),
+        ({"content": "\n", "reasoning_content": "Look"}, "<think>\nLook</think>\n"),
+        ({"content": "So", "reasoning_content": "Look"}, "<think>\nLook</think>So"),
+    ],
+)
+def test_reasoning_is_continued_as_the_template_writes_it(render, field, begun, ending):
+    shown = f"{{{{ '<think>\n' + m.{field} + '</think>' if m.{field} }}}}{{{{ m.content }}}}"
+    template = TEMPLATES[PLAIN].replace("{{ m.content }}", shown)
+    assert render(template, [ASK, say("assistant", **begun)], continue_final_message=True).endswith(
+        "assistant\n" + ending
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "if_opened", "otherwise"),
+    [
+        ("Use the </think> tag.", None, None),
+        ("Use `</think>`.", None, None),
+        ("It ends with\n</think>", None, None),
+        ("Write:\n<think>\nHm.\n</think>\nYes.", None, None),
+        ("Hm.\n</think>\n\nYes.", "\n\nYes.", None),
+        ('Say "yes"</think>Yes.', "Yes.", None),
+        ("Hm.</think>Use the </think> tag.", "Use the </think> tag.", None),
+        ("<think> Hm. </think> Use </think>.", " Use </think>.", " Use </think>."),
+    ],
+)
+def test_only_real_reasoning_is_cut_from_a_reply(render, content, if_opened, otherwise):
+    unopened = TEMPLATES[OPENS].replace("<think>\n", "")
+    for template, kept in ((OPENS, if_opened), (unopened, otherwise)):
+        assert f"assistant\n{kept or content}<|im_end|>" in render(template, [ASK, say("assistant", content), ASK])
+
+
+def test_a_mentioned_marker_is_kept_even_if_it_is_not_a_token(render):
+    template = "{# [THINK] #}{% for m in messages %}{{ m.content.split('[/THINK]')[-1] }}|{% endfor %}"
+    assert render(template, [ASK, say("assistant", "[THINK]Hm[/THINK]Use [/THINK]."), ASK]) == "Go.|Use [/THINK].|Go.|"
 
 
 def test_parallel_calls_are_made_one_after_the_other(render):

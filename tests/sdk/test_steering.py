@@ -154,6 +154,20 @@ async def test_invoke_validates_calls_and_answers():
     assert greeting.invoke_blocking(TOOLS) == await greeting.invoke(TOOLS)
 
 
+def span(start: int, end: int = 9, /, step: int = 1) -> list[int]:
+    return [start, end, step]
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments", "content"),
+    [(span, {"step": 2, "start": "3"}, "[3,9,2]"), (functools.partial(span, 4), {"end": 5}, "[4,5,1]")],
+)
+async def test_positional_only_parameters_are_offered_and_filled_by_name(engine, tool, arguments, content):
+    assert (await ToolCall(id="1", name="span", arguments=arguments).invoke([tool]))["content"] == content
+    prompt = await engine.detokenize(await engine.tokenize([{"role": "user", "content": "Go."}], tools=[tool]))
+    assert '"end": {"default": 9, "type": "integer"}' in prompt and ('"start"' in prompt) == (tool is span)
+
+
 @pytest.mark.parametrize(
     ("name", "arguments", "message"),
     [

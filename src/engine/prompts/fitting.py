@@ -4,11 +4,13 @@ Each step changes only a form that the template lacks, so a conversation that re
 The exception is the order of tool results, which always becomes that of their calls. No step changes its input.
 """
 
+import contextlib
 import itertools
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import datetime
+from functools import partial
 from typing import Any, NamedTuple
 
 from ...errors import InvalidRequest
@@ -92,18 +94,11 @@ class Fitter(NamedTuple):
         finished = len(messages) - 1 if continues else len(messages)
         messages[:finished] = map(self._fill, messages[:finished])
         messages = [self._as_parts(self._place_reasoning(message)) for message in messages]
-        # A template is cut at the end of the content, and most write the calls after that.
-        calls = calls_of(messages[-1]) if continues else []
-        if calls:
-            marked = _with_function(calls[-1], name=_LAST_CALL + calls[-1]["function"]["name"])
-            messages[-1] = messages[-1] | {"tool_calls": [*calls[:-1], marked]}
-        text = self.template.render(messages, self._offered(tools), continues, now, variables)
-        if calls and _LAST_CALL not in text:
-            raise InvalidRequest(
-                "continue_final_message can't continue a message that has tool_calls, since this chat template ends "
-                "the message with them. Append the calls' results instead, or remove tool_calls to go on from the text."
-            )
-        text = text.replace(_LAST_CALL, "")
+        render = partial(self.template.render, tools=self._offered(tools), now=now, variables=variables)
+        if continues and calls_of(messages[-1]):
+            text = _continue_after_calls(messages, partial(render, continue_final_message=True))
+        else:
+            text = render(messages, continue_final_message=continues)
         return self._put_back(text, texts) if texts else text
 
     def _write_as_text(self, messages: list[Message]) -> list[Message]:
@@ -197,6 +192,19 @@ class Fitter(NamedTuple):
         return message
 
 
+def _continue_after_calls(messages: list[Message], render: Callable[[list[Message]], str]) -> str:
+    """A message is continued from the end of its content, which only a few templates write after the calls."""
+    *earlier, last = calls_of(messages[-1])
+    marked = _with_function(last, name=_LAST_CALL + last["function"]["name"])
+    with contextlib.suppress(InvalidRequest):  # some templates take no content beside a call
+        if _LAST_CALL in (text := render([*messages[:-1], messages[-1] | {"tool_calls": [*earlier, marked]}])):
+            return text.replace(_LAST_CALL, "")
+    raise InvalidRequest(
+        "continue_final_message can't continue a message that has tool_calls, since this chat template writes nothing "
+        "after them. Append the calls' results instead, or remove tool_calls to go on from the text."
+    )
+
+
 def _merge(messages: list[Message], joins: list[bool], separator: str = "\n\n") -> list[Message]:
     """`joins` says, for each message after the first, whether it becomes part of the one before it."""
     starts = [at for at, is_joined in enumerate([False, *joins]) if not is_joined]
@@ -266,9 +274,12 @@ def _add_missing_turns(messages: list[Message], lacks: Form, continues: bool) ->
     """Yields the messages with an empty turn wherever the template needs the other side to have spoken."""
     leading = count_instructions(messages)
     yield from messages[:leading]
-    opening = Form(0) if continues or any(message["role"] == "user" for message in messages) else Form.NO_USER
+    if continues and leading == len(messages):
+        return
+    opening = Form(0) if any(message["role"] == "user" for message in messages) else Form.NO_USER
     if leading < len(messages) and messages[leading]["role"] != "user":
-        opening |= Form.CALL_FIRST if calls_of(messages[leading]) else Form.REPLY_FIRST
+        call_first = Form.CALL_AFTER_SYSTEM if leading else Form.CALL_FIRST
+        opening |= call_first if calls_of(messages[leading]) else Form.REPLY_FIRST
     speaker = "assistant"
     if opening & lacks:
         speaker = "user"

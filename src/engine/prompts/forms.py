@@ -19,6 +19,7 @@ class Form(Flag):
     NO_USER = auto()
     REPLY_FIRST = auto()
     CALL_FIRST = auto()
+    CALL_AFTER_SYSTEM = auto()
     SAME_ROLE_TWICE = auto()
     USER_AFTER_RESULT = auto()
     EMPTY_CONTENT = auto()

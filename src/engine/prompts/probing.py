@@ -74,6 +74,7 @@ def _examples(roles: list[str]) -> dict[Form, list[list[Message]]]:
         Form.NO_USER: [[_SYSTEM]],
         Form.REPLY_FIRST: [[_REPLY, _ASK]],
         Form.CALL_FIRST: [[_call(0), _result(0), _REPLY, _ASK]],
+        Form.CALL_AFTER_SYSTEM: [[_SYSTEM, _call(0), _result(0), _REPLY, _ASK]],
         Form.SAME_ROLE_TWICE: [[_ASK, _AGAIN], [_ASK, _REPLY, _say("assistant", 1), _AGAIN]],
         Form.USER_AFTER_RESULT: [[*_ROUND, _AGAIN]],
         Form.EMPTY_CONTENT: [
