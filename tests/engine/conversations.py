@@ -131,6 +131,8 @@ class Conversation:
                 continue
             text = "" if self._has("empty result") else self._marker("result")
             self.results.append((call, text))
+            # Some templates drop a result that is apart from its call, and an empty one has no marker to show that.
+            self.is_in_order &= bool(text) or "tool_calls" in self.messages[-1]
             content = text or self._random.choice(["", [], None])
             results.append({"role": "tool", "content": content} | ({"tool_call_id": call["id"]} if has_ids else {}))
         if has_ids and self._has("shuffled results"):

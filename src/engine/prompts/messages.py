@@ -101,7 +101,7 @@ def _calls(calls: Any, number: int) -> list[dict[str, Any]]:
 def _arguments(fields: list[tuple[Any, Any]], number: int) -> Any:
     """Returns a call's arguments. Any that went unnoticed would show the model a call that had none."""
     given = {key: parsed for key, value in fields if key in _ARGUMENT_KEYS and (parsed := _parsed(value)) != {}}
-    arguments = next(iter(given.values()), {})
+    arguments: Any = next(iter(given.values()), {})
     if any(value is not arguments and value != arguments for value in given.values()):
         raise InvalidRequest(f"A call in message {number} has different arguments under {' and '.join(given)}.")
     if not any(key in _ARGUMENT_KEYS and value is not None for key, value in fields):
