@@ -19,6 +19,7 @@ class Form(Flag):
     NO_USER = auto()
     REPLY_FIRST = auto()
     CALL_FIRST = auto()
+    CALL_AFTER_SYSTEM = auto()
     SAME_ROLE_TWICE = auto()
     USER_AFTER_RESULT = auto()
     EMPTY_CONTENT = auto()
@@ -32,6 +33,7 @@ class Form(Flag):
     RESULT_WITHOUT_CALL = auto()
     RESULT_AFTER_TEXT = auto()
     RESULT_AFTER_OTHER_CALL = auto()
+    RESULT_IN_ANOTHERS_PLACE = auto()  # only an id or a name would show that it isn't the result of a later call
     TEXT_WITH_CALL = auto()
     TEXT_WITH_EARLIER_CALL = auto()  # a call that a plain reply has since followed
     TEXT_WITH_REASONED_CALL = auto()
