@@ -97,6 +97,7 @@ class Token(Result, kw_only=True):
     reasoning: str = ""
     tool_calls: list[ToolCall] = msgspec.field(default_factory=list)
     tool_call_deltas: list[ToolCallDelta] = msgspec.field(default_factory=list)
+    unfinished_call: str = ""  # the end of `text`, if it spells a call that the length limit cut off
     logprob: float | None = None
     top_logprobs: dict[int, float] | None = None
     finish_reason: FinishReason | None = None

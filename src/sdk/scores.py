@@ -61,7 +61,7 @@ async def classify(session: Session, prompt: Prompt, labels: Iterable[str], *opt
         raise InvalidRequest("classify() takes a list of labels, each a string that is not empty.")
     if len(set(names)) < len(names):
         raise InvalidRequest("Two of the labels are the same.")
-    weights = _weights(await _after_prompt(session, prompt, names, *options))
+    weights = _weights(await _after_prompt(session, prompt, names, *options, {"max_reasoning_tokens": 0}))
     total = math.fsum(weights)
     return {name: weight / total for name, weight in sorted(zip(names, weights), key=lambda pair: -pair[1])}
 

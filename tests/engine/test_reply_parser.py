@@ -16,8 +16,8 @@ from tests.engine.replies import PARAMETERS, REPLIES, calls_in, left_open
 TOOLS = {"note": PARAMETERS, "now": {}, "add": {}}
 
 
-def parts(name, pieces):
-    parser, token = ReplyParser(FORMATS[name], Expected(TOOLS)), Token(id=0)
+def parts(name, pieces, tools=TOOLS):
+    parser, token = ReplyParser(FORMATS[name], Expected(tools)), Token(id=0)
     for piece in pieces:
         parser.feed(piece, token)
     parser.feed("", token, last=True)
@@ -106,3 +106,31 @@ def test_any_split_of_any_text_gives_the_same_parts_as_the_whole(name):
         cuts = sorted(rng.choices(range(len(text) + 1), k=rng.choice([3, len(text)])))
         pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)])]
         assert parts(name, pieces) == parts(name, [text]), text
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("gap", ["", "\n", " \n\n"])
+def test_content_keeps_its_indent_after_reasoning(name, gap):
+    format = FORMATS[name]
+    reply = f"{'Hm.'.join(format.reasonings[0])}{format.next_message}{format.content_header}{gap}    return 1"
+    for tools in (TOOLS, {}):
+        assert parts(name, [reply], tools) == parts(name, reply, tools) == ("Hm.", "    return 1", [])
+
+
+@pytest.mark.parametrize("name", sorted(FORMATS.keys() - {"llama3", "gpt_oss"}))
+@pytest.mark.parametrize("gap", ["", "\n", "\n\n"])
+def test_text_on_both_sides_of_calls_has_a_line_break_between(name, gap):
+    calls = REPLIES[name].partition(FORMATS[name].reasonings[0].closing)[2].strip()
+    for before, after, text in [
+        ("Checking.", "Done.", "Checking.\nDone."),
+        ("", "Done.", "Done."),
+        ("So.", " ", "So."),
+    ]:
+        reply = gap.join(filter(None, [before, calls, after]))
+        assert parts(name, [reply]) == parts(name, reply) == ("", text, calls_in(name))
+
+
+def test_gpt_oss_messages_have_a_line_break_between():
+    reply = "<|channel|>commentary<|message|>Checking.<|end|><|start|>assistant<|channel|>final<|message|>Done."
+    for tools in (TOOLS, {}):
+        assert parts("gpt_oss", [reply], tools) == parts("gpt_oss", reply, tools) == ("", "Checking.\nDone.", [])

@@ -4,6 +4,7 @@ Set TYPE_SWEEP to the number of generated types, for a longer sweep.
 """
 
 import collections
+import dataclasses
 import datetime as dt
 import decimal
 import enum
@@ -22,12 +23,13 @@ import pydantic
 import pytest
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, StringConstraints, create_model
 
-from headrace import SamplingParams, Token
+from headrace import InvalidRequest, SamplingParams, Token
 from headrace.engine.jobs.grammar import Grammars
 from headrace.engine.jobs.lark import Lark
 from headrace.engine.jobs.replies.formats import EVERY_MARKER, FORMATS
 from headrace.engine.jobs.replies.parser import Expected, ReplyParser
 from headrace.engine.prompts.structured_output import answer_grammar, calls_grammar, json_schema
+from headrace.engine.prompts.tools import read_tools
 from headrace.models.files import ModelFiles
 from headrace.models.tokenizers.tokenizer import Tokenizer
 from tests.checkpoints import VOCABULARY, save_tokenizer
@@ -261,3 +263,35 @@ def test_an_integer_key_is_allowed_exactly_within_its_bounds(walker):
         kind = dict[limited(int, ge=low, le=high), bool]
         near = {edge + step for edge in (low, high, 0, 100, -100, (low + high) // 2) for step in (-10, -1, 0, 1, 10)}
         assert {n for n in near if walker.allows(kind, {n: True})} == {n for n in near if low <= n <= high}
+
+
+def holders(field):
+    def function(v: field): ...
+
+    yield json_schema, create_model("Answer", v=(field, ...))
+    yield json_schema, list[create_model("Answer", v=(field, None))]
+    yield json_schema, dataclasses.make_dataclass("Answer", [("v", field)])
+    yield (lambda tool: read_tools(SamplingParams(tools=[tool]))), function
+
+
+@pytest.mark.parametrize(
+    ("field", "named"),
+    [
+        (limited(int, validation_alias=pydantic.AliasPath("a", 0)), r"AliasPath\('a', 0\)"),
+        (limited(int, validation_alias=pydantic.AliasPath("a")), r"AliasPath\('a'\)"),
+        (limited(int, validation_alias=pydantic.AliasChoices(pydantic.AliasPath("a", "b"))), "AliasChoices"),
+        (pydantic.Json[int], "Json type"),
+        (list[pydantic.Json] | None, "Json type"),
+    ],
+)
+def test_a_field_that_no_grammar_can_fill_is_refused_by_name(field, named):
+    for read, holder in holders(field):
+        with pytest.raises(InvalidRequest, match=named):
+            read(holder)
+
+
+def test_an_alias_path_is_served_if_the_field_has_a_plain_name_too(walker):
+    path = pydantic.AliasPath("a", 0)
+    by_name = ConfigDict(populate_by_name=True)
+    assert walker.check(create_model("M", __config__=by_name, v=(bool, Field(validation_alias=path))), walks=4)
+    assert walker.check(create_model("M", v=(bool, Field(validation_alias=pydantic.AliasChoices(path, "b")))), walks=4)

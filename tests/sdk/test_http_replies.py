@@ -113,10 +113,10 @@ async def test_a_chat_cut_off_at_any_token_is_the_same_streamed_or_whole(engine,
         reply = await chat_both_ways(post, SAID, tools=tools, max_tokens=limit, logprobs=True)
         message = reply["choices"][0]["message"]
         calls += [call[kind][field] for call in message.get("tool_calls", ())]
-        assert "tool_calls" not in message or '"name"' not in message["content"], "a call is also in the text"
+        assert "<tool_call>" not in (message["content"] or ""), "a call is in the text"
     expected = '{"input": "é\\n"}' if kind == "function" else "é\n"
     assert len(set(calls)) > 2 and all(expected.startswith(each.rstrip("\ufffd")) for each in calls)
-    assert (calls[-1], message["content"], reply["choices"][0]["finish_reason"]) == (expected, "Sook", "tool_calls")
+    assert (calls[-1], message["content"], reply["choices"][0]["finish_reason"]) == (expected, "So\nok", "tool_calls")
 
 
 @pytest.mark.parametrize(("kind", "item_type"), [("function", "function_call"), ("custom", "custom_tool_call")])
@@ -126,7 +126,20 @@ async def test_a_response_cut_off_at_any_token_is_the_same_streamed_or_whole(eng
         reply = await response_both_ways(post, SAID, tools=tools, max_output_tokens=limit)
         statuses += [item["status"] for item in reply["output"] if item["type"] == item_type]
     assert [item["type"] for item in reply["output"]] == ["reasoning", "message", item_type, "message"]
+    assert [item["content"][0]["text"] for item in reply["output"][1::2]] == ["So", "ok"]
     assert statuses == sorted(statuses, reverse=True) and set(statuses) == {"incomplete", "completed"}
+
+
+async def test_a_call_cut_off_before_its_arguments_is_an_unfinished_call(engine, post):
+    limit = len(await engine.tokenize(SAID.partition(' {"input"')[0]))
+    reply = await chat_both_ways(
+        post, SAID, tools=[{"type": "function", "function": {"name": "f", "parameters": TEXT}}], max_tokens=limit
+    )
+    message = reply["choices"][0]["message"]
+    assert (message["content"], [call["function"] for call in message["tool_calls"]]) == (
+        "So",
+        [{"name": "f", "arguments": ""}],
+    )
 
 
 async def test_a_stop_token_that_is_not_special_has_no_logprob_either_way(engine, post):

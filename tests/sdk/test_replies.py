@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import math
 import re
 from typing import Literal
 
@@ -177,7 +178,7 @@ async def test_a_begun_message_goes_on_where_it_stopped(engine, begun, reply, sh
 async def test_every_end_token_and_stop_ends_a_shape(engine):
     result = await scripted(engine, "42<|endoftext|>", "x", regex="[0-9]+", stop_token_ids=[0])
     assert (result.parsed, result.stop_reason) == ("42", 0)
-    cut = await engine.generate("x", choices=["no way"], stop=" ")
+    cut = await engine.generate("x", regex="no way", stop=" ")
     assert (cut.text, cut.parsed) == ("no", None) and "only the start" in cut.parse_error
 
 
@@ -249,3 +250,80 @@ async def test_a_template_for_tools_is_read_from_its_own_file(marked, tmp_path):
     (tmp_path / "chat_template.jinja").write_text(CHATML)
     (tmp_path / "additional_chat_templates/tool_use.jinja").write_text("Use {{ tools[0].function.name }}.")
     assert await shown(tmp_path, None, ASK, tools=[NOW]) == "Use now."
+
+
+@pytest.mark.parametrize("name", ["hermes", "gemma4", "gpt_oss"])
+async def test_constrained_output_keeps_its_leading_whitespace_after_reasoning(marked, name):
+    format = FORMATS[name]
+    lead = "Hm".join(format.reasonings[0]) + format.next_message + format.content_header
+    cases = [
+        ({"choices": [" yes", " no"]}, " yes"),
+        ({"choices": ["  a", "a"]}, "  a"),
+        ({"choices": ["\na", "a"]}, "\na"),
+        ({"choices": ["\na", "a"]}, "a"),
+        ({"choices": [" ", "a"]}, " "),
+        ({"regex": r" {4}return \d"}, "    return 1"),
+        ({"grammar": r'start: "\n\n\t" /\d/'}, "\n\n\t1"),
+    ]
+    async with AsyncEngine(marked, device="cpu", threads=1, speculation="off", reply_format=name) as engine:
+        for constraint, answer in cases:
+            gaps = [""] if name == "gpt_oss" else ["\n\n"] if "\\n" in repr(constraint) else ["", "\n\n"]
+            for gap in gaps:
+                result = await scripted(engine, lead + gap + answer, ASK, max_reasoning_tokens=9, **constraint)
+                assert (result.reasoning, result.text, result.parsed) == ("Hm", answer, answer)
+            begun = [*ASK, {"role": "assistant", "content": "", "reasoning_content": "Hm"}]
+            options = {"continue_final_message": True, "max_reasoning_tokens": 0, "temperature": 9, "seed": 0}
+            assert all(each.parsed for each in await engine.sample(begun, 4, **options, **constraint))
+
+
+async def test_a_value_that_a_stop_cuts_is_not_parsed(engine):
+    (four,) = await engine.tokenize("4")
+    for constraint in ({"schema": {"type": "integer"}}, {"choices": ["123", "12345"]}):
+        for stop in ({"stop": "4"}, {"stop_token_ids": [four]}):
+            cut = await scripted(engine, "12345", ASK, **constraint, **stop)
+            assert (cut.text, cut.parsed) == ("123", None) and "cut off by the stop" in cut.parse_error
+        for stop in ("9", "<|im_end|>", "<|"):
+            assert str((await scripted(engine, "123", ASK, **constraint, stop=stop)).parsed) == "123"
+    assert (await scripted(engine, "ab. c", ASK, regex="[a-z. ]+", stop=".")).parsed == "ab"
+
+
+def generation_prompt(ending):
+    return CHATML.replace("assistant\n{%", "assistant\n" + ending + "{%")
+
+
+OFF = "{% if enable_thinking is false %}"
+
+
+@pytest.mark.parametrize(
+    ("name", "ending", "before_answer", "reasoned"),
+    [
+        ("hermes", "", "", "<think>Hm</think>Yes"),
+        ("hermes", "<think>\n", "<think>\n\n</think>\n\n", "Hm\n</think>\n\nYes"),
+        ("hermes", "<think>", "<think></think>", "Hm</think>Yes"),
+        ("hermes", OFF + "<think>\n\n</think>\n\n{% endif %}", "<think>\n\n</think>\n\n", "<think>Hm"),
+        ("glm", OFF + "</think>{% else %}<think>{% endif %}", "</think>", "Hm</think>Yes"),
+        ("gpt_oss", "", "<|channel|>final<|message|>", "<|channel|>final<|message|>Yes"),
+    ],
+)
+async def test_labels_and_plain_continuations_are_scored_where_the_answer_begins(
+    marked, name, ending, before_answer, reasoned
+):
+    template, labels = generation_prompt(ending), ["Yes", "No"]
+    async with AsyncEngine(marked, device="cpu", threads=1, reply_format=name, chat_template=template) as engine:
+        ids = [await engine.tokenize(label) for label in labels]
+        at_answer = await engine.tokenize(f"<|im_start|>user\nGo.<|im_end|>\n<|im_start|>assistant\n{before_answer}")
+        expected = await engine.score(at_answer, ids)
+        assert await engine.score(ASK, labels) == await engine.score(ASK, ids, max_reasoning_tokens=0) == expected
+        for options in ({}, {"template_kwargs": {"enable_thinking": True}, "max_reasoning_tokens": 9}):
+            odds = await engine.classify(ASK, labels, **options)
+            assert math.log(odds["Yes"] / odds["No"]) == pytest.approx(expected[0].logprob - expected[1].logprob)
+        whole = [reasoned, *ids]
+        assert await engine.score(ASK, whole) == await engine.score(await engine.tokenize(ASK), whole)
+
+
+async def test_classify_closes_reasoning_that_is_given_and_score_continues_it(thinker):
+    chat, labels = [*ASK, {"role": "assistant", "content": "<think>Hm."}], ["Yes", "No"]
+    begun = await thinker.tokenize(chat, continue_final_message=True)
+    closed = await thinker.tokenize(await thinker.detokenize(begun) + "\n</think>\n\n")
+    assert await thinker.classify(chat, labels, continue_final_message=True) == await thinker.classify(closed, labels)
+    assert await thinker.score(chat, labels, continue_final_message=True) == await thinker.score(begun, labels)

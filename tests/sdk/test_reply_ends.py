@@ -18,6 +18,8 @@ from headrace import AsyncEngine, InvalidRequest, Request
 from headrace.engine.jobs.generation import Generation
 from headrace.engine.jobs.replies.formats import FORMATS
 from headrace.engine.jobs.scoring import predicted_positions
+from headrace.sdk.protocols.openai.calls import PartReader
+from headrace.sdk.protocols.openai.tools import Tools
 from tests.checkpoints import CHATML, save_random
 from tests.engine.replies import NOTE, NOW, REPLIES, calls_in, left_open
 from tests.support import bits, start_together
@@ -105,6 +107,29 @@ async def test_a_reply_that_is_cut_at_any_token_is_the_same_streamed_or_whole(ma
             for cut, result in zip(cuts, results):
                 assert (result.finish_reason, result.token_ids) == ("length", ids[:cut]), result.text
                 assert parts(result)[2] == calls_in(name)[: len(result.tool_calls)]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+async def test_a_call_that_is_cut_off_before_its_arguments_is_never_content_over_http(marked, recites, name):
+    reply = REPLIES[name].replace('{"name"', '<|python_tag|>{"name"', 1) if name == "llama3" else REPLIES[name]
+    async with start(marked, reply_format=name) as engine:
+        ids = await engine.tokenize(reply.partition("days")[0])
+
+        async def cut_at(count):
+            reader, stream = (
+                PartReader(Tools()),
+                engine.stream(Request(ASK, metadata=ids), tools=[NOTE], max_tokens=count),
+            )
+            read = [reader.read(token) async for token in stream]
+            names = [piece.tool.name for each in read for piece in each.calls if piece.is_first]
+            return await engine.detokenize(ids[:count]), "".join(each.text for each in read), names
+
+        for said, content, names in await asyncio.gather(*map(cut_at, range(1, len(ids) + 1))):
+            if FORMATS[name].calls[0].openings[name == "llama3"] in said:
+                assert (content, names) == (
+                    "",
+                    ["note"] if re.search(r"note[^:\d]", said.replace(":0", "")) else names,
+                ), said
 
 
 @pytest.mark.parametrize("markers", ["marked", "tiny"])

@@ -40,6 +40,10 @@ class Constraints:
         """Whether the output so far satisfies the grammar, so that it may end here."""
         return bool(self.matcher and self.matcher.may_end)
 
+    def allows(self, token: int) -> bool:
+        """Returns whether a grammar applies, and could go on with this token."""
+        return bool(self.matcher and self.matcher.allows([token]))
+
     @property
     def closes_reasoning(self) -> bool:
         """Whether the next token is part of the marker that closes the reasoning at its budget."""

@@ -45,8 +45,8 @@ class Prepared:
 class Generation:
     __slots__ = (
         "_draws_plainly", "_end_tokens", "_follows_text", "_ids", "_is_streamed", "_last_start", "_needs_only_ids",
-        "_prepared", "_prompt_scores", "_stop_reason", "_stops", "_tokenizer", "_transcript", "_wants_logprobs",
-        "finish_reason", "finished", "params", "sampler", "sequence", "ticket",
+        "_prepared", "_prompt_scores", "_stop_reason", "_stop_took_text", "_stops", "_tokenizer", "_transcript",
+        "_wants_logprobs", "finish_reason", "finished", "params", "sampler", "sequence", "ticket",
     )  # fmt: skip
 
     def __init__(self, ticket: Ticket[Completion[Any]], prepared: Prepared, tokenizer: Tokenizer) -> None:
@@ -59,6 +59,7 @@ class Generation:
         self.finish_reason: FinishReason | None = None
         self._prepared = prepared
         self._stop_reason: str | int | None = None
+        self._stop_took_text = False
         self._stops = Stops(prepared.stops) if prepared.stops else None
         self._tokenizer = tokenizer
         self._wants_logprobs = params.logprobs or params.top_logprobs > 0
@@ -161,10 +162,15 @@ class Generation:
         is_text = token.id not in self._end_tokens
         if is_text and ((constraints and constraints.advance(token.id, was_reasoning)) or (reply and reply.done)):
             self._finish("stop", "grammar")
+        if not is_text and constraints and token.id in self.params.stop_token_ids:
+            self._stop_took_text = token.id not in self._tokenizer.special and constraints.allows(token.id)
         # A call that is cut off goes into the text, but it is not content.
-        cuts_call = self.finish_reason == "length" and reply is not None and reply.in_call
+        cuts_call = self.finish_reason == "length" and reply is not None and reply.cut_off(token)
         if self.finish_reason:
+            certain = len(token.text)
             transcript.end_text(token)
+            if cuts_call:
+                token.unfinished_call = token.text[certain:]
         if self._stops:
             self._apply_stops(self._stops, token, len(transcript.ids) >= self.params.min_tokens and not cuts_call)
         if self.finish_reason == "stop" and reply and reply.calls:
@@ -177,8 +183,10 @@ class Generation:
         reply = self._prepared.reply
         skipped = self._skipped_spelling(token.id) if not reply or reply.in_content else ""
         pending = reply.held_content if reply and (skipped or stops.has_skipped) else ""
+        length = len(stops.held) + len(token.text) + len(pending)
         token.text, stop = stops.scan(token.text, pending, skipped, may_stop)
         if stop:
+            self._stop_took_text |= len(token.text) < length
             self._finish("stop", token.id if stop == skipped and token.id in self._end_tokens else stop)
         elif self.finish_reason:
             token.text += stops.held
@@ -230,6 +238,9 @@ class Generation:
             constraints = self._prepared.constraints
             if constraints and not constraints.may_end and not isinstance(self._stop_reason, str):
                 completion.parse_error = f"The end token {self._stop_reason} came before the output was complete."
+            elif self._stop_took_text and (params.schema is not None or params.choices):
+                # What is left may be valid too, as 123 is of 12345, but it is not the value that the model wrote.
+                completion.parse_error = f"The output was cut off by the stop {self._stop_reason!r}."
             else:
                 validate = partial(_parse, self._prepared.parse, completion)
         return Finished(completion, validate)

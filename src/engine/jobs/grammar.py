@@ -117,17 +117,17 @@ class Matcher:
         if self._matcher.is_error():
             raise RequestFailed(f"The grammar could not go on: {self._matcher.get_error()[:400]}")
         quotable = self._markers.keys() - end_tokens if in_call else ()
-        spelled = [token for token in quotable if self._allows(self._markers[token])]
+        spelled = [token for token in quotable if self.allows(self._markers[token])]
         for token in (*spelled, *(end_tokens if self.may_end else ())):
             allow(allowed, token)
         return allowed
 
-    def _allows(self, tokens: list[int]) -> bool:
+    def allows(self, tokens: list[int]) -> bool:
         return self._matcher.validate_tokens(tokens) == len(tokens)
 
     def try_advance(self, tokens: Iterable[int]) -> bool:
         for token in tokens:
-            spelled = self._markers[token] if token in self._markers and not self._allows([token]) else [token]
+            spelled = self._markers[token] if token in self._markers and not self.allows([token]) else [token]
             if self.ended or self._matcher.try_consume_tokens(spelled) < len(spelled):
                 return False
         return True
@@ -141,7 +141,7 @@ class Matcher:
         return (ahead, forced) if ahead.try_advance(self._tokenizer.tokenize_bytes(forced) if forced else ()) else None
 
     def advance(self, token: int) -> None:
-        if token in self._markers and not self._allows([token]):
+        if token in self._markers and not self.allows([token]):
             self._matcher.consume_tokens(self._markers[token])
         else:
             self._matcher.consume_token(token)

@@ -45,11 +45,13 @@ class PromptEncoder:
         tools: list[dict[str, Any]],
         now: datetime,
         must_fit: bool,
+        to_answer: bool = False,
     ) -> Encoded:
+        """With `to_answer`, a chat's tokens go on past any reasoning, to where the reply's answer begins."""
         # Without truncation, tokenizing can stop as soon as the prompt is known to be too long.
         give_up = must_fit and not params.truncate
         if isinstance(prompt, list) and isinstance(prompt[0], dict):
-            encoded = self._chat(prompt, params, tools, now, give_up)
+            encoded = self._chat(prompt, params, tools, now, give_up, to_answer)
         elif tools or params.continue_final_message:
             raise InvalidRequest("tools and continue_final_message need a list of messages as the prompt.")
         else:
@@ -157,13 +159,25 @@ class PromptEncoder:
         return self._tokens(text[starts[first] :], give_up=False), counts[first]
 
     def _chat(
-        self, prompt: list[Any], params: SamplingParams, tools: list[dict[str, Any]], now: datetime, give_up: bool
+        self,
+        prompt: list[Any],
+        params: SamplingParams,
+        tools: list[dict[str, Any]],
+        now: datetime,
+        give_up: bool,
+        to_answer: bool,
     ) -> Encoded:
         chat = self.chats.take(prompt, tools, params)
+        if to_answer and not params.continue_final_message:
+            # A template that has this switch skips the reasoning in the form that its model was trained on.
+            chat = chat._replace(variables=chat.variables | {"enable_thinking": False})
 
         def encode(messages: list[Message]) -> tuple[Encoded, int]:
             rendered = self.chats.write(chat._replace(messages=messages), params.continue_final_message, now)
-            ids, skipped = self._ending(rendered.text, params, give_up)
+            text = rendered.text
+            if to_answer and (rendered.reasoning or not params.continue_final_message):
+                text = self.chats.format.up_to_answer(text, rendered.reasoning)
+            ids, skipped = self._ending(text, params, give_up)
             return Encoded(ids, 0, rendered._replace(text="")), len(ids) + skipped
 
         kept, length = encode(chat.messages)

@@ -98,7 +98,7 @@ class Preparer:
 
     def _encoding(
         self, task: Task[Any], encoder: PromptEncoder, tools: list[Tool], now: datetime | None
-    ) -> Callable[[SamplingParams], Encoded]:
+    ) -> Callable[..., Encoded]:
         encoder.check_ids(list(task.params.logit_bias or ()), "logit_bias")
         encoder.check_ids(list(task.params.stop_token_ids), "stop_token_ids")
         shown = [tool.shown for tool in tools]
@@ -107,7 +107,7 @@ class Preparer:
     def _scoring(self, ticket: Ticket[Any], task: ScoreTask) -> Scoring:
         self.check_generates()
         encoder, params = self.encoder, task.params
-        encode = self._encoding(task, encoder, read_tools(params), now=None)
+        encode = partial(self._encoding(task, encoder, read_tools(params), now=None), to_answer=self._is_answer(task))
         encoded = encode(params)
         ending = encoder.continuation(task.prompt, encoded, task.continuation)
         if params.truncate and (encoded.truncated or len(encoded.ids) + len(ending) > encoder.max_context):
@@ -116,6 +116,20 @@ class Preparer:
             ending = encoder.continuation(task.prompt, encoded, task.continuation)
         encoder.check_fits(len(encoded.ids) + len(ending) - 1, params)
         return Scoring(ticket, encoded.ids + ending, len(encoded.ids), encoded.truncated)
+
+    def _is_answer(self, task: ScoreTask) -> bool:
+        """Returns whether a chat's continuation is scored as the answer, and not as whatever the model writes next.
+
+        Token ids are taken as they are, so that a reply's own tokens get the log-probabilities they were sampled with.
+        """
+        params, text = task.params, task.continuation
+        if params.max_reasoning_tokens == 0:
+            return True
+        return (
+            isinstance(text, str)
+            and not params.continue_final_message
+            and self.encoder.chats.format.is_only_answer(text)
+        )
 
     def _generation(self, ticket: Ticket[Any], task: GenerateTask) -> Generation:
         self.check_generates()

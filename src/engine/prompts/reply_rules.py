@@ -18,7 +18,7 @@ from ..jobs.replies.calls import Schema
 from ..jobs.replies.formats import EVERY_MARKER
 from ..jobs.replies.parser import Expected, ReplyParser
 from .chats import ChatWriter, RenderedChat
-from .structured_output import answer_grammar, calls_grammar, parser_of, reply_grammar
+from .structured_output import ANY_GAP, FIXED_GAP, NO_GAP, Gap, answer_grammar, calls_grammar, parser_of, reply_grammar
 from .tools import Tool
 
 _ANSWER_TOKENS = 128  # optional reasoning always leaves this many for structured output
@@ -74,7 +74,7 @@ class ReplyRules:
         if constrained:
             rules.reasoning_tokens = self._reasoning_budget(params, rendered, prepared.limit - len(prepared.prompt))
             may_reason = bool(rendered.reasoning or (rendered.may_reason and rules.reasoning_tokens))
-            output_grammar = self._reply_grammar(prepared, params, parameters, must_call, several, may_reason)
+            output_grammar, gap = self._reply_grammar(prepared, params, parameters, must_call, several, may_reason)
             rules.output_grammar = output_grammar
             rules.end_tokens = prepared.end_tokens
             rules.stop_tokens = frozenset(params.stop_token_ids)
@@ -82,6 +82,7 @@ class ReplyRules:
             expected = dataclasses.replace(
                 expected,
                 may_reason=may_reason,
+                gap=gap.most,
                 allows_after_reasoning=lambda text: output_grammar.after(mark + text) is not None,
             )
             begun = ""
@@ -120,12 +121,21 @@ class ReplyRules:
         must_call: bool,
         several: bool,
         may_reason: bool,
-    ) -> Grammar:
-        lark, format = Lark(self._grammars.special), self._format
-        options = [calls_grammar(lark, format, tools, several)] if tools else []
-        if not must_call:
-            options.append(f"{lark.text(format.content_header)} {answer_grammar(lark, params)}")
-        return self._compile(prepared, reply_grammar(lark, format, options, may_reason))
+    ) -> tuple[Grammar, Gap]:
+        """Returns the grammar of the reply, and the gap that it has before the answer."""
+        format = self._format
+        usual = NO_GAP if format.next_message else ANY_GAP
+
+        def with_gap(gap: Gap) -> tuple[Grammar, Gap]:
+            lark = Lark(self._grammars.special)
+            options = [(usual, calls_grammar(lark, format, tools, several))] if tools else []
+            if not must_call:
+                options.append((gap, f"{lark.text(format.content_header)} {answer_grammar(lark, params)}"))
+            return self._compile(prepared, reply_grammar(lark, format, options, may_reason)), gap
+
+        grammar, gap = with_gap(usual)
+        # If the answer may itself begin with a line break, only a gap of a fixed length can be told apart from it.
+        return with_gap(FIXED_GAP) if may_reason and grammar.after("\n") else (grammar, gap)
 
     def _compile(self, prepared: Prepared, lark: str) -> Grammar:
         grammar = self._grammars.compile(lark)

@@ -5,7 +5,7 @@ import re
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import llguidance
 from llguidance.gbnf_to_lark import any_to_lark
@@ -36,6 +36,16 @@ _KEYWORDS = {
     "multipleOf",
 }  # fmt: skip
 _ANNOTATIONS = {"$schema", "$id", "$comment", "title", "description", "default", "examples", "format"}
+
+
+class Gap(NamedTuple):
+    """A gap is the line breaks between the reasoning and a constrained output. The parser drops up to `most`."""
+
+    expression: str
+    most: int
+
+
+NO_GAP, ANY_GAP, FIXED_GAP = Gap("", 0), Gap(r"/\n{1,4}/?", 4), Gap(r'"\n\n"', 2)
 
 
 def answer_grammar(lark: Lark, params: SamplingParams) -> str:
@@ -82,13 +92,14 @@ def calls_grammar(lark: Lark, format: ReplyFormat, tools: Mapping[str, Schema], 
     return f"{block} ({_GAP} {block})* {_GAP}" if repeats else block
 
 
-def reply_grammar(lark: Lark, format: ReplyFormat, options: list[str], may_reason: bool) -> str:
+def reply_grammar(lark: Lark, format: ReplyFormat, options: list[tuple[Gap, str]], may_reason: bool) -> str:
     """Returns the grammar of a whole reply. Reasoning is unconstrained, so its opening marker stands for all of it."""
-    body = lark.rule(" | ".join(options))
-    if not may_reason:
-        return lark.finish(body)
-    opening = lark.text(format.reasonings[0].opening)
-    return lark.finish(f"{body} | {opening} {lark.text(format.next_message) or _GAP} {body}")
+    bodies = [(gap, lark.rule(body)) for gap, body in options]
+    replies = [body for _, body in bodies]
+    if may_reason:
+        opening = f"{lark.text(format.reasonings[0].opening)} {lark.text(format.next_message)}"
+        replies += [f"{opening} {gap.expression} {body}" for gap, body in bodies]
+    return lark.finish(" | ".join(replies))
 
 
 def parser_of(params: SamplingParams, grammar: Grammar, before: str) -> Callable[[str], Any]:

@@ -15,6 +15,7 @@ import msgspec.inspect
 from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
+from ...errors import InvalidRequest
 from ..jobs.grammar_limits import resolve
 from . import patterns
 from .dict_keys import Schema, describe_struct_keys, narrow_keys
@@ -133,13 +134,37 @@ class _Exact(GenerateJsonSchema):
         schemes = "|".join(map(re.escape, schema.get("allowed_schemes") or ("http", "https")))
         return {"type": "string", "pattern": f"^{_PATTERNS['uri'].replace('https?', f'({schemes})')}$"}
 
+    def json_schema(self, schema: Any) -> Schema:
+        raise InvalidRequest(
+            "A grammar can't enforce pydantic's Json type, which is JSON inside a string. Use T in place of Json[T]."
+        )
+
+    def arguments_schema(self, schema: Any) -> Schema:
+        for argument in () if schema.get("validate_by_name") else schema["arguments_schema"]:
+            if isinstance(alias := argument.get("alias"), list):  # a function's schema shows no AliasChoices either
+                raise _unshown(alias)
+        return super().arguments_schema(schema)
+
     def generate_inner(self, schema: Any) -> Schema:
+        alias, config = schema.get("validation_alias"), self._config.config_dict
+        is_path = isinstance(alias, list) and not any(isinstance(path, list) and len(path) == 1 for path in alias)
+        if is_path and not (config.get("validate_by_name") or config.get("populate_by_name")):
+            raise _unshown(alias)
         written = super().generate_inner(schema)
         if "keys_schema" in schema and written.get("type") == "object":  # any kind of dictionary
             for values in written.pop("patternProperties", {}).values():
                 written["additionalProperties"] = values
             written["propertyNames"] = self.generate_inner(schema["keys_schema"])
         return written
+
+
+def _unshown(alias: list[Any]) -> InvalidRequest:
+    """For such an alias, pydantic's JSON Schema has the field's own name, which validation doesn't read."""
+    spelled = f"{'AliasChoices' if isinstance(alias[0], list) else 'AliasPath'}({', '.join(map(repr, alias))})"
+    return InvalidRequest(
+        f"A field is read only through {spelled}, which its JSON Schema doesn't describe. Use a plain alias or a "
+        "nested model, or set validate_by_name=True."
+    )
 
 
 def _in_utc(moment: datetime) -> datetime:

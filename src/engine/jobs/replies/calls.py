@@ -16,6 +16,9 @@ class Sink(Protocol):
 
     tools: Mapping[str, Schema]
 
+    def name_call(self, name: str) -> None:
+        """Receives a name as soon as it is whole, in a syntax that has more text between it and the arguments."""
+
     def begin_call(self, name: str) -> None: ...
 
     def add_arguments(self, fragment: str) -> None:
@@ -30,6 +33,8 @@ class _Trial:
     def __init__(self, tools: Mapping[str, Schema]) -> None:
         self.tools = tools
         self.name: str | None = None
+
+    def name_call(self, name: str) -> None: ...
 
     def begin_call(self, name: str) -> None:
         self.name = name

@@ -38,6 +38,24 @@ class ReplyFormat:
                 texts += [*syntax.openings, *syntax.markers]
         return "\0".join(texts)
 
+    def is_only_answer(self, reply: str) -> bool:
+        """Returns whether the text of a reply has neither reasoning nor a message's header."""
+        headers = [opening for syntax in self.calls if syntax.only_at_start for opening in syntax.openings]
+        if reply.lstrip().startswith((*(each.opening for each in self.reasonings), *self.framing, *headers)):
+            return False
+        return not any(each.closing + self.next_message in reply for each in self.reasonings)
+
+    def up_to_answer(self, prompt: str, reasoning: Reasoning | None) -> str:
+        """Extends a prompt to where the answer begins. `reasoning` is the block that the prompt leaves open."""
+        if reasoning:
+            thought = prompt.rpartition(reasoning.opening)[2]
+            # A model that has a line break after the opening marker has one before the closing marker too.
+            if thought.startswith("\n") and not thought[1:].endswith("\n"):
+                prompt += "\n"
+            prompt += reasoning.closing + self.next_message
+        # Models that write </think> on a line of its own leave a blank line after it.
+        return prompt + ("\n\n" if prompt.endswith(f"\n{_THINK.closing}") else self.content_header)
+
 
 def _mistral(spelling: str) -> ReplyFormat:
     return ReplyFormat((Mistral(spelling), _HERMES, _LLAMA), (Reasoning("[THINK]", "[/THINK]"), _THINK))

@@ -36,6 +36,7 @@ def _read_value(reader: Reader) -> Reading[Any]:
 
 
 def _read_arguments(reader: Reader, sink: Sink, name: str) -> Reading[None]:
+    sink.name_call(name)
     yield from reader.space()
     if not name or not (yield from reader.peek("{")):
         raise Malformed
@@ -63,6 +64,8 @@ def _read_object(reader: Reader, sink: Sink, must_be_known: bool) -> Reading[Non
             name = yield from _read_value(reader)
             if not isinstance(name, str) or (must_be_known and name not in sink.tools):
                 raise Malformed
+            if not streamed:
+                sink.name_call(name)
         elif key in ("id", "type"):
             yield from _read_value(reader)
         else:
@@ -155,7 +158,7 @@ class Mistral(CallSyntax):
         yield from reader.space()
         if (yield from reader.peek("[", "{")):
             return (yield from _read_objects(reader, sink, opening))
-        name = yield from reader.up_to(_NAME_END)
+        sink.name_call(name := (yield from reader.up_to(_NAME_END)))
         if (yield from reader.accept("[CALL_ID]")):
             yield from reader.up_to(_NAME_END)
         yield from reader.accept("[ARGS]")
@@ -223,7 +226,7 @@ class Harmony(CallSyntax):
     only_at_start = True
 
     def read(self, reader: Reader, sink: Sink, opening: str) -> Reading[None]:
-        name = yield from reader.up_to(_NAME_END)
+        sink.name_call(name := (yield from reader.up_to(_NAME_END)))
         yield from reader.word("<|message|>")
         yield from _read_arguments(reader, sink, name)
 

@@ -19,6 +19,15 @@ _WORDS = {"True": "true", "False": "false", "None": "null"}
 _SCALARS = {"boolean": '"true" | "false" | "True" | "False"', "null": '"null" | "None"'}
 _ANY = [{"type": kind} for kind in ("string", "number", "boolean", "null", "array", "object")]
 _GEMMA_QUOTE = '<|"|>'
+# Neither notation quotes a key, so a key may hold any character that leaves its end certain. Other keys are quoted.
+_KEYWORD = r"""[^=,()\s"']([^=,()\n]{0,254}[^=,()\s])?"""
+_KEYWORD_END = re.compile(r"[=,()\n]")
+_GEMMA_WORD = r"[^:,{}<\[(\s]([^:,{}<\n]{0,254}[^:,{}<\s])?"  # a key is such words, with colons between them
+_GEMMA_KEY = re.compile(f"{_GEMMA_WORD}(:({_GEMMA_WORD})?)*")
+_GEMMA_WORD_END = re.compile(r"[:,{}<\n]")
+_GEMMA_MARK = re.compile(r"[:,{}<\[(]")
+_GEMMA_VALUE = re.compile(r"\s*([{<\[(]|(-?[0-9][0-9.eE+-]*|[Tt]rue|[Ff]alse|null|None)\s*[,}])")
+_LONGEST_SCALAR = 512
 
 
 class _Literals(CallSyntax):
@@ -37,6 +46,10 @@ class _Literals(CallSyntax):
     def _key(self, lark: Lark, name: str | None) -> str:
         """Returns the expression for a nested object's key and colon. A `name` of None matches any key."""
 
+    @abstractmethod
+    def _read_bare_key(self, reader: Reader, assign: str) -> Reading[str]:
+        """Parses a key that has no quotes, and the `assign` after it."""
+
     def _matching_key(self, lark: Lark, pattern: str) -> str:
         """Returns the expression for a key that matches `pattern`, and its colon."""
         return f"({self._string(lark, {'type': 'string', 'pattern': pattern})}) /: ?/"
@@ -48,9 +61,9 @@ class _Literals(CallSyntax):
             pieces: list[str] = []
             if opening := (yield from reader.accept(*self.quotes)):
                 yield from self._read_string(reader, opening, pieces.append)
+                yield from reader.expect(assign)
             else:
-                pieces.append((yield from reader.up_to(_KEY_END)).strip())
-            yield from reader.expect(assign)
+                pieces.append((yield from self._read_bare_key(reader, assign)).strip())
             emit(f"{separator}{to_json(''.join(pieces))}: ")
             yield from self._read_value(reader, emit, depth + 1)
             separator = ", "
@@ -151,6 +164,19 @@ class Gemma(_Literals):
         yield from reader.space()
         yield from reader.accept("<tool_call|>")
 
+    def _read_bare_key(self, reader: Reader, assign: str) -> Reading[str]:
+        """A colon ends the key only if a value follows it, since the key may be one like og:title."""
+        words = []
+        while True:
+            words.append((yield from reader.up_to(_GEMMA_WORD_END)))
+            yield from reader.expect(assign)
+            while not (mark := _GEMMA_MARK.search(ahead := reader.ahead(_LONGEST_SCALAR))):
+                if reader.ended or len(ahead) == _LONGEST_SCALAR:
+                    break
+                yield
+            if not mark or _GEMMA_VALUE.match(ahead):
+                return assign.join(words)
+
     def _read_string(self, reader: Reader, opening: str, emit: Emit) -> Reading[None]:
         """Gemma escapes nothing, so a quote ends the string only if a separator or closing bracket follows it."""
         while True:
@@ -175,7 +201,10 @@ class Gemma(_Literals):
         return f"{mark} {lark.any_text_then(_GEMMA_QUOTE)}"
 
     def _key(self, lark: Lark, name: str | None) -> str:
-        return r"/[^:=,{}\[\]()<\s][^:=,{}\[\]()<\n]{0,255}:/" if name is None else quote(f"{name}:")
+        if name is None:
+            word = lark.terminal(f"/{_GEMMA_WORD}/")
+            return f'({word} (":" {word}?){{0,8}} | {self._string(lark, {})}) ":"'
+        return quote(f"{name}:") if _GEMMA_KEY.fullmatch(name) else f'{self._string(lark, {"const": name})} ":"'
 
     def _matching_key(self, lark: Lark, pattern: str) -> str:
         """Gemma quotes a key only if it must."""
@@ -203,15 +232,24 @@ class Python(_Literals):
         yield from reader.space()
         yield from reader.accept("<|tool_call_end|>")
 
+    def _read_bare_key(self, reader: Reader, assign: str) -> Reading[str]:
+        key = yield from reader.up_to(_KEYWORD_END if assign == "=" else _KEY_END)
+        yield from reader.expect(assign)
+        return key
+
     def _read_string(self, reader: Reader, opening: str, emit: Emit) -> Reading[None]:
         while (yield from reader.through((opening, "\\"), emit)) != opening:
             code = yield from reader.characters(1)
             code += yield from reader.characters({"x": 2, "u": 4, "U": 8}.get(code, 0))
-            emit(_unescape(code))
+            if re.fullmatch("u[dD][89abAB]..", code) and (yield from reader.accept("\\u")):  # as JSON writes an emoji
+                pair = _unescape(code) + _unescape("u" + (yield from reader.characters(4)))
+                emit(pair.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+            else:
+                emit(_unescape(code))
 
     def grammar(self, lark: Lark, tools: Mapping[str, Schema], several: bool) -> str:
         def keyword(lark: Lark, name: str | None) -> str:
-            return "/[a-zA-Z_][a-zA-Z0-9_]{0,255}=/" if name is None else quote(f"{name}=")
+            return f"/{_KEYWORD}=/" if name is None else quote(f"{_keyword(name)}=")
 
         call = lark.rule(
             either(f"{quote(f'{name}(')} {self._members(lark, each, each, keyword)}" for name, each in tools.items())
@@ -235,9 +273,13 @@ class Python(_Literals):
     def write(self, name: str, arguments: Any) -> str:
         pairs = arguments.items() if isinstance(arguments, Mapping) else ()
         spelled = ", ".join(
-            f"{key}={to_json(value) if isinstance(value, str) else repr(value)}" for key, value in pairs
+            f"{_keyword(str(key))}={to_json(value) if isinstance(value, str) else repr(value)}" for key, value in pairs
         )
         return f"<|tool_call_start|>[{name}({spelled})]<|tool_call_end|>"
+
+
+def _keyword(name: str) -> str:
+    return name if re.fullmatch(_KEYWORD, name) else to_json(name)
 
 
 def _unescape(code: str) -> str:

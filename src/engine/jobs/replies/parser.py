@@ -24,6 +24,7 @@ class Expected:
     reasoning: Reasoning | None = None  # the reasoning block that the prompt leaves open
     may_reason: bool = True
     constrained: bool = False  # the content is structured output, so nothing in it is a marker
+    gap: int = 0  # the most line breaks that the output constraint allows between the reasoning and the content
     identity: bytes = b""  # makes the tool call ids differ from those of other turns
     allows_after_reasoning: Callable[[str], bool] = lambda text: True  # the output constraint's verdict
 
@@ -47,6 +48,10 @@ class ReplyParser:
         self._space = ""  # whitespace held back, since it may only separate two parts
         self._given = 0  # characters that came from the prompt and are still undecided, which must not be repeated
         self._reasoned = False
+        self._ends_in_word = False  # whether the content so far ends in something other than whitespace
+        self._joint = ""  # what sets the next content apart from the content before a call or another message
+        self._is_bare = False  # whether the open block may still turn out to be plain JSON
+        self._named = ""  # the name of a call whose arguments have not begun
         self._announced = 0  # calls begun, whether or not they were completed
         self._call = ToolCall(id="", name="", arguments={})
         self._fragments: list[str] = []
@@ -80,19 +85,31 @@ class ReplyParser:
         self._given = len(self._reader.unread) + (sum(map(len, self._reader.log)) if self.in_call else 0)
         return [delta for delta in token.tool_call_deltas if self.in_call and delta.index == self._announced - 1]
 
+    def cut_off(self, token: Token) -> bool:
+        """Returns whether the text that is held back is part of a call, and begins that call if its name is known."""
+        if not self.in_call:
+            own = self._format.calls[0]  # gpt-oss's opening is a header of several tokens
+            return bool(
+                self.tools and self.in_content and own.only_at_start and self._reader.unread.startswith(own.markers)
+            )
+        if self._named:
+            self._token = token
+            self.begin_call(self._named)
+        return not self._is_bare
+
     def _read(self) -> Reading[None]:
         reader, format = self._reader, self._format
         reasonings = {each.opening: each for each in format.reasonings if self._expected.may_reason}
         later_reasonings = reasonings if format.next_message else {}
         framing = format.framing
-        separated = False  # whether whitespace here only separates two parts
+        separated = False  # whether another part of the reply has just ended
         while True:
             if reasoning := self.reasoning:
                 if not (yield from self._read_reasoning(reasoning)):
                     framing = (*format.framing, reasoning.closing)  # the model may still write it after the call
                 reasonings = later_reasonings
                 separated = True
-            yield from reader.space() if separated else reader.emit_space(self._hold)
+            yield from self._read_gap() if separated else reader.emit_space(self._hold)
             reader.log.clear()
             opening = yield from reader.accept(*reasonings, *framing, *self._syntaxes)
             space, self._space = self._space, ""
@@ -101,6 +118,7 @@ class ReplyParser:
             is_marker = bool(self.reasoning or opening in framing)
             if is_marker or (opening and (yield from self._read_calls(self._syntaxes[opening], opening))):
                 self._given, separated = 0, True
+                self._joint = "\n" if self._ends_in_word else ""
             else:
                 self._add_content(space + "".join(reader.log))
                 separated = False
@@ -109,6 +127,18 @@ class ReplyParser:
                     self._token.text += self._space
                     self._space = ""
                     return
+
+    def _read_gap(self) -> Reading[None]:
+        """Drops the line breaks between two parts, and holds back the whitespace that may begin the content."""
+        reader = self._reader
+        if self._expected.constrained and not self.calls:
+            for _ in range(self._expected.gap):
+                yield from reader.accept("\n")
+            yield from reader.emit_space(self._hold)
+        else:
+            yield from reader.emit_space(self._hold_indent)
+            if not reader.ahead(1):
+                self._space = ""
 
     def _read_reasoning(self, reasoning: Reasoning) -> Reading[bool]:
         """Returns whether the closing marker ended the reasoning. A tool call ends it too, as does the reply's end."""
@@ -142,6 +172,10 @@ class ReplyParser:
     def _hold(self, space: str) -> None:
         self._space += space
 
+    def _hold_indent(self, space: str) -> None:
+        _, line_break, indent = space.rpartition("\n")
+        self._space = indent if line_break else self._space + indent
+
     def _new_part(self, text: str) -> str:
         given, self._given = self._given, max(self._given - len(text), 0)
         return text[given:]
@@ -153,7 +187,9 @@ class ReplyParser:
 
     def _add_content(self, text: str) -> None:
         text = self._new_part(text) if self._given else text
-        self._token.text += self._release(text) if self.tools and not self._expected.constrained else text
+        if text := self._release(text) if self.tools and not self._expected.constrained else text:
+            self._token.text += self._joint + text
+            self._joint, self._ends_in_word = "", not text[-1].isspace()
 
     def _release(self, text: str) -> str:
         """Returns any held whitespace and the text, holding back the text's own trailing whitespace."""
@@ -171,7 +207,7 @@ class ReplyParser:
         is_usual = (opening == syntax.openings[0] and opening != BARE) or syntax.only_at_start
         if syntax is self._format.calls[0] and is_usual:
             self.after_opening = self._reader.unread
-        self.in_call = True
+        self.in_call, self._is_bare, self._named = True, opening == BARE, ""
         whole = False
         with contextlib.suppress(Malformed):
             yield from syntax.read(self._reader, self, opening)
@@ -184,9 +220,13 @@ class ReplyParser:
     def _wants_call(self) -> bool:
         return not (self._expected.one_call and self.calls)
 
+    def name_call(self, name: str) -> None:
+        self._named = name
+
     def begin_call(self, name: str) -> None:
         if not name:
             raise Malformed
+        self._is_bare, self._named = False, ""
         # Mistral's chat templates accept only ids of nine letters and digits.
         identity = hashlib.sha256(self._expected.identity + b"%d" % self._announced).hexdigest()[:9]
         self._call = ToolCall(id=identity, name=name, arguments={})

@@ -98,6 +98,7 @@ class Tags(CallSyntax):
             name = yield from reader.up_to(_TAG_OR_LINE)
         if not re.fullmatch(r'[^\s{"]+', name := name.strip()) and name not in sink.tools:
             raise Malformed
+        sink.name_call(name)
         first_closing, *other_closings = self.closing.split()
         tag = yield from reader.expect(self.key_start, first_closing)
         sink.begin_call(name)
@@ -114,14 +115,19 @@ class Tags(CallSyntax):
 
     def _read_argument(self, reader: Reader, sink: Sink, parameters: Schema) -> Reading[str]:
         first, *others = re.findall(r"[^>]*>", self.key_end)
-        key = (yield from reader.word(first)).strip()
+        properties = parameters.get("properties")
+        properties = properties if isinstance(properties, Mapping) else {}
+        # Nothing is escaped, so only the schema can tell that a key has the tag's end in it, or whitespace around it.
+        odd = yield from reader.accept(
+            *(f"{key}{first}" for key in properties if first in str(key) or str(key) != str(key).strip())
+        )
+        key = odd.removesuffix(first) if odd else (yield from reader.word(first)).strip()
         for tag in others:
             yield from reader.expect(tag)
         if self.key_end.endswith("\n"):
             yield from reader.accept("\n")
         sink.add_arguments(f"{to_json(key)}: ")
-        properties = parameters.get("properties")
-        options = alternatives(properties.get(key) if isinstance(properties, Mapping) else None, parameters)
+        options = alternatives(properties.get(key), parameters)
         if all(option.get("type") == "string" for option in options):
             sink.add_arguments('"')
             tag = yield from self._read_value(reader, lambda text: sink.add_arguments(inside_json_string(text)))

@@ -70,19 +70,12 @@ class PartReader:
         self.completed: set[str] = set()  # the ids of the calls that are whole
         self._tools = tools
         self._latest: CallPiece | None = None
-        self._is_open = False  # whether the latest call has neither been completed nor turned out to be text
         self._inputs: dict[str, tuple[CallPiece, _CustomInput]] = {}
 
     def read(self, token: Token) -> Parts:
         self.completed.update(call.id for call in token.tool_calls)
-        text, deltas = token.text, token.tool_call_deltas
-        self._is_open = self._is_open and self._latest is not None and self._latest.id not in self.completed
-        if token.finish_reason == "length":
-            if self._is_open:
-                text = ""  # it only spells the unfinished call again
-            deltas = [delta for delta in deltas if delta.id is None or delta.id in self.completed]
-        self._is_open &= not text
-        pieces = [self._piece(delta) for delta in deltas]
+        text = token.text.removesuffix(token.unfinished_call)
+        pieces = [self._piece(delta) for delta in token.tool_call_deltas]
         for call in token.tool_calls:
             if call.id in self._inputs:
                 first, custom = self._inputs[call.id]
@@ -93,7 +86,6 @@ class PartReader:
     def _piece(self, delta: ToolCallDelta) -> CallPiece:
         if delta.id is not None:
             self._latest = CallPiece(delta.index, delta.id, self._tools.name_of(delta.name or ""), True, "")
-            self._is_open = True
             if self._latest.tool.is_custom:
                 self._inputs[delta.id] = self._latest, _CustomInput()
         assert self._latest
@@ -117,7 +109,7 @@ def tokens_of_whole(result: Completion, streamed: Sequence[Token]) -> list[Token
         reasoning, calls = result.reasoning or "", result.tool_calls
         return [Token(id=0, reasoning=reasoning, text=result.text, tool_call_deltas=deltas, tool_calls=calls)]
     begun = [delta for token in streamed for delta in token.tool_call_deltas if delta.id is not None]
-    cut_off = [delta.index for delta in begun[-1:] if result.finish_reason == "length" and delta.id not in complete]
+    cut_off = [delta.index for delta in begun[-1:] if streamed[-1].unfinished_call and delta.id not in complete]
     return [
         replace(
             token,

@@ -43,6 +43,7 @@ class ResponseWriter(ReplyWriter):
         self._sequence_numbers = itertools.count()
         self._items: list[Json] = []
         self._open: Json | None = None
+        self._has_message = False
         self._pieces: list[str] = []  # the open item's text or arguments so far
         self._response: Json = {
             "id": f"resp_{context.id}", "object": "response", "created_at": context.created, "model": context.model,
@@ -75,7 +76,11 @@ class ResponseWriter(ReplyWriter):
         open_call = self._open and self._open.get("call_id")
         # The rest of a call that is open comes before the text that follows it.
         yield from self._call_events([piece for piece in parts.calls if piece.id == open_call])
-        for kind, text in (("reasoning", parts.reasoning), ("message", parts.text)):
+        message = parts.text
+        if self._open and self._open["type"] != "message":
+            message = message.lstrip("\n") if self._has_message else message  # items need no line break between them
+        self._has_message |= bool(message)
+        for kind, text in (("reasoning", parts.reasoning), ("message", message)):
             if text:
                 if not self._open or self._open["type"] != kind:
                     yield from self._begin_text(kind)
