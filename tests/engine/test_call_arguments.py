@@ -75,7 +75,8 @@ def gemma(value):
 
 def tagged(form, arguments):
     return "".join(
-        form.format(key, each if isinstance(each, str) else json.dumps(each)) for key, each in arguments.items()
+        form.format(key, each if isinstance(each, str) else json.dumps(each, ensure_ascii=False))
+        for key, each in arguments.items()
     )
 
 
@@ -104,8 +105,7 @@ def test_a_call_in_the_familys_own_spelling_is_allowed_and_read_back(walker, nam
             parameters = object_of({key: {"type": _TYPES[type(value)]}, "free": {"type": "object"}})
             text = WRITERS[name](arguments)
             assert read(name, text, parameters) == ("", [("f", arguments)]), text
-            if "🦒" not in str(value):  # the grammar has it unescaped
-                assert grammar_of(walker, name, parameters).after(text), text
+            assert grammar_of(walker, name, parameters).after(text), text
 
 
 @pytest.mark.parametrize("name", sorted(FORMATS.keys() - {"gemma4", "qwen_xml", "glm", "gpt_oss"}))

@@ -321,6 +321,16 @@ async def test_labels_and_plain_continuations_are_scored_where_the_answer_begins
         assert await engine.score(ASK, whole) == await engine.score(await engine.tokenize(ASK), whole)
 
 
+async def test_the_answer_follows_reasoning_after_the_gap_that_the_template_writes(marked):
+    template = (
+        "{% for m in messages %}{{ m.role }}:{{ '<think></think>\n' if m.role == 'assistant' }}{{ m.content }}|"
+        "{% endfor %}assistant:<think>"
+    )
+    async with AsyncEngine(marked, device="cpu", threads=1, chat_template=template) as engine:
+        at_answer = await engine.tokenize("user:Go.|assistant:<think></think>\n")
+        assert await engine.score(ASK, ["Yes"]) == await engine.score(at_answer, ["Yes"])
+
+
 async def test_classify_closes_reasoning_that_is_given_and_score_continues_it(thinker):
     chat, labels = [*ASK, {"role": "assistant", "content": "<think>Hm."}], ["Yes", "No"]
     begun = await thinker.tokenize(chat, continue_final_message=True)

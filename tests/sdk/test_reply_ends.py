@@ -126,10 +126,10 @@ async def test_a_call_that_is_cut_off_before_its_arguments_is_never_content_over
 
         for said, content, names in await asyncio.gather(*map(cut_at, range(1, len(ids) + 1))):
             if FORMATS[name].calls[0].openings[name == "llama3"] in said:
-                assert (content, names) == (
-                    "",
-                    ["note"] if re.search(r"note[^:\d]", said.replace(":0", "")) else names,
-                ), said
+                is_named = re.search(
+                    r"note(:0<|\n```json)" if name in ("kimi", "deepseek_r1") else "note.", said, re.DOTALL
+                )
+                assert (content, names) == ("", ["note"] if is_named else []), said
 
 
 @pytest.mark.parametrize("markers", ["marked", "tiny"])

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ...errors import ContextTooLong, InvalidRequest
 from ...models.tokenizers.tokenizer import Tokenizer
 from ...params import SamplingParams
+from .answer_start import AnswerStart
 from .chats import ChatWriter, RenderedChat
 from .intake import TOO_LONG
 from .messages import Message
@@ -30,6 +31,7 @@ class PromptEncoder:
         self.vocabulary = vocabulary
         self.max_context = max_context
         self.chats = ChatWriter(tokenizer, reply_format)
+        self._answer_start = AnswerStart(self.chats)
 
     def limited(self, max_context: int | None) -> "PromptEncoder":
         if max_context is None:
@@ -176,7 +178,7 @@ class PromptEncoder:
             rendered = self.chats.write(chat._replace(messages=messages), params.continue_final_message, now)
             text = rendered.text
             if to_answer and (rendered.reasoning or not params.continue_final_message):
-                text = self.chats.format.up_to_answer(text, rendered.reasoning)
+                text = self._answer_start.after(rendered)
             ids, skipped = self._ending(text, params, give_up)
             return Encoded(ids, 0, rendered._replace(text="")), len(ids) + skipped
 

@@ -45,17 +45,6 @@ class ReplyFormat:
             return False
         return not any(each.closing + self.next_message in reply for each in self.reasonings)
 
-    def up_to_answer(self, prompt: str, reasoning: Reasoning | None) -> str:
-        """Extends a prompt to where the answer begins. `reasoning` is the block that the prompt leaves open."""
-        if reasoning:
-            thought = prompt.rpartition(reasoning.opening)[2]
-            # A model that has a line break after the opening marker has one before the closing marker too.
-            if thought.startswith("\n") and not thought[1:].endswith("\n"):
-                prompt += "\n"
-            prompt += reasoning.closing + self.next_message
-        # Models that write </think> on a line of its own leave a blank line after it.
-        return prompt + ("\n\n" if prompt.endswith(f"\n{_THINK.closing}") else self.content_header)
-
 
 def _mistral(spelling: str) -> ReplyFormat:
     return ReplyFormat((Mistral(spelling), _HERMES, _LLAMA), (Reasoning("[THINK]", "[/THINK]"), _THINK))
