@@ -337,3 +337,10 @@ async def test_classify_closes_reasoning_that_is_given_and_score_continues_it(th
     closed = await thinker.tokenize(await thinker.detokenize(begun) + "\n</think>\n\n")
     assert await thinker.classify(chat, labels, continue_final_message=True) == await thinker.classify(closed, labels)
     assert await thinker.score(chat, labels, continue_final_message=True) == await thinker.score(begun, labels)
+
+
+async def test_gemma_may_write_a_key_with_a_colon_in_an_open_object(marked):
+    reply = '<|tool_call>call:f{k:x:<|"|>v,}<|"|>,og:type:true}<tool_call|>'
+    async with AsyncEngine(marked, device="cpu", threads=1, speculation="off", reply_format="gemma4") as engine:
+        result = await scripted(engine, reply, ASK, tools=[{"name": "f", "parameters": {"type": "object"}}])
+    assert (result.text, calls(result)) == ("", [("f", {"k:x": "v,}", "og:type": True})])
