@@ -38,6 +38,13 @@ class ReplyFormat:
                 texts += [*syntax.openings, *syntax.markers]
         return "\0".join(texts)
 
+    def is_only_answer(self, reply: str) -> bool:
+        """Returns whether the text of a reply has neither reasoning nor a message's header."""
+        headers = [opening for syntax in self.calls if syntax.only_at_start for opening in syntax.openings]
+        if reply.lstrip().startswith((*(each.opening for each in self.reasonings), *self.framing, *headers)):
+            return False
+        return not any(each.closing + self.next_message in reply for each in self.reasonings)
+
 
 def _mistral(spelling: str) -> ReplyFormat:
     return ReplyFormat((Mistral(spelling), _HERMES, _LLAMA), (Reasoning("[THINK]", "[/THINK]"), _THINK))
