@@ -93,7 +93,7 @@ class ChatWriter:
         if continues:
             begun = parts.answer if text.endswith(parts.answer) else parts.answer.rstrip()
             has_reasoned = bool(parts.closing or last.get("reasoning_content"))
-            begun = begun.lstrip() if has_reasoned else "".join(parts[:2]) + begun
+            begun = begun.lstrip("\n") if has_reasoned else "".join(parts[:2]) + begun
             return RenderedChat(text, None, not (begun or has_reasoned), self._tokenizer.unshield(begun))
         ending = text[-64:].rstrip()
         opened = next((each for each in self.format.reasonings if ending.endswith(each.opening)), None)
