@@ -1,12 +1,23 @@
 """This module reads a model's config.json without transformers."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..errors import ModelError
 
 _LARGEST = dict.fromkeys(["num_hidden_layers", "n_layer", "num_experts", "num_local_experts"], 4096)
+
+# Tools add such fields to a config to say how it was made. No reader of the format computes with them.
+_PROVENANCE = re.compile(
+    r"""
+      (_|(unsloth|axolotl|llamafactory|swift|mergekit|calib|calibration|train|training)_).* | \w+[.:/].*
+    | .*(_version|name_or_path|_commit|_hash)
+    | model_(name|type) | base_model | author | comments? | created_(at|by) | description | license | notes?
+    """,
+    re.VERBOSE,
+)
 
 
 class Unimplemented(ModelError):
@@ -58,7 +69,7 @@ class ModelConfig:
         Tools write out every option that they have, so a field that is null, false or empty counts as switched off.
         """
         for name in sorted(self.fields.keys() - self._read - set(harmless.split())):
-            if self.fields[name]:
+            if self.fields[name] and not _PROVENANCE.fullmatch(name):
                 raise self.unimplemented(name, "no such setting. If the model's output doesn't depend on it, remove it")
 
     def at_most(self, name: str, size: int, largest: int) -> int:

@@ -33,12 +33,14 @@ _UNIMPLEMENTED = {
     "arrow_config": "Arrow routing",
     "kasa_config": "KaSA",
 }
-# These settings only affect training, or say what the tensors' names and shapes show.
+# These settings only affect training, or say what the tensors' names and shapes show. Those after
+# velora_config are not PEFT's own, and come from trainers such as ms-swift and Unsloth.
 _HARMLESS = """
     r rank_pattern target_modules exclude_modules layers_to_transform layers_pattern fan_in_fan_out ensure_weight_tying
     task_type auto_mapping peft_version inference_mode merge_weights runtime_config megatron_config megatron_core
     lora_dropout qalora_group_size astra_config corda_config eva_config loftq_config lora_ga_config monteclora_config
-    velora_config
+    velora_config lora_dtype lorap_lr_ratio lorap_emb_lr loraplus_lr_ratio loraplus_lr_embedding max_seq_length
+    use_gradient_checkpointing random_state
 """
 _KEEPS_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")  # values of init_lora_weights
 _NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")

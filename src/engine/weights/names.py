@@ -11,11 +11,11 @@ from collections.abc import Mapping
 from ...errors import ModelError
 from ...models.checkpoints.tensors import StoredTensor
 
-# The attributes under which DistributedDataParallel, torch.compile, FSDP, activation checkpointing and PEFT keep the
-# module that they wrap.
+# The attributes under which DistributedDataParallel, torch.compile, FSDP, activation checkpointing, PEFT, Lightning
+# and TRL's value head keep the module that they wrap.
 _WRAPPERS = re.compile(
     r"(?<![^.])(?:module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_model\.model|base_layer"
-    r"|token_adapter|modules_to_save\.[^.]+)\."
+    r"|token_adapter|_forward_module|pretrained_model|modules_to_save\.[^.]+)\."
 )
 _SENTENCE_TRANSFORMER = re.compile(r"^0\.(?:auto_)?model\.")
 _PREFIXES = re.compile(r"^(?:(?:model|language_model|text_model|llm|transformer|backbone|bert|roberta|mpnet)\.)+")
@@ -31,10 +31,13 @@ _RENAMED = {
     "LayerNorm.beta": "LayerNorm.bias",
 }
 _STACKED = re.compile(r"(.*\.experts)\.(gate_up|up|down)_proj")
-_OTHER_MODULES = re.compile(r".*(vis(ion|ual)|image|video|audio|projector|connector).*|mtp|pooler|cls|score|lm_head")
+_OTHER_MODULES = re.compile(
+    r".*(vis(ion|ual)|image|video|audio|projector|connector).*|mtp|pooler|cls|score|lm_head|v_head"
+)
 _BUFFERS = ("inv_freq", "position_ids", "token_type_ids")
 _CURES = {
-    r"\.(lora|trainable_tokens)_": "Call PEFT's merge_adapter(), and leave out the adapter's own tensors.",
+    r"\.lora_": "Call PEFT's merge_adapter(), and leave out the tensors with lora_ in their names.",
+    r"\.trainable_tokens_": "After PEFT's merge_adapter(), leave out those with trainable_tokens_ in their names too.",
     r"_flat_param": "Gather FSDP's parameters first, with summon_full_params() or a full state dict.",
 }
 

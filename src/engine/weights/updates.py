@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -47,7 +48,11 @@ def _pairs(named_tensors: Any) -> Iterator[tuple[str, Tensor]]:
                     # Gathering is a collective, which would hang unless the trainer's other ranks joined it.
                     raise TypeError(f"{name} is a DTensor, so pass its full_tensor()")
                 case (str() as name, Tensor() as tensor):
-                    yield unwrapped(name), tensor.detach().cpu().contiguous()
+                    yield name, tensor.detach().cpu().contiguous()
+                case (str() as name, numpy.ndarray() as array):
+                    yield name, torch.from_numpy(array.copy())
+                case (name, value):
+                    raise TypeError(f"it got a {type(name).__name__} and a {type(value).__name__}")
                 case _:
                     raise TypeError(f"it got a {type(pair).__name__}")
     except Exception as error:  # only the caller's own iterator and tensors can raise here
@@ -108,18 +113,26 @@ class Stager:
         """`check_wanted` raises if the caller has given up."""
         given: dict[str, Spooled] = {}
         head: Spooled | None = None
-        is_empty = True
-        for name, tensor in _pairs(named_tensors):
+        is_empty, may_be_untied = True, False
+        for own_name, tensor in _pairs(named_tensors):
             check_wanted()
-            is_empty = False
+            name, is_empty = unwrapped(own_name), False
             if self._is_tied and text_name(name) == _HEAD:
                 (head,) = self._take(name, tensor, [self._table])
             elif targets := self._names.find(name):
                 if not given.keys().isdisjoint(targets):
                     raise InvalidRequest(f"update_weights got {name} twice.")
                 given.update(zip(targets, self._take(name, tensor, targets)))
+                may_be_untied |= self._is_tied and self._table in targets and ".modules_to_save." in own_name
         if is_empty:
             raise InvalidRequest("update_weights got no tensors.")
+        if may_be_untied and not head:
+            # Whether PEFT's head follows the copy or the original, named_parameters() lists the same tensors.
+            raise ModelError(
+                f"Nothing was updated: this model's {_HEAD} is tied to its embeddings, and PEFT's modules_to_save "
+                "unties them unless ensure_weight_tying=True. Train with that, and give the head in the same call, as "
+                "state_dict() does."
+            )
         try:
             if head:
                 self._tie(head, given)

@@ -27,17 +27,22 @@ _COMPRESSED_FORMATS = (
     "mxfp4-pack-quantized", "mixed-precision",
 )  # fmt: skip
 
-# These come from transformers, AutoGPTQ, GPTQModel and AutoAWQ, and the last four lines from AutoRound.
+# These come from transformers, AutoGPTQ, GPTQModel and AutoAWQ, and the lines from autoround_version on from
+# AutoRound.
 _HARMLESS_INTEGERS = """
     sym zero_point desc_act static_groups act_group_aware true_sequential damp_percent damp_auto_increment mse meta
     fallback hessian gptaq foem dataset tokenizer batch_size pad_token_id model_seqlen max_input_length
     cache_block_outputs block_name_to_quantize module_name_preceding_first_block modules_in_block_to_quantize
     model_name_or_path model_file_base_name backend use_cuda_fp16 use_exllama disable_exllama exllama_config
     version do_fuse fuse_max_seq_len modules_to_fuse
+    pack_impl device offload_to_disk offload_to_disk_path mock_quantization fail_safe failsafe hyb_act v2 v2_alpha
+    v2_memory_device gptaq_alpha gptaq_memory_device hessian_chunk_size hessian_chunk_bytes hessian_use_bfloat16_staging
+    vram_strategy dense_vram_strategy dense_vram_strategy_devices moe_vram_strategy moe_vram_strategy_devices moe
+    gc_mode wait_for_submodule_finalizers auto_forward_data_parallel scale_search_chunked_activations
     autoround_version provider amp iters lr minmax_lr nsamples seqlen seed gradient_accumulate_steps low_gpu_mem_usage
     enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input enable_torch_compile enable_alg_ext scale_dtype
     data_type act_bits act_data_type act_dynamic act_group_size act_sym quant_block_list to_quant_block_names
-    supported_types train_bs
+    supported_types train_bs static_kv_dtype static_attention_dtype disable_opt_rtn
 """
 _HARMLESS_FP8 = """
     activation_scheme activation_scale_ub act_per_tensor weight_per_tensor kv_cache_scheme fmt scale_fmt store_dtype
@@ -112,6 +117,7 @@ def _awq_or_gptq(settings: ModelConfig) -> Scheme:
         if named[name] not in formats:
             raise settings.unimplemented(name, f"only {' or '.join(formats)}")
     version = next(iter(named.values()), formats[0])
+    settings.expect("packing_format", f"auto_round:auto_{method}")
     if settings.get("backend") == "llm-awq":
         raise settings.unimplemented("backend", "only AutoAWQ's GEMM layout")
 

@@ -1,6 +1,7 @@
-"""This module tracks which keys of a GGUF header have been read, and refuses those that are left over.
+"""This module tracks which keys of a GGUF header have been read, and refuses those left over that matter.
 
-A key that nothing reads may change what llama.cpp computes. So it must be listed here as harmless, with the reason.
+The format's own reader is llama.cpp, and nobody edits a GGUF file. So a key that llama.cpp doesn't read for an
+architecture is harmless, unless another reader is known to compute with it.
 """
 
 import re
@@ -11,49 +12,35 @@ from ...errors import ModelError
 from ..config import ModelConfig
 
 # In these tables, "*." stands for the architecture's name.
-_HARMLESS = re.compile(
+# These keys change the text of a supported architecture, and are only implemented where headrace reads them.
+_MATTERS = re.compile(
     r"""
-      (general|quantize|imatrix|training|split)\..*   # these describe the file
-    | \*\.(vocab_size|full_attention_interval|attention\.recurrent_layers)   # the tensors say the same
-    | \*\.expert_feed_forward_length   # it is read wherever there are experts
-    | \*\.(n_deepstack_layers|rope\.dimension_sections|rope\.section_order|(vision|audio|mm)\..*)   # not for text
-    | \*\.attention\.layer_norm_epsilon   # these architectures have no LayerNorm
-    | \*\.rope\.scaling\.finetuned   # llama.cpp only prints it
-    | tokenizer\.ggml\.\w+_token_id   # no text is given the tokens of the other roles
-    | tokenizer\.ggml\.(add_(sep|cls|mask|padding|unknown)_token|token_type_count)   # for encoders
-    | tokenizer\.ggml\.clean_spaces   # decoding never removes spaces, for any checkpoint
-    | tokenizer\.(chat_templates|chat_template\..*)   # only the default one and tool_use are ever selected
-    | tokenizer\.huggingface\.json   # a copy of the vocabulary, which llama.cpp does not read either
+      \*\.(attention\.causal|expert_(group_)?(used_)?count|realtime_delay_tokens|classifier_free_guidance)
+    | \*\.rope\.scaling(?!\.finetuned).*   # Ollama has more of these than llama.cpp
+    | \*\.ssm\.v_head_reordered   # only Ollama reads it
+    | prism\.hadamard\..*   # the weights are stored rotated
+    | tokenizer\.ggml\.(suppress_tokens|dna_auto_tags|normalizer\..*)
     """,
     re.VERBOSE,
 )
-# The values with which a feature that the architecture lacks is off.
+# The values with which such a key changes nothing.
 _OFF: dict[str, tuple[Any, ...]] = {
     "*.attention.causal": (True,),
-    "*.attention.clamp_kqv": (0,),
-    "*.attention.max_alibi_bias": (0,),
-    "*.attention.shared_kv_layers": (0,),
-    "*.attention.temperature_scale": (0,),
-    "*.attn_logit_softcapping": (0,),
-    "*.embedding_scale": (0, 1),
     "*.expert_count": (0,),
-    "*.expert_gating_func": (1,),  # softmax
     "*.expert_group_count": (0, 1),
     "*.expert_group_used_count": (0, 1),
-    "*.expert_shared_feed_forward_length": (0,),
     "*.expert_used_count": (0,),
-    "*.expert_weights_norm": (True,),
-    "*.expert_weights_scale": (0, 1),
-    "*.final_logit_softcapping": (0,),
-    "*.logit_scale": (0, 1),
-    "*.residual_scale": (0, 1),
     "*.rope.scaling.attn_factor": (1,),
+    "*.rope.scaling.extrapolation_factor": (1,),
     "*.rope.scaling.yarn_ext_factor": (1,),
-    "*.tensor_data_layout": ("Meta AI original pth",),
-    "*.use_parallel_residual": (False,),
-    "tokenizer.ggml.normalizer.lowercase": (False,),
-    "tokenizer.ggml.normalizer.strip_accents": (False,),
-    "tokenizer.ggml.remove_extra_whitespaces": (False,),
+    "*.ssm.v_head_reordered": (True,),
+}
+# Ollama's converter has its own names for these keys.
+_SYNONYMS = {
+    "*.rope.freq_base": "*.rope.global.freq_base",
+    "*.rope.freq_base_swa": "*.rope.local.freq_base",
+    "*.rope.scaling.yarn_beta_fast": "*.rope.scaling.beta_fast",
+    "*.rope.scaling.yarn_beta_slow": "*.rope.scaling.beta_slow",
 }
 
 
@@ -66,7 +53,10 @@ class Metadata(ModelConfig):
         self._asked: set[str] = set()
 
     def _key(self, name: str) -> str:
-        return self._prefix + name[2:] if name.startswith("*.") else name
+        key = self._prefix + name[2:] if name.startswith("*.") else name
+        if key not in self.fields and name in _SYNONYMS and (other := self._key(_SYNONYMS[name])) in self.fields:
+            return other
+        return key
 
     def get(self, name: str, default: Any = None) -> Any:
         self._asked.add(self._key(name))
@@ -75,6 +65,9 @@ class Metadata(ModelConfig):
     def peek(self, name: str) -> Any:
         """Returns a value without counting it as read."""
         return self.fields.get(self._key(name))
+
+    def was_read(self, name: str) -> bool:
+        return self._key(name) in self._asked
 
     def error(self, name: str, problem: str) -> ModelError:
         return super().error(self._key(name), problem)
@@ -93,10 +86,8 @@ class Metadata(ModelConfig):
 
     def refuse_other_keys(self, of_tokenizer: bool) -> None:
         """The tokenizer's keys are checked apart, since `tokenizer=` can take their place."""
-        for key, value in self.fields.items():
+        for key in sorted(self.fields.keys() - self._asked):
             name = f"*.{key.removeprefix(self._prefix)}" if key.startswith(self._prefix) else key
-            if key in self._asked or name.startswith("tokenizer.") != of_tokenizer or _HARMLESS.fullmatch(name):
-                continue
-            # Publishers sign their files with texts under names of their own.
-            if not (isinstance(value, str) and not name.startswith(("*.", "tokenizer."))):
+            is_set = name in _OFF or self.fields[key]
+            if is_set and name.startswith("tokenizer.") == of_tokenizer and _MATTERS.fullmatch(name):
                 self.expect(key, *_OFF.get(name, ()))

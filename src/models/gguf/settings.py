@@ -1,7 +1,4 @@
-"""This module turns a GGUF file's metadata into the fields of config.json, with llama.cpp's defaults.
-
-Stored batch jobs are stamped with a digest of these fields. So for a file that is read the same, they must not change.
-"""
+"""This module turns a GGUF file's metadata into the fields of config.json, with llama.cpp's defaults."""
 
 from typing import Any
 
@@ -28,7 +25,7 @@ _MODEL_TYPES = {
     "gemma4": "gemma4_text",
     "gpt-oss": "gpt_oss",
 }
-# These are copied whenever the file has them. The functions below check those that the architecture uses.
+# Each of these is copied if the architecture uses it, which the functions below show by reading and checking it.
 _FIELDS = {
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
@@ -73,7 +70,6 @@ def config_of(header: Header) -> dict[str, Any]:
         raise metadata.unimplemented("general.architecture", f"only {', '.join(_MODEL_TYPES)} in GGUF")
     if "token_embd.weight" not in tensors:
         raise metadata.error("token_embd.weight", "so it holds no whole model")
-    fields = {ours: value for key, ours in _FIELDS.items() if (value := metadata.peek(f"*.{key}")) is not None}
     layers = _parts(metadata, "*.block_count") - metadata.count("*.nextn_predict_layers", 0)
     if layers < 1:
         raise metadata.error("*.nextn_predict_layers", "that leaves no other layer")
@@ -85,7 +81,7 @@ def config_of(header: Header) -> dict[str, Any]:
     metadata.expect("*.attention.value_length", head_size)
     metadata.expect("*.attention.rope_pattern", [True] * layers)
     has_experts = architecture in _ALWAYS_SPARSE or (architecture in _MAY_BE_SPARSE and metadata.get("*.expert_count"))
-    fields |= {
+    fields: dict[str, Any] = {
         "model_type": "mixtral" if architecture == "llama" and has_experts else _MODEL_TYPES[architecture],
         "num_hidden_layers": layers,
         "num_attention_heads": heads,
@@ -116,7 +112,8 @@ def config_of(header: Header) -> dict[str, Any]:
         metadata.number("*.attn_logit_softcapping", 0)
     if architecture in _LINEAR_ATTENTION:
         fields |= _linear_attention(header, layers)
-    return fields
+    used = {ours: metadata.peek(f"*.{key}") for key, ours in _FIELDS.items() if metadata.was_read(f"*.{key}")}
+    return {name: value for name, value in used.items() if value is not None} | fields
 
 
 def pooling_of(metadata: Metadata) -> Pooling | None:

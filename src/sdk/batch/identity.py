@@ -18,12 +18,17 @@ def format_of(saved: JobFile | None) -> Format2:
     return JOB_FORMATS[saved["headrace_job"]] if saved else CURRENT_FORMAT
 
 
+def _is_same_text(saved: JobFile, rows: Input) -> bool:
+    is_recoded = format_of(saved).may_change_encoding and saved["input"]["encoding"] != rows.encoding
+    return saved["input"]["sha256"] == rows.sha256 and not is_recoded
+
+
 def updated_job(
     saved: JobFile | None, job_format: Format2, rows: Input, model: ModelIdentity, task: RowTask
 ) -> JobFile:
     """Returns the job's file, with all the rows that the input has and all the loaded adapters that they name."""
     if saved:
-        job = saved if saved["input"]["sha256"] == rows.sha256 else job_format.extend(saved, rows)
+        job = saved if _is_same_text(saved, rows) else job_format.extend(saved, rows)
         adapters = job.get("adapters", {}) | job_format.adapter_digests(rows, model, task)
         return job if adapters == job.get("adapters", {}) else job | {"adapters": adapters}
     seed = secrets.randbits(53) if task.params.seed is None else task.params.seed
@@ -33,7 +38,7 @@ def updated_job(
 
 
 def saved_encoding(saved: JobFile | None, source: Source) -> str | None:
-    """A job resumes in the encoding that it began with, whatever detection would say."""
+    """An unchanged input is read in the encoding that the job began with, whatever detection would say."""
     if not saved or saved["input"]["format"] in ("jsonl", "parquet") or not source.path.is_file():
         return None
     return format_of(saved).encoding(saved, source.path)
@@ -55,11 +60,14 @@ def _unknown_options(params: SamplingParams, job_format: Format2) -> dict[str, A
 
 def check_same(saved: JobFile, rows: Input, model: ModelIdentity, task: RowTask, store: Store) -> None:
     """Raises InvalidConfig, naming every difference, unless this run may add rows to the saved job."""
-    if differences := _differences(saved, rows, model, task):
+    differences, in_numerics = _differences(saved, rows, model, task)
+    if differences or in_numerics:
+        advice = "Run it as it began, or choose another output."
+        if not differences:
+            advice += f" To accept other rounding, remove what differs from the numerics in {store.job_path.name}."
         raise InvalidConfig(
-            f"{store.output} belongs to a job that differs from this one: {'; '.join(differences)}. Run it as "
-            "it began, or choose another output. To finish on other hardware, and accept other rounding, remove "
-            f"that entry from the numerics in {store.job_path.name}."
+            f"{store.output} belongs to a job that differs from this one: {'; '.join(differences + in_numerics)}. "
+            f"{advice}"
         )
     if mistake := format_of(saved).misreading(rows):
         raise InvalidConfig(
@@ -68,18 +76,23 @@ def check_same(saved: JobFile, rows: Input, model: ModelIdentity, task: RowTask,
         )
 
 
-def check_same_rows(saved: JobFile, rows: Input, done: bytearray, store: Store) -> None:
+def check_same_rows(saved: JobFile, rows: Input, done: bytearray, store: Store, retry_errors: bool) -> None:
     """A row may be corrected only if this run is going to answer it."""
-    changed = () if saved["input"]["sha256"] == rows.sha256 else format_of(saved).changed_rows(saved, rows)
+    changed = () if _is_same_text(saved, rows) else format_of(saved).changed_rows(saved, rows)
     if (index := next((index for index in changed if done[index]), None)) is not None:
+        advice = "has an answer. Restore it"
+        if not retry_errors:
+            advice = "has been run. If that row failed, add retry_errors (--retry-errors). Otherwise restore it"
+        began = saved["input"]["encoding"]
+        note = "" if began == rows.encoding else f" The file was read as {began}, and is read as {rows.encoding}."
         raise InvalidConfig(
             f"{store.output} belongs to a job that differs from this one: the input file has other content in the row "
-            f"with index {index}, which has been run. If that row failed, add retry_errors (--retry-errors). Otherwise "
-            "restore it, or choose another output."
+            f"with index {index}, which {advice}, or choose another output.{note}"
         )
 
 
-def _differences(saved: JobFile, rows: Input, model: ModelIdentity, task: RowTask) -> list[str]:
+def _differences(saved: JobFile, rows: Input, model: ModelIdentity, task: RowTask) -> tuple[list[str], list[str]]:
+    """Returns the differences in what the job computes, and those that only change its rounding."""
     job_format, params = format_of(saved), task.params
     job = job_format.describe(rows, model, task, saved["seed"], saved["date"])
     job["options"] |= _unknown_options(params, job_format)
@@ -94,6 +107,8 @@ def _differences(saved: JobFile, rows: Input, model: ModelIdentity, task: RowTas
         differences.append("the input file has other content")
     # Format 1 has no entry for these three, since its jobs could not set them.
     compared = {*saved["input"], "template", "system", "id_column"} - {"sha256", "rows_sha256"}
+    if job_format.may_change_encoding:
+        compared.remove("encoding")
     differences += changes("input", sorted(compared if is_same_input else compared - {"rows"}))
     adapters = saved.get("adapters", {})
     for name in sorted({*adapters, params.adapter or OWN_ADAPTER}):
@@ -113,4 +128,4 @@ def _differences(saved: JobFile, rows: Input, model: ModelIdentity, task: RowTas
     if saved["numerics"].get("backend") == "transformers":
         # The fallback was not batch-invariant anyway, and the architecture may since have gained our kernels.
         numerics -= {"backend", "cpu_variant"}
-    return differences + changes("numerics", sorted(numerics))
+    return differences, changes("numerics", sorted(numerics))

@@ -33,6 +33,8 @@ class OlderInput(Input):
 
     def _check_unique(self, names: Names, wanted: list[str]) -> None: ...
 
+    def _check_request(self, columns: dict[str, Any], names: Names) -> None: ...
+
     def _cell(self, value: Any) -> Any:
         return value
 

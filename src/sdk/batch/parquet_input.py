@@ -7,16 +7,18 @@ from ...errors import InvalidRequest
 from ..framing import without_padding
 from .columns import Names, column_key
 from .formats.format_3 import parquet_checksum
+from .formats.pandas_reader import PandasReader
 from .formats.parquet_reader import ParquetReader, rows_of
 from .rows import Entry, Input, Source
 
 
 class ParquetInput(Input):
     format = "parquet"
+    _reader_type: type[ParquetReader] = PandasReader
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
-        self._reader = ParquetReader(source.path)
+        self._reader = self._reader_type(source.path)
         self.schema = self._reader.schema
         names = Names(self.schema.names)
         self.has_messages = not source.is_data and names.first("messages") is not None

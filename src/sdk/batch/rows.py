@@ -11,6 +11,7 @@ from ...errors import InvalidConfig, InvalidRequest
 from ...params import SamplingParams
 from ..framing import Filler, Framing
 from .columns import Names, column_key
+from .foreign_options import refuse_foreign_options
 
 if TYPE_CHECKING:
     from ...models.tokenizers.tokenizer import Tokenizer
@@ -160,11 +161,23 @@ class Input(ABC):
                 if self.openai_url:
                     row.url, row.body = openai_request(columns, names)
                 elif not row.problem:
+                    if not self.source.is_data:
+                        self._check_request(columns, names)
                     row.params = SamplingParams(**self.options_of(columns, names)) if self.has_options else None
                     row.prompt = self._prompt(columns, names, filler)
             except InvalidRequest as error:
                 row.problem = str(error)
             yield row
+
+    def _check_request(self, columns: dict[str, Any], names: Names) -> None:
+        """Raises InvalidRequest if a part of the request would be ignored. A field that the job names is data."""
+        source = self.source
+        data = set(map(column_key, source.id_columns + source.listed_columns))
+        prompt, messages = (value_in(columns, names, name) for name in ("prompt", "messages"))
+        if prompt not in (None, "") and messages and isinstance(messages, list) and "messages" not in data:
+            raise InvalidRequest("has both prompt and messages. Remove one, or choose one with --column")
+        if self.has_options:  # tables often number their rows in a column n
+            refuse_foreign_options(columns, data | {"n"} if source.keep_columns is True else data)
 
     def options_of(self, columns: dict[str, Any], names: Names) -> dict[str, Any]:
         """Returns a row's sampling options, unchecked. A null is an option that is left out."""

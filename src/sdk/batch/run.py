@@ -57,9 +57,11 @@ def _open_input(source: Source, saved: JobFile | None) -> Input:
     if not is_parquet:
         return (OlderTextInput if _is_older(saved) else TextInput)(source, saved_encoding(saved, source))
     require("pyarrow", "parquet")
+    from .formats.parquet_reader import ParquetReader
     from .parquet_input import ParquetInput
 
-    class OlderParquetInput(OlderInput, ParquetInput): ...
+    class OlderParquetInput(OlderInput, ParquetInput):
+        _reader_type = ParquetReader
 
     return (OlderParquetInput if _is_older(saved) else ParquetInput)(source)
 
@@ -164,7 +166,7 @@ class BatchRun:
             check_same(saved, rows, model, self.task, store)
         done = store.progress(rows, self.retry_errors)
         if saved:
-            check_same_rows(saved, rows, done, store)
+            check_same_rows(saved, rows, done, store, self.retry_errors)
         job = updated_job(saved, self._format, rows, model, self.task)
         if job is not saved:
             store.save_job(job)

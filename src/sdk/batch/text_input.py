@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
@@ -20,6 +21,7 @@ from .text_file import detect_encoding, is_misread_utf8, open_text
 
 logger = logging.getLogger("headrace")
 _SAMPLE_ROWS = 32
+_BACKSLASHED_QUOTE = re.compile(r'"[^"]*\\"')
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -28,6 +30,12 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"the key {key[:80]!r} is repeated")
     return content
+
+
+def _escapes_with_backslashes(record: Record) -> bool:
+    """Such a cell seems to end at its first escaped mark, so it is read as an unquoted one, with all its marks."""
+    cell = next(filter(_BACKSLASHED_QUOTE.match, record.fields), None)
+    return cell is not None and cell.replace('"', '""') not in "".join(line.text + line.ending for line in record.lines)
 
 
 class TextInput(Input):
@@ -168,6 +176,11 @@ class TextInput(Input):
             return 'seems to be UTF-8, in a file that is otherwise cp1252. If it is not, pass encoding="cp1252"'
         if len(self._names) > 1 and record.fields == header.record.fields:
             return "repeats the header"
+        if self.format == "csv" and _escapes_with_backslashes(record):
+            return (
+                "escapes a quotation mark with a backslash, where CSV doubles it. Save the file with doubled marks, "
+                """in Spark with escape='"'. If it is tab-separated text without quoting, pass format="tsv\""""
+            )
         # Many programs write TSV without quoting, and then two stray quotation marks look like one long cell.
         may_be_unquoted = header.delimiter[0] == "\t" and len(lines) > 1 and not source.format
         if may_be_unquoted and all(

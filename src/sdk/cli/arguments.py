@@ -123,7 +123,7 @@ def make_parser() -> argparse.ArgumentParser:
         "--format", choices=["jsonl", "csv", "tsv", "lines", "parquet"], help="the input's format (default: guessed)"
     )
     batch.add_argument("--encoding", help="the input's encoding, if it is neither Unicode nor cp1252, such as cp1251")
-    batch.add_argument("--column", help="the column that holds the prompt (default: prompt)")
+    batch.add_argument("--column", help="the column with each prompt's text, messages or token ids (default: prompt)")
     batch.add_argument("--template", help='the prompt, with columns in braces, such as "Summarize: {text}"')
     batch.add_argument("--system", help="a system message for every row, which implies --chat")
     batch.add_argument("--id-column", help="the column that is copied to each row's id (default: id)")

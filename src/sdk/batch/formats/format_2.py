@@ -31,6 +31,7 @@ _NUMERICS = ("device", "backend", "cpu_variant", "dtype", "quantization", "kv_dt
 
 class Format2:
     version = 2
+    may_change_encoding = False  # whether a job may go on with its input in another encoding
     option_defaults: Mapping[str, Any] = _DEFAULTS
     # The options that this format records, under the `job_entry` that their fields declare.
     recorded_options: Mapping[str, tuple[str, ...]] = {

@@ -4,6 +4,7 @@ import base64
 import json
 import zlib
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -12,6 +13,7 @@ import numpy
 from ..job import JobFile, ModelIdentity, RowTask
 from ..rows import Input
 from .format_2 import Format2
+from .text_reader import TextReader, sha256_of, unicode_encoding
 
 _ENGINE_OPTIONS = ("reply_format", "trust_remote_code")
 
@@ -20,6 +22,7 @@ class Format3(Format2):
     """The job's file has a checksum for each row, so that a row which has no answer yet may be corrected."""
 
     version = 3
+    may_change_encoding = True
     recorded_options: Mapping[str, tuple[str, ...]] = {
         **Format2.recorded_options,
         "numerics": (*Format2.recorded_options["numerics"], "deterministic"),
@@ -36,7 +39,17 @@ class Format3(Format2):
 
     def extend(self, job: JobFile, rows: Input) -> JobFile:
         checksums = base64.b64encode(numpy.asarray(rows.checksums, "<u4").tobytes()).decode()
-        return job | {"input": job["input"] | {"sha256": rows.sha256, "rows": rows.count}, "row_checksums": checksums}
+        changed = {"sha256": rows.sha256, "encoding": rows.encoding, "rows": rows.count}
+        return job | {"input": job["input"] | changed, "row_checksums": checksums}
+
+    def encoding(self, saved: JobFile, path: Path) -> str | None:
+        """A corrected file may have been saved in another encoding. A code page holds while the file is not Unicode."""
+        encoding = str(saved["input"]["encoding"])
+        if saved["input"]["sha256"] == sha256_of(path):
+            return encoding
+        if encoding.startswith("utf-") or unicode_encoding(path) != "utf-8":
+            return None
+        return encoding if any(line.undecoded for line in TextReader(path, "utf-8").lines()) else None
 
     def has_only_grown(self, saved: JobFile, rows: Input) -> bool:
         """Only the count is compared here. `changed_rows` compares the rows."""

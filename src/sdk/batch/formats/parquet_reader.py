@@ -49,18 +49,21 @@ class ParquetReader:
 
     def batches(self, columns: list[str]) -> Iterator[Any]:
         """Yields record batches with these columns. A folder with a name such as year=2026 gives its files a column."""
+        kinds = {name: self.schema.field(name).type for name in columns}
         for part in self._parts:
-            keys = pyarrow.dataset.get_partition_keys(part.partition_expression)
             with self._reading():
-                stored = set(part.physical_schema.names)
-                for batch in read_batches(part.path, [name for name in columns if name in stored]):
-                    yield pyarrow.record_batch({name: self._column(batch, name, stored, keys) for name in columns})
+                for batch in self._batches_of(part, columns):
+                    yield pyarrow.record_batch({name: batch[name].cast(kind) for name, kind in kinds.items()})
+
+    def _batches_of(self, part: Any, columns: list[str]) -> Iterator[dict[str, Any]]:
+        keys, stored = pyarrow.dataset.get_partition_keys(part.partition_expression), set(part.physical_schema.names)
+        for batch in read_batches(part.path, [name for name in columns if name in stored]):
+            yield {name: self._column(batch, name, stored, keys) for name in columns}
 
     def _column(self, batch: Any, name: str, stored: set[str], keys: dict[str, Any]) -> Any:
-        kind = self.schema.field(name).type
         if name in stored:
-            return batch[name].cast(kind)
-        return pyarrow.repeat(pyarrow.scalar(keys.get(name), kind), len(batch))
+            return batch[name]
+        return pyarrow.repeat(pyarrow.scalar(keys.get(name), self.schema.field(name).type), len(batch))
 
     def rows(self, columns: list[str]) -> Iterator[dict[str, Any]]:
         return (row for batch in self.batches(columns) for row in rows_of(batch))

@@ -1,0 +1,62 @@
+"""How job format 3 reads Parquet, as its differences from format 2: it uses what pandas notes in a file's metadata."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow
+
+from ....errors import InvalidRequest
+from .parquet_reader import ParquetReader
+
+
+class PandasReader(ParquetReader):
+    """A named RangeIndex is stored only as its bounds, and a Period as a count of periods since 1970."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        with self._reading():
+            for part in self._parts:
+                for name in _ranges(part).keys() - set(self.schema.names):
+                    self.schema = self.schema.append(pyarrow.field(name, pyarrow.int64()))
+                for name in _periods(part):
+                    self.schema = self.schema.set(self.schema.names.index(name), pyarrow.field(name, pyarrow.string()))
+
+    def _batches_of(self, part: Any, columns: list[str]) -> Iterator[dict[str, Any]]:
+        ranges, periods, first = _ranges(part), _periods(part), 0
+        for batch in super()._batches_of(part, columns):
+            count = len(batch[columns[0]])
+            batch |= {name: pyarrow.array(ranges[name][first : first + count]) for name in ranges.keys() & columns}
+            yield batch | {name: _period_texts(name, batch[name], periods[name]) for name in periods.keys() & columns}
+            first += count
+
+
+def _noted(part: Any, key: str) -> list[dict[str, Any]]:
+    return [each for each in (part.physical_schema.pandas_metadata or {}).get(key, ()) if isinstance(each, dict)]
+
+
+def _ranges(part: Any) -> dict[str, range]:
+    """Arrow keeps the metadata of a table that it filters, so a range of another length says nothing of these rows."""
+    named = (each for each in _noted(part, "index_columns") if each["kind"] == "range" and each["name"] is not None)
+    ranges = {str(each["name"]): range(each["start"], each["stop"], each["step"]) for each in named}
+    stored = part.physical_schema.names
+    return {name: each for name, each in ranges.items() if name not in stored and len(each) == part.metadata.num_rows}
+
+
+def _periods(part: Any) -> dict[str, str]:
+    """Returns the pandas dtype of each column of periods."""
+    dtypes = {each.get("field_name"): str(each.get("numpy_type")) for each in _noted(part, "columns")}
+    counts = (each for each in part.physical_schema if getattr(each.type, "storage_type", each.type) == pyarrow.int64())
+    return {each.name: dtypes[each.name] for each in counts if dtypes.get(each.name, "").startswith("period[")}
+
+
+def _period_texts(name: str, column: Any, dtype: str) -> Any:
+    try:
+        import pandas
+
+        frequency = pandas.PeriodDtype(dtype).freq
+    except (ImportError, ValueError, TypeError) as error:
+        raise InvalidRequest(f"The column {name!r} is a {dtype}, which only pandas can read ({error}).") from None
+    counts = getattr(column, "storage", column).to_pylist()
+    texts = [None if each is None else str(pandas.Period(ordinal=each, freq=frequency)) for each in counts]
+    return pyarrow.array(texts, pyarrow.string())
