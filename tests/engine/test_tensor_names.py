@@ -131,6 +131,46 @@ def test_a_tied_head_must_equal_the_embeddings_or_stands_for_them(tmp_path):
     check_one_at_a_time(as_head, base_model(folder).named_parameters())
 
 
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+@pytest.mark.parametrize("listing", ["named_parameters", "state_dict"])
+@pytest.mark.parametrize(
+    ("settings", "accepted"),
+    [
+        ({"modules_to_save": ["embed_tokens"]}, ""),
+        ({"modules_to_save": ["lm_head"]}, ""),
+        ({"modules_to_save": ["embed_tokens", "lm_head"]}, ""),
+        ({"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}, "state_dict"),
+        ({"trainable_token_indices": [3, 5]}, "named_parameters state_dict"),
+    ],
+)
+def test_a_tied_model_takes_pefts_embeddings_only_if_its_head_follows_them(tmp_path, settings, accepted, listing):
+    folder = save_random("llama", tmp_path, tie_word_embeddings=True)
+    policy = peft.get_peft_model(base_model(folder), peft.LoraConfig(target_modules=["o_proj"], **settings))
+    for weight in (each for each in policy.parameters() if each.requires_grad):
+        weight.data += torch.randn_like(weight)
+    table = policy.get_input_embeddings()(torch.arange(policy.config.vocab_size))
+    head = policy.get_output_embeddings()(torch.eye(policy.config.hidden_size)).T
+    policy.merge_adapter()
+    tensors = {name: each for name, each in dict(getattr(policy, listing)()).items() if "lora_" not in name}
+    with staging(folder) as (_, stage):
+        if "trainable_token_indices" in settings:
+            with pytest.raises(ModelError, match="leave out those with trainable_tokens_"):
+                stage(tensors)
+            tensors = {name: each for name, each in tensors.items() if "trainable_tokens_" not in name}
+        if listing in accepted:
+            assert stage(tensors)[EMBEDDINGS].equal(table) and table.equal(head)
+        else:
+            with pytest.raises(ModelError, match="tied"):
+                stage(tensors)
+
+
+def test_lightnings_and_trls_names_and_numpy_values_are_taken(tiny):
+    tensors = base_model(tiny).state_dict()
+    check_one_at_a_time(tiny, [(f"_forward_module.{name}", each.numpy()) for name, each in tensors.items()])
+    value_head = [("v_head.summary.weight", torch.ones(1, 64))]
+    check_one_at_a_time(tiny, [(f"pretrained_model.{name}", each) for name, each in tensors.items()] + value_head)
+
+
 class Sharded(torch.Tensor):
     def full_tensor(self):
         raise AssertionError("this would wait for the trainer's other ranks")
@@ -150,6 +190,7 @@ def test_what_would_be_lost_is_refused_by_name(tmp_path):
             ((name, stacked[0]), ModelError, "shape"),
             ((name, stacked.flatten()), ModelError, "gather"),
             ((name, stacked.as_subclass(Sharded)), InvalidRequest, "full_tensor"),
+            ((name, stacked.tolist()), InvalidRequest, "a str and a list"),
         ):
             with pytest.raises(error, match=named):
                 stage([pair])

@@ -77,6 +77,13 @@ def test_every_other_setting_is_inert_or_refused_by_name(plain):
     assert wrong == []
 
 
+def test_what_trainers_note_in_the_config_changes_nothing(plain):
+    digest = Lora.open(ModelFiles(str(plain))).digest()
+    notes = {"unsloth_training_method": "qlora", "unsloth_load_in_4bit": True, "unsloth_version": "2026.3"}
+    notes |= {"lora_dtype": "bfloat16", "lorap_emb_lr": 1e-6, "_commit_hash": "a", "model_type": "llama"}
+    assert Lora.open(ModelFiles(str(edited(plain, **notes)))).digest() == digest
+
+
 def test_an_initialization_that_changes_the_base_is_refused(plain):
     kind = next(field.type for field in dataclasses.fields(peft.LoraConfig) if field.name == "init_lora_weights")
     names = {*re.findall(r"""["'](\w+)["']""", str(kind)), "lora_ga", "pissa_niter_4"}

@@ -117,6 +117,9 @@ async def test_an_embedding_model_pools_the_eos_token_that_it_adds(tmp_path):
         ({"*.pooling_type": int(gguf.PoolingType.RANK)}, "pooling_type=4.*reranker"),
         ({"general.type": "adapter"}, "general.type=adapter"),
         ({"*.attention.causal": False}, "attention.causal"),
+        ({"prism.hadamard.version": 1}, "prism.hadamard.version"),
+        ({"*.rope.scaling_beta": 0.1}, "rope.scaling_beta"),
+        ({"*.ssm.v_head_reordered": False}, "v_head_reordered"),
         ({"*.block_count": 1}, r"blk\.1\."),
         ({"*.block_count": 2 + 2**23}, "block_count.*4096"),
         ({"*.rope.scaling.type": "longrope"}, "rope.scaling.type=longrope"),
@@ -125,6 +128,21 @@ async def test_an_embedding_model_pools_the_eos_token_that_it_adds(tmp_path):
 def test_what_is_not_implemented_is_refused_by_name(tmp_path, fields, message):
     with pytest.raises(ModelError, match=message):
         headrace.plan(rewrite("qwen2", tmp_path / "m.gguf", fields))
+
+
+async def test_ollamas_names_for_the_rope_bases_are_used(tmp_path):
+    fields = {"*.rope.freq_base": None, "*.rope.freq_base_swa": None, "*.rope.global.freq_base": 1e6}
+    for local, is_same in ((1e4, True), (10.0, False)):
+        found = await scores(rewrite("gemma3", tmp_path / "m.gguf", fields | {"*.rope.local.freq_base": local}))
+        assert (found == pytest.approx(SCORES["scores"]["gemma3"], abs=1e-3)) == is_same
+
+
+@pytest.mark.parametrize("name", ["qwen2", "gemma3"])
+async def test_a_key_that_llama_cpp_ignores_for_the_architecture_changes_nothing(tmp_path, name):
+    fields = {"*.use_parallel_residual": True, "*.attn_logit_softcapping": 0.5, "*.attention.shared_kv_layers": 1}
+    fields |= {"*.image_token_index": 10, "*.max_position_embeddings": 4, "mergekit.layers": 3}
+    found = await scores(rewrite(name, tmp_path / "m.gguf", fields))
+    assert found == pytest.approx(SCORES["scores"][name], abs=1e-3)
 
 
 def test_what_publishers_add_to_a_file_is_accepted(tmp_path):

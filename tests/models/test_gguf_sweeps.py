@@ -59,6 +59,22 @@ def defined_keys():
     return {key.format(arch="*", id=0, name="x", dense="dense_2") for key in keys} - {"general.architecture"}
 
 
+# What llama.cpp reads for every architecture, and for some, apart from the keys that those files always have.
+READ_FOR_ALL = re.compile(
+    r"""(general|split|prism)\..*
+    | \*\.(attention\.(causal|head_count(_kv)?|(key|value)_length|layer_norm_rms_epsilon)|block_count|context_length)
+    | \*\.(embedding_length(_out)?|expert_(group_)?(used_)?count|feed_forward_length|nextn_predict_layers|pooling_type)
+    | \*\.rope\.(dimension_count|freq_base|scale_linear|scaling\..*)
+    | tokenizer\.(?!rwkv|ggml\.(precompiled_charsmap|remove_extra_whitespaces)).*  # the exceptions are for other models
+    """,
+    re.VERBOSE,
+)
+READ_FOR_SOME = {
+    "*.attention.sliding_window_pattern": ("gemma2", "gemma3", "gpt_oss"),
+    "*.final_logit_softcapping": ("gemma2", "gemma3", "gemma4", "gemma4_moe"),
+    "*.rope.freq_base_swa": ("gemma2", "gpt_oss"),
+    "*.attention.temperature_scale": ("ministral3",),
+}
 # The keys that may leave the reading as it was. For text, llama.cpp's results don't depend on them either.
 NO_EFFECT = re.compile(
     r"""general\.(?!sampling|type|alignment).* | imatrix\..* | split\.no
@@ -97,14 +113,17 @@ def another_value(old, key=""):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_key_changes_the_reading_or_is_refused_by_name(name, tmp_path):
+def test_a_key_that_llama_cpp_reads_is_used_or_refused_by_name_and_any_other_is_harmless(name, tmp_path):
     fields, ignored = contents(name)[0], []
     usual = {tokenizes: reading(CONVERTED / f"{name}.gguf", tokenizes) for tokenizes in (False, True)}
     own = {key for key in fields if key.startswith("*.")}
     for key in [*own, *sample(defined_keys() - own - {"tokenizer.ggml.tokens"}, 25, name)]:
         tokenizes = key.startswith("tokenizer.")
         found = outcome(with_key(name, tmp_path / "m.gguf", key, another_value(fields.get(key), key)), tokenizes)
-        if isinstance(found, str):
+        if not (key in own or READ_FOR_ALL.fullmatch(key) or name in READ_FOR_SOME.get(key, ())):
+            # Other readers give Mistral a sliding window, so that key is known to matter.
+            is_handled = found == usual[tokenizes] or key == "*.attention.sliding_window"
+        elif isinstance(found, str):
             is_handled = key.removeprefix("*") in found or SIZES.fullmatch(key)
         else:
             is_handled = found != usual[tokenizes] or NO_EFFECT.fullmatch(key) or is_moot(key, fields)

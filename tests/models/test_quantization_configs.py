@@ -132,6 +132,13 @@ def test_each_field_that_a_writer_has_is_accepted_or_refused_by_name(refusal_of,
     assert refusal_of(set_at(settings, path, "novelty", False)) == ""
 
 
+def test_how_a_checkpoint_was_made_is_harmless_and_another_packing_is_not(refusal_of):
+    notes = {"pack_impl": "cpu", "offload_to_disk": True, "v2": True, "static_kv_dtype": "fp8", "_name_or_path": "a"}
+    notes |= {"transformers_version": "5.0", "calibration_samples": 128, "packing_format": "auto_round:auto_gptq"}
+    assert refusal_of(GPTQ | notes) == ""
+    assert "packing_format=" in refusal_of(GPTQ | {"packing_format": "auto_round:gptqmodel"})
+
+
 @pytest.mark.parametrize("preset", PRESET_SCHEMES)
 def test_compressed_tensors_presets_are_accepted_at_four_and_eight_bits(refusal_of, preset):
     weights = preset_name_to_scheme(preset, ["Linear"]).weights

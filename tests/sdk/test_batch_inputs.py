@@ -19,6 +19,7 @@ from headrace.sdk.batch.columns import header_names
 from headrace.sdk.batch.rows import Input
 from headrace.sdk.batch.store import Store
 from tests.models.encoders import save_pooled, texts
+from tests.sdk.legacy_texts import WESTERN
 
 MODELS = Path(__file__).parent / "stored_jobs/models"
 CHAT = [{"role": "user", "content": "a"}]
@@ -103,6 +104,92 @@ def test_stray_quotation_marks_in_tsv_fail_their_row_until_the_format_says_what_
     assert doubted.startswith("line 2: has a quotation that ends on line 3") and last == "ok"
     assert reviews("b.tsv", content, format="tsv") == ['"Big', 'it is 27"', "ok"]
     assert reviews("a.tsv", content, format="csv", retry_errors=True) == ["Big\n2\tit is 27", "ok"]
+
+
+@pytest.mark.parametrize("text", ['he said "hi" ok', 'a 5" nail', '"hi"', 'say "hi"', '5", or so', 'C:\\"a"', '5"'])
+def test_a_quotation_mark_that_is_escaped_with_a_backslash_fails_its_row(reviews, text):
+    escaped = json.dumps(text)  # as Spark writes it
+    error, after = reviews("a.csv", f'review,note\n{escaped},"b, c"\nok,d\n')
+    assert error.startswith("line 2: escapes a quotation mark with a backslash") and after == "ok"
+    cells = [text, escaped, "C:\\", '"C:\\"']
+    assert reviews("b.csv", pandas.DataFrame({"review": cells, "note": "b, c"}).to_csv(index=False)) == cells
+    assert reviews("c.tsv", f"id\treview\n1\t{escaped}\n", format="tsv") == [escaped]
+
+
+@pytest.mark.parametrize("output", ["out.jsonl", "out.csv", "out.parquet"])
+def test_what_pandas_keeps_in_a_parquet_files_metadata_is_read(run, tmp_path, output):
+    months = pandas.PeriodIndex(["2020-01", "1969-12", "2020-03"], freq="M")
+    frame = pandas.DataFrame({"prompt": "a", "month": months, "quarter": months.asfreq("Q")})
+    frame.index = pandas.RangeIndex(10, 4, -2, name="id")
+    (tmp_path / "parts").mkdir()
+    frame[:2].to_parquet(tmp_path / "parts/0.parquet", row_group_size=1)
+    frame[2:].to_parquet(tmp_path / "parts/1.parquet")
+    rows = run("parts", output=output, keep_columns=True)
+    assert [(int(row["id"]), row["month"], row["quarter"]) for row in rows] == [
+        (10, "2020-01", "2020Q1"), (8, "1969-12", "1969Q4"), (6, "2020-03", "2020Q1"),
+    ]  # fmt: skip
+
+
+def test_a_range_index_is_counted_across_batches_and_not_given_to_other_rows(run, tmp_path):
+    table = pyarrow.table(pandas.DataFrame({"prompt": ""}, index=pandas.RangeIndex(5, 1105, name="id")))
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    pyarrow.parquet.write_table(table.slice(7, 1), tmp_path / "b.parquet")
+    assert [row["id"] for row in run("a.parquet")] == list(range(5, 1105))
+    assert [row["id"] for row in run("b.parquet")] == [None]
+
+
+def test_another_engines_option_fails_a_request_row_unless_it_is_known_to_be_data(run):
+    fields = {"max_completion_tokens": 2, "max_new_tokens": 2, "maxTokens": 2, "n": 3, "do_sample": False}
+    fields |= {"sampling_params": {"max_tokens": 2}, "system": "Be brief.", "messages": CHAT}
+    rows = [{"prompt": "a", name: value} for name, value in fields.items()]
+    for name, row in zip(fields, run("a.jsonl", rows), strict=True):
+        assert name in row["error"]
+    harmless = [{"prompt": "a", "n": 1, "system": "", "messages": [], "max_new_tokens": None, "topic": "b"}]
+    for name, content, options in [
+        ("b.jsonl", rows, {"column": "prompt"}),
+        ("c.jsonl", rows, {"keep_columns": list(fields)}),
+        ("d.jsonl", [{"prompt": "a", "n": 3}], {"keep_columns": True}),
+        ("e.jsonl", [{"prompt": "a", "n": 3}], {"id_column": "n"}),
+        ("f.jsonl", harmless, {}),
+    ]:
+        assert {row["error"] for row in run(name, content, **options)} == {None}
+
+
+def test_a_parquet_row_with_a_prompt_and_messages_fails(run, tmp_path):
+    table = pyarrow.table({"prompt": ["a", "a", None], "messages": [CHAT, None, CHAT]})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    both, *others = (row["error"] for row in run("a.parquet"))
+    assert "both prompt and messages" in both and others == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [("utf-8", "cp1252"), ("cp1252", "utf-8"), ("cp1252", "utf-8-sig"), ("utf-8", "utf-16")]
+)
+def test_a_corrected_input_may_be_saved_in_another_encoding(reviews, before, after):
+    text, added = WESTERN["French"][3], " ".join(WESTERN["French"])
+    assert reviews("a.csv", f"id;review\n1;{text}\n2;\n".encode(before), encoding=before)[0] == text
+    corrected = f"id;review\n1;{text}\n2;{added}\n".encode(after)
+    assert reviews("a.csv", corrected, retry_errors=True) == reviews("a.csv", corrected) == [text, added]
+
+
+def test_another_encoding_may_not_change_a_row_that_has_an_answer(reviews):
+    content = "review\nда\n".encode("cp1251")  # noqa: RUF001
+    first = reviews("a.csv", content, encoding="cp1251")
+    with pytest.raises(InvalidConfig, match=r"index 0, which has an answer\. Restore .* read as cp1251") as raised:
+        reviews("a.csv", content, encoding="cp1252", retry_errors=True)
+    assert "retry_errors" not in str(raised.value)
+    assert reviews("a.csv", content + content[7:]) == first * 2
+
+
+def test_the_advice_on_numerics_is_given_only_where_it_would_help(run, tmp_path):
+    run("a.txt", "a")
+    job = json.loads((tmp_path / "a.txt.out.job").read_text())
+    job["numerics"]["device"] = "cuda"
+    (tmp_path / "a.txt.out.job").write_text(json.dumps(job))
+    for options, helps in (({}, True), ({"max_tokens": 5}, False)):
+        with pytest.raises(InvalidConfig, match="device was 'cuda'") as raised:
+            run("a.txt", **options)
+        assert ("from the numerics" in str(raised.value)) == helps
 
 
 def test_an_empty_csv_cell_is_a_null_in_a_template(run):

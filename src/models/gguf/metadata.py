@@ -19,7 +19,7 @@ _MATTERS = re.compile(
     | \*\.rope\.scaling(?!\.finetuned).*   # Ollama has more of these than llama.cpp
     | \*\.ssm\.v_head_reordered   # only Ollama reads it
     | prism\.hadamard\..*   # the weights are stored rotated
-    | tokenizer\.ggml\.(suppress_tokens|dna_auto_tags|normalizer\..*)
+    | tokenizer\.ggml\.(dna_auto_tags|normalizer\..*)
     """,
     re.VERBOSE,
 )

@@ -30,6 +30,9 @@ _SAMPLE_BYTES = 2**13
 _NON_ASCII = re.compile(rb"[\x80-\xff].{0,200}")
 # Text in a code page is seldom valid UTF-8, so even a few valid non-ASCII lines mean a damaged UTF-8 file.
 _INVALID_LINES_PER_VALID = 10
+_ERAS = chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_MAC | chardet.EncodingEra.DOS
+# With fewer kinds of non-ASCII byte, the plain words around them outweigh them, and any code page seems to fit.
+_ENOUGH_KINDS = 5
 
 
 def open_text(path: Path, encoding: str | None) -> TextReader:
@@ -65,9 +68,11 @@ def detect_encoding(reader: TextReader) -> str:
             valid += 1
     if invalid <= _INVALID_LINES_PER_VALID * valid:
         return "utf-8"
-    guess = chardet.detect(bytes(sample), encoding_era=chardet.EncodingEra.MODERN_WEB)["encoding"]
-    # Code pages overlap, so the detector may name another that reads this file's bytes just as cp1252 does.
     alphabet = bytes(sorted(used))
+    if sum(byte > 0x7F for byte in alphabet) < _ENOUGH_KINDS:
+        sample = bytearray(b" %b " % b" ".join(word for word in re.split(rb'[\s,;"|]', sample) if not word.isascii()))
+    guess = chardet.detect(bytes(sample), encoding_era=_ERAS)["encoding"]
+    # Code pages overlap, so the detector may name another that reads this file's bytes just as cp1252 does.
     if not guess or alphabet.decode(guess, "replace") != alphabet.decode("cp1252", "replace"):
         raise InvalidRequest(
             f"{reader.path} is not Unicode, and {f'looks like {guess}, not' if guess else 'does not look like'} "
