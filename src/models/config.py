@@ -12,8 +12,8 @@ _LARGEST = dict.fromkeys(["num_hidden_layers", "n_layer", "num_experts", "num_lo
 # Tools add such fields to a config to say how it was made. No reader of the format computes with them.
 _PROVENANCE = re.compile(
     r"""
-      (_|(unsloth|axolotl|llamafactory|swift|mergekit|calib|calibration|train|training)_).* | \w+[.:/].*
-    | .*(_version|name_or_path|_commit|_hash)
+      (_|(unsloth|axolotl|llamafactory|swift|mergekit|calib|calibration|train|training)_).*
+    | .*(_version|_commit|_hash) | (model_)?name_or_path
     | model_(name|type) | base_model | author | comments? | created_(at|by) | description | license | notes?
     """,
     re.VERBOSE,

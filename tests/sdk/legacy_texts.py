@@ -2,7 +2,7 @@
 
 # fmt: off
 WESTERN = {
-    "English": ["Nice…", "Doesn’t work – returned it", "It’s a “great” product, I’d buy it again", "Paid £20 for this", "Works at 40°C", "The café loves it"],  # noqa: E501, RUF001
+    "English": ["Nice…", "Doesn’t work – returned it", "It’s a “great” product, I’d buy it again", "Paid £20 for this", "Works at 40°C", "The café loves it"],  # noqa: E501
     "French": ["Déçu de la qualité", "Livré à temps", "Le café est très bon", "Ça ne fonctionne pas, même après réparation", "Un peu cher à mon goût", "Service client très réactif"],  # noqa: E501
     "German": ["Sehr schön verarbeitet", "Die Größe passt überhaupt nicht", "Für den Preis völlig in Ordnung", "Gerät läuft zuverlässig", "Lieferung kam zu spät", "Würde ich wieder kaufen"],  # noqa: E501
     "Spanish": ["El niño está muy contento", "Muy buena atención", "¿Dónde está mi pedido?", "Llegó rápido y en buen estado", "El tamaño es pequeño", "La batería duró un día"],  # noqa: E501
@@ -13,8 +13,8 @@ WESTERN = {
 }
 OTHERS = {
     "cp1250": ["Přesná dodávka, děkuji za ochotu", "Příliš malé, vrátil jsem to", "Świetna jakość, polecam każdemu", "Przesyłka dotarła później", "Köszönöm, nagyon jó minőségű termék", "Odličan proizvod, naručit ću još"],  # noqa: E501
-    "cp1251": ["Отличный товар", "Доставка была быстрой", "Не работает", "Размер не подошёл", "Спасибо продавцу", "Качество хорошее"],  # noqa: E501, RUF001
-    "cp1254": ["Kargo çok hızlı geldi, teşekkür ederim", "Ürün çalışmıyor", "Fiyatına göre başarılı", "Beğenmedim, iade ettim", "Çok kullanışlı", "Satıcıya teşekkürler"],  # noqa: E501, RUF001
+    "cp1251": ["Отличный товар", "Доставка была быстрой", "Не работает", "Размер не подошёл", "Спасибо продавцу", "Качество хорошее"],  # noqa: E501
+    "cp1254": ["Kargo çok hızlı geldi, teşekkür ederim", "Ürün çalışmıyor", "Fiyatına göre başarılı", "Beğenmedim, iade ettim", "Çok kullanışlı", "Satıcıya teşekkürler"],  # noqa: E501
     "shift_jis": ["とても良い商品です", "配送が早かったです", "サイズが合いません", "また購入します", "すぐに壊れました", "値段の割に良いです"],  # noqa: E501
 }
 # fmt: on

@@ -16,8 +16,10 @@ from openai.types import CreateEmbeddingResponse
 
 from headrace import Engine, InvalidConfig, InvalidRequest
 from headrace.sdk.batch.columns import header_names
-from headrace.sdk.batch.rows import Input
+from headrace.sdk.batch.older_input import OlderTextInput
+from headrace.sdk.batch.rows import Input, Source
 from headrace.sdk.batch.store import Store
+from headrace.sdk.framing import Framing
 from tests.models.encoders import save_pooled, texts
 from tests.sdk.legacy_texts import WESTERN
 
@@ -111,6 +113,7 @@ def test_a_quotation_mark_that_is_escaped_with_a_backslash_fails_its_row(reviews
     escaped = json.dumps(text)  # as Spark writes it
     error, after = reviews("a.csv", f'review,note\n{escaped},"b, c"\nok,d\n')
     assert error.startswith("line 2: escapes a quotation mark with a backslash") and after == "ok"
+    assert reviews("d.csv", f"review,note\n{escaped},\n")[0].startswith("line 2: ")
     cells = [text, escaped, "C:\\", '"C:\\"']
     assert reviews("b.csv", pandas.DataFrame({"review": cells, "note": "b, c"}).to_csv(index=False)) == cells
     assert reviews("c.tsv", f"id\treview\n1\t{escaped}\n", format="tsv") == [escaped]
@@ -155,6 +158,13 @@ def test_another_engines_option_fails_a_request_row_unless_it_is_known_to_be_dat
         assert {row["error"] for row in run(name, content, **options)} == {None}
 
 
+def test_a_job_of_an_older_format_reads_only_the_prompt_of_such_a_row(tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "a", "messages": CHAT, "max_new_tokens": 2}))
+    source = Source(tmp_path / "a.jsonl", None, None, None, Framing(None, None, False), False, None)
+    (row,) = OlderTextInput(source).requests(bytearray(1), None)
+    assert (row.prompt, row.problem) == ("a", None)
+
+
 def test_a_parquet_row_with_a_prompt_and_messages_fails(run, tmp_path):
     table = pyarrow.table({"prompt": ["a", "a", None], "messages": [CHAT, None, CHAT]})
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
@@ -173,7 +183,7 @@ def test_a_corrected_input_may_be_saved_in_another_encoding(reviews, before, aft
 
 
 def test_another_encoding_may_not_change_a_row_that_has_an_answer(reviews):
-    content = "review\nда\n".encode("cp1251")  # noqa: RUF001
+    content = "review\nда\n".encode("cp1251")
     first = reviews("a.csv", content, encoding="cp1251")
     with pytest.raises(InvalidConfig, match=r"index 0, which has an answer\. Restore .* read as cp1251") as raised:
         reviews("a.csv", content, encoding="cp1252", retry_errors=True)

@@ -5,6 +5,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+import chardet
+
 from ...errors import InvalidRequest
 from ...params import SamplingParams
 from .columns import Names, column_key
@@ -54,7 +56,8 @@ class OlderTextInput(OlderInput, TextInput):
 
     def _make_reader(self, reader: TextReader, is_known: bool) -> TextReader:
         with contextlib.suppress(InvalidRequest):  # format 1 did not store the encoding, and took such a file for UTF-8
-            return reader if is_known else TextReader(reader.path, detect_encoding(reader))
+            if not is_known:
+                return TextReader(reader.path, detect_encoding(reader, chardet.EncodingEra.MODERN_WEB))
         return reader
 
     def _check_is_json_lines(self, start: list[str]) -> None: ...

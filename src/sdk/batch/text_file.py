@@ -52,7 +52,7 @@ def open_text(path: Path, encoding: str | None) -> TextReader:
     return TextReader(path, codecs.lookup(encoding).name)
 
 
-def detect_encoding(reader: TextReader) -> str:
+def detect_encoding(reader: TextReader, eras: chardet.EncodingEra = _ERAS) -> str:
     """A file that is not Unicode must look like cp1252, which Excel writes for Western languages, or is refused."""
     if reader.encoding != "utf-8":
         return reader.encoding
@@ -71,7 +71,7 @@ def detect_encoding(reader: TextReader) -> str:
     alphabet = bytes(sorted(used))
     if sum(byte > 0x7F for byte in alphabet) < _ENOUGH_KINDS:
         sample = bytearray(b" %b " % b" ".join(word for word in re.split(rb'[\s,;"|]', sample) if not word.isascii()))
-    guess = chardet.detect(bytes(sample), encoding_era=_ERAS)["encoding"]
+    guess = chardet.detect(bytes(sample), encoding_era=eras)["encoding"]
     # Code pages overlap, so the detector may name another that reads this file's bytes just as cp1252 does.
     if not guess or alphabet.decode(guess, "replace") != alphabet.decode("cp1252", "replace"):
         raise InvalidRequest(

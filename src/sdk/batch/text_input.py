@@ -32,8 +32,11 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return content
 
 
-def _escapes_with_backslashes(record: Record) -> bool:
-    """Such a cell seems to end at its first escaped mark, so it is read as an unquoted one, with all its marks."""
+def _escapes_with_backslashes(record: Record, width: int) -> bool:
+    """Such a cell seems to end at its first escaped mark. It is split there, or read as unquoted with all its marks."""
+    endings = "".join(field[-1:] for field in record.fields)
+    if len(record.fields) > width and '"' in endings.partition("\\")[2]:
+        return True
     cell = next(filter(_BACKSLASHED_QUOTE.match, record.fields), None)
     return cell is not None and cell.replace('"', '""') not in "".join(line.text + line.ending for line in record.lines)
 
@@ -176,7 +179,7 @@ class TextInput(Input):
             return 'seems to be UTF-8, in a file that is otherwise cp1252. If it is not, pass encoding="cp1252"'
         if len(self._names) > 1 and record.fields == header.record.fields:
             return "repeats the header"
-        if self.format == "csv" and _escapes_with_backslashes(record):
+        if self.format == "csv" and _escapes_with_backslashes(record, len(self._names)):
             return (
                 "escapes a quotation mark with a backslash, where CSV doubles it. Save the file with doubled marks, "
                 """in Spark with escape='"'. If it is tab-separated text without quoting, pass format="tsv\""""
