@@ -52,7 +52,7 @@ def _periods(part: Any) -> dict[str, str]:
 
 def _period_texts(name: str, column: Any, dtype: str) -> Any:
     try:
-        import pandas
+        import pandas  # type: ignore[import-untyped]
 
         frequency = pandas.PeriodDtype(dtype).freq
     except (ImportError, ValueError, TypeError) as error:
