@@ -173,7 +173,8 @@ def test_a_stream_that_is_read_again_after_ctrl_c_never_skips_a_token(blocking):
     assert outcomes == {"whole", "failed"}
 
 
-def test_ctrl_c_at_any_line_of_a_batch_job_loses_no_row(blocking, tmp_path):
+@pytest.mark.parametrize("stride", [5, 1])
+def test_ctrl_c_at_any_line_of_a_batch_job_loses_no_row(blocking, tmp_path, stride):
     (tmp_path / "in.txt").write_text("a\nb\nc\n")
     outputs = (tmp_path / f"{number}.jsonl" for number in itertools.count())
 
@@ -183,7 +184,7 @@ def test_ctrl_c_at_any_line_of_a_batch_job_loses_no_row(blocking, tmp_path):
 
     expected = run(next(outputs))
     points = [each for each in points_of(lambda: run(next(outputs))) if f"{os.sep}batch{os.sep}" in each[0][0]]
-    for point, output in zip(points, outputs):
+    for point, output in zip(points[::stride], outputs):
         error = interrupt(lambda: run(output), point)  # noqa: B023, F841
         assert elsewhere(lambda: (assert_idle(blocking), run(output))[1], point) == expected, point  # noqa: B023
 
