@@ -389,3 +389,10 @@ def test_an_openai_batch_of_embeddings_is_answered_in_openais_format(run, tmp_pa
     for row, cause in zip(written[3:], ("dimensions must be", "tokens", "all generate or all embed"), strict=True):
         assert cause in row["error"]["message"] and row["custom_id"] == str(row["index"])
     assert kept["response"] == "yes"
+
+
+def test_a_partition_keeps_its_leading_zeros(run, tmp_path):
+    table = pyarrow.table({"prompt": ["a", "b", "c"], "zip": ["00501", "10001", None], "year": [0, 2026, 2026]})
+    pyarrow.parquet.write_to_dataset(table, tmp_path / "parts", partition_cols=["zip", "year"])
+    rows = run("parts", keep_columns=True)
+    assert [{name: row[name] for name in table.column_names} for row in rows] == table.to_pylist()

@@ -1,10 +1,12 @@
 """How job format 3 reads Parquet, as its differences from format 2: it uses what pandas notes in a file's metadata."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import pyarrow
+import pyarrow.dataset
 
 from ....errors import InvalidRequest
 from .parquet_reader import ParquetReader
@@ -21,6 +23,17 @@ class PandasReader(ParquetReader):
                     self.schema = self.schema.append(pyarrow.field(name, pyarrow.int64()))
                 for name in _periods(part):
                     self.schema = self.schema.set(self.schema.names.index(name), pyarrow.field(name, pyarrow.string()))
+
+    def _dataset(self, open_with: Callable[..., Any]) -> Any:
+        """Arrow takes the partition zip=007 for the number 7. A key with such a value is read as text."""
+        dataset = super()._dataset(open_with)
+        folders = {folder for file in dataset.files for folder in Path(file).parent.parts}
+        padded = {match[1] for folder in folders if (match := re.fullmatch(r"(.+)=-?0[\dxX]\w*", folder))}
+        keys = dataset.partitioning.schema
+        if padded.isdisjoint(keys.names):
+            return dataset
+        fields = [key.with_type(pyarrow.string()) if key.name in padded else key for key in keys]
+        return open_with(partitioning=pyarrow.dataset.partitioning(pyarrow.schema(fields), flavor="hive"))
 
     def _batches_of(self, part: Any, columns: list[str]) -> Iterator[dict[str, Any]]:
         ranges, periods, first = _ranges(part), _periods(part), 0

@@ -2,7 +2,8 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,12 +30,17 @@ class ParquetReader:
         self._path = path
         with self._reading():
             files, folder = (_parquet_files(path), str(path)) if path.is_dir() else (path, None)
-            dataset = pyarrow.dataset.dataset(files, format="parquet", partitioning="hive", partition_base_dir=folder)
+            dataset = self._dataset(
+                partial(pyarrow.dataset.dataset, files, format="parquet", partition_base_dir=folder)
+            )
             self._parts = sorted(dataset.get_fragments(), key=lambda part: part.path)
             if not self._parts:
                 raise InvalidRequest(f"{path} holds no Parquet file.")
             schemas = [dataset.schema, *(part.physical_schema for part in self._parts)]
             self.schema = pyarrow.unify_schemas(schemas, promote_options="permissive")
+
+    def _dataset(self, open_with: Callable[..., Any]) -> Any:
+        return open_with(partitioning="hive")
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
