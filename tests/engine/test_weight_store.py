@@ -331,7 +331,7 @@ CALLS = {
 
 async def choices(engine):
     reply = await headrace.openai_client(engine).chat.completions.create(
-        model="m", messages=[{"role": "user", "content": PROMPT}], n=8, seed=0, max_tokens=3, logprobs=True,
+        model="m", messages=[{"role": "user", "content": "The"}], n=8, seed=0, max_tokens=3, logprobs=True,
         tools=[{"type": "function", "function": {"name": "f"}}], tool_choice="none",
     )  # fmt: skip
     return [[each.logprob for each in choice.logprobs.content] for choice in reply.choices]
