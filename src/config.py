@@ -126,6 +126,12 @@ class EngineConfig(Options):
     draft_model: TextOrPath | None = option(
         None, RESOURCES, "A smaller model with the same tokenizer, which drafts tokens where no n-gram matches"
     )
+    images: Literal["auto", "off"] = option(
+        "auto",
+        RESOURCES,
+        '`"auto"` loads the [vision encoder](images.md) if the model has one and it fits. `"off"` runs only text.',
+        '`"auto"`',
+    )
     threads: int | None = option(
         None, RESOURCES, "Threads for the native kernels", "The physical cores that the process may use", ge=1, le=1024
     )

@@ -41,6 +41,7 @@ class EngineOptions(TypedDict, total=False):
     tensor_parallel: int
     speculation: Literal["auto", "ngram", "off"]
     draft_model: TextOrPath | None
+    images: Literal["auto", "off"]
     threads: int | None
     cpu_variant: Literal["portable", "avx2", "avx512", "avx512_vnni"] | None
     revision: str | None
@@ -112,6 +113,7 @@ class BatchOptions(RowOptions[Any], total=False):
 
     format: Literal["jsonl", "csv", "tsv", "lines", "parquet"] | None
     column: str | None
+    image_column: str | None
     keep_columns: bool | Sequence[str]
     encoding: str | None
     retry_errors: bool

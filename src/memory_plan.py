@@ -33,6 +33,8 @@ class MemoryPlan(Result, kw_only=True):
     offloaded_bytes: int = 0  # weights in host memory, which `weights_bytes` does not count
     adapter_bytes: int = 0
     draft_bytes: int = 0  # all of the draft model's memory
+    vision_bytes: int = 0  # the vision encoder's part of `weights_bytes` and `scratch_bytes`
+    max_image_tokens: int = 0  # in an image, or in a tile if the model cuts images up. It is 0 if images are refused.
 
     @property
     def total_bytes(self) -> int:
@@ -59,6 +61,11 @@ class MemoryPlan(Result, kw_only=True):
                 lines.append(f"  {name:8}{format_size(size):>11}  {bar:{_BAR_WIDTH}}  {detail}".rstrip())
         swap = f"up to {format_size(self.swap_bytes)}, taken on demand" if self.swap_bytes else "none"
         lines.append(f"Longest context: {self.max_context:,} tokens. Requests at once: {self.max_running}.")
+        if self.vision_bytes:
+            lines.append(
+                f"Images: the vision encoder has {format_size(self.vision_bytes)} of the weights and scratch, and "
+                f"encodes up to {self.max_image_tokens:,} tokens at once."
+            )
         if self.state_bytes:
             lines.append(
                 f"State: each running request takes {format_size(self.state_bytes)} of the cache, at any length."

@@ -182,6 +182,7 @@ class Stats(Result, kw_only=True):
     generated_tokens: int = 0
     computed_tokens: int = 0
     recomputed_tokens: int = 0
+    encoded_image_tokens: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     steps: int = 0

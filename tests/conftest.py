@@ -1,5 +1,6 @@
 import contextlib
 import dataclasses
+import functools
 import gc
 import importlib.util
 import os
@@ -14,6 +15,7 @@ from headrace import AsyncEngine
 from headrace.sdk.doctor.interpreter import batch_invariant_dot
 from tests import checkpoints
 from tests.models.hybrids import save_hybrid
+from tests.models.vision import save_vision_model
 from tests.thorough import is_thorough
 
 
@@ -86,6 +88,12 @@ def windowed(tmp_path_factory):
     layers = {"num_hidden_layers": 3, "layer_types": ["sliding_attention", "sliding_attention", "full_attention"]}
     sizes = {"sliding_window": 24, "head_dim": 16, "max_position_embeddings": 4096}
     return checkpoints.save_random("gemma3_text", tmp_path_factory.mktemp("windowed"), **layers, **sizes)
+
+
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """Gives the random multimodal checkpoint of a name in `vision.CASES`."""
+    return functools.cache(lambda name: save_vision_model(name, tmp_path_factory.mktemp(name)))
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ from .ops import Buffer, Recording
 from .placement import Placement
 from .resources import Resources
 from .slabs import Slabs
-from .step import Draws, Limits, Sampled, Span
+from .step import Draws, Limits, Sampled, Span, StepLayout
 from .storage import CacheLayout, Pages, Storage, lay_out
 from .weights import Matrix, Update, Vector
 
@@ -96,7 +96,7 @@ class BackendSpec(ABC):
     @property
     def reuses_pages(self) -> bool:
         """Whether a step can continue from cached pages, which prefix caching, swap and speculation all need."""
-        return self.has_paged_cache and not self.recording.bidirectional
+        return self.has_paged_cache and not (self.recording.bidirectional or self.recording.stages)
 
     def list_storage(self) -> list[Storage]:
         return self.recording.storage()
@@ -116,6 +116,9 @@ class BackendSpec(ABC):
         """Chooses the weights to offload in order to free `excess` bytes. Most back ends can't offload any."""
         return Placement()
 
+    def step_layout(self, limits: Limits) -> StepLayout:
+        return StepLayout(limits, self.layout, has_images=bool(self.recording.inputs))
+
     def buffer_dtype(self, buffer: Buffer) -> torch.dtype:
         if buffer.indices:
             return torch.int32
@@ -124,7 +127,7 @@ class BackendSpec(ABC):
     def buffer_specs(self, limits: Limits) -> dict[Buffer, TensorSpec]:
         specs = {}
         for buffer in self.recording.parts(Buffer):
-            rows = limits.logit_rows if buffer.per_logit_row else limits.tokens
+            rows = buffer.rows or (limits.logit_rows if buffer.per_logit_row else limits.tokens)
             specs[buffer] = TensorSpec((rows, buffer.width), self.buffer_dtype(buffer))
         return specs
 
@@ -187,6 +190,10 @@ class Backend(ABC):
 
     @abstractmethod
     def forward(self, spans: list[Span]) -> None: ...
+
+    def forward_stage(self, span: Span, stage: int) -> None:
+        """Runs one of a vision encoder's stages."""
+        raise NotImplementedError
 
     @abstractmethod
     def sample(self, draws: Draws) -> Callable[[], Sampled]:

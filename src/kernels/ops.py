@@ -28,13 +28,15 @@ MAX_TAPS = 8  # the longest convolution kernel
 class Buffer:
     """[rows, width] activations, with a row for each token, or for each token that needs logits.
 
-    An `fp32` buffer is float32 whatever the engine's dtype, and an `indices` buffer is int32.
+    An `fp32` buffer is float32 whatever the engine's dtype, and an `indices` buffer is int32. A buffer with a fixed
+    number of `rows` is a table, which keeps its values between steps. `ReadRows` and `WriteRows` reach it.
     """
 
     width: int
     fp32: bool = False
     per_logit_row: bool = False
     indices: bool = False
+    rows: int = 0
 
 
 @dataclass(eq=False)
@@ -49,6 +51,56 @@ class Embed:
     table: Matrix
     scale: float = 1.0
     by: Lookup = "token"
+
+
+@dataclass(eq=False)
+class EmbedBag:
+    """out += a weighted sum of `count` rows of a table, added first to last.
+
+    From `column` on, a row of x has their indices and then their weights. Both buffers are float32.
+    """
+
+    out: Buffer
+    x: Buffer
+    table: Vector
+    column: int
+    count: int
+
+
+@dataclass(eq=False)
+class ReadRows:
+    """out = scale * the sum of `terms` consecutive runs of out.width elements of a table, or with `add`, out += that.
+
+    The runs begin at element stride * (the token's table row) + column. A token with no table row is left as it is.
+    """
+
+    out: Buffer
+    table: Buffer
+    stride: int
+    column: int = 0
+    terms: int = 1
+    scale: float = 1.0
+    add: bool = False
+
+
+@dataclass(eq=False)
+class WriteRows:
+    """Each token's row of the table = the first columns of x. A token with no table row writes nothing."""
+
+    table: Buffer
+    x: Buffer
+
+
+@dataclass(eq=False)
+class Affine:
+    """out = (the first columns of x + shift) * scale, clamped to the scalars `low` and `high`. Clamping keeps a NaN."""
+
+    out: Buffer
+    x: Buffer
+    shift: Vector | None = None
+    scale: Vector | None = None
+    low: Vector | None = None
+    high: Vector | None = None
 
 
 @dataclass(eq=False)
@@ -122,11 +174,15 @@ class Copy:
 
 @dataclass(eq=False)
 class RopeTable:
-    """out = scale * [cos(position * frequencies), sin(position * frequencies)]."""
+    """out = scale * [cos(position * frequencies), sin(position * frequencies)].
+
+    With `axes`, each frequency takes the token's position along the axis that is given for it (multimodal RoPE).
+    """
 
     out: Buffer
     frequencies: Vector
     scale: float
+    axes: Vector | None = None
 
 
 @dataclass(eq=False)
@@ -182,6 +238,9 @@ class Attention:
     Attention is causal unless `bidirectional`, which sees to the end of the span. Then `reach` limits how far a token
     sees each way, and `biases` is a [heads, 2 n] table of relative position biases: a score gains the entry n + key -
     query. n is a whole number of pages, and at least the context length.
+
+    With `whole_images`, a token sees as far as the step's `last_seen` says, which for an image's token is the image's
+    end. A sliding window still limits how far back it sees.
     """
 
     out: Buffer
@@ -195,6 +254,7 @@ class Attention:
     bidirectional: bool = False
     reach: int = 0
     biases: Vector | None = None
+    whole_images: bool = False
 
     @property
     def biases_a_head(self) -> int:
@@ -304,7 +364,7 @@ class SumShards:
 
 
 Kernel: TypeAlias = (
-    Embed | Norm | Pool | Linear | HeadLinear | Copy | RopeTable | Gate
+    Embed | EmbedBag | ReadRows | WriteRows | Affine | Norm | Pool | Linear | HeadLinear | Copy | RopeTable | Gate
     | WriteCache | Attention | Convolve | Scan | Route | Experts
 )  # fmt: skip
 _Part = TypeVar("_Part", Buffer, Matrix, Vector)
@@ -321,11 +381,17 @@ class ExpertSizes(NamedTuple):
 
 @dataclass
 class Recording:
-    """A model's forward pass, which ends in `logits`, `pooled` vectors, or both. Only rank 0 has these outputs."""
+    """A model's forward pass, which ends in `logits`, `pooled` vectors, or both. Only rank 0 has these outputs.
+
+    A recording that works on images has `inputs`, into which each step copies the rows that its spans bring. A vision
+    encoder's ops are divided into `stages`, of which a step runs one.
+    """
 
     logits: Buffer | None = None
     ops: list[Kernel | SumShards] = field(default_factory=list)
     pooled: Buffer | None = None
+    inputs: Buffer | None = None
+    stages: list[int] = field(default_factory=list)  # the index of each stage's first op
 
     @property
     def logit_count(self) -> int:
@@ -351,7 +417,7 @@ class Recording:
 
         The result is None if every row matters to the end.
         """
-        if self.bidirectional or any(isinstance(op, Pool) for op in self.ops):
+        if self.bidirectional or self.stages or any(isinstance(op, Pool) for op in self.ops):
             return None
         for op in reversed(self.ops):
             if isinstance(op, Convolve | Scan) or (isinstance(op, WriteCache) and op.written_heads):
@@ -362,7 +428,7 @@ class Recording:
         """Lists the per-token buffers that are used both up to `cut` and after it."""
         at = self.ops.index(cut) + 1
         before, after = (Recording(None, ops).parts(Buffer) for ops in (self.ops[:at], self.ops[at:]))
-        return [buffer for buffer in after if buffer in before and not buffer.per_logit_row]
+        return [each for each in after if each in before and not each.per_logit_row and each is not self.inputs]
 
     def parts(self, kind: type[_Part]) -> list[_Part]:
         """Lists every buffer, matrix or vector that the ops use, once each."""
@@ -396,10 +462,13 @@ class Recording:
         return found
 
     def segments(self) -> list[tuple[list[Kernel], Buffer | None]]:
-        """Splits the ops at each `SumShards`, pairing each run of kernels with the buffer to sum after it."""
+        """Splits the ops at each stage or `SumShards`, pairing each run of kernels with any buffer to sum after it."""
         segments: list[tuple[list[Kernel], Buffer | None]] = []
         kernels: list[Kernel] = []
-        for op in self.ops:
+        for index, op in enumerate(self.ops):
+            if index in self.stages[1:]:
+                segments.append((kernels, None))
+                kernels = []
             if isinstance(op, SumShards):
                 segments.append((kernels, op.x))
                 kernels = []

@@ -17,6 +17,29 @@ from .storage import CacheLayout
 
 NO_SECOND_PART = 2**31 - 1
 ADAPTER_TILE = 16
+TABLE_ROW, LAST_SEEN, FIRST_AXIS = range(3)
+IMAGE_WORDS = FIRST_AXIS + 3
+
+
+class ImageTokens(NamedTuple):
+    """What a span adds for the ops that work on images. `words` is [IMAGE_WORDS, tokens]:
+
+    TABLE_ROW      the token's row for `ReadRows` and `WriteRows`, or -1. With `inputs`, it counts from their first row.
+    LAST_SEEN      the last position that the token attends to, in a layer with `whole_images`
+    FIRST_AXIS on  the token's three rotary positions
+    """
+
+    words: NDArray[numpy.int32]
+    inputs: tuple[NDArray[numpy.float32], ...] = ()  # consecutive rows of the recording's inputs
+
+
+def text_words(start: int, end: int, rope_shift: int = 0) -> NDArray[numpy.int32]:
+    """Returns the words of `ImageTokens` for text at these positions."""
+    words = numpy.empty((IMAGE_WORDS, end - start), numpy.int32)
+    words[TABLE_ROW] = -1
+    words[LAST_SEEN:] = range(start, end)
+    words[FIRST_AXIS:] += rope_shift
+    return words
 
 
 class Span(msgspec.Struct, gc=False):
@@ -25,7 +48,7 @@ class Span(msgspec.Struct, gc=False):
     A token id of -1 - r stands for whatever row r of the previous step samples. `tables` are the block tables that
     `CacheLayout` lists, and a sliding window's tables begin at its `first_page`. The last `drafts` tokens are
     speculative. `second_part` is the position at which a pair's second text begins. `adapter` is a LoRA slot, or 0 for
-    none.
+    none. A span without `images` is text, whose rotary positions are its positions plus `rope_shift`.
     """
 
     start: int
@@ -35,6 +58,8 @@ class Span(msgspec.Struct, gc=False):
     drafts: int = 0
     adapter: int = 0
     second_part: int = NO_SECOND_PART
+    rope_shift: int = 0
+    images: ImageTokens | None = None
 
     @property
     def end(self) -> int:
@@ -101,6 +126,23 @@ def uses_adapters(spans: list[Span]) -> bool:
     return any(map(attrgetter("adapter"), spans))
 
 
+def image_words(spans: list[Span]) -> NDArray[numpy.int32]:
+    """Returns the words of a whole step, whose table rows count from the first row of all its inputs."""
+    parts = []
+    inputs = 0
+    for span in spans:
+        parts.append(span.images.words.copy() if span.images else text_words(span.start, span.end, span.rope_shift))
+        if span.images:
+            rows = parts[-1][TABLE_ROW]
+            rows[rows >= 0] += inputs
+            inputs += sum(map(len, span.images.inputs))
+    return numpy.hstack(parts)
+
+
+def input_rows(spans: list[Span]) -> list[NDArray[numpy.float32]]:
+    return [rows for span in spans if span.images for rows in span.images.inputs]
+
+
 def _adapter_tiles(spans: list[Span]) -> list[int]:
     rows: dict[int, list[int]] = {}
     for span, end in zip(spans, accumulate(len(span.tokens) for span in spans)):
@@ -123,6 +165,7 @@ class StepLayout:
 
     counts                          a `Counts`
     tokens, positions, token_spans  each token's id, position and span
+    images                          the words of `ImageTokens`, `image_stride` apart, if the recording has inputs
     logit_rows                      the token row behind each row of logits
     spans                           a `SpanHeader` for each span
     adapter_tiles                   for each tile, a LoRA slot and ADAPTER_TILE rows that use it, padded with -1
@@ -131,7 +174,7 @@ class StepLayout:
     tables                          all the block tables, end to end
     """
 
-    def __init__(self, limits: Limits, cache: CacheLayout) -> None:
+    def __init__(self, limits: Limits, cache: CacheLayout, has_images: bool = False) -> None:
         self._cache = cache
         self._groups = [group for group in cache.groups for _ in range(group.tables)]
         self._rows = array("i", range(limits.logit_rows))
@@ -140,7 +183,9 @@ class StepLayout:
         self.tokens = round_up(len(Counts._fields), 4)
         self.positions = self.tokens + limits.tokens
         self.token_spans = self.positions + limits.tokens
-        self.logit_rows = self.token_spans + limits.tokens
+        self.images = self.token_spans + limits.tokens
+        self.image_stride = limits.tokens if has_images else 0
+        self.logit_rows = self.images + IMAGE_WORDS * self.image_stride
         self.spans = self.logit_rows + limits.logit_rows
         self.adapter_tiles = self.spans + len(SpanHeader._fields) * limits.logit_rows
         tile_words = (1 + ADAPTER_TILE) * most_adapter_tiles(limits.tokens, limits.logit_rows)
@@ -166,7 +211,22 @@ class StepLayout:
             (self.spans, headers),
         ):
             buffer[offset : offset + len(words)] = words
+        if self.image_stride:
+            self._fill_images(buffer, spans, positions)
         return self.tables + entries
+
+    def _fill_images(self, buffer: memoryview, spans: list[Span], positions: "array[int]") -> None:
+        words: list[array[int]]
+        if any(map(attrgetter("images"), spans)):
+            words = [array("i", each.tobytes()) for each in image_words(spans)]
+        else:
+            rotary = positions
+            if any(map(attrgetter("rope_shift"), spans)):
+                rotary = _words([at + span.rope_shift for span in spans for at in range(span.start, span.end)])
+            words = [array("i", [-1]) * len(positions), positions, rotary, rotary, rotary]
+        for index, each in enumerate(words):
+            offset = self.images + index * self.image_stride
+            buffer[offset : offset + len(each)] = each
 
     def _by_column(self, spans: list[Span]) -> "tuple[array[int], ...]":
         """Does what `_by_token` does, far faster, for the usual decode step in which every span is one token."""

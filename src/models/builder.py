@@ -55,6 +55,14 @@ class Shard:
         return range(kv_head * group + within.start, kv_head * group + within.stop), range(kv_head, kv_head + 1)
 
 
+class ImageInputs(NamedTuple):
+    """How a decoder takes a vision encoder's features."""
+
+    features: int = 1  # the first replaces a token's embedding, and the others are added after the first layers
+    both_ways: bool = False  # whether an image's tokens attend to one another in both directions
+    rope_sections: tuple[int, ...] = ()  # how many RoPE frequencies follow time, rows and columns
+
+
 class _Head(NamedTuple):
     norm: str
     cap: float
@@ -76,7 +84,9 @@ class Builder:
         context: int,
         pooling: Pooling | None = None,
         generates: bool = True,
+        images: ImageInputs | None = None,
     ) -> None:
+        self.images = images
         self.config = config
         self.pooling = pooling
         self.matrices = matrices
@@ -176,6 +186,14 @@ class Builder:
         self._table_name = name
         self._table = self.table(name, self.width)
         self.record(ops.Embed(self._residual, self._table, scale))
+        if self.images:
+            self.recording.inputs = Buffer(self.images.features * self.width, fp32=True)
+            self.read_image_features(0)
+
+    def read_image_features(self, index: int) -> None:
+        """Puts the first features in place of the image tokens' embeddings, or adds later ones if there are so many."""
+        if (inputs := self.recording.inputs) and index * self.width < inputs.width:
+            self.record(ops.ReadRows(self._residual, inputs, inputs.width, index * self.width, add=index > 0))
 
     def embed_positions(self, name: str, count: int, first: int = 0) -> None:
         table = self.matrices.join([Piece(Projection(name, count, self.width), range(first, count))], role="small")

@@ -4,7 +4,7 @@ import hashlib
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from .checkpoints.stored import FLOATS
 from .checkpoints.tensors import StoredTensor, open_file
 from .config import ModelConfig
 from .files import ModelFiles, read_json
+from .vision.names import vision_name
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -44,8 +45,10 @@ _HARMLESS = """
 """
 _KEEPS_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")  # values of init_lora_weights
 _NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
-_NOT_RUN = re.compile(r"vis(ion|ual)|audio|multi_modal|(^|\.)mtp\.|\.lora_(velora|monteclora)_")
+_NOT_RUN = re.compile(r"vis(ion|ual)|audio|multi_modal|(^|\.)mtp\.")
+_FOR_TRAINING = re.compile(r"\.lora_(velora|monteclora)_")
 _TABLE = re.compile(r"(^|\.)(embed_tokens|(word_|tok_)?embeddings|wte)\.weight$")
+_HEADS_NOT_RUN = re.compile(r"pooler\.dense$|vision_(tower|model)\.head\.")  # BERT's and SigLIP's
 _HEAD = "lm_head.weight"
 _COMPARED_ROWS = 1024
 
@@ -63,6 +66,8 @@ class _Pair(NamedTuple):
 
 def _bare_name(layer: str) -> str:
     """Returns a layer's name without the prefixes that transformers' model classes add."""
+    if own := vision_name(layer):
+        return own
     numbered = re.search(r"(?:^|\.)(?:layers?|h)\.(\d+\..*)", layer)
     return numbered[1] if numbered else layer.rpartition(".")[2]
 
@@ -74,38 +79,35 @@ class Lora:
     revision: str | None  # the base's
     pairs: dict[str, _Pair]  # by the name, without prefixes, of the layer that each updates
     copies: dict[str, StoredTensor]  # of the base's embeddings and LM head, which PEFT may save as well
+    config: ModelConfig
+    vision_tensors: dict[str, StoredTensor]
 
     @classmethod
     def open(cls, files: ModelFiles) -> "Lora":
         config = ModelConfig(files.name, read_json(files.require(CONFIG)), CONFIG)
         _check_config(config)
-        halves: dict[str, dict[str, StoredTensor]] = {}
-        copies = {}
         path = next(filter(None, map(files.find, WEIGHTS)), None) or files.require(WEIGHTS[0])
+        text, vision, copies = {}, {}, {}
         for name, tensor in open_file(path).items():
-            if _NOT_RUN.search(name):
+            if _FOR_TRAINING.search(name):
                 continue
-            is_matrix = tensor.dtype in FLOATS and len(tensor.shape) == 2
-            if is_matrix and (match := _NAME.fullmatch(name)):
-                halves.setdefault(match[1], {})[match[2]] = tensor
-            elif is_matrix and (_TABLE.search(name) or name.endswith(_HEAD)):
+            if vision_name(name):
+                vision[name] = tensor
+            elif _NOT_RUN.search(name):
+                continue
+            elif _is_matrix(tensor) and (_TABLE.search(name) or name.endswith(_HEAD)):
                 copies[name] = tensor
             else:
-                raise ModelError(
-                    f"The adapter {files.name} has {name}, and headrace applies only LoRA on linear layers."
-                )
-        if not halves:
+                text[name] = tensor
+        if not (pairs := _pairs(text, config)):
             raise ModelError(f"The adapter {files.name} updates no layer of a text model.")
-        pairs: dict[str, _Pair] = {}
-        for layer, own in halves.items():
-            if len(own) != 2 or not 0 < own["A"].shape[0] == own["B"].shape[1]:
-                raise ModelError(f"The adapter {files.name} has no matching lora_A and lora_B for {layer}.")
-            if other := pairs.get(_bare_name(layer)):
-                raise ModelError(f"The adapter {files.name} updates {other.name} and {layer}, of two stacks of layers.")
-            pairs[_bare_name(layer)] = _Pair(layer, own["A"], own["B"], _scale(config, layer, own["A"].shape[0]))
         base, revision = str(config.get("base_model_name_or_path", "")), config.get("revision")
         config.refuse_unread(_HARMLESS)
-        return cls(files.name, base, revision, pairs, copies)
+        return cls(files.name, base, revision, pairs, copies, config, vision)
+
+    def for_vision(self) -> "Lora":
+        """Returns the part that updates the vision encoder. It is checked only here, since text doesn't need it."""
+        return replace(self, pairs=_pairs(self.vision_tensors, self.config))
 
     def check_copies(self, base: Mapping[str, StoredTensor], model: str) -> None:
         """Raises unless each copy equals the base's own tensor. There is nothing to check until the base is fetched."""
@@ -149,7 +151,7 @@ class Lora:
                     f"The adapter {self.name} updates {pair.name}. headrace applies LoRA to attention and dense "
                     "layers, not to experts or the head. Merge it with PEFT's merge_and_unload."
                 )
-            if bare_name not in matched and not pair.name.endswith("pooler.dense"):  # embedding doesn't run BERT's
+            if bare_name not in matched and not _HEADS_NOT_RUN.search(pair.name):
                 raise self.wrong_base(model, f"that has no layer {pair.name}")
         return ranks
 
@@ -169,6 +171,26 @@ class Lora:
             if parts:
                 ups, downs = zip(*parts)
                 yield matrix, Update(torch.cat(ups, dim=1), torch.cat(downs))
+
+
+def _is_matrix(tensor: StoredTensor) -> bool:
+    return tensor.dtype in FLOATS and len(tensor.shape) == 2
+
+
+def _pairs(tensors: dict[str, StoredTensor], config: ModelConfig) -> dict[str, _Pair]:
+    halves: dict[str, dict[str, StoredTensor]] = {}
+    for name, tensor in tensors.items():
+        if not (_is_matrix(tensor) and (match := _NAME.fullmatch(name))):
+            raise ModelError(f"The adapter {config.model} has {name}, and headrace applies only LoRA on linear layers.")
+        halves.setdefault(match[1], {})[match[2]] = tensor
+    pairs: dict[str, _Pair] = {}
+    for layer, own in halves.items():
+        if len(own) != 2 or not 0 < own["A"].shape[0] == own["B"].shape[1]:
+            raise ModelError(f"The adapter {config.model} has no matching lora_A and lora_B for {layer}.")
+        if other := pairs.get(_bare_name(layer)):
+            raise ModelError(f"The adapter {config.model} updates {other.name} and {layer}, of two stacks of layers.")
+        pairs[_bare_name(layer)] = _Pair(layer, own["A"], own["B"], _scale(config, layer, own["A"].shape[0]))
+    return pairs
 
 
 def _is_copy(copy: StoredTensor, original: StoredTensor) -> bool:

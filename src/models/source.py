@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import math
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -24,6 +25,9 @@ from .gguf.files import GgufFiles, open_files
 from .gguf.names import usual_tensors
 from .layers.pooling import end_decoder
 from .pooling import Pooling, read_pooling
+from .vision.encoders import open_vision
+from .vision.family import VisionFamily
+from .vision.names import vision_tensors
 from .wrappers import decoder_tensors, encoder_tensors, is_bare, text_fields, text_tensors
 
 FLOAT_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -65,7 +69,7 @@ class ModelSource:
         self.family: Family | None = None
         self.why_transformers = f"{self.model_type} models run through transformers."  # if there is no family
         self.stored: dict[str, StoredTensor] = {}  # every tensor, by its name in the files
-        self.tensors: dict[str, StoredTensor] = {}  # the text model's tensors
+        self.tensors: dict[str, StoredTensor] = {}  # the text model's tensors, and the vision encoder's
         self.module_tensors: dict[str, StoredTensor] = {}  # the tensors of sentence-transformers modules
         self.used: set[str] = set()  # the names of the tensors that the first rank reads
         self._wrapped = self._is_pooling_refused = False
@@ -117,6 +121,15 @@ class ModelSource:
                 raise
             self.why_no_pooling = str(error)
             self._is_pooling_refused = True
+
+    @cached_property
+    def vision(self) -> VisionFamily:
+        """This raises a ModelError that says why, unless we can run the model's images."""
+        if not self.family:
+            raise ModelError(f"{self.why_transformers} That path takes only text.")
+        if not self.generates:
+            raise ModelError(f"{self.files.name} only embeds or reranks text.")
+        return open_vision(self.files, self.config)
 
     @property
     def generates(self) -> bool:
@@ -170,7 +183,7 @@ class ModelSource:
             self.warnings += [each for each in self.files.warnings if each not in self.warnings]
         elif not self.tensors:
             self.stored = open_checkpoint(self.files, download)
-            self.tensors = self.usual_names(self.stored)
+            self.tensors = self.usual_names(self.stored) | (vision_tensors(self.stored) if self._wrapped else {})
             for layer in self.pooling.dense if self.pooling and self.stored else ():
                 self.module_tensors |= open_module(self._pooling_files, layer.folder)
             self.tensors |= self.module_tensors
@@ -224,11 +237,14 @@ class ModelSource:
             return [(count, DTYPES[name]) for name, count in counts.items()]
         return []
 
-    def record(self, dtype: torch.dtype, quantization: str | None, context: int, shard: Shard) -> Recording:
+    def record(
+        self, dtype: torch.dtype, quantization: str | None, context: int, shard: Shard, images: bool = False
+    ) -> Recording:
         assert self.family
         formats = Formats(self.config, self.tensors)
         matrices = Matrices(formats, dtype, _BITS[quantization])
-        builder = Builder(self.config, matrices, shard, context, self.pooling, self.generates)
+        inputs = self.vision.inputs if images else None
+        builder = Builder(self.config, matrices, shard, context, self.pooling, self.generates, inputs)
         _build(self.family, builder)
         used = formats.tensors.used
         # Only the first rank reads the final norm and the heads.

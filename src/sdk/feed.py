@@ -20,10 +20,12 @@ from ..engine.weights.adapters import AdapterHold
 from ..errors import InvalidRequest
 from ..interrupts import locked
 from ..params import Request, SamplingParams, derive_seed, merge
+from ..sizes import MiB
 from .session import Session
 from .waiting import loop_caller, spawn
 
 BULK_PRIORITY = 10
+_WINDOW_SIZE = 256 * MiB  # no prompt is read while those in the window hold this much, as large images soon do
 _BURST_SECONDS = 0.001  # prompts are read for this long before results and other tasks get a turn
 
 
@@ -80,6 +82,7 @@ class Feed(Generic[Result]):
         self.signal = self._call.signal
         self._room = Signal()
         self._count = 0
+        self._size_left = _WINDOW_SIZE
         self.exhausted = False
         self.error: BaseException | None = None  # raised once all that was taken in is delivered
         self._maker = maker
@@ -122,11 +125,12 @@ class Feed(Generic[Result]):
 
     def take(self) -> None:
         """Takes the ticket that `next_ended` gave, which makes room for another."""
-        self.outstanding.remove(self._deliverable.popleft())
+        self.outstanding.remove(ticket := self._deliverable.popleft())
+        self._size_left += ticket.task.size
         wake_waiters([self._room])
 
     def _has_room(self) -> bool:
-        return not self.exhausted and len(self.outstanding) < (self.window or 0)
+        return not self.exhausted and len(self.outstanding) < (self.window or 0) and self._size_left > 0
 
     @locked
     def read(self) -> None:
@@ -145,7 +149,7 @@ class Feed(Generic[Result]):
     async def _wind_up(self) -> None:
         """A collection finishes whole, even if nobody takes its results meanwhile. An iterator is read no further."""
         if self._is_sized:
-            self.window = sys.maxsize
+            self.window = self._size_left = sys.maxsize
             while not self.exhausted:
                 await self.session.uninterrupted(self.read)
                 await self.session.checkpoint()
@@ -182,6 +186,7 @@ class Feed(Generic[Result]):
                 params = params.model_copy(update={"seed": derive_seed(self._params.seed, task.index or 0)})
             prompt, size = snapshot(self._maker.prompt(task))
             ticket.task = replace(task, params=params, prompt=prompt, size=size)
+            self._size_left -= size
             self.session.submit(ticket)
         except Exception as error:
             self.session.turn_away(ticket, error.with_traceback(None))

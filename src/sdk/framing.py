@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from ..content import HOW_TO_PASS, is_pil_image
 from ..engine.prompts.intake import as_python, check_length
 from ..errors import InvalidRequest
 
@@ -24,12 +25,13 @@ class Framing:
     template: str | None = None
     system: str | None = None
     chat: bool = False
+    image_column: str | None = None
 
     def __post_init__(self) -> None:
-        for name, value in (("template", self.template), ("system", self.system)):
+        for name, value in (("template", self.template), ("system", self.system), ("image_column", self.image_column)):
             if value is not None and not isinstance(value, str):
                 raise InvalidRequest(f"{name} must be a string, not {type(value).__name__}.")
-        if self.template is not None and not self.fields:
+        if self.template is not None and not (self.fields or self.image_column):
             raise InvalidRequest('The template has no field. Name a column in braces, as in "Summarize: {text}".')
 
     @cached_property
@@ -50,7 +52,7 @@ class Framing:
 
     @property
     def makes_chats(self) -> bool:
-        return self.chat or self.system is not None
+        return self.chat or self.system is not None or bool(self.image_column)
 
     def frame(self, prompt: Any) -> Any:
         """Applies `chat` and `system` to a prompt. A chat that has its own system message keeps that one."""
@@ -121,6 +123,8 @@ def _as_text(name: str, value: Any) -> str:
     is_nan = isinstance(value, float) and math.isnan(value)
     if value is None or is_nan or type(value).__name__ in ("NAType", "NaTType"):
         raise InvalidRequest(f"The field {name!r} is empty")
+    if is_pil_image(value):
+        raise InvalidRequest(f"The field {name!r} is an image, and a template makes only text. {HOW_TO_PASS}")
     try:
         if isinstance(value, list | tuple | dict):
             return msgspec.json.format(msgspec.json.encode(value, enc_hook=_plainer), indent=0).decode()

@@ -41,7 +41,8 @@ async def _after_prompt(
     session: Session, prompt: Prompt, continuations: Iterable[str | Sequence[int]], *options: _Options
 ) -> list[Scored]:
     request = as_request(prompt)
-    pairs = [(request.prompt, ending) for ending in continuations]
+    shared = snapshot(request.prompt)[0]  # so that each of its images is copied and read once
+    pairs = [(shared, ending) for ending in continuations]
     return await score_pairs(session, pairs, merge({"priority": 0}, request.params, *options))
 
 

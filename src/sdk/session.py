@@ -45,6 +45,7 @@ class Weights(NamedTuple):
 
     version: int
     samples: dict[str, str]
+    vision_samples: dict[str, str]
 
 
 class Session:
@@ -169,10 +170,13 @@ class Session:
 
     async def weights(self) -> Weights:
         store = (await self._loaded()).weights
-        return await self.between_steps(lambda: Weights(store.version, store.samples()))
+        return await self.between_steps(lambda: Weights(store.version, store.samples(), store.vision_samples()))
 
     async def check_generates(self) -> None:
         (await self._loaded()).preparer.check_generates()
+
+    async def check_takes_images(self) -> None:
+        (await self._loaded()).preparer.encoder.image_placer()
 
     def check_adapter(self, name: str | None) -> None:
         self._service.adapters.find(name)

@@ -107,7 +107,7 @@ def test_the_work_is_linear():
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_every_template_takes_what_is_kept(tiny, name):
     tokenizer = Tokenizer(ModelFiles(str(tiny)), "llama", TEMPLATES[name], False)
-    encoder = PromptEncoder(tokenizer, VOCABULARY, 600, None)
+    encoder = PromptEncoder(tokenizer, VOCABULARY, 600, None, "no images")
     for messages in [list(run(seed, 10, 40))[-1] for seed in range(6)]:
         encoded = encoder.encode(messages, SamplingParams(truncate=True, max_tokens=50), [], datetime.now(), True)
         whole = encoder.encode(messages, SamplingParams(), [], datetime.now(), False)

@@ -30,9 +30,10 @@ class Choice:
     warnings: list[str]
     trust_remote_code: bool
     fallback: str | None = None  # the warning, if the back end that was wanted can't run
+    images: bool = False  # whether the decoder is recorded to take a vision encoder's features
 
     def record(self, source: ModelSource, shard: Shard) -> Recording:
-        return source.record(self.numerics.dtype, self.quantization, self.context, shard)
+        return source.record(self.numerics.dtype, self.quantization, self.context, shard, self.images)
 
     def make(self, source: ModelSource, shard: Shard, layout: CacheLayout | None = None) -> BackendSpec:
         numerics = replace(self.numerics, device=hardware.rank_devices(self.numerics.device, shard.ranks)[shard.rank])
@@ -40,7 +41,9 @@ class Choice:
             from ...models.fallback.choice import make_spec
 
             return make_spec(source, numerics, self.trust_remote_code)
-        recording = self.record(source, shard)
+        return self.spec_of(self.record(source, shard), numerics, layout)
+
+    def spec_of(self, recording: Recording, numerics: Numerics, layout: CacheLayout | None = None) -> BackendSpec:
         if self.backend == "triton":
             from ...kernels.triton.backend import TritonSpec
 

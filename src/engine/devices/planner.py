@@ -2,11 +2,12 @@
 
 import contextlib
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ...config import EngineConfig
-from ...errors import HeadraceError, InsufficientMemory, InvalidConfig
+from ...errors import HeadraceError, InsufficientMemory, InvalidConfig, ModelError
 from ...kernels.backend import BackendSpec
 from ...kernels.placement import Placement
 from ...kernels.step import Limits
@@ -23,11 +24,13 @@ from .backends import Choice, choose
 from .capacity import Capacity
 from .draft_model import DraftDesign, DraftPlan
 from .runner import runs_ahead
+from .vision import VisionPlan
 
 _SMALLEST_CACHE = 256  # tokens
 _ENCODER_STEPS = 2  # an encoder's steps are this many times larger, since no stream waits on them
 _COMFORTABLE_CACHE = 2048  # steps shrink to leave room for this many tokens
 _OFFLOADING_CACHE = 8192  # weights are offloaded to make room for this many tokens
+_VISION_SHARE = 4  # a vision encoder's scratch takes at most this part of what the weights leave
 
 
 @dataclass
@@ -42,6 +45,8 @@ class Blueprint:
     warnings: list[str]  # the plan's notes about things that the user did not ask for
     adapters: dict[str, Lora]
     draft: DraftPlan | None
+    vision: VisionPlan | None
+    why_no_images: str = ""
 
 
 class _Budget(NamedTuple):
@@ -71,12 +76,44 @@ def make_blueprint(
 ) -> Blueprint:
     """Unless the engine is `starting`, a memory limit is trusted as given, so it may describe other hardware."""
     choice = choose(source, config, fallback)
-    room = _room(choice, config, starting)
+    room, host_room = _room(choice, config, starting), _host_room(config, starting)
+
+    def blueprint(images: bool) -> Blueprint:
+        return _Planner(source, draft, config, replace(choice, images=images), room, host_room).blueprint()
+
     try:
-        return _Planner(source, draft, config, choice, room, _host_room(config, starting)).blueprint()
+        return _with_images_if_they_fit(blueprint, source, config)
     except _Shortfall as shortfall:
         options = _options_that_fit(source.for_estimates(), draft, config, room, shortfall)
         raise InsufficientMemory(f"{shortfall} These would fit:\n" + "\n".join(f"  {o}" for o in options)) from None
+
+
+def _with_images_if_they_fit(
+    blueprint: Callable[[bool], Blueprint], source: ModelSource, config: EngineConfig
+) -> Blueprint:
+    """Nothing about images stops a model from starting. Nor may they force it to offload, or halve its context."""
+    if config.images == "off":
+        return replace(blueprint(False), why_no_images='The engine was started with images="off".')
+    seeing = None
+    try:
+        if source.vision:
+            seeing = blueprint(True)
+    except ModelError as error:
+        return replace(blueprint(False), why_no_images=str(error))
+    except _Shortfall:
+        pass
+    if seeing and not seeing.excess_bytes and 2 * seeing.plan.max_context >= seeing.choice.context:
+        return seeing
+    blind = blueprint(False)
+    if (
+        seeing
+        and 2 * seeing.plan.max_context >= blind.plan.max_context
+        and (blind.excess_bytes or not seeing.excess_bytes)
+    ):
+        return seeing
+    reason = "The vision encoder is left out for lack of memory. More memory, or quantization, would make room for it."
+    blind.plan.notes.append(reason)
+    return replace(blind, why_no_images=reason)
 
 
 def _room(choice: Choice, config: EngineConfig, starting: bool) -> int:
@@ -124,6 +161,7 @@ class _Planner:
             self.adapters[OWN_ADAPTER] = source.own_adapter
         ranks = (each.ranks(self.spec.recording, source.files.name) for each in self.adapters.values())
         self._adapter_weights = sum(map(self.spec.adapter_bytes, ranks))
+        self.vision = self._plan_vision() if choice.images else None
         self.host_room = host_room
         self.placement = Placement()
         self.excess_bytes = 0
@@ -132,27 +170,53 @@ class _Planner:
         self.may_swap = config.preemption != "recompute" and config.swap_space != 0 and self.spec.reuses_pages
         self.swap_shares_room = self.on_host and self.may_swap and not config.swap_dir
 
+    def _plan_vision(self) -> VisionPlan:
+        rows = self.config.max_step_tokens or self._usual_step[0]
+        vision = VisionPlan.within(
+            self.source, self.choice, self._context, rows, (self.room - self.weights) // _VISION_SHARE
+        )
+        self.weights += vision.spec.weights_bytes()
+        for adapter in self.adapters.values():
+            with contextlib.suppress(ModelError):  # it will then refuse images, and take no memory for them
+                ranks = adapter.for_vision().ranks(vision.spec.recording, self.source.files.name)
+                self._adapter_weights += vision.spec.adapter_bytes(ranks)
+        return vision
+
+    @property
+    def _usual_step(self) -> tuple[int, int]:
+        """The tokens and the requests in a step, where memory allows."""
+        return (256, 64) if self.on_host else (2048, 256)
+
+    @property
+    def _context(self) -> int:
+        return min(self.choice.context, self.config.kv_cache_tokens or 2**31)
+
+    @property
+    def _overrun(self) -> int:
+        """How far a step may pass its budget, in order to finish an image that attends both ways."""
+        return self.vision.most_tokens - 1 if self.vision and self.vision.family.inputs.both_ways else 0
+
     def _limits(self, shrink: int) -> tuple[Limits, int]:
-        tokens, running = (256, 64) if self.on_host else (2048, 256)
-        context = min(self.choice.context, self.config.kv_cache_tokens or 2**31)
+        (tokens, running), context = self._usual_step, self._context
         if self.source.is_encoder:
             tokens *= _ENCODER_STEPS
         running = self.config.max_running or max(1, running // shrink)
         tokens = self.config.max_step_tokens or max(tokens // shrink, running)
         if self.source.is_encoder:  # an encoder reads a text in one step
             tokens = max(tokens, context)
-        return Limits(tokens, min(tokens, max(running, 32 // shrink)), context, 0), running
+        return Limits(tokens + self._overrun, min(tokens, max(running, 32 // shrink)), context, 0), running
 
     def _adapter_bytes(self, limits: Limits) -> int:
         return self._adapter_weights + self.spec.adapter_scratch_bytes(limits) if self.adapters else 0
 
     def _scratch(self, limits: Limits) -> int:
         """Returns the scratch memory, which grows with the step size. Only block tables grow with the context."""
+        own = self.spec.scratch_bytes(limits) + (self.vision.scratch_bytes if self.vision else 0)
         if not self.on_host:
-            return self.spec.scratch_bytes(limits) + 256 * MiB  # loaded kernels, and the allocator's rounding
+            return own + 256 * MiB  # loaded kernels, and the allocator's rounding
         vocabulary = self.spec.recording.logit_count or self.source.config.count("vocab_size")
         # The tokenizer, the grammars' copy of it, the code that loading pages in, and the rows being converted.
-        return self.spec.scratch_bytes(limits) + 56 * MiB + 900 * vocabulary
+        return own + 56 * MiB + 900 * vocabulary
 
     def blueprint(self) -> Blueprint:
         config, context = self.config, self.choice.context
@@ -174,8 +238,9 @@ class _Planner:
                 f"max_context is lowered from {context:,} to the {tokens:,} tokens that the cache holds. "
                 'More memory, quantization or kv_dtype="int8" would raise it.'
             )
-        if limits.tokens > (config.max_step_tokens or limits.tokens):
-            notes.append(f"max_step_tokens is raised to {limits.tokens:,}, since an encoder reads a text in one step.")
+        step_tokens, vision = limits.tokens - self._overrun, self.vision
+        if step_tokens > (config.max_step_tokens or step_tokens):
+            notes.append(f"max_step_tokens is raised to {step_tokens:,}, since an encoder reads a text in one step.")
         numerics = self.choice.numerics
         dtype = str(numerics.dtype).removeprefix("torch.")
         plan = MemoryPlan(
@@ -201,12 +266,15 @@ class _Planner:
             kv_cache_tokens=tokens,
             max_context=limits.context,
             max_running=running,
-            max_step_tokens=limits.tokens,
+            max_step_tokens=step_tokens,
+            vision_bytes=vision.spec.weights_bytes() + vision.scratch_bytes if vision else 0,
+            max_image_tokens=vision.most_tokens if vision else 0,
             notes=warnings + notes,
         )
         return Blueprint(
             plan=plan, choice=self.choice, spec=self.spec, excess_bytes=self.excess_bytes, limits=limits,
             capacity=capacity, swap_slots=swap // self.block, warnings=warnings, adapters=self.adapters, draft=draft,
+            vision=vision,
         )  # fmt: skip
 
     def _budget(self, shrink: int) -> _Budget:

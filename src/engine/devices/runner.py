@@ -119,7 +119,7 @@ class Runner:
         return {matrix: spec.pack_update(matrix, update) for matrix, update in adapter.updates(spec.recording)}
 
     def set_adapter(self, slot: int, adapter: Lora | None, packed: Packed | None = None) -> None:
-        """Loads an adapter into a slot, or clears the slot if `adapter` is None."""
+        """Loads an adapter into a slot, or clears the slot if it is given neither `adapter` nor what that packs to."""
         packed = packed or (self.pack(adapter) if adapter else {})
         if self._backend and (packed or slot in self._adapters):
             self._backend.set_adapter(slot, packed)

@@ -11,6 +11,7 @@ from ...models.tokenizers.tokenizer import Tokenizer
 from ...params import SamplingParams
 from ...results import Completion, FinishReason, Token, ToolCallDelta, Usage
 from ..requests.ticket import Ticket
+from ..scheduling.images import PromptImages
 from ..scheduling.sequence import ScheduledSequence
 from .constraints import Constraints
 from .protocol import Finished
@@ -32,6 +33,7 @@ class Prepared:
     limit: int
     end_tokens: frozenset[int]
     truncated: int = 0
+    images: PromptImages | None = None
     stops: tuple[str, ...] = ()
     continues_text: bool = True
     constraints: Constraints | None = None
@@ -53,7 +55,7 @@ class Generation:
         params = self.params = prepared.params
         score_from = 1 if params.prompt_logprobs else None
         self.ticket = ticket
-        self.sequence = ticket.sequence(prepared.prompt, prepared.limit, score_from)
+        self.sequence = ticket.sequence(prepared.prompt, prepared.limit, score_from, prepared.images)
         self.sampler = Sampler(params, prepared.prompt, prepared.end_tokens, prepared.token_filter)
         self.finished = False
         self.finish_reason: FinishReason | None = None

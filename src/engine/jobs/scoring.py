@@ -6,6 +6,7 @@ from ...params import MAX_TOP_LOGPROBS
 from ...results import Score, Usage
 from ..requests.tasks import Scored
 from ..requests.ticket import Ticket
+from ..scheduling.images import PromptImages
 from ..scheduling.sequence import ScheduledSequence
 from .protocol import Finished
 
@@ -51,6 +52,9 @@ class PromptScores:
 
     def take(self, position: int, sampled: Sampled, row: int) -> None:
         if self._wants(position):
+            skipped = [None] * (position - len(self.logprobs))  # within an image that attends both ways
+            self.logprobs += skipped
+            self.tops += skipped
             self.logprobs.append(sampled.logprobs[row])
             if self._top_count:
                 self.tops.append(likeliest(sampled, row, self._top_count))
@@ -62,9 +66,11 @@ class Scoring:
 
     may_draft = False
 
-    def __init__(self, ticket: Ticket[Scored], prompt: list[int], first: int, truncated: int) -> None:
+    def __init__(
+        self, ticket: Ticket[Scored], prompt: list[int], first: int, truncated: int, images: PromptImages | None
+    ) -> None:
         self.ticket = ticket
-        self.sequence = ticket.sequence(prompt[:-1], len(prompt) - 1, first)
+        self.sequence = ticket.sequence(prompt[:-1], len(prompt) - 1, first, images)
         self.finished = False
         self._scores = PromptScores(prompt, first)
         self._continuation = tuple(prompt[first:])

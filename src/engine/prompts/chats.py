@@ -8,6 +8,7 @@ from ...errors import InvalidRequest
 from ...models.tokenizers.chat import ChatTemplate
 from ...models.tokenizers.tokenizer import Tokenizer
 from ...params import SamplingParams
+from ..images.parts import GivenImage
 from ..jobs.replies.formats import FORMATS, Reasoning, format_of
 from .inline_reasoning import Parts, split_reasoning
 from .intake import check_length, map_strings
@@ -21,6 +22,7 @@ class Chat(NamedTuple):
     messages: list[Message]
     tools: list[dict[str, Any]]
     variables: dict[str, Any]
+    images: list[GivenImage]
 
 
 class RenderedChat(NamedTuple):
@@ -31,7 +33,8 @@ class RenderedChat(NamedTuple):
 
 
 class ChatWriter:
-    def __init__(self, tokenizer: Tokenizer, reply_format: str | None) -> None:
+    def __init__(self, tokenizer: Tokenizer, reply_format: str | None, placeholder: str = "") -> None:
+        """`placeholder` is what the template writes for an image, if the model takes images."""
         self._tokenizer = tokenizer
         self._template = ChatTemplate(tokenizer)
         sources = self._template.source(False) + self._template.source(True)
@@ -39,12 +42,12 @@ class ChatWriter:
         self._reasoning_markers = {marker for reasoning in self.format.reasonings for marker in reasoning}
         opening = self.format.reasonings[0].opening
         self.knows_reasoning = opening in sources or bool(tokenizer.added_in(opening))
-        self._support = cache(partial(probe, self._template, self.format))
+        self._support = cache(partial(probe, self._template, self.format, placeholder))
 
     def take(self, prompt: list[Any], tools: list[dict[str, Any]], params: SamplingParams) -> Chat:
         """Normalizes and shields a chat."""
         shield = self._tokenizer.shield
-        plain = normalize(prompt, self._template.source(bool(tools)))
+        plain, images = normalize(prompt, self._template.source(bool(tools)))
         messages = map_strings(plain, shield)
         for message, original in zip(messages, plain):
             if message["role"] == "assistant":
@@ -53,7 +56,7 @@ class ChatWriter:
         self._template.check_variables(params.template_kwargs or {})
         variables = map_strings(params.template_kwargs or {}, shield, keep_objects=True)
         fit_tool = self._support(bool(tools)).tools.fit
-        return Chat(messages, list(map(fit_tool, map_strings(tools, shield))), variables)
+        return Chat(messages, list(map(fit_tool, map_strings(tools, shield))), variables, images)
 
     def _split(self, message: Message, continues: bool, with_tools: bool) -> Parts:
         if message["role"] != "assistant" or message.get("reasoning_content"):

@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 from ...errors import ContextTooLong, InvalidRequest
 from ...models.tokenizers.tokenizer import Tokenizer
 from ...params import SamplingParams
+from ..images.marks import numbers_in
+from ..images.placement import ImagePlacer, Shown, added_tokens
+from ..scheduling.images import PromptImages
 from .answer_start import AnswerStart
 from .chats import ChatWriter, RenderedChat
 from .intake import TOO_LONG
@@ -23,14 +26,32 @@ class Encoded(NamedTuple):
     ids: list[int]
     truncated: int = 0
     chat: RenderedChat | None = None
+    images: PromptImages | None = None
+
+
+class _Written(NamedTuple):
+    """A chat's tokens before its images are given theirs. `length` counts those, and any that were skipped."""
+
+    encoded: Encoded
+    shown: list[Shown]
+    length: int
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Tokenizer, vocabulary: int, max_context: int, reply_format: str | None) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        vocabulary: int,
+        max_context: int,
+        reply_format: str | None,
+        images: ImagePlacer | str,
+    ) -> None:
+        """If the engine takes no images, `images` is the reason."""
+        self._images = images
         self.tokenizer = tokenizer
         self.vocabulary = vocabulary
         self.max_context = max_context
-        self.chats = ChatWriter(tokenizer, reply_format)
+        self.chats = ChatWriter(tokenizer, reply_format, "" if isinstance(images, str) else images.placeholder)
         self._answer_start = AnswerStart(self.chats)
 
     def limited(self, max_context: int | None) -> "PromptEncoder":
@@ -174,21 +195,46 @@ class PromptEncoder:
             # A template that has this switch skips the reasoning in the form that its model was trained on.
             chat = chat._replace(variables=chat.variables | {"enable_thinking": False})
 
-        def encode(messages: list[Message]) -> tuple[Encoded, int]:
+        images = self.image_placer().measure(chat.images) if chat.images else []
+
+        def write(messages: list[Message]) -> _Written:
             rendered = self.chats.write(chat._replace(messages=messages), params.continue_final_message, now)
             text = rendered.text
             if to_answer and (rendered.reasoning or not params.continue_final_message):
                 text = self._answer_start.after(rendered)
+            shown: list[Shown] = []
+            if images:
+                _check_images_shown(messages, text)
+                text, shown = self.image_placer().write(text, images)
             ids, skipped = self._ending(text, params, give_up)
-            return Encoded(ids, 0, rendered._replace(text="")), len(ids) + skipped
+            return _Written(
+                Encoded(ids, 0, rendered._replace(text="")), shown, len(ids) + skipped + added_tokens(shown)
+            )
 
-        kept, length = encode(chat.messages)
+        kept, shown, length = write(chat.messages)
         whole_length, target = length, self._target(params, length)
         if length > target:
-            kept, length = encode(truncate(chat.messages, length, target, lambda messages: encode(messages)[1]))
-        if length > len(kept.ids):
+            kept, shown, length = write(
+                truncate(chat.messages, length, target, lambda messages: write(messages).length)
+            )
+        if length > len(kept.ids) + added_tokens(shown) or (give_up and length > self.max_context):
             raise self._too_long(f"{length:,}")
+        if shown:
+            ids, placed = self.image_placer().expand(kept.ids, shown)
+            kept = kept._replace(ids=ids, images=placed)
         return kept._replace(truncated=whole_length - length)
+
+    def image_placer(self) -> ImagePlacer:
+        if isinstance(self._images, str):
+            raise InvalidRequest(f"This engine takes only text, and no image. {self._images}")
+        return self._images
+
+
+def _check_images_shown(messages: list[Message], rendered: str) -> None:
+    shown = set(numbers_in(rendered))
+    for message in messages:
+        if not shown.issuperset(numbers_in(message["content"])):
+            raise InvalidRequest(f"The chat template leaves out an image of a message with the role {message['role']}.")
 
 
 def _check_characters(text: str) -> None:

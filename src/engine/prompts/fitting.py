@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from ...errors import InvalidRequest
 from ...models.tokenizers.chat import ChatTemplate
+from ..images import marks
 from ..jobs.replies.calls import to_json
 from ..jobs.replies.formats import ReplyFormat
 from .forms import Form
@@ -31,7 +32,9 @@ class Fitter(NamedTuple):
 
     template: ChatTemplate
     format: ReplyFormat
+    placeholder: str = ""  # what the template writes for an image
     lacks: Form = Form(0)
+    image_roles: frozenset[str] = frozenset()  # the roles whose images it writes. Other images stay in the text.
     parts_roles: frozenset[str] = frozenset()  # the roles whose content the template reads only as a list of parts
     reasoning_field: str | None = None  # the message field that it reads reasoning from; "content" means a part
     tools_in_system_message: bool = False
@@ -93,13 +96,27 @@ class Fitter(NamedTuple):
         messages = list(_add_missing_turns(messages, lacks, continues))
         finished = len(messages) - 1 if continues else len(messages)
         messages[:finished] = map(self._fill, messages[:finished])
-        messages = [self._as_parts(self._place_reasoning(message)) for message in messages]
-        render = partial(self.template.render, tools=self._offered(tools), now=now, variables=variables)
+        messages = list(map(self._place_reasoning, messages))
+        render = partial(self._write, tools=self._offered(tools), now=now, variables=variables)
         if continues and calls_of(messages[-1]):
             text = _continue_after_calls(messages, partial(render, continue_final_message=True))
         else:
             text = render(messages, continue_final_message=continues)
         return self._put_back(text, texts) if texts else text
+
+    def _write(self, messages: list[Message], **options: Any) -> str:
+        """Hands the template its images as parts. If it doesn't write them all, they stay in the text instead."""
+        numbers = [marks.numbers_in(each["content"]) if each["role"] in self.image_roles else [] for each in messages]
+        if any(numbers):
+            split = [
+                message | {"content": marks.as_parts(message["content"])} if own else self._as_parts(message)
+                for message, own in zip(messages, numbers)
+            ]
+            with contextlib.suppress(InvalidRequest):
+                rendered = self.template.render(split, **options)
+                if text := marks.place(rendered, self.placeholder, list(itertools.chain(*numbers))):
+                    return text
+        return self.template.render(list(map(self._as_parts, messages)), **options)
 
     def _write_as_text(self, messages: list[Message]) -> list[Message]:
         if Form.RESULTS in self.lacks:

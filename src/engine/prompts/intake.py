@@ -2,13 +2,16 @@
 
 import numbers
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import PurePath
 from typing import Any
 
 import msgspec
 from pydantic import BaseModel
 
+from ...content import HOW_TO_PASS, is_image_part, is_pil_image
 from ...errors import ContextTooLong, InvalidRequest
 from ...params import FREE_FORM_OPTIONS, Request, SamplingParams, merge
+from ..images.parts import LEAST_SIZE, MAX_IMAGES, GivenImage, take_image
 from ..requests.tasks import GenerateTask
 
 MAX_CHARACTERS = 2**24
@@ -44,13 +47,14 @@ def is_table(prompts: Any) -> bool:
 
 
 def snapshot(prompt: Any) -> tuple[str | list[Any], int]:
-    """Returns a copy of the prompt, and about how many characters or tokens it has."""
+    """Returns a copy of the prompt, and about how many characters or tokens it has, with its images' bytes."""
     if getattr(prompt, "ndim", 1) <= 1:
         prompt = as_python(prompt)
     if isinstance(prompt, str):
         return prompt, check_length(len(prompt))
     if not isinstance(prompt, Sequence) or isinstance(prompt, bytes | bytearray):
         hint = " Put a single message in a list." if isinstance(prompt, Mapping) else ""
+        hint = f" {HOW_TO_PASS}" if is_pil_image(prompt) else hint
         raise InvalidRequest(f"A prompt is {_KINDS}, not {type(prompt).__name__}.{hint}")
     if not prompt:
         raise InvalidRequest(f"The prompt is an empty list. Give {_KINDS}.")
@@ -67,7 +71,18 @@ def snapshot(prompt: Any) -> tuple[str | list[Any], int]:
         characters = check_length(characters + len(text))
         return text
 
-    return map_strings(list(prompt), count), characters
+    image_sizes: list[int] = []
+
+    def take(part: Mapping[Any, Any]) -> dict[str, Any]:
+        if len(image_sizes) == MAX_IMAGES:
+            raise InvalidRequest(f"A prompt may have at most {MAX_IMAGES} images.")
+        if isinstance(image := part.get("image"), GivenImage):  # the call's other requests share it
+            image_sizes.append(LEAST_SIZE)
+        else:
+            image_sizes.append((image := take_image(part)).size)
+        return {"type": "image", "image": image}
+
+    return map_strings(list(prompt), count, on_image=take), characters + sum(image_sizes)
 
 
 def check_length(characters: int) -> int:
@@ -98,14 +113,20 @@ def as_python(value: Any) -> Any:
     return value
 
 
-def map_strings(root: Any, change: Callable[[str], str], keep_objects: bool = False) -> Any:
+def map_strings(
+    root: Any,
+    change: Callable[[str], str],
+    keep_objects: bool = False,
+    on_image: Callable[[Mapping[Any, Any]], Any] | None = None,
+) -> Any:
     """Returns a copy as JSON-like data, with `change` applied to each string.
 
-    Any other object becomes its fields or its text, since a template would print it, unless `keep_objects`.
+    Any other object becomes its fields or its text, since a template would print it, unless `keep_objects`. If `root`
+    is a list of messages, `on_image` gives what each image in a message's content becomes.
     """
     budget = MAX_VALUES
 
-    def visit(value: Any, depth: int) -> Any:
+    def visit(value: Any, depth: int, is_content: bool = False) -> Any:
         nonlocal budget
         budget -= 1
         if budget < 0 or depth > MAX_DEPTH:
@@ -115,12 +136,17 @@ def map_strings(root: Any, change: Callable[[str], str], keep_objects: bool = Fa
         if value is None or type(value) in (bool, int, float):
             return value
         if isinstance(value, Mapping):
-            return {name(key): visit(item, depth + 1) for key, item in value.items()}
+            if on_image and is_content and is_image_part(value):
+                return on_image(value)
+            is_message = "role" in value and not is_content
+            return {name(key): visit(item, depth + 1, is_message and key == "content") for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [visit(item, depth + 1) for item in value]
+            return [visit(item, depth + 1, is_content) for item in value]
         if isinstance(value, BaseModel) and not (keep_objects and callable(value)):
-            return visit(value.model_dump(exclude_none=True), depth + 1)
-        return value if keep_objects else visit(_plainer(value), depth + 1)
+            return visit(value.model_dump(exclude_none=True), depth + 1, is_content)
+        if on_image and (is_pil_image(value) or (is_content and isinstance(value, bytes | bytearray | PurePath))):
+            raise InvalidRequest(f"A message has a bare {type(value).__name__}, which is not text. {HOW_TO_PASS}")
+        return value if keep_objects else visit(_plainer(value), depth + 1, is_content)
 
     def name(key: Any) -> Any:
         if isinstance(key, str):

@@ -5,7 +5,10 @@ import json
 import reprlib
 from typing import Any
 
+from ...content import HOW_TO_PASS
 from ...errors import InvalidRequest
+from ..images.marks import mark
+from ..images.parts import GivenImage
 
 Message = dict[str, Any]
 
@@ -15,12 +18,16 @@ _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _ARGUMENT_KEYS = ("arguments", "args", "parameters", "input")  # OpenAI's, LangChain's, Llama's and Anthropic's
 _OTHER_CALL_KEYS = ("function", "extra_content", "provider_specific_fields", "cache_control")
 _MISNAMED_CALLS = ("tool_call", "toolCall", "toolCalls", "function_calls", "functionCall")
-_MEDIA = {"image": "an image", "audio": "audio", "video": "a video", "file": "a file"}
+_MEDIA = {"audio": "audio", "video": "a video", "file": "a file"}
 
 
-def normalize(messages: list[Any], template: str) -> list[Message]:
-    """Makes each content a string, moves reasoning to `reasoning_content`, and parses tool call arguments."""
+def normalize(messages: list[Any], template: str) -> tuple[list[Message], list[GivenImage]]:
+    """Makes each content a string, moves reasoning to `reasoning_content`, and parses tool call arguments.
+
+    An image leaves a mark in the content, with its index in the list that is returned.
+    """
     result = []
+    images: list[GivenImage] = []
     for number, message in enumerate(messages):
         if not isinstance(message, dict) or not isinstance(role := message.get("role"), str):
             raise InvalidRequest(
@@ -38,9 +45,9 @@ def normalize(messages: list[Any], template: str) -> list[Message]:
         if "content" not in clean and role != "assistant" and not is_empty:
             raise InvalidRequest(f"Message {number} has no content.")
         if clean.get("images"):  # Ollama's field for images
-            clean["content"] = [{"type": "image"}]
-        content, thoughts = _content(clean.get("content", ""), number)
-        clean |= {"role": role, "content": _join([content, _content(clean.get("refusal", ""), number)[0]])}
+            raise InvalidRequest(f"Message {number} has the unknown key 'images'. {HOW_TO_PASS}")
+        content, thoughts = _content(clean.get("content", ""), number, images)
+        clean |= {"role": role, "content": _join([content, _content(clean.get("refusal", ""), number, images)[0]])}
         reasonings = [thoughts, *(clean[name] for name in _REASONING_FIELDS if isinstance(clean.get(name), str))]
         if any(reasonings):
             clean["reasoning_content"] = next(filter(None, reasonings))
@@ -55,25 +62,30 @@ def normalize(messages: list[Any], template: str) -> list[Message]:
                 raise InvalidRequest(f"Message {number} has tool_calls, which only an assistant's message may have.")
             clean["tool_calls"] = _calls(clean["tool_calls"], number)
         result.append(clean)
-    return result
+    return result, images
 
 
-def _content(content: Any, number: int) -> tuple[str, str]:
+def _content(content: Any, number: int, images: list[GivenImage]) -> tuple[str, str]:
     """Returns a message's text and its reasoning, each joined from the content's parts."""
+    written: list[str] = []  # up to the last image
     texts: list[str] = []
     thoughts: list[str] = []
     for part in content if isinstance(content, list) else [content]:
         kind = part.get("type") if isinstance(part, dict) else None
+        if kind == "image" and isinstance(part.get("image"), GivenImage):
+            written += [_join(texts), mark(len(images))]
+            images.append(part["image"])
+            texts.clear()
+            continue
+        if "image" in str(kind):
+            raise InvalidRequest(f"Message {number} has a part of the unknown type {reprlib.repr(kind)}. {HOW_TO_PASS}")
         if medium := next((name for name in _MEDIA if name in str(kind)), None):
-            raise InvalidRequest(
-                f"Message {number} has {_MEDIA[medium]}, and headrace takes only text. Of a multimodal model it runs "
-                "the text model alone."
-            )
+            raise InvalidRequest(f"Message {number} has {_MEDIA[medium]}, and headrace takes only text and images.")
         text = part.get(kind if kind in ("refusal", "thinking") else "text") if isinstance(part, dict) else part
         if not isinstance(text, str):
             raise InvalidRequest(f"The content of message {number} must be text, not {reprlib.repr(content)}.")
         (thoughts if kind == "thinking" else texts).append(text)
-    return _join(texts), _join(thoughts)
+    return "".join([*written, _join(texts)]), _join(thoughts)
 
 
 def _join(parts: list[str]) -> str:

@@ -115,7 +115,7 @@ class Preparer:
             encoded = encode(params.model_copy(update={"max_tokens": max(len(ending), encoder.max_context // 4)}))
             ending = encoder.continuation(task.prompt, encoded, task.continuation)
         encoder.check_fits(len(encoded.ids) + len(ending) - 1, params)
-        return Scoring(ticket, encoded.ids + ending, len(encoded.ids), encoded.truncated)
+        return Scoring(ticket, encoded.ids + ending, len(encoded.ids), encoded.truncated, encoded.images)
 
     def _is_answer(self, task: ScoreTask) -> bool:
         """Returns whether a chat's continuation is scored as the answer, and not as whatever the model writes next.
@@ -144,6 +144,7 @@ class Preparer:
             limit = min(limit, len(encoded.ids) + params.max_tokens)
         prepared = Prepared(params, encoded.ids, limit, self._end_tokens(params, bool(encoded.chat)), encoded.truncated)
         prepared.stops = params.stop
+        prepared.images = encoded.images
         if encoded.chat:
             if not (params.ignore_eos or must_call or constraints_in(params)):
                 prepared.stops += self._turn_end.stops

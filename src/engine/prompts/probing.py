@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ...errors import InvalidRequest
 from ...models.tokenizers.chat import ChatTemplate
+from ..images.marks import mark, placed_mark
 from ..jobs.replies.calls import to_json
 from ..jobs.replies.formats import Reasoning, ReplyFormat
 from .fitting import Fitter
@@ -58,6 +59,13 @@ _SYSTEM, _ASK, _REPLY, _AGAIN = _say("system"), _say("user"), _say("assistant"),
 _ROUND = [_ASK, _call(0), _result(0)]
 _TALKING = [_ASK, _call(0, content="ztextfirstz"), _result(0), _call(1, content="ztextsecondz"), _result(1)]
 _LATE = [_ASK, _call(0), _AGAIN, _call(1), _result(0)]
+_BY_ROLE = {
+    "user": [_ASK],
+    "assistant": [_ASK, _REPLY, _AGAIN],
+    "system": [_SYSTEM, _ASK],
+    "developer": [_say("developer"), _ASK],
+    "tool": _ROUND,
+}
 _LONG_ID = "call_abcdefghijklmnopqrstuvw{}"
 
 
@@ -97,22 +105,24 @@ def _examples(roles: list[str]) -> dict[Form, list[list[Message]]]:
     }
 
 
-def probe(template: ChatTemplate, format: ReplyFormat, with_tools: bool) -> TemplateSupport:
-    return _Prober(template, format, with_tools).run()
+def probe(template: ChatTemplate, format: ReplyFormat, placeholder: str, with_tools: bool) -> TemplateSupport:
+    return _Prober(Fitter(template, format, placeholder), with_tools).run()
 
 
 class _Prober:
     """Each finding goes into the fitter at once, so that it doesn't make the later probes fail too."""
 
-    def __init__(self, template: ChatTemplate, format: ReplyFormat, with_tools: bool) -> None:
-        self._fitter = Fitter(template, format)
-        self._source = template.source(with_tools)
+    def __init__(self, fitter: Fitter, with_tools: bool) -> None:
+        self._fitter = fitter
+        self._source = fitter.template.source(with_tools)
         self._tools = [_tool("f", "ztexttoolz")] if with_tools else []
 
     def run(self) -> TemplateSupport:
         self._find_parts_roles()
         self._find_tool_support()
         self._find_call_lead()
+        if self._fitter.placeholder:
+            self._find_image_roles()
         names_shown = self._render(_ROUND).count(_name(0))
         shows_tools = "ztexttoolz" in self._render([_ASK])
         if names_shown < 2 and self._render(_ROUND).count(_result(0)["tool_call_id"]) < 2:
@@ -164,17 +174,20 @@ class _Prober:
         self._fitter = self._fitter._replace(lacks=self._fitter.lacks | form)
 
     def _find_parts_roles(self) -> None:
-        examples = {
-            "user": [_ASK],
-            "assistant": [_ASK, _REPLY, _AGAIN],
-            "system": [_SYSTEM, _ASK],
-            "developer": [_say("developer"), _ASK],
-            "tool": _ROUND,
-        }
-        for role, messages in examples.items():
+        for role, messages in _BY_ROLE.items():
             text, roles = _say(role)["content"], self._fitter.parts_roles | {role}
             if text not in self._render(messages) and text in self._render(messages, parts_roles=roles):
                 self._fitter = self._fitter._replace(parts_roles=roles)
+
+    def _find_image_roles(self) -> None:
+        for role, messages in _BY_ROLE.items():
+            text, roles = _say(role)["content"], self._fitter.image_roles | {role}
+            content = text + mark(0) + _PROBE
+            shown = [each | {"content": content} if each["content"] == text else each for each in messages]
+            rendered = self._render(shown, image_roles=roles)
+            before, placed, after = rendered.partition(placed_mark(0))
+            if placed and text in before and _PROBE in after:
+                self._fitter = self._fitter._replace(image_roles=roles)
 
     def _find_tool_support(self) -> None:
         result = _result(0) | {"name": _name(0)}

@@ -34,7 +34,7 @@ _MOST_LAG = 1024
 class Task(msgspec.Struct, Generic[Result], frozen=True, kw_only=True):
     prompt: Any  # once submitted, a copy of the caller's: a string, or a list of messages or token ids
     params: SamplingParams
-    size: int = 0  # the prompt's characters or token ids
+    size: int = 0  # the prompt's characters or token ids, and the bytes that its images hold
     index: int | None = None  # within a bulk call
     id: Any = None
     metadata: Any = None

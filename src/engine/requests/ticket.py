@@ -7,7 +7,9 @@ from typing import Any, ClassVar, Generic
 
 import msgspec
 
+from ...errors import InvalidRequest
 from ...results import Timings, Token
+from ..scheduling.images import PromptImages
 from ..scheduling.sequence import Sequence
 from ..weights.adapters import Adapter, AdapterHold
 from .signals import Signal
@@ -68,10 +70,16 @@ class Ticket(Generic[Result]):
         self.abandoned = False
         self.result: Result | None = None
 
-    def sequence(self, tokens: list[int], limit: int, score_from: int | None = None) -> Sequence:
+    def sequence(
+        self, tokens: list[int], limit: int, score_from: int | None = None, images: PromptImages | None = None
+    ) -> Sequence:
         """Returns a sequence that shares cached prefixes only with those of the same salt and adapter."""
-        salt = self.task.params.cache_salt, self.adapter and self.adapter.digest
+        salt = self.task.params.cache_salt, self.adapter and (self.adapter.digest, self.adapter.vision.digest)
         sequence = Sequence(tokens, limit, salt, score_from)
+        if images:
+            if self.adapter and self.adapter.vision.problem:
+                raise InvalidRequest(f"This adapter can't be used with images. {self.adapter.vision.problem}")
+            sequence.show(images)
         sequence.adapter = self.adapter.slot if self.adapter else 0
         # `sample` and `score` are bulk calls too, but have a single request's priority.
         sequence.may_recur = not (self.call.is_bulk and (self.task.params.priority or 0) > 0)

@@ -28,6 +28,9 @@ from ..devices.hardware import return_freed_memory
 from ..devices.planner import Blueprint, make_blueprint
 from ..devices.runner import Runner
 from ..devices.triton_support import explain_failure
+from ..devices.vision import VisionRunner
+from ..images.encoder import ImageEncoder
+from ..images.placement import ImagePlacer
 from ..jobs.drafts import Drafter
 from ..jobs.protocol import Finished
 from ..prompts.encoding import PromptEncoder
@@ -42,8 +45,9 @@ from ..weights.adapters import AdapterTable
 from ..weights.spool import Spool
 from ..weights.store import WeightStore
 from .cache_size import CacheBudget
-from .loop import Message, StepLoop
+from .loop import Command, Message, StepLoop
 from .maintenance import Maintenance
+from .thread_pool import ThreadPool
 
 logger = logging.getLogger("headrace")
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model")
@@ -68,6 +72,7 @@ class ModelInfo:
     is_gguf: bool
     config: dict[str, Any]
     generation_config: dict[str, Any]
+    image_settings: dict[str, Any] | None  # what the processor's files state, if there is a vision encoder
     tokenizer: Tokenizer
     vocabulary: int
     is_encoder: bool
@@ -153,7 +158,8 @@ def _load(model: str, config: EngineConfig, wiring: Wiring, resources: ExitStack
         blueprint = make_blueprint(source, draft, config, starting=True, fallback=fallback)
     plan = blueprint.plan
     vocabulary = blueprint.spec.recording.logit_count or source.config.count("vocab_size")
-    preparer = Preparer(source, PromptEncoder(tokenizer, vocabulary, plan.max_context, config.reply_format))
+    images = _image_placer(blueprint, tokenizer)
+    preparer = Preparer(source, PromptEncoder(tokenizer, vocabulary, plan.max_context, config.reply_format, images))
     info = _describe(source, blueprint, preparer.encoder)  # before the slow part, in which its files may change
     return_freed_memory()
     logger.info("%s", plan)
@@ -168,7 +174,10 @@ def _load(model: str, config: EngineConfig, wiring: Wiring, resources: ExitStack
         draft_model.runner.probe()
     spool = resources.enter_context(closing(Spool(swap_dir)))
     runner = resources.enter_context(closing(_runner(source, config, blueprint, wiring, spool)))
-    weights = WeightStore(source, runner, spool, wiring.adapters)
+    vision = None
+    if blueprint.vision:
+        vision = resources.enter_context(closing(VisionRunner(blueprint.vision, blueprint.spec.recording)))
+    weights = WeightStore(source, runner, vision, spool, wiring.adapters)
     with ExitStack() as showing:
         bar = ProgressBar("Loading", plan.weights_bytes + plan.offloaded_bytes, percent=True) if progress else None
         if bar:
@@ -186,16 +195,35 @@ def _load(model: str, config: EngineConfig, wiring: Wiring, resources: ExitStack
     return_freed_memory()
 
     limits = blueprint.limits
-    scheduler = Scheduler(_cache(config, blueprint), plan.max_running, limits.tokens, limits.logit_rows)
+    scheduler = Scheduler(_cache(config, blueprint), plan.max_running, plan.max_step_tokens, limits.logit_rows)
     scheduler.cache.pool.size = runner.blocks_held
     speculates = config.speculation != "off" and blueprint.spec.reuses_pages
     drafter = Drafter(config.speculation == "auto", draft_model) if speculates else None
     swap_policy = SwapPolicy(by_cost=config.preemption == "auto")
-    loop = StepLoop(runner, scheduler, weights, wiring.requests, wiring.validate, wiring.inbox, swap_policy, drafter)
+    encoder = _image_encoder(vision, config, wiring, resources) if vision else None
+    loop = StepLoop(
+        runner, scheduler, weights, wiring.requests, wiring.validate, wiring.inbox, swap_policy, drafter, encoder
+    )
     maintenance = Maintenance(loop, weights, CacheBudget(config, blueprint))
     for name, adapter in blueprint.adapters.items():
         maintenance.add_adapter(name, weights.pack_adapter(adapter))
     return Loaded(info, preparer, weights, loop, maintenance)
+
+
+def _image_placer(blueprint: Blueprint, tokenizer: Tokenizer) -> ImagePlacer | str:
+    """Returns the reason if the engine takes no images."""
+    if not blueprint.vision:
+        return blueprint.why_no_images
+    try:
+        return ImagePlacer(blueprint.vision.family, tokenizer, blueprint.vision.most_tokens)
+    except ModelError as error:
+        return str(error)
+
+
+def _image_encoder(runner: VisionRunner, config: EngineConfig, wiring: Wiring, resources: ExitStack) -> ImageEncoder:
+    threads = resources.enter_context(closing(ThreadPool("headrace-images", runner.plan.decoded_images, 30)))
+    wake = partial(wiring.inbox.put, Command(lambda: None))
+    return ImageEncoder(runner, runner.plan, config.prefix_cache, threads.run, wake)
 
 
 def _describe(source: ModelSource, blueprint: Blueprint, encoder: PromptEncoder) -> ModelInfo:
@@ -206,6 +234,7 @@ def _describe(source: ModelSource, blueprint: Blueprint, encoder: PromptEncoder)
         is_gguf=isinstance(files, GgufFiles),
         config=files.json("config.json"),
         generation_config=files.stated("generation_config.json"),
+        image_settings=blueprint.vision.family.stated if blueprint.vision else None,
         tokenizer=encoder.tokenizer,
         vocabulary=encoder.vocabulary,
         is_encoder=source.is_encoder,

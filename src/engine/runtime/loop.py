@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, TypeAlias
 
-from ...errors import RequestFailed, RequestTimeout, caused_by, describe
+from ...errors import InvalidRequest, RequestFailed, RequestTimeout, caused_by, describe
 from ...histogram import Latencies
 from ...kernels.memory import is_out_of_memory
 from ...kernels.step import UNUSED_DRAW, Draws, Sampled
@@ -21,6 +21,7 @@ from ...kernels.storage import BLOCK_TOKENS
 from ...results import Stats
 from ...sizes import round_up
 from ..devices.runner import Handle, Runner
+from ..images.encoder import Failure, ImageEncoder
 from ..jobs.drafts import Drafter
 from ..jobs.protocol import Finished, Job
 from ..requests.admission import OpenRequests
@@ -68,7 +69,13 @@ class StepLoop:
         inbox: "queue.SimpleQueue[Message]",
         swap_policy: SwapPolicy,
         drafter: Drafter | None,
+        encoder: ImageEncoder | None,
     ) -> None:
+        self.encoder = encoder
+        if encoder:
+            scheduler.features = encoder.features
+        self._jobs_with_images = 0
+        self._awaits_decoding = False  # nothing can run until a worker thread has decoded an image
         self.runner = runner
         self.scheduler = scheduler
         self._weights = weights
@@ -152,14 +159,16 @@ class StepLoop:
         scheduler = self.scheduler
         if hopeless := self._cache_growth.grow(self._was_short):
             return self._end(self.jobs[hopeless[0]], hopeless[1])
+        spent = self._encode_images() if self._jobs_with_images else 0
         drafting = self.drafter is not None and self.drafter.active(len(scheduler.running))
         alone = self._suspects[-1] if self._suspects else None
         if drafting and self.drafter and self.drafter.may_guess and not self._flights:
             self.drafter.guess([self.jobs[sequence] for sequence in scheduler.running])
         scheduler.prefer_swap = self._swap_policy.prefers_swap(scheduler.steps)
-        schedule = scheduler.schedule(self._propose if drafting else None, alone)
+        schedule = scheduler.schedule(self._propose if drafting else None, alone, spent)
         self._was_short = schedule.short_of_blocks
         previous = list(self._flights)
+        self._awaits_decoding = bool(self.encoder and self.encoder.is_waiting and not (schedule or previous))
         if schedule:
             self._flights.append(flight := _Flight(schedule))
             self._note_starts(schedule)
@@ -174,6 +183,16 @@ class StepLoop:
             self._suspects.pop()
         if scheduler.max_tokens < self._full_budget and scheduler.steps >= self._regrow_at:
             self._set_budget(2 * scheduler.max_tokens)
+
+    def _encode_images(self) -> int:
+        """Gives the vision encoder up to half of a step's budget, and returns what it spent."""
+        assert self.encoder
+        outcome = self.encoder.advance(self.scheduler.running, max(1, self.scheduler.max_tokens // 2))
+        if not isinstance(outcome, Failure):
+            return outcome
+        sequence, error = outcome
+        self._end(self.jobs[sequence], error if isinstance(error, InvalidRequest) else _failed(error))
+        return 0
 
     def _propose(self, sequence: Sequence, most: int) -> list[int]:
         job = self.jobs.get(sequence)
@@ -270,6 +289,10 @@ class StepLoop:
         del self.jobs[job.sequence], self._by_ticket[job.ticket]
         if self.drafter:
             self.drafter.forget(job)
+        if job.sequence.images and self.encoder:
+            self._jobs_with_images -= 1
+            if not self._jobs_with_images:
+                self.encoder.rest()
         self._ended.append((job.ticket, job.complete(error)))
 
     def _give_up(self, ticket: Ticket[Any], error: Exception) -> None:
@@ -295,9 +318,11 @@ class StepLoop:
     def _read_inbox(self) -> bool:
         """Sleeps here while there is nothing to do. Returns whether to go on."""
         timeout = min(max(0.0, self._deadlines[0][0] - time.monotonic()), 3600) if self._deadlines else None
+        is_busy = self._has_work and not self._awaits_decoding
+        self._awaits_decoding = False
         with contextlib.suppress(queue.Empty):
             for count in range(_MESSAGES_A_STEP):
-                message = self.inbox.get(not (count or self._has_work), timeout)
+                message = self.inbox.get(not (count or is_busy), timeout)
                 if message is None:
                     return False
                 if isinstance(message, Exception):
@@ -322,6 +347,7 @@ class StepLoop:
             self._give_up(ticket, RequestFailed("The request was cancelled."))
         elif not isinstance(message, Ticket):
             self.jobs[message.sequence] = self._by_ticket[ticket] = message
+            self._jobs_with_images += bool(message.sequence.images)
             self.scheduler.add(message.sequence, ticket.task.params.priority or 0, ticket.arrival)
         elif timeout := ticket.task.params.timeout:
             if len(self._deadlines) > 2 * len(self._requests.open) + 1024:
@@ -350,7 +376,8 @@ class StepLoop:
         self.runner.check(error)
         sequences = dict.fromkeys(scheduled.sequence for each in schedules for scheduled in each.batch)
         tokens = max(each.tokens for each in schedules)
-        may_shrink = len(sequences) > 1 or not any(sequence.indivisible for sequence in sequences)
+        is_whole = tokens > self.scheduler.max_tokens or any(sequence.indivisible for sequence in sequences)
+        may_shrink = len(sequences) > 1 or not is_whole
         if is_out_of_memory(error) and tokens > 1 and may_shrink:
             logger.warning("A step of %d tokens ran out of memory. Retrying with %d.", tokens, tokens // 2)
             self._set_budget(tokens // 2)
@@ -389,6 +416,7 @@ class StepLoop:
             generated_tokens=self._generated_tokens,
             computed_tokens=scheduler.computed_tokens,
             recomputed_tokens=scheduler.recomputed_tokens,
+            encoded_image_tokens=self.encoder.encoded_tokens if self.encoder else 0,
             drafted_tokens=drafter.drafted if drafter else 0,
             accepted_tokens=drafter.accepted if drafter else 0,
             steps=scheduler.steps,

@@ -46,6 +46,7 @@ class Maintenance:
         if self._weights.asleep:
             return
         self._loop.scheduler.preempt_all()
+        self._forget_images()
         try:
             self._weights.sleep()
         finally:
@@ -62,6 +63,10 @@ class Maintenance:
             self._draft_model.wake()
         self._note_blocks_held()
 
+    def _forget_images(self) -> None:
+        if self._loop.encoder:
+            self._loop.encoder.forget()
+
     def _note_blocks_held(self) -> None:
         self._loop.scheduler.cache.pool.size = self._loop.runner.blocks_held
 
@@ -75,6 +80,7 @@ class Maintenance:
                 change.error = error
             else:
                 self._loop.scheduler.cache.pool.discard_idle()
+                self._forget_images()
             change.is_done = True
             self._pending_updates.remove(change)
             wake_waiters([change.signal])

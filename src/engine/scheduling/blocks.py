@@ -16,7 +16,7 @@ def root_key(salt: object) -> bytes:
 
 def next_key(parent: bytes, tokens: list[int]) -> bytes:
     """Returns the prefix hash of `tokens` when they follow the prefix whose hash is `parent`."""
-    return hashlib.blake2b(parent + array("i", tokens).tobytes(), digest_size=20).digest()
+    return hashlib.blake2b(parent + array("q", tokens).tobytes(), digest_size=20).digest()
 
 
 class Content(NamedTuple):

@@ -74,13 +74,17 @@ class Cache:
             return False
         cached = match.tokens
         end = min(cached + BLOCK_TOKENS, sequence.first_logit)
-        wanted = sequence.tokens[cached:end]
+        wanted = sequence.identities(cached, end)
         if not wanted:
             return False
         for other in running:
-            if other.computed >= other.prompt_length or other.prompt_length < end or other.tokens[cached:end] != wanted:
+            if (
+                other.computed >= other.prompt_length
+                or other.prompt_length < end
+                or other.identities(cached, end) != wanted
+            ):
                 continue
-            if other.key(0) != sequence.key(0) or other.tokens[:cached] != sequence.tokens[:cached]:
+            if other.key(0) != sequence.key(0) or other.identities(0, cached) != sequence.identities(0, cached):
                 continue
             if not self._states:
                 return True
@@ -287,7 +291,7 @@ class Cache:
         for kind, table in enumerate(allocation.tables if self._reuses else ()):
             for page in range(max(allocation.published, table.first), pages_for(computed) if partial else whole):
                 key = sequence.key(page + 1) if page < whole else None
-                content = Content(kind, sequence.key(page), array("i", sequence.page_tokens(page, computed)), key)
+                content = Content(kind, sequence.key(page), array("q", sequence.page_tokens(page, computed)), key)
                 self.pool.publish(table.pages[page - table.first], content)
         allocation.published = whole
 

@@ -11,18 +11,20 @@ until then, and one more step may be scheduled in the meantime.
 4. Blocks are released or added to the prefix cache only when no step in flight could change them.
 5. A prefill with many steps to go leaves up to half of each step's budget to the sequences behind it.
 6. An indivisible sequence, whose prefill can't be chunked, waits for a step with room for it. An empty step always has.
+7. A prefill stops at an image until its features are there. It overruns the budget to end one that attends both ways.
 """
 
 import bisect
 import heapq
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from operator import attrgetter
 
-from ...kernels.step import Span
+from ...kernels.step import NO_SECOND_PART, Span
 from ...kernels.storage import BLOCK_TOKENS, pages_for
 from .cache import Cache
+from .images import Features
 from .prefixes import Match
 from .sequence import Schedule, ScheduledSequence, Sequence, Status
 
@@ -44,6 +46,7 @@ class Scheduler:
         self.max_tokens = max_tokens
         self.max_rows = max_rows
         self.prefer_swap = True
+        self.features: Mapping[bytes, Features] = {}  # of the images that are encoded, by `Sequence.feature_key`
         self.running: list[Sequence] = []  # by rank
         self.waiting = self.preempted = self.swapped = 0  # each count includes the next
         self.steps = self.preemptions = self.swap_outs = self.computed_tokens = self.recomputed_tokens = 0
@@ -79,12 +82,12 @@ class Scheduler:
         if len(self._queue) > 2 * self.waiting + 64:
             self._queue = sorted(entry for entry in self._queue if entry[1].status is Status.WAITING)
 
-    def schedule(self, propose: Propose | None = None, only: Sequence | None = None) -> Schedule:
-        """Returns the next step, for all sequences or `only` one.
+    def schedule(self, propose: Propose | None = None, only: Sequence | None = None, spent: int = 0) -> Schedule:
+        """Returns the next step, for all sequences or `only` one. Encoding images has `spent` a part of its budget.
 
         The step is empty if nothing can be done until a step in flight has finished.
         """
-        step = Schedule()
+        step = Schedule(self.max_tokens - max(0, min(spent, self.max_tokens // 2, self.max_tokens - len(self.running))))
         if self._preemption_due and self._steps_in_flight:
             return step
         self._preemption_due = False
@@ -198,7 +201,7 @@ class Scheduler:
         It schedules the running sequences from index `first` until one needs the general path, and returns how many.
         """
         running, cache, spans, batch, row = self.running, self.cache, step.work.spans, step.batch, step.rows
-        room = min(len(running) - first, self.max_rows - row, self.max_tokens - step.tokens)
+        room = min(len(running) - first, self.max_rows - row, step.budget - step.tokens)
         for index in range(first, first + room):
             sequence = running[index]
             start, known = sequence.scheduled, len(sequence.tokens)
@@ -208,7 +211,7 @@ class Scheduler:
             if sequence.status is not _RUNNING or (tables := cache.grow_for_decode(sequence, start)) is None:
                 break
             tokens = [sequence.tokens[start]] if start < known else self._placeholders[sequence.sampled_row]
-            span = Span(start, tokens, tables, 1, 0, sequence.adapter)
+            span = Span(start, tokens, tables, 1, 0, sequence.adapter, NO_SECOND_PART, sequence.rope_shift)
             spans.append(span)
             batch.append(ScheduledSequence(sequence, span, row, _NO_DRAFTS, True))
             sequence.scheduled = end
@@ -227,8 +230,8 @@ class Scheduler:
         """
         cache = self.cache
         start = sequence.scheduled
-        known = len(sequence.tokens)
-        tokens_left, rows_left = self.max_tokens - step.tokens, self.max_rows - step.rows
+        known, images = len(sequence.tokens), sequence.images
+        tokens_left, rows_left = step.budget - step.tokens, self.max_rows - step.rows
         if tokens_left <= 0 or rows_left <= 0:
             return
         if start < known and sequence.indivisible:
@@ -242,7 +245,12 @@ class Scheduler:
                 tokens_left -= min(tokens_left // 2, self._wanted_behind(sequence))
                 rows_left -= min(rows_left // 2, self._wanted_behind(sequence))
             first_logit = max(start, sequence.first_logit)
+            first_logit = images.first_logit(start, first_logit) if images else first_logit
             end = cache.cut(sequence, start, min(known, start + tokens_left, first_logit + rows_left))
+            if images:
+                end = images.cut(start, end, first_logit, lambda image: sequence.feature_key(image) in self.features)
+                if end == start:
+                    return
             tokens = sequence.tokens[start:end]
             # Even a span that needs no logits gets a row, so that NaN is noticed before its blocks are shared.
             rows = max(1, end - first_logit)
@@ -266,6 +274,9 @@ class Scheduler:
         span = Span(
             start, tokens + drafts, tables, rows + len(drafts), len(drafts), sequence.adapter, sequence.second_part
         )
+        span.rope_shift = sequence.rope_shift
+        if images and start < images.end:
+            span.images = images.tokens(start, end, lambda image: self.features[sequence.feature_key(image)])
         step.work.spans.append(span)
         step.batch.append(ScheduledSequence(sequence, span, step.rows, drafts))
         step.tokens += end - start
@@ -327,7 +338,7 @@ class Scheduler:
         while (
             not step.short_of_blocks
             and len(self.running) < self.max_running
-            and step.tokens < self.max_tokens
+            and step.tokens < step.budget
             and step.rows < self.max_rows
             and len(followers) < _FOLLOWERS_PASSED
             and (head := self._head())
@@ -341,7 +352,7 @@ class Scheduler:
                     self._schedule_sequence(step, head, None, 1)
             else:
                 step.short_of_blocks = True
-        if step.short_of_blocks or (followers and step.tokens < self.max_tokens):
+        if step.short_of_blocks or (followers and step.tokens < step.budget):
             self._queue_may_move = False
         for sequence in followers:
             heapq.heappush(self._queue, (sequence.rank, sequence))

@@ -8,6 +8,7 @@ import msgspec
 from ...kernels.step import NO_SECOND_PART, Span
 from ...kernels.storage import BLOCK_TOKENS
 from .blocks import next_key, root_key
+from .images import ImageSpan, PromptImages
 
 
 class Status(Enum):
@@ -25,9 +26,9 @@ class Sequence:
     """
 
     __slots__ = (
-        "adapter", "cached", "computed", "first_logit", "furthest", "in_flight", "indivisible", "keys", "limit",
-        "may_recur", "preemptions", "prompt_length", "rank", "sampled_row", "scheduled", "second_part", "status",
-        "tokens",
+        "adapter", "cached", "computed", "first_logit", "furthest", "images", "in_flight", "indivisible", "keys",
+        "limit", "may_recur", "preemptions", "prompt_length", "rank", "rope_shift", "sampled_row", "scheduled",
+        "second_part", "status", "tokens",
     )  # fmt: skip
 
     def __init__(self, prompt: list[int], limit: int, salt: object = None, score_from: int | None = None) -> None:
@@ -38,6 +39,8 @@ class Sequence:
         self.first_logit = (len(prompt) if score_from is None else score_from) - 1
         self.indivisible = False  # the prompt can't be chunked, and must be one span
         self.second_part = NO_SECOND_PART
+        self.images: PromptImages | None = None
+        self.rope_shift = 0
         self.adapter = 0
         self.may_recur = True  # a later request may well continue it, as a conversation's next turn does
         self.status = Status.WAITING
@@ -48,6 +51,20 @@ class Sequence:
         self.cached: int | None = None  # prompt tokens found in the prefix cache; None until first admitted
         self.preemptions = 0
         self.keys = [root_key(salt)]  # the prefix hashes that `key` has computed so far
+
+    def show(self, images: PromptImages) -> None:
+        self.images = images
+        self.rope_shift = images.rope_shift
+        images.fill(self.tokens)
+
+    def feature_key(self, image: ImageSpan) -> bytes:
+        """Sequences share an image's features only if they could share a prefix."""
+        return self.keys[0] + image.digest
+
+    def identities(self, start: int, end: int) -> list[int]:
+        """Returns these tokens as the prefix cache knows them, which tells one image from another."""
+        tokens = self.tokens[start:end]
+        return self.images.identify(tokens, start) if self.images and start < self.images.end else tokens
 
     def fork(self, limit: int) -> "Sequence":
         """Returns a new sequence whose prompt is this one's tokens so far, with the same cache salt."""
@@ -63,7 +80,7 @@ class Sequence:
         return self.keys[pages]
 
     def page_tokens(self, page: int, end: int) -> list[int]:
-        return self.tokens[page * BLOCK_TOKENS : min((page + 1) * BLOCK_TOKENS, end)]
+        return self.identities(page * BLOCK_TOKENS, min((page + 1) * BLOCK_TOKENS, end))
 
 
 class Work(msgspec.Struct):
@@ -87,6 +104,7 @@ class ScheduledSequence(msgspec.Struct, gc=False):
 
 @dataclass
 class Schedule:
+    budget: int = 0  # in tokens
     work: Work = field(default_factory=Work)
     batch: list[ScheduledSequence] = field(default_factory=list)
     swapping: list[Sequence] = field(default_factory=list)

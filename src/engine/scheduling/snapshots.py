@@ -84,5 +84,5 @@ class Snapshots:
         page = self._sequence.computed // BLOCK_TOKENS
         parent, tail = self._sequence.key(page), self._sequence.page_tokens(page, self._sequence.computed)
         self._pool.publish(
-            state, Content(SNAPSHOT, parent, array("i", tail), next_key(parent, tail) if tail else parent)
+            state, Content(SNAPSHOT, parent, array("q", tail), next_key(parent, tail) if tail else parent)
         )

@@ -3,16 +3,25 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ...errors import InvalidRequest
 from ...interrupts import locked
 from ...params import OWN_ADAPTER
 
 
+class VisionPart(NamedTuple):
+    """What an adapter does to the vision encoder."""
+
+    digest: str = ""  # empty if nothing
+    problem: str = ""  # why it can't be applied, so that the adapter serves only text
+
+
 @dataclass(eq=False)
 class Adapter:
     slot: int  # the number by which the back end knows it
-    digest: str
+    digest: str  # of its updates to the decoder
+    vision: VisionPart = field(default_factory=VisionPart)
     users: set[object] = field(default_factory=set)
     holds: "set[AdapterHold]" = field(default_factory=set)
     on_idle: "Callable[[Adapter], None] | None" = None  # it is set when the adapter is withdrawn

@@ -21,9 +21,11 @@ from ...models.checkpoints.tensor_files import CheckpointFile, FileChanged
 from ...models.checkpoints.tensors import StoredTensor, release_buffers
 from ...models.lora import Lora
 from ...models.source import ModelSource
+from ...models.vision.names import vision_name, vision_tensors
 from ..devices.hardware import return_freed_memory
 from ..devices.runner import Runner
-from .adapters import Adapter, AdapterTable
+from ..devices.vision import VisionRunner
+from .adapters import Adapter, AdapterTable, VisionPart
 from .spool import Spool
 from .updates import NewWeights, Spooled, Stager
 
@@ -33,6 +35,8 @@ class PackedAdapter(NamedTuple):
     packed: Packed
     digest: str
     bytes: int
+    vision: VisionPart
+    vision_packed: Packed
 
 
 @contextlib.contextmanager
@@ -44,10 +48,8 @@ def _reading() -> Iterator[None]:
         return_freed_memory()
 
 
-def _first_values(source: ModelSource) -> dict[str, str]:
+def _first_values(tensors: dict[str, StoredTensor]) -> dict[str, str]:
     """Stored batch jobs are stamped with a digest of this, so it must never change."""
-    # Of all multimodal wrappers, only Gemma 3's has always been read as its text model.
-    tensors = source.usual_names(source.stored) if source.model_type == "gemma3_text" else source.stored
     return {
         name: tensor.read(slice(0, 1), slice(0, 256)).view(torch.uint8).numpy().tobytes().hex()
         for name, tensor in tensors.items()
@@ -66,28 +68,47 @@ def _tensors_of(spooled: dict[str, Spooled]) -> dict[str, StoredTensor]:
 class WeightStore:
     """`stage` and `pack_adapter` run on any thread. The other methods run on the step thread, between steps."""
 
-    def __init__(self, source: ModelSource, runner: Runner, spool: Spool, adapters: AdapterTable) -> None:
+    def __init__(
+        self, source: ModelSource, runner: Runner, vision: VisionRunner | None, spool: Spool, adapters: AdapterTable
+    ) -> None:
         self.version = 0  # every update raises it
         self.asleep = False
         self.adapters = adapters
         self._source = source
         self._runner = runner
+        self._vision = vision
+        self._runners = [runner, vision] if vision else [runner]
+        if vision:
+            source.used = source.used | vision.plan.recorded.used
         self._spooled: dict[str, Spooled] = {}  # the tensors that are read from the spool
         self._adapter_bytes: dict[int, int] = {}  # by slot
         self._is_on_host = False  # while asleep, the weights wait in host memory and not in their files
-        self._first_values = _first_values(source)
+        # Of all multimodal wrappers, only Gemma 3's has always been sampled as its text model.
+        is_text_sampled = source.model_type == "gemma3_text"
+        self._first_values = _first_values(source.usual_names(source.stored) if is_text_sampled else source.stored)
+        self._vision_first_values = _first_values(vision_tensors(source.stored) if vision and is_text_sampled else {})
         self._files = _files_of(source.tensors.values())  # those that waking reads
         if not source.family:  # transformers reads the config again too
             self._files.add(CheckpointFile(source.files.require("config.json")))
         is_updatable = source.family and not source.stored_format
-        self._stager = Stager(source, runner.spec.recording, spool) if is_updatable else None
+        self._stager = Stager(source, [each.spec.recording for each in self._runners], spool) if is_updatable else None
 
     def samples(self) -> dict[str, str]:
         """Tells these weights from others: each tensor's first values, or its SHA-256 if it has been updated."""
-        return self._first_values | dict(each.stamp for each in self._spooled.values() if each.stamp)
+        return self._first_values | self._stamps(of_vision=False)
+
+    def vision_samples(self) -> dict[str, str]:
+        """Does the same for the vision encoder, whose updates don't count in `samples`."""
+        return self._vision_first_values | self._stamps(of_vision=True)
+
+    def _stamps(self, of_vision: bool) -> dict[str, str]:
+        own = (each for name, each in self._spooled.items() if bool(vision_name(name)) == of_vision)
+        return dict(each.stamp for each in own if each.stamp)
 
     def load(self, limits: Limits, swap_dir: Path | None, on_progress: Callable[[int], None]) -> None:
         with _reading():
+            if self._vision:  # first, since the decoder's KV cache starts to grow into what is left
+                self._vision.load(self._vision.plan.limits, None, on_progress)
             self._runner.load(limits, swap_dir, on_progress)
             for file in self._files:
                 if not self._source.family:
@@ -102,6 +123,18 @@ class WeightStore:
             return True
         return False
 
+    def _sleep_all(self) -> None:
+        for runner in self._runners:
+            runner.sleep(keeps_weights=self._is_on_host)
+
+    def _wake_all(self) -> None:
+        for runner in self._runners:
+            runner.wake()
+
+    def _write_all(self, tensors: dict[str, StoredTensor], changed: set[str]) -> None:
+        for runner in self._runners:
+            runner.write_weights(tensors, changed)
+
     def sleep(self) -> None:
         """Frees the device. Weights that still equal their files are dropped, and others move to host memory.
 
@@ -109,9 +142,9 @@ class WeightStore:
         """
         self._is_on_host = self._have_files_changed()
         try:
-            self._runner.sleep(keeps_weights=self._is_on_host)
+            self._sleep_all()
         except Exception as error:
-            self._runner.wake()  # some ranks may have gone to sleep
+            self._wake_all()  # some ranks may have gone to sleep
             if is_out_of_memory(error):
                 raise InsufficientMemory(
                     f"The files of {self._source.files.name} have changed, and host memory has no room for its weights "
@@ -130,11 +163,11 @@ class WeightStore:
             with _reading():
                 for file in unverified:
                     file.check()
-                self._runner.wake()
+                self._wake_all()
                 for file in unverified:
                     file.check()
         except Exception as error:
-            self._runner.sleep(keeps_weights=self._is_on_host)  # some ranks may have woken
+            self._sleep_all()  # some ranks may have woken
             if is_out_of_memory(error):
                 raise InsufficientMemory(
                     f"Memory ran out while {name} woke ({describe(error)}). It is still asleep: free some, and wake it."
@@ -168,10 +201,10 @@ class WeightStore:
         old, tensors = (current | _tensors_of(each) for each in (self._spooled, spooled))
         with _reading():
             try:
-                self._runner.write_weights(tensors, set(new.given))
+                self._write_all(tensors, set(new.given))
             except Exception as error:
                 try:
-                    self._runner.write_weights(old, set(new.given))
+                    self._write_all(old, set(new.given))
                 except Exception as second:
                     problem = f"an update failed halfway ({describe(error)}), and so did undoing it"
                     raise RuntimeError(f"{problem} ({describe(second)})") from error
@@ -190,7 +223,16 @@ class WeightStore:
         lora = self._source.open_adapter(adapter) if isinstance(adapter, str) else adapter
         spec = self._runner.spec
         size = spec.adapter_bytes(lora.ranks(spec.recording, self._source.files.name))
-        return PackedAdapter(lora, self._runner.pack(lora), lora.digest(), size)
+        vision, vision_packed = VisionPart(), {}
+        if self._vision and lora.vision_tensors:
+            try:
+                part, spec = lora.for_vision(), self._vision.spec
+                vision_size = spec.adapter_bytes(part.ranks(spec.recording, self._source.files.name))
+                vision, vision_packed = VisionPart(part.digest()), self._vision.pack(part)
+                size += vision_size
+            except ModelError as error:
+                vision = VisionPart(problem=str(error))
+        return PackedAdapter(lora, self._runner.pack(lora), lora.digest(), size, vision, vision_packed)
 
     def check_may_add(self, name: str) -> None:
         if name in self.adapters.digests():
@@ -202,17 +244,23 @@ class WeightStore:
         slot = next(slot for slot in itertools.count(1) if slot not in self._adapter_bytes)
         try:
             self._runner.set_adapter(slot, adapter.lora, adapter.packed)
+            if self._vision:
+                self._vision.set_adapter(slot, None, adapter.vision_packed)
         except Exception as error:
-            self._runner.set_adapter(slot, None)
+            self._clear_slot(slot)
             if is_out_of_memory(error):
                 raise InsufficientMemory(
                     f"Memory ran out while {adapter.lora.name} loaded ({describe(error)})."
                 ) from error
             raise
         self._adapter_bytes[slot] = adapter.bytes
-        self.adapters.add(name, Adapter(slot, adapter.digest))
+        self.adapters.add(name, Adapter(slot, adapter.digest, adapter.vision))
 
     def remove_adapter(self, adapter: Adapter) -> None:
         """The adapter must have been withdrawn from the table, and have no users left."""
         del self._adapter_bytes[adapter.slot]
-        self._runner.set_adapter(adapter.slot, None)
+        self._clear_slot(adapter.slot)
+
+    def _clear_slot(self, slot: int) -> None:
+        for runner in self._runners:
+            runner.set_adapter(slot, None)

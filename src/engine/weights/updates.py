@@ -18,6 +18,7 @@ from ...models.checkpoints.stored import FLOATS
 from ...models.checkpoints.tensor_files import CheckpointFile, FileChanged
 from ...models.checkpoints.tensors import StoredTensor
 from ...models.source import ModelSource
+from ...models.vision.names import vision_name
 from ...models.wrappers import text_name
 from .names import TensorNames, unwrapped
 from .spool import Lease, Spool
@@ -77,7 +78,8 @@ def _are_equal(one: Spooled, other: Spooled) -> bool:
 class Stager:
     """Make this before the weights are loaded, while their files can be trusted. Any thread may then call `stage`."""
 
-    def __init__(self, source: ModelSource, recording: Recording, spool: Spool) -> None:
+    def __init__(self, source: ModelSource, recordings: list[Recording], spool: Spool) -> None:
+        """The first recording is the decoder's."""
         self._source = source
         self._spool = spool
         self._checkpoint = used = {name: tensor for name, tensor in source.tensors.items() if name in source.used}
@@ -85,15 +87,15 @@ class Stager:
         def names_in(matrix: Matrix) -> list[str]:
             return [each.layer if each.layer in used else f"{each.layer}.weight" for each in matrix.origins]
 
-        groups = {frozenset(names_in(matrix)) for matrix in recording.parts(Matrix)}
+        groups = {frozenset(names_in(matrix)) for recording in recordings for matrix in recording.parts(Matrix)}
         self._fused = [group for group in groups if len(group) > 1]
         # Every update reads all the norms and biases again, so they are kept in memory.
         self.vectors = {
             name: _in_memory(used[name])
             for name in used.keys() - frozenset().union(*groups)
-            if name.endswith("bias") or math.prod(used[name].shape) <= _MOST_HELD_ELEMENTS
+            if name.endswith("bias") or vision_name(name) or math.prod(used[name].shape) <= _MOST_HELD_ELEMENTS
         }
-        self._table = names_in(next(op for op in recording.ops if isinstance(op, Embed)).table)[0]
+        self._table = names_in(next(op for op in recordings[0].ops if isinstance(op, Embed)).table)[0]
         self._latest_table: Spooled | None = None  # of an update that may still be waiting to be applied
         if _HEAD in used and self._table != _HEAD:  # an update that makes the two equal must not tie them
             source.config.fields["tie_word_embeddings"] = False
@@ -156,7 +158,7 @@ class Stager:
         if not tensor.isfinite().all():
             raise ModelError(f"Nothing was updated, since {name} has values that are NaN or infinite.")
         # Stored batch jobs have these names, so they must never change.
-        keeps_name = text_name(name).startswith("model.") and not self._source.is_encoder
+        keeps_name = text_name(name).startswith("model.") and not (self._source.is_encoder or vision_name(name))
         stamp = text_name(name) if keeps_name else targets[0], hashlib.sha256(_bytes(tensor)).hexdigest()
         if ".experts." in name and tensor.ndim == 3 and tensor.shape != expected == tensor.mT.shape:
             tensor = tensor.mT.contiguous()  # Qwen3-VL's experts are published transposed

@@ -16,6 +16,12 @@ def fields_of(op: ops.Kernel, fetching: Fetching, expert_scratch: dict[str, obje
     match op:
         case ops.Embed():
             return own
+        case ops.EmbedBag() | ops.Affine():
+            return own | {"width": op.out.width, "x_width": op.x.width}
+        case ops.ReadRows():
+            return own | {"width": op.out.width}
+        case ops.WriteRows():
+            return own | {"width": op.table.width, "x_width": op.x.width}
         case ops.Norm():
             return own | {"width": op.out.width, "per_logit_row": op.out.per_logit_row, "gathers": op.gathers}
         case ops.Pool():

@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Callable
 from functools import partial
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -14,7 +15,7 @@ from .. import ops
 from ..backend import Backend, BackendSpec, HostWeights, LoadOptions, Packed
 from ..memory import TensorSpec, total_bytes, view_of, zeros
 from ..resources import Resources
-from ..step import Draws, Limits, Sampled, Span, StepLayout
+from ..step import Draws, Limits, Sampled, Span, input_rows
 from ..storage import BLOCK_TOKENS, Pages, State
 from ..weights import MAX_ADAPTERS, MAX_RANKS, Matrix, Update, Vector
 from . import library
@@ -25,7 +26,8 @@ from .records import Record, Value
 from .updates import describe_update, pack_update
 
 _STEP_PARTS = (
-    "counts", "tokens", "positions", "token_spans", "logit_rows", "spans", "adapter_tiles", "table_starts", "tables",
+    "counts", "tokens", "positions", "token_spans", "images", "logit_rows", "spans", "adapter_tiles", "table_starts",
+    "tables",
 )  # fmt: skip
 
 
@@ -55,7 +57,7 @@ class NativeSpec(BackendSpec):
         inputs = max((Panels(m, self.numerics.dtype).input_bytes() for m in self.recording.parts(Matrix)), default=8)
         sampling = 8 * self.numerics.threads * round_up(self.recording.logit_count, 32)
         return {
-            "step": TensorSpec((StepLayout(limits, self.layout).size,), torch.int32),
+            "step": TensorSpec((self.step_layout(limits).size,), torch.int32),
             "scratch": TensorSpec((max(inputs * (limits.tokens + 1), sampling),), torch.uint8),
         }
 
@@ -109,9 +111,10 @@ class NativeBackend(Backend):
         rows, top = limits.logit_rows, limits.logit_rows * MAX_TOP_LOGPROBS
         self._tokens, self._top_tokens = (array("i", bytes(4 * size)) for size in (rows, top))
         self._logprobs, self._top_logprobs = (array("f", bytes(4 * size)) for size in (rows, top))
-        self._step_layout = layout = StepLayout(limits, self.layout)
+        self._step_layout = layout = spec.step_layout(limits)
         workspace = {name: zeros(*each, self.device) for name, each in spec.workspace(limits).items()}
         self._step_view = view_of(workspace["step"])
+        self._inputs = self.buffers[self.recording.inputs].numpy() if self.recording.inputs else None
         self._adapters: dict[int, object] = {}  # keeps alive what the table points to
         self._adapter_table = array("Q", [0] * (1 + MAX_ADAPTERS))
         team = found.headrace_open_team(self.numerics.threads)
@@ -121,6 +124,7 @@ class NativeBackend(Backend):
             "Step",
             **{part: workspace["step"][getattr(layout, part) :] for part in _STEP_PARTS},
             table_stride=layout.table_stride,
+            image_stride=layout.image_stride,
             last_sampled=self._tokens,
             cache=self.cache,
             block_bytes=self.layout.block_bytes,
@@ -221,8 +225,18 @@ class NativeBackend(Backend):
         sources, destinations = (array("i", blocks) for blocks in zip(*pairs))
         self._defer("CopyBlocks", sources=sources, destinations=destinations, count=len(pairs))
 
-    def forward(self, spans: list[Span]) -> None:
+    def _begin(self, spans: list[Span]) -> None:
         self._step_layout.fill(self._step_view, spans)
+        if self._inputs is not None and (rows := input_rows(spans)):
+            numpy.concatenate(rows, out=self._inputs[: sum(map(len, rows))])
+
+    def forward_stage(self, span: Span, stage: int) -> None:
+        self._begin([span])
+        self._pending += self._segments[stage][0]
+        self.flush()
+
+    def forward(self, spans: list[Span]) -> None:
+        self._begin(spans)
         for calls, summed in self._segments:
             self._pending += calls
             if summed:

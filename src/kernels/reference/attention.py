@@ -7,18 +7,17 @@ import torch
 from torch import Tensor
 
 from ..rowmajor import PageViews
-from ..step import Span
+from ..step import LAST_SEEN, Span
 from ..storage import BLOCK_TOKENS, PageGroup, Pages
 
 KEYS_AT_ONCE = 1024  # bounds attention's memory, however long the context
 
 
 class Scoring(NamedTuple):
-    """The parameters of `ops.Attention`. A query sees `window` positions up to its own, and `ahead` after it."""
+    """The parameters of `ops.Attention`. A query sees `window` positions up to its own."""
 
     scale: float
     window: int = 0
-    ahead: int = 0
     cap: float = 0.0
     slopes: Tensor | None = None
     sinks: Tensor | None = None
@@ -62,17 +61,19 @@ class PagedLayer:
             sides = [each * self.views.scales[:, side][blocks, :, slots, None] for side, each in enumerate(sides)]
         return [each.transpose(0, 1).contiguous() for each in sides]
 
-    def attend(self, queries: Tensor, scoring: Scoring) -> Tensor:
-        """The queries and the result are both [tokens, heads, size]."""
-        scale, window, ahead, cap, slopes, sinks, biases = scoring
+    def attend(self, queries: Tensor, last_seen: Tensor, scoring: Scoring) -> Tensor:
+        """The queries and the result are both [tokens, heads, size]. No query sees past its entry of `last_seen`."""
+        scale, window, cap, slopes, sinks, biases = scoring
         results = []
-        for span, rows in zip(self.spans, queries.split_with_sizes([len(each.tokens) for each in self.spans])):
+        sizes = [len(each.tokens) for each in self.spans]
+        for span, rows, limits in zip(self.spans, queries.split_with_sizes(sizes), last_seen.split_with_sizes(sizes)):
+            end = int(span.images.words[LAST_SEEN, -1]) + 1 if span.images else span.end
             grouped = rows.float().unflatten(1, (self.pages.kv_heads, -1))
             peak = torch.full_like(grouped[..., :1], -1e30)
             total = torch.zeros_like(peak)
             result = grouped.new_zeros((*grouped.shape[:-1], self.pages.value_size))
-            for first in range(self._first_page(span) * BLOCK_TOKENS, span.end, KEYS_AT_ONCE):
-                last = min(first + KEYS_AT_ONCE, span.end)
+            for first in range(self._first_page(span) * BLOCK_TOKENS, end, KEYS_AT_ONCE):
+                last = min(first + KEYS_AT_ONCE, end)
                 keys, values = self._read(span, first, last)
                 scores = torch.einsum("thgd,hkd->thgk", grouped, keys) * scale
                 distance = torch.arange(span.start, span.end)[:, None] - torch.arange(first, last)
@@ -84,7 +85,8 @@ class PagedLayer:
                 if biases is not None:
                     table = biases.view(*grouped.shape[1:3], -1)
                     scores = scores + table[:, :, table.shape[2] // 2 - distance[:, 0, 0]].permute(2, 0, 1, 3)
-                scores = scores.masked_fill((distance < -ahead) | (distance >= (window or span.end)), -torch.inf)
+                is_ahead = torch.arange(first, last, device=limits.device) > limits[:, None, None, None]
+                scores = scores.masked_fill(is_ahead | (distance >= (window or span.end)), -torch.inf)
                 new_peak = torch.maximum(peak, scores.amax(-1, keepdim=True))
                 weights, decay = (scores - new_peak).exp(), (peak - new_peak).exp()
                 peak = new_peak

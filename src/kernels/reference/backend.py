@@ -1,10 +1,11 @@
 """Implements every op in plain torch. The results agree with the other back ends' within rounding."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
 
+import numpy
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -16,7 +17,7 @@ from ..findings import Finding
 from ..resources import Resources
 from ..rowmajor import RowMajorBackend, RowMajorSpec
 from ..stacks import Stack
-from ..step import Draws, Limits, Sampled, Span
+from ..step import FIRST_AXIS, LAST_SEEN, TABLE_ROW, Draws, Limits, Sampled, Span, image_words, input_rows
 from ..storage import CacheLayout, Pages, State
 from ..weights import Matrix, Vector, pad_columns
 from .attention import PagedLayer, Scoring
@@ -46,13 +47,24 @@ class ReferenceBackend(RowMajorBackend):
         self.findings = spec.findings
         self._step = EagerStep(self.device)
         self._adapters: dict[int, Packed] = {}
+        self._image_words = torch.empty(0)
 
     def set_adapter(self, slot: int, packed: Packed) -> None:
         self._adapters[slot] = {matrix: tuple(each.to(self.device) for each in pair) for matrix, pair in packed.items()}
 
     def forward(self, spans: list[Span]) -> None:
+        self._run_all(spans, self.recording.ops)
+
+    def forward_stage(self, span: Span, stage: int) -> None:
+        self._run_all([span], self.recording.segments()[stage][0])
+
+    def _run_all(self, spans: list[Span], recorded: Sequence[ops.Kernel | ops.SumShards]) -> None:
         self._step.begin(spans)
-        for op in self.recording.ops:
+        if self.recording.inputs:
+            self._image_words = torch.from_numpy(image_words(spans)).to(self.device, torch.long)
+            if rows := input_rows(spans):
+                self.buffers[self.recording.inputs][: sum(map(len, rows))] = torch.from_numpy(numpy.concatenate(rows))
+        for op in recorded:
             self._run(op)
 
     def sample(self, draws: Draws) -> Callable[[], Sampled]:
@@ -73,6 +85,19 @@ class ReferenceBackend(RowMajorBackend):
                 entries = self._embedding_ids(op.by).clamp_max(op.table.rows - 1)
                 rows = self.stacks[op.table].rows(0, entries)[:, : op.out.width].float() * op.scale
                 self._rows(op.out).copy_(rows if op.by == "token" else self._rows(op.out) + rows)
+            case ops.EmbedBag():
+                indices, weights = self._rows(op.x)[:, op.column : op.column + 2 * op.count].chunk(2, dim=1)
+                entries = self.vectors[op.table].view(-1, op.out.width)[indices.long()]
+                self._rows(op.out).add_((entries * weights[..., None]).sum(1))
+            case ops.ReadRows():
+                self._read_rows(op)
+            case ops.WriteRows():
+                table, at = self.buffers[op.table], self._image_words[TABLE_ROW]
+                table[at[at >= 0]] = self._rows(op.x)[at >= 0, : op.table.width].to(table.dtype)
+            case ops.Affine():
+                x = self._rows(op.x)[:, : op.out.width].float()
+                x = (x + (self.vectors[op.shift] if op.shift else 0)) * (self.vectors[op.scale] if op.scale else 1)
+                self._rows(op.out).copy_(x.clamp(self._vector(op.low), self._vector(op.high)) if op.low else x)
             case ops.Pool():
                 spans = self._step.spans
                 texts = self._rows(op.x).float().split_with_sizes([len(span.tokens) for span in spans])
@@ -92,7 +117,10 @@ class ReferenceBackend(RowMajorBackend):
                 out, copied = self._rows(op.out), self._rows(op.x)[:, op.source : op.source + op.runs * op.size]
                 out[:, columns.flatten()] = copied.to(out.dtype)
             case ops.RopeTable():
-                angles = self._step.positions[:, None].float() * self.vectors[op.frequencies]
+                positions = self._step.positions[:, None]
+                if op.axes:
+                    positions = self._image_words[FIRST_AXIS + self.vectors[op.axes].long()].T
+                angles = positions.float() * self.vectors[op.frequencies]
                 self._rows(op.out).copy_(torch.cat([angles.cos(), angles.sin()], dim=1) * op.scale)
             case ops.Gate():
                 self._gate(op)
@@ -103,7 +131,8 @@ class ReferenceBackend(RowMajorBackend):
                 by_head = map(self._vector, (op.slopes, op.sinks, op.biases))
                 behind = op.reach + 1 if op.reach else op.pages.window
                 ahead = (op.reach or self.limits.context) if op.bidirectional else 0
-                attended = self._paged(op.pages).attend(queries, Scoring(op.scale, behind, ahead, op.cap, *by_head))
+                last_seen = self._image_words[LAST_SEEN] if op.whole_images else self._step.positions + ahead
+                attended = self._paged(op.pages).attend(queries, last_seen, Scoring(op.scale, behind, op.cap, *by_head))
                 self._rows(op.out).copy_(attended.flatten(1))
             case ops.Convolve():
                 weight = self.vectors[op.weight].view(op.taps, -1)
@@ -137,6 +166,12 @@ class ReferenceBackend(RowMajorBackend):
                 return (self._step.positions >= torch.tensor(starts, device=self.device)).long()
             case _:
                 assert_never(by)
+
+    def _read_rows(self, op: ops.ReadRows) -> None:
+        out, at = self._rows(op.out), self._image_words[TABLE_ROW]
+        runs = self.buffers[op.table].flatten()[op.column :].unfold(0, op.terms * op.out.width, op.stride)
+        rows = runs[at[at >= 0]].float().unflatten(1, (op.terms, -1)).sum(1) * op.scale
+        out[at >= 0] = (out[at >= 0] + rows if op.add else rows).to(out.dtype)
 
     def _norm(self, op: ops.Norm) -> None:
         x = self._rows(op.x).float()

@@ -20,7 +20,8 @@ def eager_scratch_bytes(spec: BackendSpec, limits: Limits) -> int:
     heads = max((op.heads for op in spec.recording.ops if isinstance(op, Attention)), default=64)
     scores = 16 * heads * limits.tokens * min(limits.context, KEYS_AT_ONCE)
     state = max((each.floats for each in spec.storage if isinstance(each, State)), default=0)
-    return 4 * total_bytes(spec.buffer_specs(limits).values()) + scores + 64 * state + 32 * MiB
+    buffers = sum((1 if buffer.rows else 4) * total_bytes([each]) for buffer, each in spec.buffer_specs(limits).items())
+    return buffers + scores + 64 * state + 32 * MiB
 
 
 class EagerStep:

@@ -35,6 +35,7 @@ class _Queries(NamedTuple):
     tile: tl.tensor
     front: tl.tensor  # the elements that multiply the front of a latent key
     positions: tl.tensor
+    last_seen: tl.tensor  # the last position that each query attends to, where that may be past its own
     slope: tl.tensor  # ALiBi
     bias: tl.tensor  # points at each query's relative position bias for distance 0
 
@@ -145,7 +146,10 @@ def _add_keys(
         in_range = present[None, :] & (queries.positions < end)[:, None]
         scores, scale = scores * scale + tl.load(queries.bias[:, None] - distance, mask=in_range, other=0), 1.0
     if MASKED:
-        visible = present[None, :] if BIDIRECTIONAL else distance >= 0
+        if queries.last_seen is not None:
+            visible = positions[None, :] <= queries.last_seen[:, None]
+        else:
+            visible = present[None, :] if BIDIRECTIONAL else distance >= 0
         if WINDOW > 0:
             visible &= (tl.abs(distance) if BIDIRECTIONAL else distance) < WINDOW
         scores = tl.where(visible, scores, float("-inf"))
@@ -168,7 +172,7 @@ def attention(
     out: tl.tensor, qkv: tl.tensor, key_cache: tl.tensor, value_cache: tl.tensor, key_scales: tl.tensor,
     value_scales: tl.tensor, slopes: tl.tensor, sinks: tl.tensor, biases: tl.tensor, table_starts: tl.tensor,
     tables: tl.tensor, count: tl.tensor, items: tl.tensor, accumulators: tl.tensor, statistics: tl.tensor, scale: float,
-    cap: float, BIDIRECTIONAL: tl.constexpr, BIASES: tl.constexpr,
+    cap: float, last_seen: tl.tensor, BIDIRECTIONAL: tl.constexpr, BIASES: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
     LATENT: tl.constexpr, REPLICAS: tl.constexpr, QKV_WIDTH: tl.constexpr, WINDOW: tl.constexpr, CAPPED: tl.constexpr,
     SLOT_ROWS: tl.constexpr, TALL: tl.constexpr, TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_D: tl.constexpr,
@@ -202,8 +206,11 @@ def attention(
         at = qkv + (rows.to(tl.int64) * QKV_WIDTH + heads * KEY_SIZE)[:, None]
         query = tl.load(at + FRONT + elements, mask=valid[:, None] & (elements < KEY_SIZE - FRONT), other=0)
         query_front = tl.load(at + front, mask=valid[:, None] & (front < FRONT), other=0) if LATENT else None
-        queries = _Queries(tile=query, front=query_front, positions=positions, slope=slope, bias=bias)
+        seen = None if last_seen is None else tl.load(last_seen + rows, mask=valid, other=0)
+        queries = _Queries(tile=query, front=query_front, positions=positions, last_seen=seen, slope=slope, bias=bias)
         unmasked_begin, unmasked_end = begin, first_position // TILE_N * TILE_N
+        if last_seen is not None:
+            unmasked_end = (tl.load(last_seen + tl.load(item + _ITEM.first_row)) + 1) // TILE_N * TILE_N
         if BIDIRECTIONAL and WINDOW == 0:
             unmasked_end = end // TILE_N * TILE_N
         if WINDOW > 0:

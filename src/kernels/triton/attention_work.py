@@ -4,7 +4,7 @@ from array import array
 from typing import NamedTuple
 
 from .. import ops
-from ..step import Limits, Span
+from ..step import LAST_SEEN, Limits, Span
 from .tiles import largest_group, power_of_two
 
 SHORTEST_SPLIT = 256
@@ -42,6 +42,7 @@ class Heads(NamedTuple):
     size: int
     window: int
     bidirectional: bool = False  # The window then applies in both directions.
+    whole_images: bool = False
 
     @classmethod
     def of(cls, op: ops.Attention) -> "Heads":
@@ -50,7 +51,8 @@ class Heads(NamedTuple):
         size = pages.value_size if pages.latent else max(pages.key_size, pages.value_size)
         per_kv_head = op.heads // pages.kv_heads
         group = max(count for count in range(1, largest_group(size) + 1) if per_kv_head % count == 0)
-        return cls(op.heads // group, group, size, op.reach + 1 if op.reach else pages.window, op.bidirectional)
+        window = op.reach + 1 if op.reach else pages.window
+        return cls(op.heads // group, group, size, window, op.bidirectional, op.whole_images)
 
 
 def split_end(position: int) -> int:
@@ -89,6 +91,8 @@ class WorkList:
                     tokens = min(self.tall_tokens, count - first)
                     end = self._end_of_keys(span, start + first + tokens)
                     tall.append((row + first, tokens, start + first, index, 0, end, -1))
+            elif span.images:
+                short += (row, count, start, index, 0, self._end_of_keys(span, span.end), -1)
             elif splitting and 1 < len(splits := self._splits(span)) <= MAX_SLOTS - slots:
                 merges += Merge(row, count, slots, len(splits))
                 for begin, end in splits:
@@ -108,6 +112,8 @@ class WorkList:
 
     def _end_of_keys(self, span: Span, end_of_queries: int) -> int:
         """Returns the end of the keys that these queries attend to."""
+        if self.heads.whole_images and span.images:
+            return int(span.images.words[LAST_SEEN, end_of_queries - span.start - 1]) + 1
         if not self.heads.bidirectional:
             return end_of_queries
         return min(span.end, end_of_queries + self.heads.window - 1) if self.heads.window else span.end

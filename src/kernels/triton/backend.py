@@ -25,7 +25,7 @@ from ..placement import Placement, place
 from ..resources import Resources
 from ..rowmajor import RowMajorBackend, RowMajorSpec
 from ..stacks import Stack
-from ..step import Draws, Limits, Sampled, Span, uses_adapters
+from ..step import Draws, Limits, Sampled, Span, input_rows, uses_adapters
 from ..streams import Stream
 from ..weights import Matrix, Update
 from . import adapters
@@ -51,7 +51,10 @@ SLAB_BYTES = 256 * MiB
 _UPLOAD_WORDS = 8192  # the initial size of the buffers for sampling parameters and block copies
 
 
-def buckets(most: int) -> list[int]:
+def buckets(most: int, has_stages: bool = False) -> list[int]:
+    """A vision encoder has few buckets, since it is never timed by its small steps, and each adds to the start."""
+    if has_stages:
+        return [size for size in (256, 1024) if size < most] + [most]
     sizes = {size * 2**power for size in (16, 24) for power in range(13)} | {1, 4, 8}
     return [*sorted(size for size in sizes if size < most), most]
 
@@ -63,7 +66,7 @@ class TritonSpec(RowMajorSpec):
     def graph_bytes(self, limits: Limits) -> int:
         if self.device.type != "cuda":
             return 0
-        return len(buckets(limits.tokens)) * len(self.recording.ops) * _GRAPH_BYTES_PER_OP
+        return len(buckets(limits.tokens, bool(self.recording.stages))) * len(self.recording.ops) * _GRAPH_BYTES_PER_OP
 
     def placement(self, excess: int) -> Placement:
         return place(self.recording, self.matrix_bytes, excess)
@@ -101,7 +104,7 @@ class TritonBackend(RowMajorBackend):
         if may_pin and not self.offload.is_pinned:
             logger.warning("The offloaded weights could not be pinned, so every step copies them, which is slower.")
         self.launcher = launcher = Launcher(self, target, self.offload)
-        self._buckets = buckets(limits.tokens)
+        self._buckets = buckets(limits.tokens, bool(self.recording.stages))
         self._segments = self.recording.segments()
         self._replays: dict[tuple[int, bool], list[list[Call]]] = {}  # by bucket, and whether adapters are used
         self._adapters: adapters.Adapters | None = None
@@ -110,6 +113,7 @@ class TritonBackend(RowMajorBackend):
         # Inputs are double-buffered, since the host writes one step while the device may still be reading the last.
         self._inputs = {name: self._stagings(launcher.scratch[name].numel()) for name in self._fills}
         self._others = self._stagings(_UPLOAD_WORDS)
+        self._rows = self._stagings(1)
         self._results = Staging(self.device, launcher.scratch["sampled"].numel())
         self._pooled = Staging(self.device, self.buffers[self.recording.pooled].numel() if self.recording.pooled else 1)
         self._uploaded = torch.empty(0, dtype=torch.int32, device=self.device)
@@ -207,7 +211,8 @@ class TritonBackend(RowMajorBackend):
         """Returns the calls of each segment of the recording, for one bucket."""
         used = self._adapters if adapted else None
         segments = [self.launcher.calls(kernels, tokens, used) for kernels, _ in self._segments]
-        segments[0].insert(0, self.launcher.find_blocks())
+        for calls in segments if self.recording.stages else segments[:1]:
+            calls.insert(0, self.launcher.find_blocks())
         return segments
 
     def _upload(self, *parts: "array[int] | bytearray") -> Tensor:
@@ -225,18 +230,29 @@ class TritonBackend(RowMajorBackend):
         for name, fill in self._fills.items():
             staging = next(self._inputs[name])
             staging.upload(self.launcher.scratch[name], fill(staging.view(), spans))
+        if self.recording.inputs and (rows := input_rows(spans)):
+            staging, words = next(self._rows), sum(each.size for each in rows)
+            numpy.concatenate(rows, axis=None, out=numpy.frombuffer(staging.view(words), numpy.float32, words))
+            staging.upload(self.buffers[self.recording.inputs].view(torch.int32).flatten(), words)
 
-    def forward(self, spans: list[Span]) -> None:
+    def _begin(self, spans: list[Span]) -> list[list[Call]]:
+        """Uploads a step, and returns the calls of each segment for it."""
         self.offload.before_step()
         self._upload_step(spans)
         tokens = sum(len(span.tokens) for span in spans)
         key = self._buckets[bisect.bisect_left(self._buckets, tokens)], bool(self._adapters) and uses_adapters(spans)
         if key not in self._replays:  # only in the interpreter, which has no warm-up
             self._replays[key] = self._calls(*key)
-        for calls, (_, summed) in zip(self._replays[key], self._segments):
+        return self._replays[key]
+
+    def forward_stage(self, span: Span, stage: int) -> None:
+        run_all(self._begin([span])[stage])
+
+    def forward(self, spans: list[Span]) -> None:
+        for calls, (_, summed) in zip(self._begin(spans), self._segments):
             run_all(calls)
             if summed:
-                self._sum_shards(self.buffers[summed][:tokens])
+                self._sum_shards(self.buffers[summed][: sum(len(span.tokens) for span in spans)])
 
     def sampling_calls(self, draws: Draws) -> list[Call]:
         adjustments_at = len(Header._fields) + len(draws.rows) // 4

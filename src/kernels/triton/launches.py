@@ -12,10 +12,10 @@ from .. import ops
 from ..memory import zeros
 from ..rowmajor import RowMajorBackend
 from ..stacks import SLAB
-from ..step import Counts
+from ..step import FIRST_AXIS, LAST_SEEN, TABLE_ROW, Counts
 from ..storage import Pages, State
 from ..weights import Vector
-from . import attention, experts, recurrent, rowwise, sampling
+from . import attention, experts, images, recurrent, rowwise, sampling
 from .adapters import Adapters
 from .attention_work import Heads
 from .common import INTERPRETED
@@ -58,6 +58,8 @@ class Launcher:
         match op:
             case ops.Embed():
                 return [self._embed(op, tokens)]
+            case ops.EmbedBag() | ops.ReadRows() | ops.WriteRows() | ops.Affine():
+                return [self._image_op(op, tokens)]
             case ops.Norm():
                 return [self._norm(op, tokens)]
             case ops.Pool():
@@ -91,6 +93,9 @@ class Launcher:
 
     def _step(self, part: str) -> Tensor:
         return self.scratch["step"][getattr(self.workspace.step, part) :]
+
+    def _image_words(self, word: int) -> Tensor:
+        return self._step("images")[word * self.workspace.step.image_stride :]
 
     def _count(self, name: str) -> Tensor:
         return self._step("counts")[Counts._fields.index(name) :]
@@ -159,6 +164,31 @@ class Launcher:
         rows = self.backend.stacks[op.table].rows(0, ids.cpu())[:, : op.out.width].to(out.device).float() * op.scale
         out.copy_(rows)
 
+    def _image_op(self, op: ops.EmbedBag | ops.ReadRows | ops.WriteRows | ops.Affine, tokens: int) -> Launch:
+        width = op.table.width if isinstance(op, ops.WriteRows) else op.out.width
+        parts = {name: part for name, part in vars(op).items() if not isinstance(part, int | float)}
+
+        def launch(kernel: Any, **arguments: Any) -> Launch:
+            tensors = self._tensors(**parts)
+            return self._over_tokens(
+                kernel, tokens, ceil_div(width, 1024), **tensors, **arguments, WIDTH=width, TILE=1024
+            )
+
+        match op:
+            case ops.EmbedBag():
+                return launch(images.embed_bag, X_WIDTH=op.x.width, COLUMN=op.column, TERMS=op.count)
+            case ops.ReadRows():
+                return launch(
+                    images.read_rows, table_rows=self._image_words(TABLE_ROW), column=op.column, scale=float(op.scale),
+                    STRIDE=op.stride, TERMS=op.terms, ADD=op.add,
+                )  # fmt: skip
+            case ops.WriteRows():
+                return launch(images.write_rows, table_rows=self._image_words(TABLE_ROW), X_WIDTH=op.x.width)
+            case ops.Affine():
+                return launch(images.affine, X_WIDTH=op.x.width)
+            case _:
+                assert_never(op)
+
     def _norm(self, op: ops.Norm, tokens: int) -> Launch:
         rows, count = self._rows(op.out, tokens)
         return self._launch(
@@ -214,8 +244,9 @@ class Launcher:
     def _rope_table(self, op: ops.RopeTable, tokens: int) -> Launch:
         pairs = op.frequencies.size
         return self._over_tokens(
-            rowwise.rope_table, tokens, **self._tensors(out=op.out, frequencies=op.frequencies),
-            positions=self._step("positions"), scale=float(op.scale), PAIRS=pairs, TILE=power_of_two(pairs),
+            rowwise.rope_table, tokens, **self._tensors(out=op.out, frequencies=op.frequencies, axes=op.axes),
+            positions=self._image_words(FIRST_AXIS) if op.axes else self._step("positions"), scale=float(op.scale),
+            PAIRS=pairs, AXIS_STRIDE=self.workspace.step.image_stride, TILE=power_of_two(pairs),
         )  # fmt: skip
 
     def _gate(self, op: ops.Gate, tokens: int) -> Launch:
@@ -262,6 +293,7 @@ class Launcher:
                 REPLICAS=heads.kv_heads // op.pages.kv_heads, QKV_WIDTH=op.qkv.width, WINDOW=heads.window,
                 CAPPED=bool(op.cap), TALL=tall and tiles.tall != tiles.short, **(tiles.tall if tall else tiles.short),
                 TILE_FRONT=power_of_two(op.pages.key_size - heads.size),
+                last_seen=self._image_words(LAST_SEEN) if op.whole_images else None,
             )  # fmt: skip
 
         short_programs = spans + ceil_div(3 * self.target.multiprocessors, heads.kv_heads)

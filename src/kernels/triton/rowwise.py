@@ -138,14 +138,20 @@ def copy(
 
 @triton.jit
 def rope_table(
-    out: tl.tensor, frequencies: tl.tensor, positions: tl.tensor, count: tl.tensor, scale: float,
-    PAIRS: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
+    out: tl.tensor, frequencies: tl.tensor, axes: tl.tensor, positions: tl.tensor, count: tl.tensor, scale: float,
+    PAIRS: tl.constexpr, AXIS_STRIDE: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes the scaled cosines and sines for each token's position: out[tokens, cos or sin, PAIRS]."""
+    """Writes the scaled cosines and sines for each token's position: out[tokens, cos or sin, PAIRS].
+
+    With `axes`, positions is [axis, AXIS_STRIDE].
+    """
     rows, valid = program_rows(count, ROWS)
     pairs = tl.arange(0, TILE)[None, :]
-    position = tl.load(positions + rows, mask=valid, other=0).to(tl.float32)
-    angle = position[:, None] * tl.load(frequencies + pairs, mask=pairs < PAIRS, other=0)
+    entries = positions + rows[:, None]
+    if axes is not None:
+        entries = entries + tl.load(axes + pairs, mask=pairs < PAIRS, other=0).to(tl.int32) * AXIS_STRIDE
+    position = tl.load(entries, mask=valid[:, None], other=0).to(tl.float32)
+    angle = position * tl.load(frequencies + pairs, mask=pairs < PAIRS, other=0)
     at, mask = out + rows[:, None] * (2 * PAIRS) + pairs, valid[:, None] & (pairs < PAIRS)
     tl.store(at, tl.cos(angle) * scale, mask=mask)
     tl.store(at + PAIRS, tl.sin(angle) * scale, mask=mask)

@@ -7,7 +7,7 @@ from ...sizes import round_up
 from .. import ops
 from ..backend import BackendSpec
 from ..memory import TensorSpec
-from ..step import Limits, StepLayout
+from ..step import Limits
 from .attention_work import MAX_SLOTS, Heads, WorkList
 from .sampling import BEST_RUNS
 from .tiles import MAX_PARALLEL_K_ROWS, max_split_k_sums, power_of_two, sampling_runs
@@ -17,7 +17,7 @@ class Workspace:
     def __init__(self, spec: BackendSpec, limits: Limits) -> None:
         recording, dtype = spec.recording, spec.numerics.dtype
         linears = [op for op in recording.ops if isinstance(op, ops.Linear)]
-        self.step = StepLayout(limits, spec.layout)
+        self.step = spec.step_layout(limits)
         self.top_start = round_up(limits.logit_rows, 4)
         kinds = dict.fromkeys(Heads.of(op) for op in recording.ops if isinstance(op, ops.Attention))
         self.work_lists = {heads: WorkList(heads, limits) for heads in kinds}

@@ -30,7 +30,7 @@ def record(model: Builder, version: int) -> None:
         local_theta = config.get("rope_local_base_freq", 10_000)
         local_rope = rope_for_layer_type(model, "sliding_attention", rope_theta=local_theta)
         global_rope = rope_for_layer_type(model, "full_attention")
-    cap = config.number("attn_logit_softcapping", 0)
+    cap, sees_images = config.number("attn_logit_softcapping", 0), bool(model.images)
 
     model.embed("model.embed_tokens", model.width**0.5)
     for layer in range(model.layers):
@@ -39,7 +39,9 @@ def record(model: Builder, version: int) -> None:
             model,
             model.norm(f"{prefix}.input_layernorm"),
             attention_weights(model, f"{prefix}.self_attn", bias, bias, head_norms=version == 3),
-            ScoreOptions(local_rope if window[layer] else global_rope, window[layer], scale, cap),
+            ScoreOptions(
+                local_rope if window[layer] else global_rope, window[layer], scale, cap, whole_images=sees_images
+            ),
         )
         model.norm_output(f"{prefix}.post_attention_layernorm")
         x = model.norm(f"{prefix}.pre_feedforward_layernorm")

@@ -116,7 +116,8 @@ def record(model: Builder) -> None:
     for layer, kind in enumerate(kinds):
         prefix, own, shares_kv = f"model.layers.{layer}", _layer_config(config, layer, kind), layer >= first_shared
         window = config.count("sliding_window") if kind == _SLIDING else 0
-        scores = ScoreOptions(rope(kind, own.count("head_dim")), window, scale=1.0)
+        whole_images = bool(model.images and model.images.both_ways) and kind == _SLIDING
+        scores = ScoreOptions(rope(kind, own.count("head_dim")), window, scale=1.0, whole_images=whole_images)
         x = model.norm(f"{prefix}.input_layernorm")
         weights = _attention_weights(model, f"{prefix}.self_attn", own, kind, shares_kv)
         pages[kind] = attention(model, x, weights, scores, pages[kind] if shares_kv else None)

@@ -19,6 +19,7 @@ def decoder(model: Builder, attend: Block, mlp_block: Block) -> None:
         prefix = f"model.layers.{layer}"
         attend(model.norm(f"{prefix}.input_layernorm"), layer, f"{prefix}.self_attn")
         mlp_block(model.norm(f"{prefix}.post_attention_layernorm"), layer, prefix)
+        model.read_image_features(layer + 1)
 
 
 def gated_mlp(model: Builder) -> Block:

@@ -57,7 +57,7 @@ class PagedModel:
         self._text = text
         self._layers = list(views.items())
         self._slides = slides
-        self._spans: list[Span] = []
+        self._step = EagerStep(torch.device("cpu"))
         self._layer = 0
         for module in model.modules():
             if config := getattr(module, "config", None):
@@ -66,7 +66,7 @@ class PagedModel:
                 config.headrace_attend = weakref.WeakMethod(self._attend)
 
     def logits(self, step: EagerStep) -> Tensor:
-        self._spans = step.spans
+        self._step = step
         self._layer = 0
         with torch.inference_mode():
             output = self._model(
@@ -87,10 +87,11 @@ class PagedModel:
         # Some models state their window only in the mask, which transformers doesn't build for custom attention.
         window = getattr(self._text, "sliding_window", None) if not kinds or kinds[layer] == LAYER_TYPES[1] else None
         window = options.get("sliding_window", window) if self._slides else None
-        paged = PagedLayer(*self._layers[layer], table=0, spans=self._spans)
+        paged = PagedLayer(*self._layers[layer], table=0, spans=self._step.spans)
         paged.store(keys, values)
         scale = options.get("scaling") or queries.shape[-1] ** -0.5
-        return paged.attend(queries, Scoring(scale, window or 0, cap=options.get("softcap") or 0)).to(queries.dtype)
+        scoring = Scoring(scale, window or 0, cap=options.get("softcap") or 0)
+        return paged.attend(queries, self._step.positions, scoring).to(queries.dtype)
 
 
 class BatchedSpec(TransformersSpec):

@@ -39,6 +39,7 @@ class ScoreOptions(NamedTuple):
     bidirectional: bool = False
     reach: int = 0
     biases: Vector | None = None
+    whole_images: bool = False
 
 
 def attention_weights(
@@ -99,7 +100,7 @@ def attention(
     attended = model.buffer("attended", len(heads) * size)
     attend = ops.Attention(
         attended, qkv, pages, len(heads), scale=scores.scale or size**-0.5, cap=scores.cap, slopes=slopes, sinks=sinks,
-        bidirectional=scores.bidirectional, reach=scores.reach, biases=biases,
+        bidirectional=scores.bidirectional, reach=scores.reach, biases=biases, whole_images=scores.whole_images,
     )  # fmt: skip
     model.record(attend)
     if weights.gates:

@@ -15,8 +15,16 @@ from ..config import ModelConfig
 def rope_table(model: Builder, settings: ModelConfig, head_size: int = 0) -> Buffer:
     frequencies, scale = rope_frequencies(settings, head_size or model.head_size, model.context)
     rope = Buffer(2 * len(frequencies), fp32=True)
-    model.record(ops.RopeTable(rope, Vector(len(frequencies), lambda: frequencies), scale))
+    sections = model.images.rope_sections if model.images else ()
+    axes = _interleaved_axes(len(frequencies), sections) if sections else None
+    model.record(ops.RopeTable(rope, Vector(len(frequencies), lambda: frequencies), scale, axes))
     return rope
+
+
+def _interleaved_axes(pairs: int, sections: tuple[int, ...]) -> Vector:
+    """Time, rows and columns take frequencies in turn. Once an axis has its share, time takes its turns."""
+    axes = [pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in range(pairs)]
+    return Vector(pairs, lambda: torch.tensor(axes, dtype=torch.float32))
 
 
 def full_rope(model: Builder) -> Buffer:

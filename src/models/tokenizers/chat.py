@@ -111,4 +111,6 @@ class ChatTemplate:
 def _with_cut(content: Any) -> Any:
     if isinstance(content, str):
         return content + _CUT_HERE
+    if "text" not in content[-1]:
+        return [*content, {"type": "text", "text": _CUT_HERE}]
     return [*content[:-1], content[-1] | {"text": content[-1]["text"] + _CUT_HERE}]

@@ -105,8 +105,10 @@ def _differences(saved: JobFile, rows: Input, model: ModelIdentity, task: RowTas
     is_same_input = saved["input"]["sha256"] == rows.sha256
     if not is_same_input and not job_format.has_only_grown(saved, rows):
         differences.append("the input file has other content")
+    if (column := rows.source.framing.image_column) != saved["input"].get("image_column"):
+        differences.append(f"image_column was {saved['input'].get('image_column')!r} and is {column!r}")
     # Format 1 has no entry for these three, since its jobs could not set them.
-    compared = {*saved["input"], "template", "system", "id_column"} - {"sha256", "rows_sha256"}
+    compared = {*saved["input"], "template", "system", "id_column"} - {"sha256", "rows_sha256", "image_column"}
     if job_format.may_change_encoding:
         compared.remove("encoding")
     differences += changes("input", sorted(compared if is_same_input else compared - {"rows"}))
@@ -118,7 +120,9 @@ def _differences(saved: JobFile, rows: Input, model: ModelIdentity, task: RowTas
     differences += changes("engine", saved.get("engine", ()))
     began = f"{saved['model']} at revision {saved['revision']}" if saved["revision"] else saved["model"]
     for name, fingerprint in saved["fingerprints"].items():
-        if job["fingerprints"].get(name) != fingerprint and not (model.is_gguf and name == "settings"):
+        # Without its vision encoder, an engine answers text alike, and refuses each row that has an image.
+        is_absent = (model.is_gguf and name == "settings") or (not model.vision and name.startswith("vision"))
+        if job["fingerprints"].get(name) != fingerprint and not is_absent:
             differences.append(f"the model has other {name} than {began} had")
     if params.seed not in (None, saved["seed"]):
         differences.append(f"seed was {saved['seed']} and is {params.seed}")

@@ -25,6 +25,8 @@ class ModelIdentity:
     adapter_digests: Mapping[str, str]  # by name, for every loaded adapter
     weights_version: int  # it tells whether they change while the job runs, and is not stored
     weight_samples: dict[str, str]  # by tensor name: its first bytes in hex, or its SHA-256 if it has been updated
+    # If there is a vision encoder: the samples of it that the last field lacks, and its processor's stated settings.
+    vision: tuple[dict[str, str], dict[str, Any]] | None
     is_gguf: bool  # then headrace derives the next two, and another release may derive them differently
     config: dict[str, Any]  # config.json
     generation_config: dict[str, Any]  # generation_config.json, or empty

@@ -22,7 +22,7 @@ class ParquetInput(Input):
         self.schema = self._reader.schema
         names = Names(self.schema.names)
         self.has_messages = not source.is_data and names.first("messages") is not None
-        required = [*([] if self.has_messages else source.prompt_columns), *source.id_columns]
+        required = [*(source.image_columns if self.has_messages else source.prompt_columns), *source.id_columns]
         if missing := names.first_missing(required + source.listed_columns):
             raise InvalidRequest(f"{source.path} has no column {missing!r}. It has {str(names.all)[:300]}.")
         self._check_unique(names, required)

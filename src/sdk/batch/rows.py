@@ -12,6 +12,7 @@ from ...params import SamplingParams
 from ..framing import Filler, Framing
 from .columns import Names, column_key
 from .foreign_options import refuse_foreign_options
+from .image_cells import add_images
 
 if TYPE_CHECKING:
     from ...models.tokenizers.tokenizer import Tokenizer
@@ -44,7 +45,12 @@ class Source:
 
     @property
     def prompt_columns(self) -> list[str]:
-        return self.framing.fields or [self.column or "prompt"]
+        texts = self.framing.fields if self.framing.template else [self.column or "prompt"]
+        return texts + self.image_columns
+
+    @property
+    def image_columns(self) -> list[str]:
+        return [self.framing.image_column] if self.framing.image_column else []
 
     @property
     def id_columns(self) -> list[str]:
@@ -155,7 +161,8 @@ class Input(ABC):
 
     def requests(self, done: bytearray, tokenizer: "Tokenizer | None") -> Iterator[Row]:
         """Yields the rows that are not done, with what they ask for."""
-        filler = Filler(self.source.framing, tokenizer)
+        filler, path = Filler(self.source.framing, tokenizer), self.source.path.absolute()
+        folder = path if path.is_dir() else path.parent
         for row, columns, names in self._parsed(done):
             try:
                 if self.openai_url:
@@ -165,6 +172,9 @@ class Input(ABC):
                         self._check_request(columns, names)
                     row.params = SamplingParams(**self.options_of(columns, names)) if self.has_options else None
                     row.prompt = self._prompt(columns, names, filler)
+                    for column in self.source.image_columns:
+                        cell = self._cell(value_in(columns, names, column))
+                        row.prompt = add_images(row.prompt, cell, column, folder)
             except InvalidRequest as error:
                 row.problem = str(error)
             yield row
@@ -172,7 +182,7 @@ class Input(ABC):
     def _check_request(self, columns: dict[str, Any], names: Names) -> None:
         """Raises InvalidRequest if a part of the request would be ignored. A field that the job names is data."""
         source = self.source
-        data = set(map(column_key, source.id_columns + source.listed_columns))
+        data = set(map(column_key, source.id_columns + source.listed_columns + source.image_columns))
         prompt, messages = (value_in(columns, names, name) for name in ("prompt", "messages"))
         if prompt not in (None, "") and messages and isinstance(messages, list) and "messages" not in data:
             raise InvalidRequest("has both prompt and messages. Remove one, or choose one with --column")
@@ -202,7 +212,7 @@ class Input(ABC):
         source = self.source
         if source.framing.template:
             return filler.fill(cell)
-        (column,) = source.prompt_columns
+        column = source.prompt_columns[0]
         prompt = cell(column)
         if prompt in (None, "") and self.has_messages:
             prompt = cell("messages")

@@ -87,6 +87,7 @@ async def _model_identity(session: Session) -> ModelIdentity:
         adapter_digests=session.adapter_digests,
         weights_version=weights.version,
         weight_samples=weights.samples,
+        vision=None if info.image_settings is None else (weights.vision_samples, info.image_settings),
         is_gguf=info.is_gguf,
         config=info.config,
         generation_config=info.generation_config,
@@ -117,7 +118,7 @@ class BatchRun:
         """Makes a run from the arguments of `run_batch`. `given` holds `BatchOptions`."""
         options = dict(given)
         take = options.pop
-        framing = Framing(take("template", None), take("system", None), take("chat", False))
+        framing = Framing(take("template", None), take("system", None), take("chat", False), take("image_column", None))
         keep = take("keep_columns", False)
         keep = keep if isinstance(keep, bool) else list(keep.split(",") if isinstance(keep, str) else keep or ())
         columns = take("column", None), take("id_column", None)
@@ -128,7 +129,9 @@ class BatchRun:
         if not embeds and any(value is not None for value in embedding.values()):
             raise InvalidRequest("dimensions and prompt_name are for embedding. Add embed=True (--embed).")
         if embeds and framing.makes_chats:
-            raise InvalidRequest("Embedding takes plain text, so it can't be combined with chat or system.")
+            raise InvalidRequest(
+                "Embedding takes plain text, so it can't be combined with chat, system or image_column."
+            )
         return cls(source, Path(output), task, retry_errors, progress)
 
     def engine_options(self, model: str) -> dict[str, Any]:
@@ -147,6 +150,8 @@ class BatchRun:
                 self.store = Store(self.store.output)  # those formats wrote JSON Lines under such a name too
             self._format, self._input = format_of(saved), _open_input(self.source, saved)
             url, embedding = self._input.openai_url, self.task.embedding
+            if url and self.source.image_columns:
+                raise InvalidRequest(f"{self.source.path} is an OpenAI Batch file, whose images go in its messages.")
             if url and url.endswith("/embeddings"):
                 self.task = _row_task(self.task.params, embedding or dict.fromkeys(_EMBEDDING_KEYWORDS))
             elif url and embedding:
@@ -218,6 +223,8 @@ class BatchRun:
         pooler = None if embedding is None else await Pooler.to_embed(session, **embedding)
         if not pooler:
             await session.check_generates()
+        if self.source.image_columns:
+            await session.check_takes_images()
         with ExitStack() as resources:
             job, done = await aside(self._open, rows, model)
             if pooler and store.vector_width:  # the release that began the job may have had another default

@@ -46,6 +46,12 @@ def _text_or_file(text: str) -> str:
     return Path(text).read_text(encoding="utf-8-sig") if os.path.isfile(text) else text
 
 
+def _image_file(text: str) -> Path:
+    if not os.path.isfile(text):
+        raise argparse.ArgumentTypeError(f"there is no file {text!r}")
+    return Path(text)
+
+
 def _port(text: str) -> int:
     if not text.isdecimal() or int(text) > 65535:
         raise argparse.ArgumentTypeError("give a whole number up to 65535, or 0 for any free port")
@@ -126,6 +132,7 @@ def make_parser() -> argparse.ArgumentParser:
     batch.add_argument("--column", help="the column with each prompt's text, messages or token ids (default: prompt)")
     batch.add_argument("--template", help='the prompt, with columns in braces, such as "Summarize: {text}"')
     batch.add_argument("--system", help="a system message for every row, which implies --chat")
+    batch.add_argument("--image-column", help="the column with each row's image or its path, which implies --chat")
     batch.add_argument("--id-column", help="the column that is copied to each row's id (default: id)")
     batch.add_argument("--embed", action="store_true", help="write each text's embedding instead of generating")
     batch.add_argument("--dimensions", type=_count, help="with --embed, keep only this many leading dimensions")
@@ -140,6 +147,11 @@ def make_parser() -> argparse.ArgumentParser:
     bench.add_argument("--requests", type=_count, help="how many requests to send")
     doctor = command("doctor", "MODEL", "Test this machine with a model, and print what a bug report needs.")
     commands.add_parser("eval", help="Run lm-eval with its own arguments, and with --model headrace registered.")
+    for each, meaning in ((generate, "the prompt, which implies --chat"), (chat, "the first question")):
+        each.add_argument(
+            "--image", action="append", default=[], type=_image_file, metavar="FILE",
+            help=f"an image to show with {meaning} (may be repeated)",
+        )  # fmt: skip
     for each in (generate, batch):
         each.add_argument(
             "--chat", action="store_true", help="send text as a user's message, through the chat template"

@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from ...config import EngineConfig
+from ...content import with_images
 from ...errors import InvalidRequest
 from ...params import SamplingParams
 from ..blocking import Engine
@@ -19,8 +20,9 @@ def chat(arguments: argparse.Namespace) -> None:
     messages: list[dict[str, Any]] = list(opening)
     interactive = sys.stdin.isatty()
     with Engine(arguments.model, **given(arguments, EngineConfig)) as engine:
-        # A model that can't chat, or a wrong option, is refused before the user has typed anything.
-        engine.generate([*opening, {"role": "user", "content": "Hi"}], params, max_tokens=0, min_tokens=0)
+        # A model that can't chat, a wrong option or a bad image is refused before the user has typed anything.
+        greeting = {"role": "user", "content": with_images(arguments.image, "Hi")}
+        engine.generate([*opening, greeting], params, max_tokens=0, min_tokens=0)
         if interactive:
             with contextlib.suppress(ImportError):
                 import readline  # noqa: F401  (it gives `input` its editing keys)
@@ -30,7 +32,8 @@ def chat(arguments: argparse.Namespace) -> None:
                 if text == "/clear":
                     messages = list(opening)
                 elif text:
-                    messages += _exchange(engine, messages, {"role": "user", "content": text}, params)
+                    content = with_images(arguments.image if messages == opening else [], text)
+                    messages += _exchange(engine, messages, {"role": "user", "content": content}, params)
 
 
 def _exchange(

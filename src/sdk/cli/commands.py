@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...config import EngineConfig
+from ...content import with_images
 from ...engine.prompts.intake import MAX_CHARACTERS, check_length
 from ...errors import HeadraceError, InvalidConfig, InvalidRequest
 from ...keywords import BatchOptions
@@ -30,7 +31,8 @@ async def _generate(arguments: argparse.Namespace) -> None:
     check_length(len(text))
     show = escape_controls if sys.stdout.isatty() else str
     async with AsyncEngine(arguments.model, **given(arguments, EngineConfig)) as engine:
-        stream = engine.stream([{"role": "user", "content": text}] if arguments.chat else text, params)
+        messages = [{"role": "user", "content": with_images(arguments.image, text)}]
+        stream = engine.stream(messages if arguments.chat or arguments.image else text, params)
         async for token in stream:
             if not arguments.json:
                 calls = "".join(json.dumps(call.to_dict()) for call in token.tool_calls)

@@ -16,7 +16,7 @@ struct Attention {
     const float *slopes, *sinks;
     int64_t bidirectional, reach;
     const float* biases;
-    int64_t biases_a_head;
+    int64_t biases_a_head, whole_images;
 };
 
 constexpr int QUERIES = 8 * TILE_ROWS;
@@ -227,7 +227,7 @@ public:
             q.sink = op.sinks ? op.sinks[head] : 0;
             q.position = step.positions[token];
             q.oldest = std::max<int64_t>(0, q.position - behind);
-            q.newest = std::min(last, q.position + ahead);
+            q.newest = op.whole_images ? step.image_word(LAST_SEEN, token) : std::min(last, q.position + ahead);
             if (op.biases) q.biases = op.biases + head * op.biases_a_head + op.biases_a_head / 2 - q.position;
             q.out = op.out + (token * op.heads + head) * layer.value_size;
         }

@@ -44,6 +44,9 @@ inline void drop_rows(const Step& step, const DropRows& op) {
     for (int32_t row = 0; row < count; row++) {
         const int32_t from = step.logit_rows[row];
         for (const int32_t* part : {step.tokens, step.positions, step.token_spans}) writable(part)[row] = part[from];
+        for (int word = 0; step.image_stride && word < IMAGE_WORDS; word++) {
+            writable(step.images)[word * step.image_stride + row] = step.image_word(word, from);
+        }
         writable(step.logit_rows)[row] = row;
         SpanHeader& span = writable(step.spans)[step.token_spans[row]];
         if (span.rows++ == 0) {

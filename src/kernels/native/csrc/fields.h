@@ -9,6 +9,7 @@
 #include "drop_rows.h"
 #include "experts.h"
 #include "gate.h"
+#include "images.h"
 #include "sampling.h"
 #include "scan.h"
 
@@ -48,7 +49,7 @@ inline std::string describe_structs() {
     STRUCT(SpanHeader, F(first_row) F(rows) F(first_position) F(state_rows) F(second_part))
     STRUCT(Step, F(counts) F(tokens) F(positions) F(token_spans) F(logit_rows) F(spans) F(table_starts) F(tables)
                  F(table_stride) F(last_sampled) F(cache) F(block_bytes) F(block_floats) F(cache_bits) F(scratch)
-                 F(team) F(adapter_tiles) F(adapters) F(narrowed))
+                 F(team) F(adapter_tiles) F(adapters) F(narrowed) F(images) F(image_stride))
     STRUCT(Update, F(down) F(up) F(slices) F(ranks) F(item_bytes))
     STRUCT(Matrix, F(data) F(panel_bytes) F(bits) F(outputs) F(columns) F(depth) F(group) F(gated) F(float_inputs)
                    F(order) F(bias) F(encoding) F(number))
@@ -57,6 +58,10 @@ inline std::string describe_structs() {
     STRUCT(Pages, F(table) F(offset) F(kv_heads) F(key_size) F(value_size) F(window) F(latent))
     STRUCT(State, F(table) F(offset))
     STRUCT(Embed, F(out) F(table) F(scale) F(by))
+    STRUCT(EmbedBag, F(out) F(x) F(table) F(column) F(count) F(width) F(x_width))
+    STRUCT(ReadRows, F(out) F(table) F(stride) F(column) F(terms) F(add) F(width) F(scale))
+    STRUCT(WriteRows, F(table) F(x) F(width) F(x_width))
+    STRUCT(Affine, F(out) F(x) F(shift) F(scale) F(low) F(high) F(width) F(x_width))
     STRUCT(Norm, F(out) F(x) F(delta) F(weight) F(bias) F(rescale) F(width) F(centered) F(per_logit_row) F(eps)
                  F(delta_scale) F(gathers))
     STRUCT(Pool, F(out) F(x) F(width) F(mode))
@@ -64,12 +69,12 @@ inline std::string describe_structs() {
     STRUCT(Warming, F(pages) F(begin) F(end))
     STRUCT(HeadLinear, F(out) F(x) F(weights) F(heads))
     STRUCT(Copy, F(out) F(x) F(out_width) F(x_width) F(size) F(source) F(start) F(runs) F(step))
-    STRUCT(RopeTable, F(out) F(frequencies) F(count) F(scale))
+    STRUCT(RopeTable, F(out) F(frequencies) F(axes) F(count) F(scale))
     STRUCT(Gate, F(out) F(x) F(gate) F(norm) F(width) F(gate_width) F(norm_size) F(group) F(add) F(activation) F(eps))
     STRUCT(WriteCache, F(qkv) F(pages) F(qkv_width) F(heads) F(written_heads) F(angles) F(rotated_pairs) F(query_norm)
                        F(key_norm) F(eps) F(normalizes_values) F(growth) F(period))
     STRUCT(Attention, F(out) F(qkv) F(pages) F(qkv_width) F(heads) F(scale) F(cap) F(slopes) F(sinks)
-                      F(bidirectional) F(reach) F(biases) F(biases_a_head))
+                      F(bidirectional) F(reach) F(biases) F(biases_a_head) F(whole_images))
     STRUCT(Convolve, F(out) F(x) F(weight) F(bias) F(state) F(channels) F(taps) F(activation))
     STRUCT(Scan, F(out) F(qkv) F(gates) F(state) F(rates) F(biases) F(skips) F(heads) F(key_heads) F(key_size)
                  F(value_size) F(eps))

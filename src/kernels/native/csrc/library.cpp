@@ -13,6 +13,10 @@
     }
 
 KERNEL(embed, Embed)
+KERNEL(embed_bag, EmbedBag)
+KERNEL(read_rows, ReadRows)
+KERNEL(write_rows, WriteRows)
+KERNEL(affine, Affine)
 KERNEL(norm, Norm)
 KERNEL(pool, Pool)
 KERNEL(linear, Linear)

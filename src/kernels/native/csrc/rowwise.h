@@ -128,7 +128,7 @@ inline void copy(const Step& step, const Copy& op) {
 
 struct RopeTable {
     float* out;
-    const float* frequencies;
+    const float *frequencies, *axes;
     int64_t count;
     double scale;
 };
@@ -137,7 +137,8 @@ inline void rope_table(const Step& step, const RopeTable& op) {
     step.team->for_rows(step.rows(), 32 * op.count, [&](int64_t row) {
         float* out = op.out + row * 2 * op.count;
         for (int64_t i = 0; i < op.count; i++) {
-            float angle = float(step.positions[row]) * op.frequencies[i];
+            int32_t position = op.axes ? step.image_word(FIRST_AXIS + int(op.axes[i]), row) : step.positions[row];
+            float angle = float(position) * op.frequencies[i];
             out[i] = std::cos(angle) * float(op.scale);
             out[op.count + i] = std::sin(angle) * float(op.scale);
         }

@@ -20,16 +20,18 @@ struct AdapterTile {
     int32_t adapter, rows[ADAPTER_TILE];
 };
 
+enum ImageWord { TABLE_ROW, LAST_SEEN, FIRST_AXIS, IMAGE_WORDS = FIRST_AXIS + 3 };
+
 struct Update;
 
 struct Step {
     // These point into one buffer, which StepLayout describes.
     const Counts* counts;
-    const int32_t *tokens, *positions, *token_spans, *logit_rows;
+    const int32_t *tokens, *positions, *token_spans, *images, *logit_rows;
     const SpanHeader* spans;
     const AdapterTile* adapter_tiles;
     const int32_t *table_starts, *tables;
-    int64_t table_stride;
+    int64_t table_stride, image_stride;
 
     const Update* const* const* adapters;  // indexed [adapter][matrix]; null where there is no update
     float* narrowed;                       // x . down of LoRA, [tokens, MAX_RANKS]
@@ -43,6 +45,8 @@ struct Step {
     int64_t rows(bool per_logit_row = false) const { return per_logit_row ? counts->logit_rows : counts->tokens; }
 
     const SpanHeader& span_of(int64_t row) const { return spans[token_spans[row]]; }
+
+    int32_t image_word(int64_t word, int64_t row) const { return images[word * image_stride + row]; }
 
     uint8_t* block(int64_t table, int64_t span, int64_t index) const {
         return cache + tables[table_starts[table * table_stride + span] + index] * block_bytes;

@@ -1,6 +1,7 @@
 """Job format 3, as its differences from format 2. Never change these formulas: stored jobs are compared by them."""
 
 import base64
+import hashlib
 import json
 import zlib
 from collections.abc import Iterator, Mapping
@@ -33,6 +34,11 @@ class Format3(Format2):
         job = super().describe(rows, model, task, seed, date)
         job["numerics"]["deterministic"] = model.options.deterministic
         job["engine"] = {name: getattr(model.options, name) for name in _ENGINE_OPTIONS}
+        if column := rows.source.framing.image_column:
+            job["input"]["image_column"] = column
+        if model.vision:
+            described = json.dumps(model.vision, sort_keys=True).encode()
+            job["fingerprints"]["vision settings or weights"] = hashlib.sha256(described).hexdigest()
         if model.is_gguf:
             del job["fingerprints"]["settings"]
         return job

@@ -1,0 +1,1 @@
+"""Vision encoders, and how each family turns an image into patches and tokens."""

@@ -1,0 +1,40 @@
+"""Adds the images in a row's cell to its prompt."""
+
+from pathlib import Path
+from typing import Any
+
+from ...content import with_images
+from ...errors import InvalidRequest
+
+
+def add_images(prompt: Any, cell: Any, column: str, folder: Path) -> list[Any]:
+    """The images go at the start of the last user message. A cell has one image, or a list of them."""
+    images = [_image(each, column, folder) for each in (cell if isinstance(cell, list) and cell else [cell])]
+    messages = list(prompt) if isinstance(prompt, list) else []
+    asked = [at for at, each in enumerate(messages) if isinstance(each, dict) and each.get("role") == "user"]
+    if not asked:
+        raise InvalidRequest("has an image, so its prompt must be text, or messages of which one is the user's")
+    question = messages[asked[-1]]
+    messages[asked[-1]] = question | {"content": with_images(images, question.get("content") or "")}
+    return messages
+
+
+def _image(value: Any, column: str, folder: Path) -> bytes | str | Path:
+    if isinstance(value, dict):  # as the datasets library stores an image
+        value = value.get("bytes") or value.get("path")
+    if isinstance(value, str):
+        value = value.strip()
+    if not value or not isinstance(value, bytes | str):
+        raise InvalidRequest(f"has no image in {column!r}. Give its bytes, or its path under {folder}")
+    if isinstance(value, bytes) or value[:5].lower() == "data:":
+        return value
+    if "://" in value:
+        raise InvalidRequest(f"has a URL in {column!r}, and headrace fetches none. Save the image under {folder}")
+    try:
+        path = (folder / value.replace("\\", "/")).resolve()
+    except (OSError, ValueError, RuntimeError):  # a null character, or a loop of links
+        raise InvalidRequest(f"has {value[:200]!r} in {column!r}, which is no path") from None
+    # A table may come from a stranger, and must not make the job read the user's other files.
+    if not path.is_relative_to(folder.resolve()):
+        raise InvalidRequest(f"names the image {value[:200]!r}, which is outside the input's folder {folder}")
+    return path
