@@ -1,5 +1,7 @@
 """The dimensions of published models, for plans and compile checks that need no weights."""
 
+import json
+
 _NAMES = (
     "vocab_size",
     "hidden_size",
@@ -72,6 +74,34 @@ CONFIGS = {
     "baichuan2-7b": _config("baichuan", 125696, 4096, 11008, 32, 32, context=4096),
     "baichuan2-13b": _config("baichuan", 125696, 5120, 13696, 40, 40, context=None, model_max_length=4096),
 }
+_SIGLIP = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16}
+# Multimodal models: the configs of the wrapper, the text model and the processor.
+SEEING = {
+    "qwen3-vl-8b": (
+        {"model_type": "qwen3_vl", "vision_config": {"out_hidden_size": 4096}},
+        _config("qwen3_vl_text", 151936, 4096, 12288, 36, 32, 8, context=262144),
+        {"size": {"shortest_edge": 65536, "longest_edge": 16777216}},
+    ),
+    "gemma-3-4b": (
+        {"model_type": "gemma3", "vision_config": _SIGLIP | {"image_size": 896, "patch_size": 14}},
+        _config("gemma3_text", 262208, 2560, 10240, 34, 8, 4, context=131072, sliding_window=1024),
+        {"size": {"height": 896, "width": 896}},
+    ),
+    "gemma-4-e2b-seeing": (
+        {"model_type": "gemma4", "vision_config": {"use_clipped_linears": True}},
+        CONFIGS["gemma-4-e2b"],
+        {"max_soft_tokens": 280},
+    ),
+}
+
+
+def save_seeing(name, folder, **text_fields):
+    wrapper, text, processor = SEEING[name]
+    (folder / "config.json").write_text(json.dumps(wrapper | {"text_config": text | text_fields}))
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    return folder
+
+
 CONFIGS["llama-3.1-8b-awq"] = CONFIGS["llama-3.1-8b"] | {"quantization_config": _AWQ, "dtype": "float16"}
 # With fewer layers, for a small machine. gpt-oss also has fewer tokens, so that its head keeps about its share.
 CONFIGS["gemma-4-e2b-10-layers"] = CONFIGS["gemma-4-e2b"] | {

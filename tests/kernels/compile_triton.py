@@ -26,9 +26,10 @@ from headrace.kernels.triton.tiles import Target, plain_matmul_tile
 from headrace.kernels.weights import Matrix, Vector
 from headrace.models.builder import Shard
 from headrace.models.source import ModelSource
+from headrace.models.vision.encoders import record_vision
 from tests.kernels import compiled_rules
 from tests.kernels.compiled import Compiled, specialization
-from tests.real_configs import CONFIGS
+from tests.real_configs import CONFIGS, SEEING, save_seeing
 from tests.standin.card import SHARED_BYTES
 
 MULTIPROCESSORS = {75: 40, 80: 108, 86: 82, 89: 128, 90: 132, 100: 148, 120: 170}
@@ -54,9 +55,30 @@ SETUPS = {
     "nemotron-3-nano": {},
     "llama-3.2-3b": {"dtype": torch.float32},
     "mpnet-base": {},
+    "qwen3-vl-8b": {},
+    "gemma-3-4b": {},
+    "qwen3-vl-8b-encoder": {},
+    "gemma-3-4b-encoder": {"quantization": "int8"},
+    "gemma-4-e2b-seeing-encoder": {},
 }
 LIMITS = Limits(tokens=2048, logit_rows=256, context=4096, blocks=20_000)
 LARGEST_LIMITS = Limits(tokens=65536, logit_rows=4096, context=4096, blocks=20_000)
+
+
+def recording_of(name, setup, folder):
+    few = {"num_hidden_layers": 2, "full_attention_interval": 2, "first_k_dense_replace": 1}
+    if name.endswith("-encoder"):
+        family = ModelSource(str(save_seeing(name.removesuffix("-encoder"), folder))).vision
+        family.encoder.fields |= few
+        return record_vision(family, {}, setup["dtype"], 8 if setup["quantization"] else 0, 256).recording
+    if name in SEEING:
+        save_seeing(name, folder, **few, sliding_window_pattern=2)
+    else:
+        config = CONFIGS[name] | ({} if "layers" in name else few)
+        config |= {"quantization_config": setup["format"]} if "format" in setup else {}
+        (folder / "config.json").write_text(json.dumps(config))
+    shard = Shard(0, setup["ranks"])
+    return ModelSource(str(folder)).record(setup["dtype"], setup["quantization"], 4096, shard, name in SEEING)
 
 
 def launcher_for(name, target, limits=LIMITS):
@@ -68,11 +90,7 @@ def launcher_for(name, target, limits=LIMITS):
         "deterministic": True,
     } | SETUPS[name]
     with tempfile.TemporaryDirectory() as folder:
-        few = {"num_hidden_layers": 2, "full_attention_interval": 2, "first_k_dense_replace": 1}
-        config = CONFIGS[name] | ({} if "layers" in name else few)
-        config |= {"quantization_config": setup["format"]} if "format" in setup else {}
-        Path(folder, "config.json").write_text(json.dumps(config))
-        recording = ModelSource(folder).record(setup["dtype"], setup["quantization"], 4096, Shard(0, setup["ranks"]))
+        recording = recording_of(name, setup, Path(folder))
     for vector in recording.parts(Vector):
         vector.read = lambda size=vector.size: torch.empty(size)
     spec = ReferenceSpec(

@@ -2,8 +2,10 @@
 
 import copy
 import functools
+import importlib
 import io
 import json
+import sys
 from types import SimpleNamespace
 from unittest import mock
 
@@ -27,7 +29,13 @@ _TEMPLATE = (
     "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 _TEXT = checkpoints.SIZES | {"max_position_embeddings": 2048, "head_dim": 16}
-_SIGLIP = {"hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 4}
+_SIGLIP = {
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "patch_size": 4,
+}
 _QWEN = {
     "depth": 3, "hidden_size": 48, "intermediate_size": 80, "num_heads": 2, "patch_size": 4, "out_hidden_size": 64,
     "num_position_embeddings": 25,
@@ -110,7 +118,9 @@ CASES = {
 
 def save_vision_model(name, folder):
     case = CASES[name]
-    checkpoints.save_random_model(transformers.AutoConfig.for_model(case.model_type, **copy.deepcopy(case.config)), folder)
+    checkpoints.save_random_model(
+        transformers.AutoConfig.for_model(case.model_type, **copy.deepcopy(case.config)), folder
+    )
     weights, generator = load_file(folder / "model.safetensors"), torch.Generator().manual_seed(0)
     for key, tensor in weights.items():
         if key.endswith(("put_min", "put_max")):  # tight enough to clip
@@ -137,7 +147,12 @@ def processor_of(name, folder):
         for own in {kind, {"boi": "vision_start", "eoi": "vision_end"}.get(kind, kind)}:
             vars(tokenizer).update({f"{own}_token": SPECIAL[token - IMAGE], f"{own}_token_id": token})
     parts = {"image_processor": getattr(transformers, case.classes[0]).from_pretrained(folder), "tokenizer": tokenizer}
-    kind = getattr(transformers, case.classes[1])
+    vars(tokenizer).update(audio_token="<audio>", boa_token="<audio>", eoa_token="<audio>")
+    # The top-level package hides some processors when torchvision is missing.
+    family = {"Qwen3VLProcessor": "qwen3_vl"}.get(case.classes[1], case.classes[1].removesuffix("Processor").lower())
+    pixtral = "transformers.models.pixtral.image_processing_"
+    sys.modules.setdefault(pixtral + "pixtral", importlib.import_module(pixtral + "pil_pixtral"))
+    kind = getattr(importlib.import_module(f"transformers.models.{family}.processing_{family}"), case.classes[1])
     # The parts for video and sound need torchvision, and no image goes through them.
     absent = {part: SimpleNamespace() for part in kind.get_attributes() if part not in parts}
     with mock.patch.object(kind, "check_argument_for_proper_class"):
@@ -153,7 +168,8 @@ def inputs_of(processor, messages, template=None):
     text = processor.tokenizer.apply_chat_template(
         messages, chat_template=template, add_generation_prompt=True, tokenize=False
     )
-    return dict(processor(text=[text], images=[images_in(messages)], add_special_tokens=False, return_tensors="pt"))
+    images = [images_in(messages)]
+    return dict(processor(text=[text], images=images, add_special_tokens=False, padding=False, return_tensors="pt"))
 
 
 def expected_logprobs(model, inputs, generated):
@@ -189,7 +205,9 @@ def encoded(image, format="PNG", **options):
 
 
 def parts(*items):
-    return [{"type": "text", "text": each} if isinstance(each, str) else {"type": "image", "image": each} for each in items]
+    return [
+        {"type": "text", "text": each} if isinstance(each, str) else {"type": "image", "image": each} for each in items
+    ]
 
 
 def ask(*items):

@@ -17,6 +17,7 @@ from unittest import mock
 
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 from headrace import Engine, EngineClosed, InvalidConfig, plan
@@ -202,6 +203,21 @@ def draft_model():
         assert engine.stats().accepted_tokens >= 8
     assert not warnings()
     assert_right(found)
+
+
+def images(model):
+    """The first image's patches take more than one step. The second request's image is still encoded after waking."""
+    pictures = [Image.effect_mandelbrot(size, (-2, -1, 1, 1), 20) for size in ((64, 56), (20, 30))]
+    chats = [[{"role": "user", "content": [{"type": "image", "image": each}]}] for each in pictures]
+    with start(model) as engine:
+        found = finished([engine.submit(chat, **SAMPLING) for chat in chats])
+        engine.sleep()
+        engine.wake()
+        assert bits([engine.generate(chats[1], **SAMPLING)]) == bits(found[1:])
+    assert card.calls["GraphLaunch"] and not warnings()
+    with Engine(MODELS / model, device="cpu", backend="reference", dtype="float32") as reference:
+        for chat, each in zip(chats, found):
+            assert abs(reference.score(chat, [each.token_ids])[0].logprob - sum(each.logprobs)) < 0.1
 
 
 def vendors_matmul():

@@ -9,6 +9,7 @@ import torch
 from tests import checkpoints
 from tests.models.adapters import save_adapter
 from tests.models.hybrids import save_hybrid
+from tests.models.vision import save_vision_model
 from tests.standin import libcuda, process
 from tests.support import with_triton
 
@@ -26,6 +27,8 @@ ON_SM_90 = [
     "weight_updates",
     "adapters",
     "draft_model",
+    "images qwen3_vl",
+    "images gemma3",
     "vendors_matmul",
     "offload",
     "offload dense refused",
@@ -72,6 +75,8 @@ def models(tmp_path_factory):
     checkpoints.variant(dense, made("other"), lambda weights: [each.mul_(0.8) for each in weights.values()])
     checkpoints.save_random("mixtral", made("experts"), num_local_experts=4, hidden_size=96, head_dim=32)
     save_hybrid("qwen3_5_text", made("hybrids")).rename(folder / "hybrid")
+    for name in ("qwen3_vl", "gemma3"):
+        save_vision_model(name, made(name))
     save_adapter(dense, folder / "adapter")
     return folder
 

@@ -21,7 +21,11 @@ _QUARTERS = (0, 2, 1, 3)
 
 
 class Gemma4(VisionFamily):
-    model_defaults: ClassVar[dict[str, Any]] = {"boi_token_id": 255999, "eoi_token_id": 258882, "image_token_id": 258880}
+    model_defaults: ClassVar[dict[str, Any]] = {
+        "boi_token_id": 255999,
+        "eoi_token_id": 258882,
+        "image_token_id": 258880,
+    }
     encoder_defaults: ClassVar[dict[str, Any]] = {
         "hidden_size": 768,
         "intermediate_size": 3072,

@@ -12,7 +12,11 @@ from .family import BICUBIC, CLIP_COLORS, ImageLayout, Spell, VisionFamily
 
 
 class Mistral3(VisionFamily):
-    model_defaults: ClassVar[dict[str, Any]] = {"image_token_index": 10, "projector_hidden_act": "gelu", "spatial_merge_size": 2}
+    model_defaults: ClassVar[dict[str, Any]] = {
+        "image_token_index": 10,
+        "projector_hidden_act": "gelu",
+        "spatial_merge_size": 2,
+    }
     encoder_defaults: ClassVar[dict[str, Any]] = {
         "hidden_size": 1024,
         "intermediate_size": 4096,

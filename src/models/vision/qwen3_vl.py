@@ -21,7 +21,11 @@ _MOST_ASPECT = 200
 
 
 class Qwen3Vl(VisionFamily):
-    model_defaults: ClassVar[dict[str, Any]] = {"image_token_id": 151655, "vision_start_token_id": 151652, "vision_end_token_id": 151653}
+    model_defaults: ClassVar[dict[str, Any]] = {
+        "image_token_id": 151655,
+        "vision_start_token_id": 151652,
+        "vision_end_token_id": 151653,
+    }
     encoder_defaults: ClassVar[dict[str, Any]] = {
         "depth": 27,
         "hidden_size": 1152,
@@ -36,7 +40,11 @@ class Qwen3Vl(VisionFamily):
         "rms_norm_eps": 1e-6,
     }
     processor_defaults = CLIP_COLORS | {"resample": BICUBIC, "size": {"shortest_edge": 3136, "longest_edge": 1003520}}
-    aliases: ClassVar[dict[str, str]] = {"depth": "num_hidden_layers", "num_heads": "num_attention_heads", "in_channels": "num_channels"}
+    aliases: ClassVar[dict[str, str]] = {
+        "depth": "num_hidden_layers",
+        "num_heads": "num_attention_heads",
+        "in_channels": "num_channels",
+    }
     taps = 4
     rope_sections = (24, 20, 20)
 
@@ -123,7 +131,11 @@ def _merge(model: VisionBuilder, x: Buffer, prefix: str, features: int) -> None:
 
 
 class Qwen35(Qwen3Vl):
-    model_defaults: ClassVar[dict[str, Any]] = {"image_token_id": 248056, "vision_start_token_id": 248053, "vision_end_token_id": 248054}
+    model_defaults: ClassVar[dict[str, Any]] = {
+        "image_token_id": 248056,
+        "vision_start_token_id": 248053,
+        "vision_end_token_id": 248054,
+    }
     rope_sections = (11, 11, 10)
 
     def deep_layers(self) -> list[int]:

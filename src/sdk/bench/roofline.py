@@ -109,6 +109,7 @@ def _costs(spec: BackendSpec) -> _Costs:
             case (
                 ops.Embed() | ops.Norm() | ops.Pool() | ops.Copy() | ops.RopeTable() | ops.Gate()
                 | ops.WriteCache() | ops.Convolve() | ops.Route() | ops.SumShards()
+                | ops.EmbedBag() | ops.ReadRows() | ops.WriteRows() | ops.Affine()
             ):  # fmt: skip
                 pass  # negligible beside the matmuls
             case _:

@@ -16,13 +16,18 @@ from ....errors import InvalidRequest
 from .text_reader import sha256_of
 
 ROWS_AT_ONCE = 1024
-_NOTES = (".md", ".txt", ".json", ".yaml", ".yml", ".py", ".png", ".jpg", ".pdf", ".crc", "license", "readme", "notice")
+_BYTES_AT_ONCE = 2**25  # fewer rows are read at once where they are large, as those with images are
+_NOTES = (".md", ".txt", ".json", ".yaml", ".yml", ".py", ".pdf", ".crc", "license", "readme", "notice")
+_IMAGES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 
 
 def read_batches(path: Any, columns: list[str] | None = None) -> Iterator[Any]:
     """Reads one file without read-ahead, so that a large row group takes no more memory than a small one."""
     with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-        yield from file.iter_batches(ROWS_AT_ONCE, columns=columns, use_threads=False)
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
+        rows = min(ROWS_AT_ONCE, 1 + _BYTES_AT_ONCE // max(row_bytes, 1))
+        yield from file.iter_batches(rows, columns=columns, use_threads=False)
 
 
 class ParquetReader:
@@ -83,7 +88,7 @@ def _parquet_files(folder: Path) -> list[str]:
             is_parquet = file.read(4) == b"PAR1" or name.lower().endswith((".parquet", ".pq"))
         if is_parquet:
             files.append(name)
-        elif not name.lower().endswith(_NOTES):
+        elif not name.lower().endswith(_NOTES + _IMAGES):
             raise InvalidRequest(f"{name} is not Parquet. A folder is read only if all its rows are in Parquet files.")
     return files
 
