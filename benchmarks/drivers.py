@@ -22,23 +22,36 @@ Peer = tuple[Callable[[int, list[int], int, bool], None], Callable[[], list[tupl
 
 
 @contextmanager
-def llama(server: str, model: str, threads: int, slots: int) -> Iterator[Peer]:
+def llama_server(server: str, model: str, options: str) -> Iterator[Callable[[str, Any], Any]]:
+    """Gives a function that posts JSON to a path, and returns the response."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    options = f"-np {slots} -c {32 * 2304} -t {threads} --host 127.0.0.1 --port {port} --threads-http 80"
+    options += f" --host 127.0.0.1 --port {port} --threads-http 80"
     process = subprocess.Popen(
         [server, "-m", model, *options.split()], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     )
-    url, events = f"http://127.0.0.1:{port}", queue.SimpleQueue[Any]()
-    fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
+    url, fetch = f"http://127.0.0.1:{port}", urllib.request.build_opener(urllib.request.ProxyHandler({})).open
+    try:
+        while process.poll() is None:
+            with suppress(OSError), fetch(f"{url}/health"):
+                break
+            time.sleep(0.2)
+        yield lambda path, body: fetch(url + path, json.dumps(body).encode())
+    finally:
+        process.kill()
+
+
+@contextmanager
+def llama(server: str, model: str, threads: int, slots: int) -> Iterator[Peer]:
+    events = queue.SimpleQueue[Any]()
 
     def request(key: int, prompt: list[int], count: int, stream: bool) -> None:
         body = {"prompt": prompt, "n_predict": count, "stream": stream, "temperature": 0, "samplers": ["top_k"]}
         body |= {"top_k": 1, "ignore_eos": True, "cache_prompt": True, "return_tokens": True}
         try:
             # Streaming takes CPU from the server, so it is asked for only where gaps are measured.
-            with fetch(f"{url}/completion", json.dumps(body).encode()) as response:
+            with post("/completion", body) as response:
                 for line in filter(bytes.strip, response):
                     reply = json.loads(line.removeprefix(b"data: "))
                     tokens = reply["tokens"]
@@ -53,14 +66,8 @@ def llama(server: str, model: str, threads: int, slots: int) -> Iterator[Peer]:
             raise event
         return [event]
 
-    try:
-        while process.poll() is None:
-            with suppress(OSError), fetch(f"{url}/health"):
-                break
-            time.sleep(0.2)
+    with llama_server(server, model, f"-np {slots} -c {32 * 2304} -t {threads}") as post:
         yield lambda *arguments: threading.Thread(target=request, args=arguments, daemon=True).start(), poll
-    finally:
-        process.kill()
 
 
 @contextmanager
