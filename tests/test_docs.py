@@ -39,7 +39,7 @@ def local_task(folder):
 
 @pytest.mark.hub
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-async def test_a_pages_snippets_run(page, tiny, tmp_path, monkeypatch):
+async def test_a_pages_snippets_run(page, tiny, seeing, tmp_path, monkeypatch):
     monkeypatch.setattr(prometheus_client, "REGISTRY", prometheus_client.CollectorRegistry())
     adapter = repr(str(save_adapter(tiny, tmp_path / "adapter")))
     gguf = shutil.copy(ROOT / "tests/models/converted/qwen2.gguf", tmp_path / "qwen3-8b-Q4_K_M.gguf")
@@ -48,6 +48,8 @@ async def test_a_pages_snippets_run(page, tiny, tmp_path, monkeypatch):
         '"owner/legal-lora"': adapter,
         '"models/qwen3-8b-Q4_K_M.gguf"': repr(str(gguf)),
         '"owner/repository"': repr(str(tmp_path)),
+        '"receipt.jpg"': repr(str(ROOT / "docs/performance.png")),
+        'AsyncEngine("HuggingFaceTB/SmolVLM-256M-Instruct")': f"AsyncEngine({str(seeing('idefics3'))!r})",
         '["hellaswag"]': '["local"], task_manager=tasks, bootstrap_iters=0',
     }
     model = tiny if page.name == "training.md" else SMOL

@@ -10,14 +10,15 @@ from pathlib import Path
 import pytest
 
 from tests.checkpoints import SMOL
+from tests.models.test_vision import sign, smol_vlm
 from tests.support import emptied, python_snippets, run_python, slowed
 
 ROOT = Path(__file__).parents[1]
 
 
-def example(name, model, python=sys.executable, **options):
+def example(name, model, python=sys.executable, more=(), **options):
     result = subprocess.run(
-        [python, ROOT / "examples" / name, model], capture_output=True, text=True, timeout=280, **options
+        [python, ROOT / "examples" / name, model, *more], capture_output=True, text=True, timeout=280, **options
     )
     assert result.returncode == 0, result.stderr[-3000:]
     return result.stdout
@@ -34,6 +35,15 @@ def test_producer_and_consumer(tiny):
 @pytest.mark.hub
 def test_typed_extraction():
     assert example("typed_extraction.py", SMOL).count("Order(") == 2
+
+
+@pytest.mark.hub
+def test_picture_fields(tmp_path):
+    (model := tmp_path / "model").mkdir()
+    sign("red", "HOTEL").save(tmp_path / "sign.JPG")
+    (tmp_path / "broken.png").write_bytes(b"")
+    lines = example("picture_fields.py", tmp_path, more=[smol_vlm(model, 512)]).splitlines()
+    assert re.fullmatch(r"broken.png InvalidRequest.*\nsign.JPG Picture\(main_color='\w+', text=.*", "\n".join(sorted(lines)))
 
 
 @pytest.mark.hub

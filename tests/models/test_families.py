@@ -141,9 +141,9 @@ def test_a_setting_that_our_kernels_lack_sends_the_model_to_transformers_and_say
 
 
 @pytest.mark.parametrize(
-    "part", [{"type": "image_url", "image_url": {"url": "data:,"}}, {"type": "image", "text": "x"}]
+    "part", [{"type": "image_url", "image_url": {"url": "data:,"}}, {"type": "image", "image": b"", "text": "x"}]
 )
 async def test_an_image_in_a_message_is_refused_as_one(saved, part):
     async with AsyncEngine(saved("muse_glimmer")) as engine:
-        with pytest.raises(InvalidRequest, match="Message 0 has an image"):
+        with pytest.raises(InvalidRequest, match="only the text of muse_glimmer models"):
             await engine.generate([{"role": "user", "content": [{"type": "text", "text": "Look:"}, part]}])

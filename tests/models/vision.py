@@ -53,7 +53,6 @@ _GEMMA4_TEXT = _TEXT | _WINDOWS | {"global_head_dim": 32, "vocab_size_per_layer_
 _GEMMA4 = _SIGLIP | {"num_key_value_heads": 1, "head_dim": 16, "position_embedding_size": 256, "pooling_kernel_size": 2}
 _GEMMA4_IDS = {"image_token_id": IMAGE, "boi_token_id": OPENING, "eoi_token_id": CLOSING}
 _GEMMA4_PROCESSOR = {"patch_size": 4, "pooling_kernel_size": 2, "max_soft_tokens": 70}
-_TILES = {"size": {"longest_edge": 48}, "max_image_size": {"longest_edge": 24}}
 
 
 def _case(model_type, text, vision, fields, classes, settings, placeholder="<image>", **processor):
@@ -69,10 +68,11 @@ def _qwen(model_type, text, **vision):
     return _case(model_type, _TEXT | text, _QWEN | vision, _QWEN_IDS, classes, _QWEN_PROCESSOR, "<boi><image><eoi>")
 
 
-def _smol(model_type):
+def _smol(model_type, tile):
+    settings = {"size": {"longest_edge": 2 * tile}, "max_image_size": {"longest_edge": tile}}
     text, fields = _TEXT | {"model_type": "llama"}, {"image_token_id": IMAGE, "scale_factor": 2}
     classes = "Idefics3ImageProcessorPil", "Idefics3Processor"
-    return _case(model_type, text, _SIGLIP | {"image_size": 24}, fields, classes, _TILES, image_seq_len=9)
+    return _case(model_type, text, _SIGLIP | {"image_size": tile}, fields, classes, settings, image_seq_len=9)
 
 
 def _gemma4(text, **vision):
@@ -81,8 +81,8 @@ def _gemma4(text, **vision):
 
 
 CASES = {
-    "idefics3": _smol("idefics3"),
-    "smolvlm": _smol("smolvlm"),
+    "idefics3": _smol("idefics3", 24),
+    "smolvlm": _smol("smolvlm", 26),  # as in the 2.2B models, a tile is no whole number of patches
     "qwen3_vl": _qwen("qwen3_vl", {"rope_parameters": _MROPE}, deepstack_visual_indexes=[0, 2]),
     "qwen3_vl_moe": _qwen(
         "qwen3_vl_moe",

@@ -43,7 +43,7 @@ DEEP.append({"role": "user", "content": DEEP})
         ([{"content": "x"}], {}, "role"),
         ([{"role": "usr", "content": "x"}], {}, "usr"),
         ([{"role": "user"}], {}, "no content"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "has an image"),
+        ([{"role": "user", "content": [{"type": "image", "image": b""}]}], {}, "no vision encoder"),
         ([{"role": "user", "content": 7}], {}, "must be text"),
         (DEEP, {}, "nested"),
     ],

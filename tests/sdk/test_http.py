@@ -32,6 +32,7 @@ from tests.models.encoders import save_pooled
 from tests.support import before_forward, emptied, paused, saying, slowed, until
 
 CHAT = [{"role": "user", "content": "Hello"}]
+IMAGE_PART = {"type": "image_url", "image_url": {"url": "data:,"}}
 ENDLESS = {"messages": CHAT, "ignore_eos": True, "max_tokens": 8000}
 FORECAST = {
     "type": "function",
@@ -150,7 +151,7 @@ async def test_the_key_guards_every_route_but_health(engine):
         ("chat/completions", b"[]", "a JSON object"),
         ("chat/completions", {"messages": CHAT, "chat_template": "{{ 1 }}"}, "unknown option 'chat_template'"),
         ("chat/completions", {"messages": [{"role": "user", "content": "\ud800"}]}, "surrogate"),
-        ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
+        ("chat/completions", {"messages": [{"role": "user", "content": [IMAGE_PART]}]}, "only text"),
         ("chat/completions", {"messages": CHAT, "stream": True, "regex": "("}, "can't be enforced"),
         ("completions", {"prompt": ["a", "x" * 9000], "stream": True}, "max_context"),
         ("completions", {"prompt": ["a", "b"], "n": 2049, "max_tokens": 0}, "at most 4,096"),

@@ -18,6 +18,7 @@ _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _ARGUMENT_KEYS = ("arguments", "args", "parameters", "input")  # OpenAI's, LangChain's, Llama's and Anthropic's
 _OTHER_CALL_KEYS = ("function", "extra_content", "provider_specific_fields", "cache_control")
 _MISNAMED_CALLS = ("tool_call", "toolCall", "toolCalls", "function_calls", "functionCall")
+_IMAGE_KEYS = ("images", "image", "image_url")  # the first is Ollama's
 _MEDIA = {"audio": "audio", "video": "a video", "file": "a file"}
 
 
@@ -44,8 +45,8 @@ def normalize(messages: list[Any], template: str) -> tuple[list[Message], list[G
         is_empty = message.get("content") == [] or (role == "tool" and "content" in message)
         if "content" not in clean and role != "assistant" and not is_empty:
             raise InvalidRequest(f"Message {number} has no content.")
-        if clean.get("images"):  # Ollama's field for images
-            raise InvalidRequest(f"Message {number} has the unknown key 'images'. {HOW_TO_PASS}")
+        if misplaced := next(filter(clean.get, _IMAGE_KEYS), None):
+            raise InvalidRequest(f"Message {number} has the unknown key {misplaced!r}. {HOW_TO_PASS}")
         content, thoughts = _content(clean.get("content", ""), number, images)
         clean |= {"role": role, "content": _join([content, _content(clean.get("refusal", ""), number, images)[0]])}
         reasonings = [thoughts, *(clean[name] for name in _REASONING_FIELDS if isinstance(clean.get(name), str))]

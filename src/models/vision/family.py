@@ -111,7 +111,8 @@ class VisionFamily(ABC):
 
     def patches(self, tile: "Image") -> Patches:
         rows, columns, merge = tile.height // self.token_size, tile.width // self.token_size, self.merge
-        squares = numpy.asarray(tile).reshape(rows, merge, self.patch_size, columns, merge, self.patch_size, 3)
+        whole = numpy.asarray(tile)[: rows * self.token_size, : columns * self.token_size]  # as a convolution reads it
+        squares = whole.reshape(rows, merge, self.patch_size, columns, merge, self.patch_size, 3)
         pixels = squares.transpose(0, 3, 1, 4, *((2, 5, 6) if self.channels_last else (6, 2, 5)))
         if self.frames > 1:
             pixels = pixels.repeat(self.frames, axis=4)

@@ -35,8 +35,8 @@ class SmolVlm(VisionFamily):
         self._tile = self.processor.section("max_image_size").count("longest_edge")
         self._longest = self.processor.section("size").count("longest_edge")
         self._splits = bool(self.processor.get("do_image_splitting", True))
-        if self._tile % self.token_size:
-            raise self.processor.error("max_image_size", f"it must be a multiple of {self.token_size}")
+        if self._tile < self.token_size or self._tile // self.patch_size % self.merge:
+            raise self.processor.error("max_image_size", f"its patches must make squares of {self.merge} a side")
         self.most_tokens = (self._tile // self.token_size) ** 2
         self.expect_resizing(image_seq_len=self.most_tokens)
 
