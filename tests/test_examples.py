@@ -43,7 +43,9 @@ def test_picture_fields(tmp_path):
     sign("red", "HOTEL").save(tmp_path / "sign.JPG")
     (tmp_path / "broken.png").write_bytes(b"")
     lines = example("picture_fields.py", tmp_path, more=[smol_vlm(model, 512)]).splitlines()
-    assert re.fullmatch(r"broken.png InvalidRequest.*\nsign.JPG Picture\(main_color='\w+', text=.*", "\n".join(sorted(lines)))
+    assert re.fullmatch(
+        r"broken.png InvalidRequest.*\nsign.JPG Picture\(main_color='\w+', text=.*", "\n".join(sorted(lines))
+    )
 
 
 @pytest.mark.hub

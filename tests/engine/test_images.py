@@ -42,13 +42,17 @@ def requests(count, max_tokens):
 @pytest.mark.parametrize("name", ["idefics3", "qwen3_vl", "qwen3_5", "gemma3", "gemma4", "mistral3"])
 async def test_an_image_gets_the_same_bits_under_any_load(seeing, name, numerics):
     model, batch, options = seeing(name), requests(12, 130), {"backend": "native", **numerics}
+    two_words = {"logit_bias": {5: 20, 6: 19}, "max_tokens": 130, "logprobs": True}  # so that some drafts are right
+    batch.insert(0, Request(ask(picture(40, 40)), SamplingParams(seed=0, **two_words)))
     alone, _ = await answers(model, batch, **options, max_running=1, prefix_cache=False, speculation="off")
     assert len({repr(each) for each in alone}) == len(batch)
 
     together, stats = await answers(model, batch, **options, threads=1, runs_ahead=name != "qwen3_5")
     assert together == alone and stats.cached_tokens > 0
-    chunked, stats = await answers(model, batch, **options, max_step_tokens=7, threads=3, speculation="ngram")
-    assert chunked == alone and stats.drafted_tokens > 0
+    chunked, stats = await answers(model, batch, **options, max_step_tokens=7, threads=3)
+    assert chunked == alone and stats.computed_tokens <= 7 * stats.steps + 70 * 13
+    drafted, stats = await answers(model, batch[:3], **options, speculation="ngram")
+    assert drafted == alone[:3] and stats.accepted_tokens > 0
     swapped, stats = await answers(model, batch, **options, kv_cache_tokens=512, preemption="swap")
     assert swapped == alone and stats.swap_outs > 0
     tight = {"kv_cache_tokens": 512, "preemption": "recompute", "prefix_cache": False}
@@ -260,7 +264,7 @@ async def test_an_adapter_on_a_convolution_serves_text_and_refuses_images(seeing
     adapter = save_adapter(seeing("gemma3"), tmp_path, target_modules=["q_proj", "patch_embedding"])
     async with AsyncEngine(seeing("gemma3"), adapters={"a": adapter}) as engine:
         assert (await engine.generate("The dog", adapter="a", max_tokens=1)).token_ids
-        with pytest.raises(InvalidRequest, match="can't be used with images.*patch_embedding"):
+        with pytest.raises(InvalidRequest, match=r"can't be used with images.*patch_embedding"):
             await engine.generate(ask(picture(9, 9)), adapter="a")
 
 
@@ -320,4 +324,4 @@ async def test_an_image_past_the_plans_room_is_refused(seeing):
     async with AsyncEngine(seeing("qwen3_vl"), max_context=60) as engine:
         with pytest.raises(InvalidRequest, match="64 tokens, and the memory plan has room to encode 60"):
             await engine.generate(ask(picture(64, 64)))
-        assert checkpoints.VOCABULARY > (await engine.generate(ask(picture(16, 16)), max_tokens=1)).token_ids[0]
+        assert (await engine.generate(ask(picture(16, 16)), max_tokens=1)).token_ids[0] < checkpoints.VOCABULARY

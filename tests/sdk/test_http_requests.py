@@ -37,7 +37,7 @@ HARMLESS = re.compile(
     r"(model|user|metadata|store|service_tier|safety_identifier|access_programs|storage_routing|background_options"
     r"|prediction|stream_options|prompt_cache_retention|prompt_cache_options(\.(mode|ttl|comparison_response_id))?"
     r"|encoding_format)(\.(?!prewarm).*)?"
-    # Only the value that asks for nothing is served, or they concern generated images and hosted tools, which are refused.
+    # Only the value that asks for nothing is served, or they concern image output or hosted tools, which are refused.
     r"|stream|echo|best_of|modalities|background|include|image.*|max_tool_calls"
     # They are hints to models that were trained on them. The reasoning is returned whole, and schemas are enforced.
     r"|verbosity|text(\.verbosity)?|reasoning(\.(summary|generate_summary|mode|context))?"

@@ -55,7 +55,10 @@ def in_every_form(data):
 
 
 GREY = PHOTO.convert("L")
-ANIMATED = {"save_all": True, "append_images": [picture(48, 32, 1)]}
+
+
+def animated():
+    return {"save_all": True, "append_images": [picture(48, 32, 1)]}
 
 
 @pytest.mark.parametrize(
@@ -63,10 +66,10 @@ ANIMATED = {"save_all": True, "append_images": [picture(48, 32, 1)]}
     [
         (encoded(PHOTO, "JPEG", quality=98, subsampling=0, progressive=True), PHOTO, 2),
         (encoded(PHOTO.convert("CMYK"), "JPEG", quality=98), PHOTO, 2),
-        (encoded(PHOTO, "MPO", quality=98, subsampling=0, **ANIMATED), PHOTO, 2),
-        (encoded(PHOTO, "WEBP", lossless=True, **ANIMATED), PHOTO, 0),
-        (encoded(PHOTO, "GIF", **ANIMATED), PHOTO, 6),
-        (encoded(PHOTO, "TIFF", **ANIMATED), PHOTO, 0),
+        (encoded(PHOTO, "MPO", quality=98, subsampling=0, **animated()), PHOTO, 2),
+        (encoded(PHOTO, "WEBP", lossless=True, **animated()), PHOTO, 0),
+        (encoded(PHOTO.quantize(64), "GIF", **animated()), PHOTO.quantize(64), 0),
+        (encoded(PHOTO, "TIFF", **animated()), PHOTO, 0),
         (encoded(PHOTO, "BMP"), PHOTO, 0),
         (encoded(PHOTO, "AVIF", quality=100, subsampling="4:4:4"), PHOTO, 2),
         (encoded(PHOTO.quantize(64)), PHOTO.quantize(64), 0),
@@ -110,7 +113,7 @@ def test_transparency_is_laid_on_white():
 
 
 def test_a_later_page_is_read_after_seek():
-    pages = Image.open(io.BytesIO(encoded(PHOTO, "TIFF", **ANIMATED)))
+    pages = Image.open(io.BytesIO(encoded(PHOTO, "TIFF", **animated())))
     first = take_image({"image": pages})
     pages.seek(1)
     assert (pixels(pages) == numpy.asarray(picture(48, 32, 1))).all()
@@ -140,7 +143,10 @@ async def test_a_bad_image_is_refused_before_it_is_queued(engine, tmp_path):
     with Image.open(path) as closed:
         pass
     cases = [
-        *((ask(PNG, cut(format)), "Image 2 .* damaged or cut short") for format in ("JPEG", "PNG", "WEBP", "GIF", "BMP")),
+        *(
+            (ask(PNG, cut(format)), "Image 2 .* damaged or cut short")
+            for format in ("JPEG", "PNG", "WEBP", "GIF", "BMP")
+        ),
         *((ask(data), "not a file of any of these formats") for data in (b"", b"<svg/>", b"%!PS-Adobe-3.0 EPSF-3.0\n")),
         (ask(png_claiming(9000, 9000)), "9,000 by 9,000.* 80,000,000 pixels"),
         (ask(png_claiming(12000, 12000)), "80,000,000"),
@@ -186,7 +192,7 @@ async def test_no_string_is_opened_or_fetched(engine, tmp_path):
     (path := tmp_path / "a.png").write_bytes(PNG)
     for name in (str(path), path.as_uri(), "http://images.invalid/a.png"):
         for fields in ({"image": name}, {"url": name}, {"path": name}, {"image_url": {"url": name}}):
-            with pytest.raises(InvalidRequest, match="opens no file and fetches no URL.*pathlib.Path"):
+            with pytest.raises(InvalidRequest, match=r"opens no file and fetches no URL.*pathlib.Path"):
                 await engine.generate(part(type="image_url" if "image_url" in fields else "image", **fields))
 
 
@@ -264,7 +270,9 @@ async def test_every_image_reaches_the_model_in_its_place_whatever_the_template(
 
 async def test_a_tools_image_is_shown_and_its_json_stays_text(engine):
     def screenshot(kind: str):
-        return {"image": PHOTO, "list": ["Here", PHOTO], "part": parts(PNG), "json": {"type": "image", "image": URL}}[kind]
+        return {"image": PHOTO, "list": ["Here", PHOTO], "part": parts(PNG), "json": {"type": "image", "image": URL}}[
+            kind
+        ]
 
     for kind, count in (("image", 24), ("list", 24), ("part", 24), ("json", 0)):
         call = ToolCall(id="1", name="screenshot", arguments={"kind": kind})
@@ -305,14 +313,19 @@ async def test_openais_two_apis_take_data_urls(engine):
     items = [{"type": "input_image", "image_url": URL, "detail": "auto"}, {"type": "input_text", "text": "What?"}]
     async with serving(headrace.asgi_app(engine)) as url, client_of(url) as client:
         reply = await client.chat.completions.create(model="m", messages=[{"role": "user", "content": chat}], **GREEDY)
-        assert (reply.choices[0].message.content, reply.usage.prompt_tokens) == (expected.text, expected.usage.prompt_tokens)
+        assert (reply.choices[0].message.content, reply.usage.prompt_tokens) == (
+            expected.text,
+            expected.usage.prompt_tokens,
+        )
         options = {"model": "m", "temperature": 0, "max_output_tokens": 8}
         response = await client.responses.create(input=[{"role": "user", "content": items}], **options)
         assert response.output_text == expected.text
         call = {"type": "function_call", "call_id": "1", "name": "look", "arguments": "{}"}
         output = {"type": "function_call_output", "call_id": "1", "output": items}
         before = engine.stats().encoded_image_tokens
-        await client.responses.create(input=[{"role": "user", "content": "Look"}, call, output], prompt_cache_key="k", **options)
+        await client.responses.create(
+            input=[{"role": "user", "content": "Look"}, call, output], prompt_cache_key="k", **options
+        )
         assert engine.stats().encoded_image_tokens == before + 24
         for bad in (f"{url}/health", URL[:200]):
             with pytest.raises(openai.BadRequestError):
@@ -333,7 +346,9 @@ async def test_a_batch_job_shows_each_rows_image(engine, tmp_path, kind):
         (tmp_path / name).write_bytes(data)
     source, options = tmp_path / f"in.{kind if kind in ('csv', 'jsonl') else 'parquet'}", {"template": "What?"}
     if kind == "csv":
-        source.write_text("\r\n".join(["File", names[0], names[1].replace("/", "\\"), str(tmp_path / names[2])]), "utf-8-sig")
+        source.write_text(
+            "\r\n".join(["File", names[0], names[1].replace("/", "\\"), str(tmp_path / names[2])]), "utf-8-sig"
+        )
     elif kind == "jsonl":
         rows = [{"prompt": "What?", "file": names[0]}, {"messages": ask("What?"), "file": [names[1]]}]
         rows.append({"prompt": "What?", "file": "data:image/png;base64," + base64.b64encode(files[2]).decode()})
@@ -354,7 +369,13 @@ async def test_a_row_with_a_bad_image_fails_alone_and_reads_nothing_outside(engi
         path.write_bytes(PNG)
     (folder / "link.png").symlink_to(tmp_path / "private.png")
     cells = {"../private.png": "outside", str(tmp_path / "private.png"): "outside", "link.png": "outside"}
-    cells |= {"": "no image", "b.png": "can't be opened", "http://images.invalid/a": "URL", "a\0": "no path", 7: "no image"}
+    cells |= {
+        "": "no image",
+        "b.png": "can't be opened",
+        "http://images.invalid/a": "URL",
+        "a\0": "no path",
+        7: "no image",
+    }
     (source := folder / "in.jsonl").write_text("\n".join(json.dumps({"file": each}) for each in [*cells, "a.png"]))
     job = {"input": source, "output": folder / "out.jsonl", "template": "What?", "max_tokens": 1}
     await engine.run_batch(**job, image_column="file")
