@@ -90,10 +90,10 @@ def matmul(
         if order is not None:
             order += index * K
         offset = index * MATRIX_STRIDE if matrix_offsets is None else tl.load(matrix_offsets + index)
-        outputs = tl.program_id(1) * TILE_N + tl.arange(0, TILE_N)
-        mask = valid[None, :] & (outputs < N)[:, None]
-        if N % TILE_N != 0:
-            outputs = tl.minimum(outputs, N - 1)
+        columns = tl.program_id(1) * TILE_N + tl.arange(0, TILE_N)
+        mask = valid[None, :] & (columns < N)[:, None]
+        # Only reads are clamped, since the compiler could not make vectors of the stores otherwise.
+        outputs = columns if N % TILE_N == 0 else tl.minimum(columns, N - 1)
 
         total, up = tl.zeros((TILE_N, TILE_M), tl.float32), tl.zeros((TILE_N, TILE_M), tl.float32)
         if BITS == 0:
@@ -135,13 +135,13 @@ def matmul(
                     total, up = total + range_total, up + range_up
 
         if PARALLEL_K:
-            at = out + (rows[None, :] * SPLIT_K + tl.program_id(2)) * WEIGHT_ROWS + outputs[:, None]
+            at = out + (rows[None, :] * SPLIT_K + tl.program_id(2)) * WEIGHT_ROWS + columns[:, None]
             tl.store(at, total, mask=mask)
             if GATED:
                 tl.store(at + N, up, mask=mask)
         else:
-            total = _epilogue(total, up, bias, index * WEIGHT_ROWS + outputs[:, None], cap, N, GATED, ACTIVATION)
-            tl.store(out + rows[None, :] * N + outputs[:, None], total.to(out.dtype.element_ty), mask=mask)
+            total = _epilogue(total, up, bias, index * WEIGHT_ROWS + columns[:, None], cap, N, GATED, ACTIVATION)
+            tl.store(out + rows[None, :] * N + columns[:, None], total.to(out.dtype.element_ty), mask=mask)
 
 
 @triton.jit
