@@ -8,10 +8,11 @@ import msgspec
 from pydantic import BaseModel
 from pydantic_core import core_schema
 
+from .content import content_of
 from .errors import describe
 from .keywords import Parsed
 from .params import SamplingParams, with_unlisted_salt
-from .tool_functions import Functions, bind, call_async, call_blocking, content_of
+from .tool_functions import Functions, bind, call_async, call_blocking
 from .validation import given_options
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "error"]

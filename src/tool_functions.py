@@ -5,15 +5,12 @@ import inspect
 import json
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import anyio
 import anyio.to_thread
-import pydantic_core
 from pydantic import TypeAdapter, ValidationError
 
-from .content import is_image_part, is_pil_image
 from .errors import InvalidRequest
 
 Function: TypeAlias = Callable[..., Any]
@@ -86,29 +83,3 @@ def call_blocking(call: Callable[[], Any]) -> Any:
 
     with ThreadPoolExecutor(1) as thread:  # the calling thread may be running an event loop, as in a notebook
         return thread.submit(anyio.run, finish).result()
-
-
-def content_of(result: object) -> str | list[dict[str, Any]]:
-    """A result becomes text, unless it is an image, or a list that has one."""
-    items = list(result) if isinstance(result, list | tuple) else [result]
-    parts = list(map(_image_part, items))
-    if not any(parts):
-        return _as_text(result)
-    return [part or _text_part(item) for part, item in zip(parts, items)]
-
-
-def _image_part(item: object) -> dict[str, Any] | None:
-    if is_pil_image(item):
-        return {"type": "image", "image": item}
-    # JSON that a tool merely passes on may look like a part, but it can't hold an image object.
-    image = item.get("image") if isinstance(item, Mapping) and is_image_part(item) else None
-    return {"type": "image", "image": image} if is_pil_image(image) or isinstance(image, bytes | Path) else None
-
-
-def _text_part(item: object) -> dict[str, Any]:
-    is_part = isinstance(item, Mapping) and item.keys() == {"type", "text"} and item["type"] == "text"
-    return {"type": "text", "text": _as_text(item["text"] if isinstance(item, Mapping) and is_part else item)}
-
-
-def _as_text(result: object) -> str:
-    return result if isinstance(result, str) else pydantic_core.to_json(result, fallback=str).decode()

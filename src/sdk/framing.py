@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from ..content import HOW_TO_PASS, is_pil_image
+from ..content import is_pil_image
 from ..engine.prompts.intake import as_python, check_length
 from ..errors import InvalidRequest
 
@@ -123,14 +123,23 @@ def _as_text(name: str, value: Any) -> str:
     is_nan = isinstance(value, float) and math.isnan(value)
     if value is None or is_nan or type(value).__name__ in ("NAType", "NaTType"):
         raise InvalidRequest(f"The field {name!r} is empty")
-    if is_pil_image(value):
-        raise InvalidRequest(f"The field {name!r} is an image, and a template makes only text. {HOW_TO_PASS}")
+    if any(map(_is_image, value if isinstance(value, list) else [value])):
+        raise InvalidRequest(
+            f"The field {name!r} is an image, and a template makes only text. In a batch job, name it with "
+            "image_column (--image-column). Elsewhere, pass messages that have image parts"
+        )
     try:
         if isinstance(value, list | tuple | dict):
             return msgspec.json.format(msgspec.json.encode(value, enc_hook=_plainer), indent=0).decode()
         return value.decode() if isinstance(value, bytes) else str(value)
     except (UnicodeError, TypeError, RecursionError) as error:
         raise InvalidRequest(f"The field {name!r} can't be written as text ({str(error)[:200]})") from None
+
+
+def _is_image(value: Any) -> bool:
+    if isinstance(value, dict):  # as the datasets library stores one
+        return value.keys() <= {"bytes", "path"} and isinstance(value.get("bytes"), bytes)
+    return is_pil_image(value) or (isinstance(value, bytes) and value.startswith((b"\x89PNG", b"\xff\xd8", b"RIFF")))
 
 
 def _plainer(value: Any) -> Any:

@@ -5,6 +5,7 @@ import gc
 import random
 import shutil
 import threading
+import time
 import weakref
 from unittest import mock
 
@@ -136,11 +137,11 @@ async def test_a_stream_goes_on_while_a_large_image_is_decoded_and_encoded(seein
         backend.forward_stage = lambda span, stage: (events.append("e" * has_layer[stage]), run(span, stage))
         with (
             mock.patch.object(decoding, "decode", lambda given: (may_decode.wait(60), decode(given))[1]),
-            before_forward(engine, lambda spans: events.append(" ")),
+            before_forward(engine, lambda spans: (events.append(" "), time.sleep(0.005))),
         ):
             async with engine.stream("Go", **LONG | {"max_tokens": 2000}) as stream:
                 await anext(stream)
-                seen = asyncio.ensure_future(engine.generate(ask(picture(64, 64)), max_tokens=1))
+                seen = asyncio.ensure_future(engine.generate(ask(encoded(picture(64, 64))), max_tokens=1))
                 await until(lambda: step_loop(engine).encoder._decoded)
                 steps = len(events)
                 await until(lambda: len(events) > steps + 20)
@@ -154,12 +155,13 @@ async def test_the_loop_sleeps_while_it_waits_for_a_decoder_and_a_timeout_still_
     release = threading.Event()
     async with AsyncEngine(seeing("idefics3")) as engine:
         loop = step_loop(engine)
+        await engine.generate(ask(picture(9, 9)), max_tokens=1)  # the first chat is slow to prepare
         with (
             mock.patch.object(decoding, "decode", lambda given: release.wait(60)),
             mock.patch.object(loop, "step", wraps=loop.step) as step,
         ):
-            with pytest.raises(TimeoutError):
-                await engine.generate(ask(picture(30, 30)), timeout=0.5)
+            with pytest.raises(TimeoutError, match="while images were being encoded"):
+                await engine.generate(ask(encoded(picture(30, 30))), timeout=2)
             release.set()
         assert step.call_count < 10
         await emptied(engine)

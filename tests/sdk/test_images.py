@@ -14,12 +14,13 @@ import numpy
 import openai
 import pyarrow
 import pyarrow.parquet
+import pydantic
 import pytest
 from PIL import Image, ImageFile, ImageOps
 
 import headrace
 from headrace import AsyncEngine, ContextTooLong, Engine, InvalidConfig, InvalidRequest, ToolCall
-from headrace.engine.images.decoding import decode, inspect
+from headrace.engine.images.decoding import Inspector, decode
 from headrace.engine.images.parts import take_image
 from headrace.sdk.cli import main
 from tests import checkpoints
@@ -38,6 +39,10 @@ GREEDY = {"temperature": 0, "max_tokens": 8}
 async def engine(seeing):
     async with AsyncEngine(seeing("qwen3_vl"), device="cpu") as started:
         yield started
+
+
+def inspect(given):
+    return Inspector().inspect(given, None)
 
 
 def pixels(value):
@@ -96,6 +101,33 @@ def test_exif_rotation_is_applied_once(format, orientation):
     assert upright.size == (PHOTO.size[::-1] if 5 <= orientation <= 8 else PHOTO.size)
     for form in [*in_every_form(data), upright]:
         assert (pixels(form) == numpy.asarray(upright)).all()
+
+
+def test_a_cleared_exif_tag_is_honoured():
+    exif = Image.Exif()
+    exif[274] = 6
+    for image in in_every_form(encoded(PHOTO, "JPEG", exif=exif))[1:]:
+        turned = inspect(take_image({"image": image}))
+        image.getexif()[274] = 1
+        assert pixels(image).shape == (32, 48, 3) and inspect(take_image({"image": image})).digest != turned.digest
+
+
+def test_a_16_bit_scan_whose_white_is_zero_is_inverted():
+    data = encoded(Image.new("I;16", (2, 2), 0), "TIFF")
+    black_is_zero = struct.pack("<HHIH", 262, 3, 1, 1)
+    assert (pixels(data) == 0).all() and (
+        pixels(data.replace(black_is_zero, black_is_zero[:-2] + b"\0\0")) == 255
+    ).all()
+
+
+async def test_a_conversations_files_are_checked_once_and_no_further_than_the_context(seeing):
+    files = [encoded(picture(48, 32, seed)) for seed in range(20)]
+    async with AsyncEngine(seeing("qwen3_vl"), max_context=100) as engine:
+        with mock.patch.object(Image, "open", wraps=Image.open) as opened:
+            for salt, count in ((None, 5), (None, 5), ("other", 10)):
+                with pytest.raises(ContextTooLong, match="20 images, of which the first 5 take 120 tokens"):
+                    await engine.generate(ask(*files), cache_salt=salt)
+                assert opened.call_count == count
 
 
 def test_transparency_is_laid_on_white():
@@ -157,13 +189,14 @@ async def test_a_bad_image_is_refused_before_it_is_queued(engine, tmp_path):
         (ask(Image.new("RGB", (402, 2))), "200 times"),
         (ask(bytes(2**26 + 1)), "limit is 64 MiB"),
         (ask(tmp_path / "huge"), "limit is 64 MiB"),
-        (ask(*[PNG] * 257), "at most 256 images"),
+        (ask(*[PNG] * 1025), "at most 1,024 images"),
         (ask(tmp_path / "absent.png"), "absent.png can't be opened"),
         (ask(tmp_path / "pipe"), "not a regular file"),
         (ask(tmp_path), "not a regular file"),
         (ask(closed), "closed before it was loaded"),
         (ask(numpy.zeros((4, 4, 3))), "has a ndarray"),
         (part(type="image"), "has no image"),
+        (part(type="image", image=PNG, max_pixels=100), "has max_pixels"),
         (part(type="input_image", file_id="file-1"), "has no image"),
         (part(type="image_file", image_file={}), "unknown type 'image_file'"),
         (part(type="image_url", image_url={"url": "data:image/png,abc"}), "must begin like"),
@@ -268,20 +301,44 @@ async def test_every_image_reaches_the_model_in_its_place_whatever_the_template(
     assert places == sorted(places) and text.count("<boi>") == 5
 
 
-async def test_a_tools_image_is_shown_and_its_json_stays_text(engine):
-    def screenshot(kind: str):
-        return {"image": PHOTO, "list": ["Here", PHOTO], "part": parts(PNG), "json": {"type": "image", "image": URL}}[
-            kind
-        ]
+class McpImage(pydantic.BaseModel):
+    type: str = "image"
+    data: str = URL.partition(",")[2]
+    mimeType: str = "image/png"
 
-    for kind, count in (("image", 24), ("list", 24), ("part", 24), ("json", 0)):
-        call = ToolCall(id="1", name="screenshot", arguments={"kind": kind})
-        asked = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": call.name, "arguments": {}}}]}
-        result = await call.invoke([screenshot])
-        assert isinstance(result["content"], str) == (count == 0)
-        if count:
-            reply = await engine.generate([*ask("Look"), asked, result], tools=[screenshot], max_tokens=2)
-            assert reply.prompt_token_ids.count(vision.IMAGE) == count
+
+@pytest.mark.parametrize(
+    ("result", "text"),
+    [
+        (PHOTO, ""),
+        (PNG, ""),
+        (["Here", PHOTO], "Here"),
+        (parts("Here", PNG), "Here"),
+        ({"type": "image_url", "image_url": {"url": URL}}, ""),
+        ([{"type": "text", "text": "Here"}, McpImage()], "Here"),
+        (McpImage().model_dump(), ""),
+        ({"shots": [PHOTO], "page": 1}, '{"shots":["(image 1, below)"],"page":1}'),
+    ],
+    ids=range(8),
+)
+async def test_a_tools_image_is_shown(engine, result, text):
+    asked = [
+        *ask("Look"),
+        {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": {}}}]},
+    ]
+    message = await ToolCall(id="1", name="f", arguments={}).invoke({"f": lambda: result})
+    expected = [*asked, message | {"content": parts(text, PHOTO)}]
+    assert bits([await engine.generate([*asked, message], **PLAIN_REPLY)]) == bits(
+        [await engine.generate(expected, **PLAIN_REPLY)]
+    )
+
+
+@pytest.mark.parametrize(
+    "result", [{"type": "image", "image": "cat.png"}, [{"type": "text", "text": "a"}], b"text"]
+)
+def test_a_tools_result_without_pixels_stays_json(result):
+    content = ToolCall(id="1", name="f", arguments={}).invoke_blocking({"f": lambda: result})["content"]
+    assert json.loads(content) == ("text" if isinstance(result, bytes) else result)
 
 
 async def test_schemas_scores_and_continuing_see_the_image(engine, seeing):
@@ -363,6 +420,39 @@ async def test_a_batch_job_shows_each_rows_image(engine, tmp_path, kind):
     assert [row["text"] for row in rows_of(tmp_path / "out.jsonl")] == [each.text for each in expected]
 
 
+async def test_a_cells_images_fill_a_training_sets_empty_parts_or_are_listed_in_csv(engine, tmp_path):
+    files = [encoded(picture(48, 32, seed)) for seed in range(2)]
+    empty, text = {"type": "image", "text": None}, {"type": "text", "text": "or"}
+    rows = [
+        {"messages": [{"role": "user", "content": [empty, text, empty]}], "images": each} for each in (files, files[:1])
+    ]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "in.parquet")
+    await engine.run_batch(tmp_path / "in.parquet", tmp_path / "a.jsonl", image_column="images", **GREEDY)
+    filled, short = rows_of(tmp_path / "a.jsonl")
+    assert filled["text"] == (await engine.generate(ask(files[0], "or", files[1]), **GREEDY)).text
+    assert "2 image parts to fill, and 1 images" in short["error"]
+    for name, data in zip(("0.png", "[1].png"), files):
+        (tmp_path / name).write_bytes(data)
+    (tmp_path / "in.csv").write_text('prompt,file\nWhat?,"[""0.png"", ""[1].png""]"\nWhat?,[1].png\n')
+    await engine.run_batch(tmp_path / "in.csv", tmp_path / "b.jsonl", image_column="file", **GREEDY)
+    expected = await engine.generate_many([ask(*files, "What?"), ask(files[1], "What?")], **GREEDY)
+    assert [row["text"] for row in rows_of(tmp_path / "b.jsonl")] == [each.text for each in expected]
+
+
+async def test_an_image_that_a_job_would_read_as_text_or_ignore_fails_its_row(engine, tmp_path):
+    table = pyarrow.table({"plain": [PNG], "struct": [{"bytes": PNG, "path": None}], "list": [[{"bytes": PNG}]]})
+    pyarrow.parquet.write_table(table, tmp_path / "in.parquet")
+    for name in table.column_names:
+        await engine.run_batch(tmp_path / "in.parquet", tmp_path / f"{name}.jsonl", template=f"What is {{{name}}}?")
+        assert "--image-column" in rows_of(tmp_path / f"{name}.jsonl")[0]["error"]
+    rows = [{"multi_modal_data": {"image": URL}}, {"images": [URL]}, {"image": "a.png"}]
+    (tmp_path / "in.jsonl").write_text("\n".join(json.dumps({"prompt": "What?", **row}) for row in rows))
+    await engine.run_batch(tmp_path / "in.jsonl", tmp_path / "out.jsonl", max_tokens=1)
+    assert all("--image-column" in row["error"] for row in rows_of(tmp_path / "out.jsonl"))
+    summary = await engine.run_batch(tmp_path / "in.jsonl", tmp_path / "kept.jsonl", keep_columns=True, max_tokens=1)
+    assert summary.errors == 1
+
+
 async def test_a_row_with_a_bad_image_fails_alone_and_reads_nothing_outside(engine, tmp_path):
     (folder := tmp_path / "job").mkdir()
     for path in (tmp_path / "private.png", folder / "a.png"):
@@ -374,6 +464,7 @@ async def test_a_row_with_a_bad_image_fails_alone_and_reads_nothing_outside(engi
         "b.png": "can't be opened",
         "http://images.invalid/a": "URL",
         "a\0": "no path",
+        "A" * 5000: "too long for a path",
         7: "no image",
     }
     (source := folder / "in.jsonl").write_text("\n".join(json.dumps({"file": each}) for each in [*cells, "a.png"]))

@@ -1,7 +1,7 @@
 """Reads image files with Pillow. Only worker threads call this module.
 
-An image is read twice. `inspect` checks it when its request arrives, and keeps only its size and digest, so that a long
-queue holds no pixels. `decode` gives the pixels when the encoder is about to need them.
+An image is read twice. An `Inspector` checks it when its request arrives, and keeps only its size and digest, so that a
+long queue holds no pixels. `decode` gives the pixels when the encoder is about to need them.
 """
 
 import binascii
@@ -9,6 +9,7 @@ import contextlib
 import hashlib
 import io
 import stat
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import unquote
@@ -17,7 +18,7 @@ import numpy
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ...errors import InvalidRequest
-from .parts import FORMATS, MAX_PIXELS, GivenImage, Inspected, check_file_size, check_pixels
+from .parts import FORMATS, MAX_PIXELS, ORIENTATION, GivenImage, Inspected, check_file_size, check_pixels
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -29,43 +30,62 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _SIDEWAYS = (5, 6, 7, 8)
+_REMEMBERED = 4096
+_WHITE_IS_ZERO = 0  # as the photometric interpretation of a TIFF file
 
 
-def inspect(given: GivenImage) -> Inspected:
-    with given.lock, _explained():
-        if given.inspected is None:
-            given.inspected = _inspect(given)
-        return given.inspected
+class Inspector:
+    """Remembers the files that were sound, since a conversation brings all its images again at every turn."""
+
+    def __init__(self) -> None:
+        self._sound: dict[tuple[str | None, bytes], Inspected] = {}  # the least recently seen first
+        self._lock = threading.Lock()
+
+    def inspect(self, given: GivenImage, salt: str | None) -> Inspected:
+        with given.lock, _explained():
+            if given.inspected is None:
+                is_file = not isinstance(given.source, Image.Image)
+                given.inspected = self._of_file(given, salt) if is_file else _of_pixels(decode(given))
+            return given.inspected
+
+    def _of_file(self, given: GivenImage, salt: str | None) -> Inspected:
+        data = _read(given)
+        digest = _digest(data, given)
+        found = self._sound.get((salt, digest)) or Inspected(digest, *_checked_size(data, given))
+        with self._lock:
+            self._sound.pop((salt, digest), None)
+            self._sound[salt, digest] = found
+            if len(self._sound) > _REMEMBERED:
+                del self._sound[next(iter(self._sound))]
+        return found
 
 
-def _inspect(given: GivenImage) -> Inspected:
-    if isinstance(given.source, Image.Image):
-        image = _upright_rgb(given.source)
-        digest = hashlib.sha256(b"pixels %d\n" % image.width)
-        digest.update(image.tobytes())
-        return Inspected(digest.digest(), image.height, image.width)
-    data = _read(given.source)
+def _of_pixels(image: Image.Image) -> Inspected:
+    digest = hashlib.sha256(b"pixels %d\n" % image.width)
+    digest.update(image.tobytes())
+    return Inspected(digest.digest(), image.height, image.width)
+
+
+def _checked_size(data: bytes, given: GivenImage) -> tuple[int, int]:
     image = _open(data, given.frame)
     width, height = image.size
     image.draft(None, (1, 1))  # a JPEG is then decoded at an eighth of its size, which still finds any damage
     image.load()
     _check_mode(image)
-    if _orientation(image) in _SIDEWAYS:
-        width, height = height, width
-    return Inspected(_digest(data, given.frame), height, width)
+    return (width, height) if _orientation(image, given) in _SIDEWAYS else (height, width)
 
 
 def decode(given: GivenImage) -> Image.Image:
     """Returns the image upright, in RGB, and with any transparency laid on white."""
     with _explained():
         if isinstance(given.source, Image.Image):
-            return _upright_rgb(given.source)
-        data = _read(given.source)
-        if isinstance(given.source, Path) and _digest(data, given.frame) != inspect(given).digest:
+            return _upright_rgb(given.source, given)
+        data = _read(given)
+        if isinstance(given.source, Path) and given.inspected and _digest(data, given) != given.inspected.digest:
             raise InvalidRequest(f"{given.source} changed while its request waited. Pass its bytes instead.")
         image = _open(data, given.frame)
         image.load()
-        return _upright_rgb(image)
+        return _upright_rgb(image, given)
 
 
 @contextlib.contextmanager
@@ -82,13 +102,15 @@ def _explained() -> Iterator[None]:
         raise InvalidRequest(f"It is damaged or cut short ({error}).") from error
 
 
-def _digest(data: bytes, frame: int) -> bytes:
-    digest = hashlib.sha256(b"file %d\n" % frame)
+def _digest(data: bytes, given: GivenImage) -> bytes:
+    digest = hashlib.sha256(b"file %d %d\n" % (given.frame, given.is_upright))
     digest.update(data)
     return digest.digest()
 
 
-def _read(source: bytes | str | Path) -> bytes:
+def _read(given: GivenImage) -> bytes:
+    source = given.source
+    assert not isinstance(source, Image.Image)
     if isinstance(source, bytes):
         return source
     if isinstance(source, str):
@@ -117,10 +139,10 @@ def _open(data: bytes, frame: int) -> Image.Image:
     return image
 
 
-def _orientation(image: Image.Image) -> int:
+def _orientation(image: Image.Image, given: GivenImage) -> int:
     """A viewer shows a photo whose EXIF data is damaged, so that is no reason to refuse one."""
     with contextlib.suppress(Exception):
-        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+        return 1 if given.is_upright else int(image.getexif().get(ORIENTATION, 1))
     return 1
 
 
@@ -129,12 +151,14 @@ def _check_mode(image: Image.Image) -> None:
         raise InvalidRequest("Its pixels are 32-bit numbers, with no set range. Scale them to 8 or 16 bits.")
 
 
-def _upright_rgb(image: Image.Image) -> Image.Image:
+def _upright_rgb(image: Image.Image, given: GivenImage) -> Image.Image:
     _check_mode(image)
-    turn = _UPRIGHT.get(_orientation(image))
+    turn = _UPRIGHT.get(_orientation(image, given))
     if image.mode.startswith("I;16"):  # Pillow's own conversion clips at 255, and doesn't scale
         values = numpy.asarray(image)
         grey = (values >> 8).astype(numpy.uint8)
+        if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
+            grey = 255 - grey  # Pillow inverts only 8 bits and fewer
         grey[values == image.info.get("transparency", -1)] = 255
         image = Image.fromarray(grey)
     if image.has_transparency_data:

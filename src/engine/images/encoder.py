@@ -151,7 +151,7 @@ class ImageEncoder:
 
 def _needs(running: list[Sequence]) -> Iterator[tuple[Sequence, ImageSpan]]:
     for sequence in running:
-        if sequence.images and sequence.computed < sequence.images.end:
+        if sequence.images and sequence.awaits_images:
             for span in sequence.images.between(sequence.computed, sequence.images.end):
                 yield sequence, span
 

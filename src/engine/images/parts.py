@@ -6,18 +6,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ...content import HOW_TO_PASS, is_pil_image
+from ...content import HOW_TO_PASS, IMAGE_KEYS, is_pil_image
 from ...errors import InvalidRequest
 from ...sizes import KiB, MiB
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-MAX_IMAGES = 256  # in one prompt
+MAX_IMAGES = 1024  # in one prompt
 MAX_PIXELS = 80_000_000
 MAX_FILE_BYTES = 64 * MiB
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # Pillow hands some others to outside programs
 LEAST_SIZE = 64 * KiB
+ORIENTATION = 274  # the EXIF tag
+_RESIZING_KEYS = ("min_pixels", "max_pixels", "resized_height", "resized_width")  # Qwen's
 
 
 class Inspected(NamedTuple):
@@ -32,6 +34,7 @@ class GivenImage:
 
     source: "bytes | str | Path | Image"
     frame: int = 0
+    is_upright: bool = False  # whatever the EXIF data that came with it says
     inspected: Inspected | None = None
     lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -45,8 +48,9 @@ class GivenImage:
 
 
 def take_image(part: Mapping[Any, Any]) -> GivenImage:
-    # The last two keys are those of transformers' chat templates.
-    value = next((part[key] for key in ("image", "image_url", "url", "path") if part.get(key) is not None), None)
+    if resizing := next(filter(part.get, _RESIZING_KEYS), None):
+        raise InvalidRequest(f"An image part has {resizing}, which headrace doesn't apply. Resize the image yourself.")
+    value = next((part[key] for key in IMAGE_KEYS if part.get(key) is not None), None)
     if isinstance(value, Mapping):
         value = value.get("url") or value.get("bytes")
     if isinstance(value, str):
@@ -71,6 +75,8 @@ def _copy(image: Any) -> GivenImage:
     is_only_opened = image._im is None and image.format in (*FORMATS, "MPO") and not image.decoderconfig
     if is_only_opened and (image.fp is None or getattr(image.fp, "closed", False)):
         raise InvalidRequest("A PIL image's file was closed before it was loaded. Pass its pathlib.Path instead.")
+    # The caller's change to `getexif()` is in neither the file nor a copy. Calling that here might decode the image.
+    is_upright = image._exif is not None and image._exif.get(ORIENTATION, 1) == 1
     try:
         if is_only_opened:
             position = image.fp.tell()
@@ -78,8 +84,8 @@ def _copy(image: Any) -> GivenImage:
             data = image.fp.read(MAX_FILE_BYTES + 1)
             image.fp.seek(position)
             if len(data) <= MAX_FILE_BYTES:
-                return GivenImage(data, image.tell())
-        return GivenImage(image.copy())
+                return GivenImage(data, image.tell(), is_upright)
+        return GivenImage(image.copy(), is_upright=is_upright)
     except (OSError, ValueError) as error:
         raise InvalidRequest(f"A PIL image can't be read: {error}.") from error
 

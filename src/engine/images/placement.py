@@ -3,7 +3,9 @@
 import hashlib
 import itertools
 import re
-from typing import NamedTuple
+from collections.abc import Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy
 
@@ -13,6 +15,9 @@ from ...models.vision.family import ImageLayout, VisionFamily
 from ..scheduling.images import ImageSpan, PromptImages
 from .marks import MARK
 from .parts import GivenImage
+
+if TYPE_CHECKING:
+    from .decoding import Inspector
 
 
 class Tile(NamedTuple):
@@ -43,18 +48,20 @@ class ImagePlacer:
     def _spell(self, token: int) -> str:
         return self._tokenizer.fast.id_to_token(token) or ""
 
-    def measure(self, images: list[GivenImage]) -> list[Shown]:
-        from .decoding import inspect
+    @cached_property
+    def _inspector(self) -> "Inspector":
+        from .decoding import Inspector  # so that text alone never imports Pillow
 
-        shown = []
+        return Inspector()
+
+    def measure(self, images: list[GivenImage], salt: str | None) -> Iterator[Shown]:
         for number, image in enumerate(images, start=1):
             try:
-                digest, height, width = inspect(image)
+                digest, height, width = self._inspector.inspect(image, salt)
                 layout = self._layout(height, width)
             except InvalidRequest as error:
                 raise InvalidRequest(f"Image {number} of the prompt can't be used. {error}") from error.__cause__
-            shown.append(Shown(image, digest, layout))
-        return shown
+            yield Shown(image, digest, layout)
 
     def _layout(self, height: int, width: int) -> ImageLayout:
         try:

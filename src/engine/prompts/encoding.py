@@ -10,6 +10,7 @@ from ...errors import ContextTooLong, InvalidRequest
 from ...models.tokenizers.tokenizer import Tokenizer
 from ...params import SamplingParams
 from ..images.marks import numbers_in
+from ..images.parts import GivenImage
 from ..images.placement import ImagePlacer, Shown, added_tokens
 from ..scheduling.images import PromptImages
 from .answer_start import AnswerStart
@@ -195,7 +196,7 @@ class PromptEncoder:
             # A template that has this switch skips the reasoning in the form that its model was trained on.
             chat = chat._replace(variables=chat.variables | {"enable_thinking": False})
 
-        images = self.image_placer().measure(chat.images) if chat.images else []
+        images = self._measure(chat.images, params, give_up) if chat.images else []
 
         def write(messages: list[Message]) -> _Written:
             rendered = self.chats.write(chat._replace(messages=messages), params.continue_final_message, now)
@@ -218,11 +219,20 @@ class PromptEncoder:
                 truncate(chat.messages, length, target, lambda messages: write(messages).length)
             )
         if length > len(kept.ids) + added_tokens(shown) or (give_up and length > self.max_context):
-            raise self._too_long(f"{length:,}")
+            raise self._too_long(f"{len(shown):,} images and {length:,}" if shown else f"{length:,}")
         if shown:
             ids, placed = self.image_placer().expand(kept.ids, shown)
             kept = kept._replace(ids=ids, images=placed)
         return kept._replace(truncated=whole_length - length)
+
+    def _measure(self, images: list[GivenImage], params: SamplingParams, give_up: bool) -> list[Shown]:
+        shown, tokens = [], 0
+        for image in self.image_placer().measure(images, params.cache_salt):
+            shown.append(image)
+            tokens += sum(image.layout.runs)
+            if give_up and tokens > self.max_context:
+                raise self._too_long(f"{len(images):,} images, of which the first {len(shown):,} take {tokens:,}")
+        return shown
 
     def image_placer(self) -> ImagePlacer:
         if isinstance(self._images, str):

@@ -75,7 +75,7 @@ def snapshot(prompt: Any) -> tuple[str | list[Any], int]:
 
     def take(part: Mapping[Any, Any]) -> dict[str, Any]:
         if len(image_sizes) == MAX_IMAGES:
-            raise InvalidRequest(f"A prompt may have at most {MAX_IMAGES} images.")
+            raise InvalidRequest(f"A prompt may have at most {MAX_IMAGES:,} images.")
         if isinstance(image := part.get("image"), GivenImage):  # the call's other requests share it
             image_sizes.append(LEAST_SIZE)
         else:

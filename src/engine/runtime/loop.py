@@ -359,7 +359,10 @@ class StepLoop:
             ticket = heapq.heappop(self._deadlines)[2]()
             if ticket and not ticket.result:
                 stage = "in the queue"
-                if ticket.started and (job := self._by_ticket.get(ticket)):
+                job = self._by_ticket.get(ticket)
+                if job and job.sequence.awaits_images and job.sequence in self.scheduler.running:
+                    stage = "while images were being encoded"
+                elif job and ticket.started:
                     stage = f"after {len(job.sequence.tokens) - job.sequence.prompt_length:,} tokens"
                 message = (
                     f"The request's timeout of {ticket.task.params.timeout:g} s passed {stage}. Raise it, or send less."

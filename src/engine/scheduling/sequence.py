@@ -57,6 +57,10 @@ class Sequence:
         self.rope_shift = images.rope_shift
         images.fill(self.tokens)
 
+    @property
+    def awaits_images(self) -> bool:
+        return bool(self.images and self.computed < self.images.end)
+
     def feature_key(self, image: ImageSpan) -> bytes:
         """Sequences share an image's features only if they could share a prefix."""
         return self.keys[0] + image.digest

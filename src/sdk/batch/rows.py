@@ -11,7 +11,7 @@ from ...errors import InvalidConfig, InvalidRequest
 from ...params import SamplingParams
 from ..framing import Filler, Framing
 from .columns import Names, column_key
-from .foreign_options import refuse_foreign_options
+from .foreign_options import USUAL_DATA, refuse_foreign_options
 from .image_cells import add_images
 
 if TYPE_CHECKING:
@@ -186,8 +186,8 @@ class Input(ABC):
         prompt, messages = (value_in(columns, names, name) for name in ("prompt", "messages"))
         if prompt not in (None, "") and messages and isinstance(messages, list) and "messages" not in data:
             raise InvalidRequest("has both prompt and messages. Remove one, or choose one with --column")
-        if self.has_options:  # tables often number their rows in a column n
-            refuse_foreign_options(columns, data | {"n"} if source.keep_columns is True else data)
+        if self.has_options:
+            refuse_foreign_options(columns, data | USUAL_DATA if source.keep_columns is True else data)
 
     def options_of(self, columns: dict[str, Any], names: Names) -> dict[str, Any]:
         """Returns a row's sampling options, unchecked. A null is an option that is left out."""
