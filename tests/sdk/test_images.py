@@ -333,9 +333,7 @@ async def test_a_tools_image_is_shown(engine, result, text):
     )
 
 
-@pytest.mark.parametrize(
-    "result", [{"type": "image", "image": "cat.png"}, [{"type": "text", "text": "a"}], b"text"]
-)
+@pytest.mark.parametrize("result", [{"type": "image", "image": "cat.png"}, [{"type": "text", "text": "a"}], b"text"])
 def test_a_tools_result_without_pixels_stays_json(result):
     content = ToolCall(id="1", name="f", arguments={}).invoke_blocking({"f": lambda: result})["content"]
     assert json.loads(content) == ("text" if isinstance(result, bytes) else result)

@@ -7,6 +7,7 @@ Once they are loaded, nothing depends on the checkpoint's files except waking an
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -107,13 +108,26 @@ class WeightStore:
 
     def load(self, limits: Limits, swap_dir: Path | None, on_progress: Callable[[int], None]) -> None:
         with _reading():
-            if self._vision:  # first, since the decoder's KV cache starts to grow into what is left
-                self._vision.load(self._vision.plan.limits, None, on_progress)
-            self._runner.load(limits, swap_dir, on_progress)
+            with self._loading_vision(on_progress):
+                self._runner.load(limits, swap_dir, on_progress)
             for file in self._files:
                 if not self._source.family:
                     file.read_through()
                 file.check()  # the other tensor parallel ranks have opened it for themselves
+
+    @contextlib.contextmanager
+    def _loading_vision(self, on_progress: Callable[[int], None]) -> Iterator[None]:
+        """On a CPU the encoder loads beside the decoder, so that an application without images barely waits for it."""
+        vision = self._vision
+        if vision and vision.spec.device.type == "cpu":
+            with ThreadPoolExecutor(1, "headrace-load") as thread:
+                loading = thread.submit(vision.load, vision.plan.limits, None, on_progress)
+                yield
+                loading.result()
+        else:
+            if vision:  # a GPU's work belongs to this thread's stream
+                vision.load(vision.plan.limits, None, on_progress)
+            yield
 
     def _have_files_changed(self) -> bool:
         try:
