@@ -30,7 +30,7 @@ def staging(folder):
     source = ModelSource(str(folder))
     recording = source.record(torch.float32, None, 64, Shard())
     with contextlib.closing(Spool(None)) as spool:
-        stager = Stager(source, recording, spool)
+        stager = Stager(source, [recording], spool)
 
         def stage(pairs):
             return {name: each.tensor.read() for name, each in stager.stage(pairs, lambda: None).given.items()}
@@ -200,6 +200,6 @@ def test_a_batch_jobs_stamp_has_the_names_that_transformers_gave(tmp_path):
     folder = save_random("mixtral", tmp_path)
     source, tensors = ModelSource(str(folder)), base_model(folder).state_dict()
     with contextlib.closing(Spool(None)) as spool:
-        new = Stager(source, source.record(torch.float32, None, 64, Shard()), spool).stage(tensors, lambda: None)
+        new = Stager(source, [source.record(torch.float32, None, 64, Shard())], spool).stage(tensors, lambda: None)
     expected = {name: hashlib.sha256(tensor.numpy().tobytes()).hexdigest() for name, tensor in tensors.items()}
     assert dict(each.stamp for each in new.given.values()) == expected

@@ -66,7 +66,7 @@ def take_image(part: Mapping[Any, Any]) -> GivenImage:
     if value is not None and is_pil_image(value):
         return _copy(value)
     found = "no image" if value is None else f"a {type(value).__name__}"
-    raise InvalidRequest(f"An image part has {found}. {HOW_TO_PASS}")
+    raise InvalidRequest(f"A part of the type {part.get('type')} has {found}. {HOW_TO_PASS}")
 
 
 def _copy(image: Any) -> GivenImage:

@@ -140,7 +140,7 @@ def matmul(
             if GATED:
                 tl.store(at + N, up, mask=mask)
         else:
-            total = _epilogue(total, up, bias, index * WEIGHT_ROWS + columns[:, None], cap, N, GATED, ACTIVATION)
+            total = _epilogue(total, up, bias, index * WEIGHT_ROWS + outputs[:, None], cap, N, GATED, ACTIVATION)
             tl.store(out + rows[None, :] * N + columns[:, None], total.to(out.dtype.element_ty), mask=mask)
 
 
