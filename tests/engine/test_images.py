@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 import random
 import shutil
 import threading
@@ -320,6 +321,17 @@ def test_images_never_cost_a_model_its_start_or_half_its_context(tmp_path, name,
         assert bool(seen.vision_bytes) != any("left out for lack of memory" in note for note in seen.notes)
         largest.append(seen.max_image_tokens)
     assert largest == sorted(largest) and largest[0] == 0 and largest[-1] == (256 if "gemma" in name else 16384)
+
+
+def test_an_offloaded_or_quantized_model_plans_its_whole_encoder(tmp_path):
+    options = {"device": "cuda", "host_memory_limit": "99GiB"}
+    whole = plan(save_seeing("qwen3-vl-8b", tmp_path), **options, memory_limit="80GiB")
+    offloaded = plan(tmp_path, **options, memory_limit="14GiB")
+    assert offloaded.offloaded_bytes and offloaded.max_image_tokens > 4096
+    config = json.loads((tmp_path / "config.json").read_text()) | {"quantization_config": {"quant_method": "fp8"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    quantized = plan(tmp_path, **options, memory_limit="80GiB")
+    assert quantized.weights_bytes < whole.weights_bytes and quantized.vision_bytes == whole.vision_bytes
 
 
 async def test_an_image_past_the_plans_room_is_refused(seeing):

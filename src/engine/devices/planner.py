@@ -172,9 +172,8 @@ class _Planner:
 
     def _plan_vision(self) -> VisionPlan:
         rows = self.config.max_step_tokens or self._usual_step[0]
-        vision = VisionPlan.within(
-            self.source, self.choice, self._context, rows, (self.room - self.weights) // _VISION_SHARE
-        )
+        left = self.room - self.weights if self.weights < self.room else self.room // 4  # more is then offloaded
+        vision = VisionPlan.within(self.source, self.choice, self._context, rows, left // _VISION_SHARE)
         self.weights += vision.spec.weights_bytes()
         for adapter in self.adapters.values():
             with contextlib.suppress(ModelError):  # it will then refuse images, and take no memory for them

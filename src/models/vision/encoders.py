@@ -74,9 +74,11 @@ def record_vision(
     own = {name: _as_matrix(tensor) for name, tensor in tensors.items() if vision_name(name) == name}
     if tensors and not own:
         raise ModelError(f"The weights of {family.model.model} have no vision encoder.")
+    # Quantized checkpoints seldom quantize the encoder, so until the tensors show otherwise it is planned as floats.
+    formats = Formats(family.text if own else ModelConfig(family.text.model, {}), own)
     builder = VisionBuilder(
         ModelConfig(family.encoder.model, family.encoder.fields | {"vocab_size": 1}, family.encoder.file),
-        Matrices(Formats(family.text, own), dtype, bits),
+        Matrices(formats, dtype, bits),
         most_patches=most_tokens * family.merge**2,
         patches_per_token=family.merge**2,
         normalization=family.normalization(),
