@@ -21,6 +21,10 @@ def is_pil_image(value: object) -> bool:
     return isinstance(value, getattr(module, "Image", ()))
 
 
+def is_data_url(text: str) -> bool:
+    return text[:5].lower() == "data:"
+
+
 def is_image_part(part: Mapping[Any, Any]) -> bool:
     kind = part.get("type")
     return isinstance(kind, str) and kind in _PART_TYPES

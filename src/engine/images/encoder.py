@@ -15,7 +15,7 @@ import numpy
 
 from ...errors import InvalidRequest
 from ...models.vision.family import Patches, VisionFamily
-from ..devices.vision import VisionPlan, VisionRunner
+from ..devices.vision import VisionRunner
 from ..scheduling.images import Features, ImageSpan
 from ..scheduling.sequence import Sequence
 from .parts import GivenImage
@@ -44,7 +44,6 @@ class ImageEncoder:
     def __init__(
         self,
         runner: VisionRunner,
-        plan: VisionPlan,
         keeps_features: bool,
         run_aside: Callable[[Callable[[], None]], None],
         wake: Callable[[], None],
@@ -53,7 +52,7 @@ class ImageEncoder:
         self.encoded_tokens = 0
         self.is_waiting = False  # whether the last call could do nothing until an image is decoded
         self._runner = runner
-        self._plan = plan
+        self._plan = runner.plan
         self._keeps_features = keeps_features
         self._run_aside = run_aside
         self._wake = wake
@@ -64,8 +63,6 @@ class ImageEncoder:
         """Works for about as long as the decoder would on `budget` tokens, and returns how many that came to."""
         spent, self.is_waiting = 0.0, False
         while spent < budget and (missing := self._missing(running)):
-            if not (self._encoding and self._encoding.key in missing):
-                self._encoding = None
             key = self._encoding.key if self._encoding else next(iter(missing))
             sequence, span = missing[key]
             try:
@@ -108,7 +105,7 @@ class ImageEncoder:
             if room < 0 or not self._keeps_features:
                 del self.features[key]
         missing = {key: need for key, need in needs.items() if key not in self.features}
-        if not missing:
+        if self._encoding and self._encoding.key not in missing:
             self._encoding = None
         self._decode_ahead(running)
         return missing

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ...content import HOW_TO_PASS, IMAGE_KEYS, is_pil_image
+from ...content import HOW_TO_PASS, IMAGE_KEYS, is_data_url, is_pil_image
 from ...errors import InvalidRequest
 from ...sizes import KiB, MiB
 
@@ -54,7 +54,7 @@ def take_image(part: Mapping[Any, Any]) -> GivenImage:
     if isinstance(value, Mapping):
         value = value.get("url") or value.get("bytes")
     if isinstance(value, str):
-        if value[:5].lower() != "data:":
+        if not is_data_url(value):
             raise InvalidRequest(f"headrace opens no file and fetches no URL that a string names. {HOW_TO_PASS}")
         check_file_size(len(value) * 3 // 4)
         return GivenImage(value)
@@ -63,7 +63,7 @@ def take_image(part: Mapping[Any, Any]) -> GivenImage:
         return GivenImage(bytes(value))
     if isinstance(value, Path):
         return GivenImage(value.absolute())
-    if value is not None and is_pil_image(value):
+    if is_pil_image(value):
         return _copy(value)
     found = "no image" if value is None else f"a {type(value).__name__}"
     raise InvalidRequest(f"A part of the type {part.get('type')} has {found}. {HOW_TO_PASS}")

@@ -223,7 +223,7 @@ def _image_placer(blueprint: Blueprint, tokenizer: Tokenizer) -> ImagePlacer | s
 def _image_encoder(runner: VisionRunner, config: EngineConfig, wiring: Wiring, resources: ExitStack) -> ImageEncoder:
     threads = resources.enter_context(closing(ThreadPool("headrace-images", runner.plan.decoded_images, 30)))
     wake = partial(wiring.inbox.put, Command(lambda: None))
-    return ImageEncoder(runner, runner.plan, config.prefix_cache, threads.run, wake)
+    return ImageEncoder(runner, config.prefix_cache, threads.run, wake)
 
 
 def _describe(source: ModelSource, blueprint: Blueprint, encoder: PromptEncoder) -> ModelInfo:

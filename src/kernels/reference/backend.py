@@ -48,6 +48,7 @@ class ReferenceBackend(RowMajorBackend):
         self._step = EagerStep(self.device)
         self._adapters: dict[int, Packed] = {}
         self._image_words = torch.empty(0)
+        self._segments = self.recording.segments()
 
     def set_adapter(self, slot: int, packed: Packed) -> None:
         self._adapters[slot] = {matrix: tuple(each.to(self.device) for each in pair) for matrix, pair in packed.items()}
@@ -56,7 +57,7 @@ class ReferenceBackend(RowMajorBackend):
         self._run_all(spans, self.recording.ops)
 
     def forward_stage(self, span: Span, stage: int) -> None:
-        self._run_all([span], self.recording.segments()[stage][0])
+        self._run_all([span], self._segments[stage][0])
 
     def _run_all(self, spans: list[Span], recorded: Sequence[ops.Kernel | ops.SumShards]) -> None:
         self._step.begin(spans)

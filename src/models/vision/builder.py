@@ -93,6 +93,10 @@ class VisionBuilder(Builder):
         frequencies: Tensor = 1 / theta ** (torch.arange(count, dtype=torch.float32) / count)
         return frequencies
 
+    def project_qkv(self, x: Buffer, prefix: str, bias: bool) -> Buffer:
+        layers = [whole(Projection(f"{prefix}.{name}_proj", self.width, self.width, bias)) for name in "qkv"]
+        return self.project("qkv", x, layers)
+
     def attend(self, qkv: Buffer, norms: "HeadNorms | None" = None, scale: float | None = None) -> Buffer:
         """Records attention over the whole tile, which begins a new stage, and returns the heads' outputs."""
         self._pages.reverse()

@@ -4,8 +4,6 @@ from typing import Any, ClassVar
 
 from ...kernels import ops
 from ...sizes import ceil_div
-from ..checkpoints.matrices import whole
-from ..checkpoints.stored import Projection
 from ..layers.mlp import mlp, mlp_weights
 from .builder import VisionBuilder
 from .family import BICUBIC, CLIP_COLORS, ImageLayout, Spell, VisionFamily
@@ -56,8 +54,7 @@ class Mistral3(VisionFamily):
         model.post_norm("vision_tower.ln_pre", fp32=True)
         for layer in range(model.layers):
             prefix = f"vision_tower.transformer.layers.{layer}"
-            layers = [Projection(f"{prefix}.attention.{name}_proj", model.width, model.width) for name in "qkv"]
-            qkv = model.project("qkv", model.norm(f"{prefix}.attention_norm"), list(map(whole, layers)))
+            qkv = model.project_qkv(model.norm(f"{prefix}.attention_norm"), f"{prefix}.attention", bias=False)
             model.end_attention(model.attend(qkv), f"{prefix}.attention.o_proj", bias=False)
             weights = mlp_weights(model, f"{prefix}.feed_forward", model.mlp_size)
             mlp(model, model.norm(f"{prefix}.ffn_norm"), weights, model.activation("hidden_act"))

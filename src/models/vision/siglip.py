@@ -1,7 +1,5 @@
 """SigLIP is the vision transformer of SmolVLM, Idefics3 and Gemma 3."""
 
-from ..checkpoints.matrices import whole
-from ..checkpoints.stored import Projection
 from ..layers.mlp import mlp, mlp_weights
 from .builder import VisionBuilder
 
@@ -26,8 +24,7 @@ def record(model: VisionBuilder, root: str, side: int) -> None:
     model.add_positions(f"{root}.embeddings.position_embedding.weight", side**2)
     for layer in range(model.layers):
         prefix = f"{root}.encoder.layers.{layer}"
-        layers = [Projection(f"{prefix}.self_attn.{name}_proj", model.width, model.width, bias=True) for name in "qkv"]
-        qkv = model.project("qkv", model.norm(f"{prefix}.layer_norm1"), list(map(whole, layers)))
+        qkv = model.project_qkv(model.norm(f"{prefix}.layer_norm1"), f"{prefix}.self_attn", bias=True)
         model.end_attention(model.attend(qkv), f"{prefix}.self_attn.out_proj", bias=True)
         weights = mlp_weights(model, f"{prefix}.mlp", model.mlp_size, bias=True, names=("fc1", "fc2"))
         mlp(model, model.norm(f"{prefix}.layer_norm2"), weights, model.activation("hidden_act"))

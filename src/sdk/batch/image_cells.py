@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ...content import IMAGE_KEYS, with_images
+from ...content import IMAGE_KEYS, is_data_url, with_images
 from ...errors import InvalidRequest
 
 _LONGEST_PATH = 1024
@@ -47,7 +47,7 @@ def _image(value: Any, column: str, folder: Path) -> bytes | str | Path:
         value = value.strip()
     if not value or not isinstance(value, bytes | str):
         raise InvalidRequest(f"has no image in {column!r}. Give its bytes, or its path under {folder}")
-    if isinstance(value, bytes) or value[:5].lower() == "data:":
+    if isinstance(value, bytes) or is_data_url(value):
         return value
     if len(value) > _LONGEST_PATH:
         raise InvalidRequest(f'has text in {column!r} that is too long for a path. Begin base64 with "data:;base64,"')
