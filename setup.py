@@ -3,9 +3,11 @@
 import copy
 import os
 import platform
+import sys
 from glob import glob
 
 from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 SOURCES = "src/kernels/native/csrc"
@@ -13,13 +15,16 @@ SOURCES = "src/kernels/native/csrc"
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", "-pthread"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+VNNI = [*AVX512, "-mavx512vnni"]
 VARIANTS: dict[str, list[str]] = {"portable": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     VARIANTS |= {
         "avx2": AVX2,
         "avx512": AVX512,
-        "avx512_vnni": [*AVX512, "-mavx512vnni"],
+        "avx512_vnni": VNNI,
     }
+    if sys.platform == "linux":
+        VARIANTS["amx"] = [*VNNI, '-DHEADRACE_AMX="amx_instructions.h"']
 elif platform.machine() == "aarch64":
     VARIANTS["portable_dotprod"] = ["-march=armv8.2-a+dotprod"]
 # Users get a working package even without a compiler. With this set (to 1, or to more flags), any warning is fatal.
@@ -41,12 +46,20 @@ class BuildVariants(build_ext):
     def get_export_symbols(self, ext: Extension) -> list[str]:
         return []  # plain C libraries for ctypes, with no module initializer
 
+    def get_ext_filename(self, fullname: str) -> str:
+        return os.path.join(*fullname.split(".")) + ".so"
+
+
+class WheelForAnyPython(bdist_wheel):
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
 
 setup(
-    cmdclass={"build_ext": BuildVariants},
+    cmdclass={"build_ext": BuildVariants, "bdist_wheel": WheelForAnyPython},
     ext_modules=[
         Extension(
-            f"headrace.kernels.native._{name}",
+            f"headrace.kernels.native.lib{name}",
             [f"{SOURCES}/library.cpp"],
             depends=sorted(glob(f"{SOURCES}/*.h")),
             extra_compile_args=[*FLAGS, *flags, "-Wall", "-Wextra", *EXTRA],

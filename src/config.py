@@ -135,8 +135,11 @@ class EngineConfig(Options):
     threads: int | None = option(
         None, RESOURCES, "Threads for the native kernels", "The physical cores that the process may use", ge=1, le=1024
     )
-    cpu_variant: Literal["portable", "avx2", "avx512", "avx512_vnni"] | None = option(
-        None, NUMERICS, '`"portable"`, `"avx2"`, `"avx512"` or `"avx512_vnni"`', "The fastest that the CPU supports"
+    cpu_variant: Literal["portable", "avx2", "avx512", "avx512_vnni", "amx"] | None = option(
+        None,
+        RESOURCES,
+        '`"portable"`, `"avx2"`, `"avx512"`, `"avx512_vnni"` or `"amx"`. All give the same output.',
+        'The fastest that the CPU supports, other than `"amx"`',
     )
     revision: str | None = option(None, MODEL, "A branch, tag or commit on the hub", "The main branch")
     gguf_file: TextOrPath | None = option(

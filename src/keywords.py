@@ -43,7 +43,7 @@ class EngineOptions(TypedDict, total=False):
     draft_model: TextOrPath | None
     images: Literal["auto", "off"]
     threads: int | None
-    cpu_variant: Literal["portable", "avx2", "avx512", "avx512_vnni"] | None
+    cpu_variant: Literal["portable", "avx2", "avx512", "avx512_vnni", "amx"] | None
     revision: str | None
     gguf_file: TextOrPath | None
     adapters: Mapping[str, TextOrPath] | None

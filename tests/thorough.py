@@ -10,7 +10,7 @@ SAMPLES = {
     "test_bits_do_not_depend_on_batch_chunk_or_threads": "(window, odd head|int8 cache)-dtype1",
     "test_bitsandbytes": "nf4",
     "test_compressed_tensors_with_several_groups_and_layers_left_out": "NVFP4",
-    "test_float32_matches_the_reference": r"plain|alibi|int8|act-order|fp8\]|mxfp4|Q4_K|odd sizes|sinks|unlike",
+    "test_float32_matches_the_reference": r"plain|alibi|int8|act-order|fp8\]|mxfp4|Q._K|4_XS|odd s|sinks|unlike",
     "test_it_matches_transformers_in_float32": None,
     "test_it_matches_transformers_under_preemption": "gemma4 with shared|gpt_oss|deepseek_v3|nemotron_h-|lfm2_moe",
     "test_kernels_compile_as_intended": "mpnet|8b-90-oldest|8b-80-newest",

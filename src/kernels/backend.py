@@ -36,7 +36,7 @@ class KernelError(RuntimeError):
 
 @dataclass(frozen=True)
 class Numerics:
-    """The settings that, with the back end, determine the logits exactly. Only `threads` has no effect on them."""
+    """The settings that, with the back end, determine the logits exactly. The last two only change the speed."""
 
     device: torch.device
     dtype: torch.dtype

@@ -1,10 +1,11 @@
 """The layout of weights that the reference and Triton back ends share.
 
 Floats are [rows, K]. Quantized codes are cut along K into slices of SLAB = 128 columns, laid out so that unpacking
-them moves nothing between lanes:
+them moves nothing between lanes. A code of under 8 bits is split over planes of 4, 2 and 1 bits, lowest bits first:
 
     4 bits   values: int16 [slices, rows, 32]. Nibble j of word i is column 32 j + i of the slice.
-    6 bits   the low 4 as above, and high: uint8 [slices, rows, 32], with that column's in bits 2 j, 2 j + 1.
+    2 bits   two_bits: uint8 [slices, rows, 32], with that column's in bits 2 j and 2 j + 1.
+    1 bit    one_bit: uint8 [slices, rows, 16], with that column's in bit 2 j + i // 16 of byte i % 16.
     8 bits   values: uint8 [slices, rows, 128].
 
 Scales and shifts are [groups, rows], and factors [K / SPAN, rows]. A matrix's parts are contiguous in memory.
@@ -25,6 +26,9 @@ from .weights import Matrix, pad_columns
 SLAB = 128
 QUARTER = SLAB // 4
 _ALIGNMENT = 128
+_PLANES = (
+    ("values", 8, torch.uint8), ("values", 4, torch.int16), ("two_bits", 2, torch.uint8), ("one_bit", 1, torch.uint8)
+)  # fmt: skip
 
 
 class Part(NamedTuple):
@@ -57,17 +61,17 @@ def stack_layout(rows: int, depth: int, encoding: Encoding | None, dtype: torch.
 def _packed(rows: int, depth: int, encoding: Encoding) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
     slices, groups, spans = depth // SLAB, (depth // encoding.group, rows), (ceil_div(depth, SPAN), rows)
     parts: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
-        "values": ((slices, rows, SLAB), torch.uint8) if encoding.bits == 8 else ((slices, rows, QUARTER), torch.int16),
-        "scales": (groups, encoding.scale_dtype),
+        name: ((slices, rows, SLAB * bits // 8 // dtype.itemsize), dtype)
+        for name, bits, dtype in _PLANES
+        if encoding.bits & bits
     }
-    if encoding.bits == 6:
-        parts["high"] = ((slices, rows, QUARTER), torch.uint8)
+    parts["scales"] = (groups, encoding.scale_dtype)
     if encoding.shift_dtype:
         parts["shifts"] = (groups, encoding.shift_dtype)
     if encoding.has_factors:
-        parts["factors"] = (spans, torch.float32)
+        parts["factors"] = (spans, encoding.factor_dtype)
     if encoding.has_factors and encoding.has_offsets:
-        parts["offset_factors"] = (spans, torch.float32)
+        parts["offset_factors"] = (spans, encoding.factor_dtype)
     return parts
 
 
@@ -102,7 +106,7 @@ class Stack:
             if not matrix.encoding:
                 views["values"][start:stop] = rows.values
                 continue
-            parts = {name: part.T for name, part in rows._asdict().items() if part is not None}
+            parts = {name: part.T for name, part in rows._asdict().items() if part is not None and name != "values"}
             for name, part in (parts | _pack_codes(pad_columns(rows.values, self.depth), matrix.encoding.bits)).items():
                 views[name][: len(part), start:stop] = part
 
@@ -112,21 +116,20 @@ class Stack:
         if not encoding:
             return views["values"][rows]
         parts = {name: view[:, rows].transpose(0, 1) for name, view in views.items()}
-        codes = parts.pop("values")
-        if encoding.bits < 8:
-            codes = torch.cat([codes >> 4 * j & 15 for j in range(4)], dim=2).to(torch.uint8)
-        if encoding.bits == 6:
-            high = parts.pop("high")
-            codes |= torch.cat([(high >> 2 * j & 3) << 4 for j in range(4)], dim=2)
+        codes, low = torch.zeros((), dtype=torch.uint8), 0
+        for name, bits, dtype in _PLANES:
+            if encoding.bits & bits:
+                plane = parts.pop(name)
+                fields = [plane >> shift & 2**bits - 1 for shift in range(0, 8 * dtype.itemsize, bits)]
+                codes, low = codes | torch.cat(fields, dim=2).to(torch.uint8) << low, low + bits
         return encoding.decode(Rows(codes.flatten(1), **parts))
 
 
-def _pack_codes(codes: Tensor, bits: int) -> dict[str, Tensor]:
-    slices = codes.unflatten(1, (-1, SLAB)).transpose(0, 1)
-    if bits == 8:
-        return {"values": slices}
-    quarters = list(enumerate(slices.chunk(4, dim=2)))
-    packed = {"values": functools.reduce(torch.bitwise_or, ((each & 15).short() << 4 * j for j, each in quarters))}
-    if bits == 6:
-        packed["high"] = functools.reduce(torch.bitwise_or, (each >> 4 << 2 * j for j, each in quarters))
-    return packed
+def _pack_codes(codes: Tensor, code_bits: int) -> dict[str, Tensor]:
+    slices, planes = codes.unflatten(1, (-1, SLAB)).transpose(0, 1), {}
+    for name, bits, dtype in _PLANES:
+        if code_bits & bits:
+            fields = (slices & 2**bits - 1).to(dtype).chunk(8 * dtype.itemsize // bits, dim=2)
+            planes[name] = functools.reduce(torch.bitwise_or, (each << bits * j for j, each in enumerate(fields)))
+            slices = slices >> bits
+    return planes

@@ -8,6 +8,7 @@ from ..engine.prompts.intake import as_request, snapshot
 from ..engine.requests.tasks import Scored, ScoreTask, Task
 from ..errors import InvalidRequest
 from ..params import Prompt, Request, SamplingParams, merge
+from ..portable_math import exp
 from ..results import Score
 from .bulk import ResultStream
 from .feed import Feed, TaskMaker
@@ -74,7 +75,7 @@ def _weights(labels: list[Scored]) -> list[float]:
     label that it begins with.
     """
     best = max(label.score.logprob for label in labels)
-    whole = [math.exp(label.score.logprob - best) for label in labels]
+    whole = [exp(label.score.logprob - best) for label in labels]
     own = list(whole)
     starts: list[int] = []  # the labels that begin the current one, shortest first
     for index in sorted(range(len(labels)), key=lambda index: labels[index].token_ids):

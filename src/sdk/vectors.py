@@ -9,6 +9,7 @@ from ..engine.prompts.intake import check_length
 from ..engine.requests.tasks import Pooled, PoolTask, Query, Task
 from ..errors import InvalidRequest
 from ..params import Request, SamplingParams
+from ..portable_math import exp
 from ..results import Ranked
 from .bulk import ResultStream
 from .feed import Feed, TaskMaker
@@ -114,4 +115,4 @@ async def rerank(
 
 
 def _sigmoid(logit: float) -> float:
-    return 1 / (1 + math.exp(min(-logit, 700)))
+    return 1 / (1 + exp(min(-logit, 700)))

@@ -10,7 +10,7 @@ from headrace.kernels import ops
 from headrace.kernels.backend import LoadOptions, Numerics
 from headrace.kernels.encoding import Encoding, Rows, levels
 from headrace.kernels.native.backend import NativeSpec
-from headrace.kernels.native.library import usable_variants
+from headrace.kernels.native.library import start_variant, usable_variants
 from headrace.kernels.reference.backend import ReferenceSpec
 from headrace.kernels.step import UNUSED_DRAW, Draws, Limits, Span
 from headrace.kernels.storage import Pages, State, pages_for
@@ -55,18 +55,19 @@ def random_codes(encoding, rows, depth, spread, generator):
 
     if encoding.is_plain:
         count, groups = 2**encoding.bits, (rows, depth // encoding.group)
+        zeros = (count // 2, count // 2 + 1) if encoding.is_symmetric else (3 * count // 8, 5 * count // 8)
         return Rows(
             torch.randint(count, (rows, depth), generator=generator, dtype=torch.uint8),
             ((1 + uniform(*groups)) / count * spread).half(),
-            torch.randint(3 * count // 8, 5 * count // 8, groups, generator=generator, dtype=torch.uint8),
+            torch.randint(*zeros, groups, generator=generator, dtype=torch.uint8),
         )
     table = levels(encoding.codebook)[: 2**encoding.bits]
     usable = (table.abs() < 449).nonzero()[:, 0]
     codes = usable[torch.randint(len(usable), (rows, depth), generator=generator)].to(torch.uint8)
     groups, middle = (rows, depth // encoding.group), table[usable].mean()
     scales = uniform(*groups) * 0.6 * spread / table[usable].std()
-    unit = scales.mean() / 20 if encoding.has_factors else 1
-    factors = [unit * uniform(rows, -(-depth // 256)) / 1.5 if encoding.has_factors else None for _ in range(2)]
+    unit = scales.mean() / (5 if encoding.scales == "uint4" else 20) if encoding.has_factors else 1
+    factors = (unit * uniform(rows, -(-depth // 256)) / 1.5).to(encoding.factor_dtype) if encoding.has_factors else None
 
     def stored(values):
         if encoding.scales == "e8m0":
@@ -78,9 +79,11 @@ def random_codes(encoding, rows, depth, spread, generator):
         )
 
     if not encoding.has_offsets:
-        return Rows(codes, stored(scales / unit), None, factors[0])
+        return Rows(codes, stored(scales / unit), None, factors)
+    if encoding.scales == "uint4":
+        return Rows(codes, stored(scales / unit) | stored(2 * scales / unit) << 4, None, factors, factors * middle / 2)
     if encoding.has_factors:
-        return Rows(codes, stored(scales / unit), stored(2 * scales / unit), factors[0], factors[0] * middle / 2)
+        return Rows(codes, stored(scales / unit), stored(2 * scales / unit), factors, factors * middle / 2)
     return Rows(codes, stored(scales), stored(scales * middle))
 
 
@@ -181,6 +184,7 @@ def record(case, context):
 
 
 def open_backend(kernels, case=Case(), dtype=torch.float32, threads=2, limits=LIMITS, excess=0):
+    kernels = start_variant(kernels) if kernels in usable_variants() else kernels  # AMX needs permission
     device = torch.device(TRITON["device"] if kernels == "triton" else "cpu")
     numerics = Numerics(device, dtype, case.int8_cache, case.deterministic, kernels, threads)
     if kernels == "triton":

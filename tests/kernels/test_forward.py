@@ -8,14 +8,31 @@ import pytest
 import torch
 
 from headrace.kernels import ops
-from headrace.kernels.encoding import Encoding, Rows
+from headrace.kernels.encoding import Encoding, Rows, levels
 from headrace.kernels.native.library import load, usable_variants
 from headrace.kernels.native.records import structs
 from headrace.kernels.step import Adjustment, Counts, Draw, Span, SpanHeader
 from headrace.kernels.weights import Matrix
-from headrace.models.checkpoints import ggml, scheme
+from headrace.models.checkpoints import scheme
+from headrace.models.checkpoints.ggml_blocks import KEPT
 from tests.kernels.harness import KERNELS, Case, open_backend, place, run, sequences, step
 
+GGUF_TYPES = [
+    "Q8_0",
+    "Q4_0",
+    "Q4_1",
+    "Q5_0",
+    "Q5_1",
+    "Q2_K",
+    "Q3_K",
+    "Q4_K",
+    "Q5_K",
+    "Q6_K",
+    "IQ4_NL",
+    "IQ4_XS",
+    "IQ2_XS",
+    "IQ1_S",
+]
 CASES = {
     "plain": Case(),
     "head of 80, partly rotated": Case(head_size=80, rotated=40, heads=3, kv_heads=1),
@@ -32,7 +49,7 @@ CASES = {
     "mxfp4 experts": Case(encoding=scheme.MXFP4, experts=3),
     "nvfp4": Case(encoding=scheme.NVFP4),
     "nf4": Case(encoding=scheme.NF4),
-    **{kind: Case(encoding=ggml.KEPT[kind][0]) for kind in ("Q4_K", "Q5_1", "Q6_K")},
+    **{kind: Case(encoding=KEPT[kind].encoding) for kind in GGUF_TYPES},
     "experts": Case(experts=5),
     "quantized experts": Case(experts=3, encoding=Encoding(4, 32), shuffled=True),
     "int8 cache": Case(int8_cache=True, head_size=64),
@@ -79,28 +96,54 @@ def test_sixteen_bits_stay_near_the_reference(kernels, name):
     assert (errors.median() if CASES[name].experts else errors.max()) < tolerance
 
 
-@pytest.mark.parametrize("sign", [1, -1])
-@pytest.mark.parametrize("bits", [4, 8])
+def extreme_rows(encoding, rows):
+    """Every weight of a row has the highest level or the lowest, and the largest scale of either sign."""
+    table = levels(encoding.codebook)[: 2**encoding.bits].nan_to_num(0)
+    codes = torch.stack([table.argmax(), table.argmin()]).to(torch.uint8).repeat(rows // 2)[:, None].expand(rows, 256)
+    most = 32 if encoding.bits == 3 else 128
+    ends = {"int8": (most - 1, -most), "uint4": (255, 15), "e8m0": (127, 127), "e4m3": (56, 56)}
+    scales = torch.tensor(ends.get(encoding.scales, (1, -1))).repeat_interleave(rows // 2)[:, None]
+    scales = scales.expand(rows, 256 // encoding.group).to(encoding.scale_dtype)
+    shift = 63 if encoding.has_offsets else 2 ** (encoding.bits - 1) * encoding.is_symmetric
+    shifts = encoding.shift_dtype and torch.full(scales.shape, shift, dtype=encoding.shift_dtype)
+    ones = torch.ones(rows, 1, dtype=encoding.factor_dtype) if encoding.has_factors else None
+    return Rows(codes, scales, shifts, ones, ones if encoding.has_offsets else None)
+
+
+EXTREME = {name: case.encoding for name, case in CASES.items() if case.encoding and "wide range" not in name}
+
+
+@pytest.mark.parametrize("name", [*EXTREME, "int8 in groups of 128"])
 @pytest.mark.parametrize("kernels", usable_variants())
-def test_the_largest_codes_and_inputs_overflow_no_integer_sum(kernels, bits, sign, monkeypatch):
-    table, weights = Matrix(8, 256, None), Matrix(64, 256, None, Encoding(bits, 128))
-    table.read = lambda start, stop: Rows(torch.full((stop - start, 256), float(sign)))
-    weights.read = lambda start, stop: Rows(
-        torch.full((stop - start, 256), 2**bits - 1, dtype=torch.uint8),
-        torch.ones(stop - start, 2, dtype=torch.float16),
-        torch.zeros(stop - start, 2, dtype=torch.uint8),
-    )
+def test_the_largest_codes_and_inputs_overflow_no_integer_sum(kernels, name, monkeypatch):
+    encoding = EXTREME.get(name, Encoding(8, 128))
+    inputs, stored = torch.tensor([[1.0], [-1.0]]).expand(2, 256), extreme_rows(encoding, 64)
+    table, weights = Matrix(2, 256, lambda *_: Rows(inputs)), Matrix(64, 256, lambda *_: stored, encoding)
     x, out = ops.Buffer(256, fp32=True), ops.Buffer(64, fp32=True, per_logit_row=True)
     recording = ops.Recording(out, [ops.Embed(x, table, 1.0), ops.Linear(out, x, weights)])
     monkeypatch.setattr("tests.kernels.harness.record", lambda *_: recording)
     with closing(open_backend(kernels, dtype=torch.float16)) as backend:
-        sums = step(backend, [Span(0, [1] * 7, (), 7)])
-    torch.testing.assert_close(sums, torch.full((7, 64), sign * 256.0 * (2**bits - 1)))
+        for ids in ([0, 1], [0, 1] * 8):  # few rows take other kernels than many
+            sums = step(backend, [Span(0, ids, (), len(ids))])
+            precision = 1.3e-6 if encoding.codebook not in ("nf4", "e4m3") else 1e-4  # those take 16-bit inputs
+            torch.testing.assert_close(sums, inputs[ids] @ encoding.decode(stored).T, atol=1e-5, rtol=precision)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize(
-    "name", ["plain", "window, odd head", "int4 in parts", "Q4_K", "experts", "int8 cache", "delta rule", "mamba"]
+    "name",
+    [
+        "plain",
+        "window, odd head",
+        "int4 in parts",
+        "Q2_K",
+        "Q3_K",
+        "Q4_K",
+        "experts",
+        "int8 cache",
+        "delta rule",
+        "mamba",
+    ],
 )
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_bits_do_not_depend_on_batch_chunk_or_threads(kernels, name, dtype, dot_as_on_a_gpu):

@@ -7,23 +7,22 @@ import gguf
 import numpy as np
 import pytest
 import sentencepiece
-import tokenizers
 import torch
 from safetensors.torch import load_file
 
 import headrace
 from headrace import AsyncEngine, InvalidConfig, ModelError
-from headrace.models.checkpoints.ggml import KEPT
+from headrace.models.checkpoints.ggml_blocks import KEPT
 from headrace.models.gguf.metadata import Metadata
 from headrace.models.gguf.vocabulary import tokenizer_of
-from tests.checkpoints import BACKENDS, CHATML, TEXT, error_against, save_random, variant
-from tests.models.gguf_files import CONVERTED
+from headrace.sdk.batch.formats import JOB_FORMATS
+from tests.checkpoints import BACKENDS, TEXT, error_against, save_random
+from tests.models.gguf_files import CONVERTED, contents, rewrite
+from tests.models.gguf_writing import Kind, quantized, save_gguf
 from tests.models.test_hybrids import PROMPT, scored
 from tests.support import bits
 
 EXPECTED = json.loads((CONVERTED / "scores.json").read_text())
-Kind = gguf.GGMLQuantizationType
-HALVES = {"Q2_K": [80, 82], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}  # where a block has its float16 scales
 
 
 @pytest.fixture(scope="module")
@@ -32,59 +31,29 @@ def wide(tmp_path_factory):
     return save_random("llama", tmp_path_factory.mktemp("wide"), **sizes)
 
 
-def encode(weight, kind):
-    if kind not in HALVES:
-        return gguf.quantize(weight, Kind[kind])
-    # The library can't write these, but it reads any bytes.
-    rng = np.random.default_rng(weight.size)
-    blocks = rng.integers(256, size=(weight.size // 256, gguf.GGML_QUANT_SIZES[Kind[kind]][1]), dtype=np.uint8)
-    for at, size in zip(HALVES[kind], (1e-3 if kind == "Q2_K" else 4e-5, 5e-4)):
-        blocks[:, at : at + 2] = (size * (1 + rng.random((len(blocks), 1)))).astype(np.float16).view(np.uint8)
-    return blocks.reshape(len(weight), -1)
+@pytest.mark.parametrize("kind", KEPT)
+def test_a_types_codes_and_scales_stand_for_what_the_library_reads(kind):
+    data = quantized(np.random.default_rng(0).normal(size=(9, 1024)).astype(np.float32), kind)
+    encoding, split = KEPT[kind]
+    rows = split(torch.from_numpy(data).unflatten(1, (-1, gguf.GGML_QUANT_SIZES[Kind[kind]][1])))
+    assert int(rows.values.max()) < 2**encoding.bits
+    torch.testing.assert_close(encoding.decode(rows).numpy(), gguf.dequantize(data, Kind[kind]), atol=1e-7, rtol=1e-6)
 
 
-def save_gguf(model, folder, kind_of, **options):
-    """Returns the file, and a checkpoint of the floats that it stands for."""
-    config, vocabulary = (json.loads((model / name).read_text()) for name in ("config.json", "tokenizer.json"))
-    writer = gguf.GGUFWriter(folder / "model.gguf", "llama", **options)
-    writer.add_block_count(1)
-    writer.add_context_length(512)
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(4)
-    writer.add_head_count_kv(2)
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    fast = tokenizers.Tokenizer.from_file(str(model / "tokenizer.json"))
-    added = {token["id"]: 3 if token["special"] else 4 for token in vocabulary["added_tokens"]}
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list([fast.id_to_token(token) for token in range(fast.get_vocab_size())])
-    writer.add_token_types([added.get(token, 1) for token in range(fast.get_vocab_size())])
-    writer.add_token_merges([" ".join(pair) for pair in vocabulary["model"]["merges"]])
-    writer.add_eos_token_id(2)
-    writer.add_chat_template(CHATML)
-    names, floats = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 1), {}
-    for name, tensor in load_file(model / "model.safetensors").items():
-        kind = "F32" if tensor.ndim == 1 else kind_of(name)
-        data = encode(tensor.numpy(), kind)
-        floats[name] = torch.from_numpy(gguf.dequantize(data, Kind[kind]).copy())
-        if name.endswith(("q_proj.weight", "k_proj.weight")):
-            data = data.reshape(-1, 2, 32, data.shape[1]).swapaxes(1, 2).reshape(data.shape)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), data, raw_dtype=Kind[kind])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return min(folder.glob("*.gguf")), variant(model, folder / "floats", lambda weights: weights.update(floats))
+def test_every_type_that_the_library_reads_stays_packed():
+    assert {kind.name for kind in gguf.quants._type_traits} - {"BF16"} <= KEPT.keys()
 
 
 @pytest.mark.parametrize("kind", ["F16", "BF16", *KEPT])
 async def test_a_type_keeps_its_values_and_nearly_its_size(wide, tmp_path, kind):
     file, floats = save_gguf(wide, tmp_path, lambda name: kind)
     assert error_against(floats, await scored(file, PROMPT[:20], dtype="float32")) < 1e-3
+    weights = sum(tensor.numel() for tensor in load_file(floats / "model.safetensors").values())
+    is_on_a_grid = kind.startswith(("IQ1", "IQ2", "IQ3", "TQ"))
     for device in ("cpu", "cuda"):
         made = headrace.plan(file, device=device, memory_limit="8GB")
-        assert made.weights_bytes < 1.3 * file.stat().st_size and made.quantization == "gguf" and not made.notes
+        assert made.weights_bytes < (weights * 5 / 8 if is_on_a_grid else 1.1 * file.stat().st_size)
+        assert made.quantization == "gguf" and not made.notes
 
 
 @pytest.mark.parametrize("options", [*BACKENDS.values(), {"tensor_parallel": 2}], ids=[*BACKENDS, "sharded"])
@@ -101,10 +70,12 @@ async def test_a_gate_and_an_up_projection_of_different_types_stay_packed(wide, 
     assert headrace.plan(file, dtype="float32", **options).weights_bytes < 1.3 * file.stat().st_size
 
 
-async def test_another_type_is_widened_and_the_plan_says_so(wide, tmp_path):
-    file, floats = save_gguf(wide, tmp_path, lambda name: "Q2_K" if "mlp" in name else "Q8_0")
-    assert error_against(floats, await scored(file, PROMPT[:20], dtype="float32")) < 1e-3
-    assert "Q2_K tensors are widened" in headrace.plan(file).notes[0]
+def test_experts_whose_gate_and_up_differ_in_type_are_widened_and_the_plan_says_so(tmp_path):
+    gates = contents("mixtral")[1]["blk.0.ffn_gate_exps.weight"]
+    changed = {"blk.0.ffn_gate_exps.weight": (gguf.quantize(gates, Kind.Q4_0), Kind.Q4_0)}
+    assert (
+        "Q4_0 tensors are widened" in headrace.plan(rewrite("mixtral", tmp_path / "m.gguf", tensors=changed)).notes[0]
+    )
 
 
 async def test_it_may_be_split_and_named_by_any_part_or_its_folder(wide, tmp_path):
@@ -179,14 +150,32 @@ def test_a_folder_means_its_gguf_file_unless_it_has_other_weights(tiny, tmp_path
 
 
 @pytest.mark.parametrize("name", EXPECTED["scores"])
-async def test_the_stamp_of_a_stored_batch_job_still_matches(name, tmp_path):
+async def test_the_stamp_of_a_stored_batch_job_still_matches(name, tmp_path, monkeypatch):
     """Release a97a87d wrote these fingerprints. They can't be made again, so never change them."""
+    monkeypatch.setattr("headrace.sdk.batch.identity.CURRENT_FORMAT", JOB_FORMATS[3])
     (tmp_path / "in.txt").write_text("The\n")
     async with AsyncEngine(CONVERTED / f"{name}.gguf", device="cpu", kv_cache_tokens=256) as engine:
         await engine.run_batch(tmp_path / "in.txt", tmp_path / "out.jsonl", max_tokens=1)
     stored = json.loads((CONVERTED / "fingerprints.json").read_text())[name]
     del stored["settings"]  # a GGUF file's config is derived, so no job compares it
     assert json.loads((tmp_path / "out.jsonl.job").read_text())["fingerprints"] == stored
+
+
+async def test_a_hybrids_job_goes_on_alike_on_a_cpu_with_other_kernels_and_logarithms(tmp_path, monkeypatch):
+    (tmp_path / "in.txt").write_text("The\nA dog\nA cat\n")
+    job, options = (tmp_path / "in.txt", tmp_path / "out.jsonl"), {"max_tokens": 9, "logprobs": True, "seed": 1}
+
+    def written():
+        return {row["index"]: row["logprobs"] for row in map(json.loads, job[1].read_text().splitlines())}
+
+    async with AsyncEngine(CONVERTED / "qwen3_5.gguf", device="cpu") as engine:
+        await engine.run_batch(*job, **options)
+    unbroken = written()
+    job[1].write_text(job[1].read_text().splitlines(keepends=True)[0])
+    monkeypatch.setattr(torch.Tensor, "log", lambda x: torch.log(x).nextafter(torch.tensor(9.0)))
+    async with AsyncEngine(CONVERTED / "qwen3_5.gguf", device="cpu", cpu_variant="portable") as engine:
+        assert (await engine.run_batch(*job, **options)).resumed == 1
+    assert written() == unbroken and all(unbroken.values())
 
 
 async def test_a_batch_job_resumes_only_on_its_own_file(tmp_path):

@@ -30,6 +30,15 @@ def rows(path):
     return found
 
 
+def released_rows(path):
+    """Bits are promised within a release. Those releases' `portable` kernels rounded a multiply-add twice."""
+    found = rows(path)
+    for row in found:
+        if row.get("logprobs"):
+            row["logprobs"] = pytest.approx(row["logprobs"], abs=1e-5)
+    return found
+
+
 def resume(name, folder, **more):
     model, source, options = CALLS[name]
     with Engine(STORED / "models" / model, **ENGINE) as engine:
@@ -89,7 +98,7 @@ def resume_format_2(name, tmp_path, prepared_as=None):
 def test_a_half_done_job_of_format_2_gives_the_rows_that_its_release_gave(name, tmp_path):
     output, summary = resume_format_2(name, tmp_path)
     assert (summary.resumed, summary.rows, summary.errors) == (3, 6, 0)
-    assert rows(output) == rows(output.with_stem("whole"))
+    assert rows(output) == released_rows(output.with_stem("whole"))
 
 
 @pytest.mark.parametrize(("name", "prepared_as"), [("updated_weights", "tools"), ("tools", "updated_weights")])
@@ -122,16 +131,17 @@ def copy_job(folder, tmp_path):
 
 
 @pytest.mark.parametrize("name", FORMAT_3_CALLS)
-def test_a_half_done_job_of_format_3_finishes_after_its_input_has_grown(name, llama, tmp_path):
-    source, output, options = copy_job(f"format_3/{name}", tmp_path)
+@pytest.mark.parametrize("version", [3, 4])
+def test_a_half_done_job_finishes_after_its_input_has_grown(version, name, llama, tmp_path):
+    source, output, options = copy_job(f"format_{version}/{name}", tmp_path)
     summary = llama.run_batch(source.with_stem("grown"), output, **options)
     assert (summary.resumed, summary.rows) == (3, 7)
-    assert rows(output) == rows(output.with_stem("whole"))
+    assert rows(output) == released_rows(output.with_stem("whole"))
 
 
 @pytest.mark.parametrize("name", FORMAT_3_CALLS)
-def test_a_new_job_writes_the_file_that_the_release_of_format_3_wrote(name, llama, tmp_path):
-    source, output, options = copy_job(f"format_3/{name}", tmp_path)
+def test_a_new_job_writes_the_file_that_the_release_of_format_4_wrote(name, llama, tmp_path):
+    source, output, options = copy_job(f"format_4/{name}", tmp_path)
     llama.run_batch(source, tmp_path / output.name, **options)
     written, stored = (tmp_path / f"{output.name}.job").read_text(), Path(f"{output}.job").read_text()
     for entry in ("model", "date"):
@@ -173,7 +183,7 @@ def test_a_job_keeps_its_defaults_and_knows_a_new_option_only_when_it_is_set(fol
     with pytest.raises(InvalidConfig, match=r"this one: typical_p was None and is 0\.5\. "):
         llama.run_batch(source, output, LaterParams(**sampling, typical_p=0.5), **reading)
     assert llama.run_batch(source, output, LaterParams(**sampling), **reading).resumed == 3
-    assert rows(output) == rows(output.with_stem("whole"))
+    assert rows(output) == released_rows(output.with_stem("whole"))
 
 
 @pytest.mark.parametrize("folder", ["cp1252", "format_2/template"])

@@ -64,9 +64,9 @@ def choose(source: ModelSource, config: EngineConfig, fallback: str | None = Non
     variant = None
     if backend == "native":
         usable = library.usable_variants()
-        variant = config.cpu_variant or usable[-1]
-        if variant not in usable:
-            raise InvalidConfig(f'cpu_variant="{variant}" does not run here. This CPU runs {", ".join(usable)}.')
+        if (wanted := config.cpu_variant) and wanted not in usable:
+            raise InvalidConfig(f'cpu_variant="{wanted}" does not run here. This CPU runs {", ".join(usable)}.')
+        variant = library.start_variant(wanted)
     context = _longest_context(source, config)
     if config.max_context and config.max_context > context:
         raise InvalidConfig(

@@ -1,5 +1,7 @@
 """The log-probabilities of tokens that are already known."""
 
+import math
+
 from ...errors import RequestFailed
 from ...kernels.step import DRAW, NOT_FINITE, UNUSED_DRAW, Draw, Draws, Sampled
 from ...params import MAX_TOP_LOGPROBS
@@ -90,7 +92,7 @@ class Scoring:
     def complete(self, error: Exception | None = None) -> Finished:
         sequence = self.sequence
         logprobs = [each for each in self._scores.logprobs if each is not None]
-        score = Score(logprob=sum(logprobs), tokens=len(logprobs), is_greedy=self._scores.greedy)
+        score = Score(logprob=math.fsum(logprobs), tokens=len(logprobs), is_greedy=self._scores.greedy)
         usage = Usage(
             prompt_tokens=sequence.prompt_length + 1,
             cached_tokens=sequence.cached or 0,

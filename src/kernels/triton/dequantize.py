@@ -10,19 +10,20 @@ from ..encoding import SPAN
 from .common import at_offset
 
 SLAB, QUARTER = tl.constexpr(stacks.SLAB), tl.constexpr(stacks.QUARTER)
-_SPAN = tl.constexpr(SPAN)
+_SPAN, _EIGHTH = tl.constexpr(SPAN), tl.constexpr(stacks.SLAB // 8)
 
 
 class Quantized(NamedTuple):
     """Pointers to the parts of a stack, with None for any that its encoding lacks."""
 
     codes: tl.tensor
-    high: tl.tensor
+    two_bits: tl.tensor
+    one_bit: tl.tensor
     scales: tl.tensor
     shifts: tl.tensor
     factors: tl.tensor
     offset_factors: tl.tensor
-    levels: tl.tensor  # the lookup table of an NF4 or FP4 codebook
+    levels: tl.tensor  # the lookup table of a codebook that has no formula
     offset: tl.tensor  # from each pointer but `levels` to the wanted matrix
 
 
@@ -30,7 +31,8 @@ class Packed(NamedTuple):
     """The bits that a slab's four quarters share. A field holds a dummy if the encoding has no such bits."""
 
     words: tl.tensor
-    high: tl.tensor
+    two_bits: tl.tensor
+    one_bit: tl.tensor
 
 
 @triton.jit
@@ -49,6 +51,10 @@ def _decode(codes: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
         number = _half(codes << 8)
     elif KIND == "e8m0":
         number = (codes.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    elif KIND == "uint4":
+        number = (codes & 15).to(tl.float32)
+    elif KIND == "high uint4":
+        number = (codes >> 4).to(tl.float32)
     else:
         number = codes.to(tl.float32)
     return number
@@ -114,8 +120,29 @@ def _assembly(shift: int, base: int) -> str:
 @triton.jit
 def read_slab(matrix: Quantized, rows: tl.tensor, slab: tl.tensor, ROWS: tl.constexpr, BITS: tl.constexpr) -> Packed:
     first, at = _entries_before(slab, ROWS * QUARTER), rows[:, None] * QUARTER + tl.arange(0, QUARTER)[None, :]
-    words = tl.load(at_offset(matrix.codes, matrix.offset) + first + at) if BITS < 8 else at
-    return Packed(words, tl.load(at_offset(matrix.high, matrix.offset) + first + at) if BITS == 6 else words)
+    words, two_bits, one_bit = at, at, at
+    if BITS & 4:
+        words = tl.load(at_offset(matrix.codes, matrix.offset) + first + at)
+    if BITS & 2:
+        two_bits = tl.load(at_offset(matrix.two_bits, matrix.offset) + first + at)
+    if BITS & 1:
+        halves = rows[:, None] * _EIGHTH + tl.arange(0, QUARTER)[None, :] % _EIGHTH
+        one_bit = tl.load(at_offset(matrix.one_bit, matrix.offset) + first // 2 + halves)
+    return Packed(words, two_bits, one_bit)
+
+
+@triton.jit
+def _join_planes(packed: Packed, J: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+    """Returns the codes of quarter J."""
+    if BITS & 4:
+        codes = packed.words.to(tl.int32) >> 4 * J & 15
+        if BITS & 2:
+            codes |= (packed.two_bits.to(tl.int32) >> 2 * J & 3) << 4
+    else:
+        codes = packed.two_bits.to(tl.int32) >> 2 * J & 3
+    if BITS & 1:
+        codes |= (packed.one_bit.to(tl.int32) >> 2 * J + tl.arange(0, QUARTER)[None, :] // _EIGHTH & 1) << BITS - 1
+    return codes
 
 
 @triton.jit
@@ -138,11 +165,13 @@ def read_quarter(
             at = rows[:, None] * SLAB + (tl.arange(0, QUARTER) + J * QUARTER)[None, :]
             codes = tl.load(at_offset(matrix.codes, offset) + _entries_before(slab, ROWS * SLAB) + at).to(tl.int32)
         else:
-            codes = packed.words.to(tl.int32) >> 4 * J & 15
-        if BITS == 6:
-            codes |= (packed.high.to(tl.int32) >> 2 * J & 3) << 4
+            codes = _join_planes(packed, J, BITS)
         levels = _decode(codes, CODEBOOK) if matrix.levels is None else tl.load(matrix.levels + codes)
         weights = (levels - zero) * scale
-        if ZERO is not None and matrix.shifts is not None:
+        if SCALES == "uint4":
+            weights -= _read_scales(
+                matrix.scales, matrix.offset_factors, offset, rows, first, ROWS, GROUP, "high uint4"
+            )
+        elif ZERO is not None and matrix.shifts is not None:
             weights -= _read_scales(matrix.shifts, matrix.offset_factors, offset, rows, first, ROWS, GROUP, SCALES)
     return weights.to(DTYPE)

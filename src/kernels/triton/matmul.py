@@ -55,9 +55,9 @@ def _epilogue(
 
 @triton.jit
 def matmul(
-    out: tl.tensor, x: tl.tensor, values: tl.tensor, high: tl.tensor, scales: tl.tensor, shifts: tl.tensor,
-    factors: tl.tensor, offset_factors: tl.tensor, levels: tl.tensor, matrix_offsets: tl.tensor, order: tl.tensor,
-    bias: tl.tensor, counts: tl.tensor, expert_rows: tl.tensor, cap: float,
+    out: tl.tensor, x: tl.tensor, values: tl.tensor, two_bits: tl.tensor, one_bit: tl.tensor, scales: tl.tensor,
+    shifts: tl.tensor, factors: tl.tensor, offset_factors: tl.tensor, levels: tl.tensor, matrix_offsets: tl.tensor,
+    order: tl.tensor, bias: tl.tensor, counts: tl.tensor, expert_rows: tl.tensor, cap: float,
     N: tl.constexpr, X_WIDTH: tl.constexpr, K: tl.constexpr, MATRIX_STRIDE: tl.constexpr, BITS: tl.constexpr,
     GROUP: tl.constexpr, CODEBOOK: tl.constexpr, SCALES: tl.constexpr, ZERO: tl.constexpr, GATED: tl.constexpr,
     ACTIVATION: tl.constexpr, EXPERT_STRIDE: tl.constexpr, TOP_K: tl.constexpr, HEADS: tl.constexpr,
@@ -106,8 +106,8 @@ def matmul(
             SLABS: tl.constexpr = K // SLAB // SPLIT_K
             DTYPE: tl.constexpr = x.dtype.element_ty
             matrix = Quantized(
-                codes=values, high=high, scales=scales, shifts=shifts, factors=factors, offset_factors=offset_factors,
-                levels=levels, offset=offset,
+                codes=values, two_bits=two_bits, one_bit=one_bit, scales=scales, shifts=shifts, factors=factors,
+                offset_factors=offset_factors, levels=levels, offset=offset,
             )  # fmt: skip
             for turn in range(1 if PARALLEL_K else SPLIT_K):
                 k_range = tl.program_id(2) if PARALLEL_K else turn

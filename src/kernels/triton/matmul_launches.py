@@ -7,14 +7,14 @@ from typing import Any
 from torch import Tensor
 
 from ...sizes import ceil_div
-from ..encoding import levels
+from ..encoding import TABLES, levels
 from ..stacks import Stack
 from . import matmul as kernels
 from .common import UNIT_BYTES
 from .launch import Launch, launch_on
 from .tiles import Target, Tile, matmul_tiles, rows_per_program, split_k
 
-_STACK_PARTS = ("values", "high", "scales", "shifts", "factors", "offset_factors")
+_STACK_PARTS = ("values", "two_bits", "one_bit", "scales", "shifts", "factors", "offset_factors")
 
 
 @dataclass
@@ -63,7 +63,7 @@ class MatmulLauncher:
         arguments = {name: views.get(name) for name in _STACK_PARTS} | {"K": stack.depth}
         if not encoding:
             return dict(arguments, levels=None, BITS=0, GROUP=0, CODEBOOK="", SCALES="", ZERO=None)
-        if encoding.codebook in ("nf4", "fp4") and encoding.codebook not in self._levels:
+        if encoding.codebook in TABLES.keys() - {"e2m1"} and encoding.codebook not in self._levels:
             self._levels[encoding.codebook] = levels(encoding.codebook).to(self._split_k_sums.device)
         return dict(
             arguments, levels=self._levels.get(encoding.codebook), BITS=encoding.bits, GROUP=encoding.group,

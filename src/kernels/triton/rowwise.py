@@ -16,8 +16,8 @@ _SPAN = offsets_of(SpanHeader)
 
 @triton.jit
 def embed(
-    out: tl.tensor, values: tl.tensor, high: tl.tensor, scales: tl.tensor, shifts: tl.tensor, factors: tl.tensor,
-    offset_factors: tl.tensor, levels: tl.tensor, ids: tl.tensor, last_sampled: tl.tensor,
+    out: tl.tensor, values: tl.tensor, two_bits: tl.tensor, one_bit: tl.tensor, scales: tl.tensor, shifts: tl.tensor,
+    factors: tl.tensor, offset_factors: tl.tensor, levels: tl.tensor, ids: tl.tensor, last_sampled: tl.tensor,
     token_spans: tl.tensor, spans: tl.tensor, count: tl.tensor, scale: float,
     WIDTH: tl.constexpr, ENTRIES: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
     CODEBOOK: tl.constexpr, SCALES: tl.constexpr, ZERO: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr,
@@ -36,8 +36,8 @@ def embed(
     wanted, slab = wanted.to(tl.int64), tl.program_id(1).to(tl.int64)
     if BITS > 0:
         table = Quantized(
-            codes=values, high=high, scales=scales, shifts=shifts, factors=factors, offset_factors=offset_factors,
-            levels=levels, offset=0,
+            codes=values, two_bits=two_bits, one_bit=one_bit, scales=scales, shifts=shifts, factors=factors,
+            offset_factors=offset_factors, levels=levels, offset=0,
         )  # fmt: skip
         packed = read_slab(table, wanted, slab, ENTRIES, BITS)
     for j in tl.static_range(4):

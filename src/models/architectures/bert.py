@@ -1,6 +1,5 @@
 """BERT, RoBERTa, XLM-RoBERTa and MPNet are post-norm encoders."""
 
-import math
 from functools import partial
 from typing import NamedTuple
 
@@ -74,10 +73,12 @@ def _distance_biases(model: Builder) -> Vector:
     def read() -> Tensor:
         offsets = torch.arange(-reach, reach)
         distances, near = offsets.abs(), side // 2
-        coarse = near + ((distances.clamp_min(near) / near).log() / math.log(_FARTHEST / near) * (side - near)).long()
-        buckets = torch.where(distances < near, distances, coarse.clamp_max(side - 1)) + torch.where(
-            offsets > 0, side, 0
+        # A bucket begins at each near * (_FARTHEST / near) ** (step / (side - near)). Integers make the edges exact.
+        edges = [_FARTHEST**step * near ** (side - near - step) for step in range(1, side - near)]
+        coarse = near + torch.bucketize(
+            distances.clamp_max(_FARTHEST) ** (side - near), torch.tensor(edges), right=True
         )
+        buckets = torch.where(distances < near, distances, coarse) + torch.where(offsets > 0, side, 0)
         return stored.read().view(rows, model.heads)[buckets].T.flatten()
 
     return Vector(2 * reach * model.heads, read)

@@ -8,6 +8,7 @@ from torch import Tensor
 from ...errors import ModelError
 from ...kernels.encoding import Rows
 from ..config import ModelConfig
+from ..portable_tensors import row_sums
 from . import integers, small_floats
 from .ggml import GgmlTensor
 from .quantization_config import read_scheme
@@ -63,7 +64,10 @@ class Formats:
 def _floats(weight: Callable[[slice, slice], Tensor], unit_rows: bool) -> Stored:
     def read(rows: slice, columns: slice) -> Rows:
         values = weight(rows, columns)
-        return Rows(torch.nn.functional.normalize(values.float()) if unit_rows else values)
+        if not unit_rows:
+            return Rows(values)
+        # In doubles, a square root's last bit does not reach the result, whichever library torch takes it from.
+        return Rows(values.float() / row_sums(values.double().square()).sqrt().clamp_min(1e-12).float())
 
     return Stored(read)
 

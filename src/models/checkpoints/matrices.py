@@ -8,10 +8,13 @@ import torch
 
 from ...kernels.encoding import Rows
 from ...kernels.weights import Matrix, Origin, Vector, concatenate
+from ...portable_math import exp
+from ..portable_tensors import each
 from .formats import Formats
 from .quantize import ENCODINGS, quantize
 from .regrouping import dequantize, regroup
 from .stored import Projection, Stored
+from .tensors import Logarithms
 
 Role = Literal["layer", "vocabulary", "small", "widened"]  # "widened" is a layer that must leave its stored format
 
@@ -65,6 +68,16 @@ class Matrices:
         if tensors.all:
             tensors.take(name, *shape)
         return Vector(math.prod(shape), lambda: (tensors.all[name].read().flatten().float() + offset) * scale)
+
+    def exponentials(self, name: str, size: int) -> Vector:
+        """Reads a small vector that is stored as its logarithms."""
+        logarithms, stored = self.vector(name, size), self.formats.tensors.all
+
+        def read() -> torch.Tensor:
+            tensor = stored[name]
+            return tensor.of().flatten() if isinstance(tensor, Logarithms) else each(exp, logarithms.read())
+
+        return Vector(size, read)
 
     def group_by_format(self, pieces: list[Piece]) -> list[list[Piece]]:
         """Splits the pieces into consecutive groups of one format, each of which can be joined without dequantizing."""
@@ -130,7 +143,7 @@ class Matrices:
         if not encoding or (first.wide_scales and self.dtype == torch.float32):
             return False
         narrower = self.bits < encoding.bits or (self.bits == encoding.bits == 8 and not encoding.is_plain)
-        return not (self.bits and narrower) and all(_same_format(first, each) for each in stored[1:])
+        return not (self.bits and narrower) and all(_same_format(first, other) for other in stored[1:])
 
 
 def _origin(piece: Piece, columns: range, turned: bool = False) -> Origin:

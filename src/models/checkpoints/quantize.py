@@ -6,6 +6,7 @@ from torch import Tensor
 from ...kernels.encoding import Encoding, Rows
 from ...kernels.weights import pad_columns
 from ...sizes import round_up
+from ..portable_tensors import row_sums
 
 ENCODINGS = {8: Encoding(8, 64), 4: Encoding(4, 32)}
 _SMALLEST_SCALE = 2.0**-24  # the smallest positive float16
@@ -23,7 +24,7 @@ def quantize(weights: Tensor, bits: int) -> Rows:
         # With so few levels it pays to refit the scale by least squares, favouring the large weights, which matter
         # most.
         weighted = levels * grouped.square()
-        fitted = (weighted * grouped).sum(-1, keepdim=True) / (weighted * levels).sum(-1, keepdim=True)
+        fitted = row_sums(weighted * grouped) / row_sums(weighted * levels)
         scales = torch.where(fitted > _SMALLEST_SCALE, fitted, scales).half().float()
         levels = (grouped / scales).round_().clamp_(-zeros, top - zeros)
     return Rows(levels.add_(zeros).to(torch.uint8).flatten(1), scales[..., 0].half(), zeros[..., 0].to(torch.uint8))

@@ -111,6 +111,17 @@ class StoredTensor:
         return torch.from_numpy(_bands.read(self.file, part) if is_narrow else self.file.read(part)).view(self.dtype)
 
 
+@dataclass(kw_only=True)
+class Logarithms(StoredTensor):
+    """The logarithms of values that a file has. Their last bit may differ between CPUs, so a model uses `of`."""
+
+    of: Callable[[], Tensor]
+
+    def __post_init__(self) -> None:
+        of = self.of
+        self.load = lambda: of().log()
+
+
 def _open_safetensors(source: CheckpointFile) -> dict[str, StoredTensor]:
     path = source.path
     try:

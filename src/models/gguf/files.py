@@ -137,7 +137,7 @@ def _warnings(header: Header) -> list[str]:
     if widened:
         warnings.append(
             f"Some {', '.join(sorted(widened))} tensors are widened to floats, and so take more memory than in the "
-            'file. A K-quant such as Q4_K_M stays packed, and quantization="int8" would halve these.'
+            'file. quantization="int8" would halve these.'
         )
     if unused := unused_sampling_keys(header.metadata):
         warnings.append(f"The file's {', '.join(unused)} is for llama.cpp's sampler, and is not applied.")

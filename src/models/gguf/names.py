@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...errors import ModelError
 from ..checkpoints.ggml import GgmlTensor
-from ..checkpoints.tensors import StoredTensor
+from ..checkpoints.tensors import Logarithms, StoredTensor
 from ..config import ModelConfig
 from .header import Header
 from .rotary import FACTORS
@@ -174,7 +174,7 @@ def _restored(name: str, tensor: GgmlTensor, architecture: str, config: ModelCon
     if architecture in ("qwen35", "qwen35moe") and ".linear_attn." in name:
         tensor = _grouped_by_key_head(name, tensor, config)
     if name.endswith("A_log"):
-        return _computed(tensor, tensor.shape, lambda rates: (-rates).log())
+        return Logarithms(tensor.file, torch.float32, tensor.shape, of=lambda: -tensor.read().float())
     if name.endswith("conv1d.weight"):
         return _computed(tensor, (tensor.shape[0], 1, *tensor.shape[1:]), torch.clone)
     if name.endswith("shared_expert_gate.weight"):

@@ -89,5 +89,5 @@ def elements_of(units: range, size: int, start: int = 0) -> range:
 
 def decay_rule(model: Builder, prefix: str, count: int, heads: range) -> tuple[Vector, Vector]:
     """Returns the decay rates and step biases of `ops.Scan` for this rank's `heads`, out of `count` in all."""
-    log_rates, biases = (model.matrices.vector(f"{prefix}.{name}", count).part(heads) for name in ("A_log", "dt_bias"))
-    return Vector(len(heads), lambda: log_rates.read().exp()), biases
+    rates = model.matrices.exponentials(f"{prefix}.A_log", count)
+    return rates.part(heads), model.matrices.vector(f"{prefix}.dt_bias", count).part(heads)

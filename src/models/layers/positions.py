@@ -8,8 +8,10 @@ from torch import Tensor
 from ...kernels import ops
 from ...kernels.ops import Buffer
 from ...kernels.weights import Vector
+from ...portable_math import log, power
 from ..builder import Builder
 from ..config import ModelConfig
+from ..portable_tensors import powers
 
 
 def rope_table(model: Builder, settings: ModelConfig, head_size: int = 0) -> Buffer:
@@ -89,7 +91,7 @@ def rope_frequencies(settings: ModelConfig, head_size: int, context: int) -> tup
         return _proportional(settings, head_size, size // 2), 1.0
     if size % 2 or not 0 < size <= head_size:
         raise settings.error("partial_rotary_factor", f"{size} of a head's {head_size} elements can't be paired")
-    periods = settings.number("rope_theta", 10_000) ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
+    periods = powers(settings.number("rope_theta", 10_000), torch.arange(0, size, 2, dtype=torch.float32) / size)
     match settings.get("rope_type"):
         case "linear":
             return 1 / periods / settings.number("factor"), 1.0
@@ -107,13 +109,13 @@ def rope_frequencies(settings: ModelConfig, head_size: int, context: int) -> tup
 def _proportional(settings: ModelConfig, head_size: int, rotated_pairs: int) -> Tensor:
     """Returns frequencies spaced over the whole head, of which only the highest `rotated_pairs` are not zero."""
     exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size
-    frequencies: Tensor = 1 / settings.number("rope_theta", 10_000) ** exponents / settings.number("factor", 1)
+    frequencies: Tensor = 1 / powers(settings.number("rope_theta", 10_000), exponents) / settings.number("factor", 1)
     frequencies[rotated_pairs:] = 0
     return frequencies
 
 
 def yarn_gain(factor: float, strength: float) -> float:
-    return 1 + 0.1 * strength * math.log(max(factor, 1))
+    return 1 + 0.1 * strength * log(max(factor, 1))
 
 
 def _blend(periods: Tensor, factor: float, unscaled_share: Tensor) -> Tensor:
@@ -130,7 +132,7 @@ def _yarn(settings: ModelConfig, periods: Tensor) -> tuple[Tensor, float]:
     trained, factor = _scaling(settings)
 
     def pair_making(turns: float) -> float:
-        return len(periods) * math.log(trained / (2 * math.pi * turns), settings.number("rope_theta", 10_000))
+        return len(periods) * log(trained / (2 * math.pi * turns)) / log(settings.number("rope_theta", 10_000))
 
     first, last = pair_making(settings.number("beta_fast", 0) or 32), pair_making(settings.number("beta_slow", 0) or 1)
     if settings.get("truncate", True):
@@ -148,7 +150,7 @@ def _longrope(settings: ModelConfig, periods: Tensor, context: int) -> tuple[Ten
     factors = settings.get(name)
     if not isinstance(factors, list) or len(factors) != len(periods):
         raise settings.error(name, f"it must list {len(periods)} numbers")
-    scale = math.sqrt(1 + math.log(max(factor, 1), trained))
+    scale = math.sqrt(1 + log(max(factor, 1)) / log(trained))
     return 1 / (torch.tensor(factors, dtype=torch.float32) * periods), settings.number("attention_factor", scale)
 
 
@@ -156,4 +158,4 @@ def alibi_slopes(heads: int) -> Tensor:
     """Returns a geometric series for the largest power of two of the heads, and in-between slopes for the others."""
     whole = 2 ** int(math.log2(heads))
     exponents = [i + 1.0 for i in range(whole)] + [i + 0.5 for i in range(heads - whole)]
-    return torch.tensor([2 ** (-8 * exponent / whole) for exponent in exponents], dtype=torch.float32)
+    return torch.tensor([power(2, -8 * exponent / whole) for exponent in exponents], dtype=torch.float32)

@@ -18,6 +18,7 @@ from ..builder import Builder, Shard
 from ..checkpoints.matrices import Matrices, whole
 from ..checkpoints.stored import Projection
 from ..config import ModelConfig
+from ..portable_tensors import powers
 
 
 class VisionBuilder(Builder):
@@ -90,7 +91,7 @@ class VisionBuilder(Builder):
         settings = self.config.section("rope_parameters")
         settings.expect("rope_type", "default", "axial")
         theta = settings.number("rope_theta", self.config.number("rope_theta", usual_theta))
-        frequencies: Tensor = 1 / theta ** (torch.arange(count, dtype=torch.float32) / count)
+        frequencies: Tensor = 1 / powers(theta, torch.arange(count, dtype=torch.float32) / count)
         return frequencies
 
     def project_qkv(self, x: Buffer, prefix: str, bias: bool) -> Buffer:

@@ -128,8 +128,8 @@ def _differences(saved: JobFile, rows: Input, model: ModelIdentity, task: RowTas
         differences.append(f"seed was {saved['seed']} and is {params.seed}")
     if job["max_context"] < saved["max_context"]:
         differences.append(f"max_context was {saved['max_context']:,} and is only {job['max_context']:,}")
-    numerics = saved["numerics"].keys()
+    numerics = saved["numerics"].keys() - {"cpu_variant"}  # older jobs name one, but all give the same bits
     if saved["numerics"].get("backend") == "transformers":
         # The fallback was not batch-invariant anyway, and the architecture may since have gained our kernels.
-        numerics -= {"backend", "cpu_variant"}
+        numerics -= {"backend"}
     return differences, changes("numerics", sorted(numerics))

@@ -15,7 +15,6 @@ from ...engine.prompts.structured_output import json_schema
 from ...engine.prompts.tools import read_tools
 from ...engine.requests.ticket import Ticket
 from ...errors import InvalidConfig, InvalidRequest
-from ...kernels.native.library import usable_variants
 from ...params import EMBEDDING_OPTIONS, Request, SamplingParams, merge
 from ...progress import ProgressBar
 from ...results import BatchSummary
@@ -135,12 +134,9 @@ class BatchRun:
         return cls(source, Path(output), task, retry_errors, progress)
 
     def engine_options(self, model: str) -> dict[str, Any]:
-        """Returns the engine options that the saved job began with, as far as this machine supports them."""
+        """Returns the engine options that the saved job began with."""
         job = self.store.saved_job()
-        if not job or job["model"] != model:
-            return {}
-        variant = job["numerics"].get("cpu_variant")
-        return {"revision": job["revision"], "cpu_variant": variant if variant in usable_variants() else None}
+        return {"revision": job["revision"]} if job and job["model"] == model else {}
 
     def read_input(self) -> Input:
         """Opens the input as the saved job's format reads it, if there is such a job."""

@@ -51,7 +51,7 @@ FORMAT_2_CALLS = {
     "odd_jsonl": ("in.jsonl", "out.jsonl", {"column": "text", **SHORT}),
 }
 
-# Of format 3, each with `grown`, an input that has one more row. `whole` is the output for that one.
+# Of formats 3 and 4, each with `grown`, an input that has one more row. `whole` is the output for that one.
 FORMAT_3_CALLS = {
     "csv": ("in.csv", "out.jsonl", {"template": "Say {text}", "keep_columns": True, **SHORT}),
     "parquet": ("in.parquet", "out.parquet", {"column": "text", "keep_columns": True, **SHORT}),

@@ -36,7 +36,7 @@ class AttentionTask {
     const uint8_t* page[2 * BLOCKS];  // the stretch's pages, then the pages to prefetch
 
     struct Query {
-        Floats total;
+        Sum total;
         float peak, scale, slope, sink, decay, weight_scale;
         int32_t position, oldest, newest;  // it attends from oldest to newest, inclusive
         const float* biases;               // indexed by the key's position
@@ -94,7 +94,7 @@ class AttentionTask {
         int32_t newest = q.newest - start, oldest = q.oldest - start;
         for (int32_t i = 0; (oldest > 0 || newest < length - 1) && i < length; i += LANES) {
             Ints slot = lane_numbers() + i;
-            store(score + i, (slot <= newest) & (slot >= oldest) ? load(score + i) : splat(-INFINITY));
+            store(score + i, ((slot <= newest) & (slot >= oldest)) ? load(score + i) : splat(-INFINITY));
         }
         Floats peak = splat(q.peak);
         for (int64_t i = 0; i < length; i += LANES) peak = maximum(load(score + i), peak);
@@ -105,18 +105,20 @@ class AttentionTask {
 
     void exponentiate(int64_t row, int64_t length) {
         Query& q = query[row];
-        Floats unit = splat(reshaped ? LOG2_E : LOG2_E * q.scale), peak = splat(q.peak), squares = {};
-        Floats decay = power_of_two(q.decay * unit), total = q.total * decay;
-        for (int64_t i = 0; i < length; i += LANES) {
+        Floats unit = splat(reshaped ? LOG2_E : LOG2_E * q.scale), peak = splat(q.peak);
+        Floats decay = power_of_two(q.decay * unit);
+        Sum total = q.total, squares;
+        total.scale(decay);
+        Sum::for_vectors(0, length, [&](int64_t i, int part) INLINED {
             Floats weight = power_of_two((load(&scores[row][i]) - peak) * unit);
-            total += weight;
+            total[part] += weight;
             weight *= load(value_scales + i);
-            squares = multiply_add(weight, weight, squares);
+            squares[part] = multiply_add(weight, weight, squares[part]);
             store(&scores[row][i], weight);
-        }
+        });
         q.total = total;
         q.decay = decay[0];
-        q.weight_scale = IS_FLOAT<F> ? 1 : std::sqrt(lane_sum(squares)) * (1 / INPUT_LENGTH);
+        q.weight_scale = IS_FLOAT<F> ? 1 : std::sqrt(squares.total()) * (1 / INPUT_LENGTH);
     }
 
     void make_weights(int64_t row, int64_t length) {
@@ -251,8 +253,8 @@ public:
 
         for (int64_t row = 0; row < count; row++) {
             const Query& q = query[row];
-            float sunk = op.sinks ? std::exp(q.sink - (reshaped ? q.peak : q.peak * q.scale)) : 0;
-            float inverse = 1 / (lane_sum(q.total) + sunk);
+            float sunk = op.sinks ? exponential(q.sink - (reshaped ? q.peak : q.peak * q.scale)) : 0;
+            float inverse = 1 / (q.total.total() + sunk);
             for (int64_t i = 0; i < layer.value_size; i += LANES) {
                 store_some(q.out + i, load(results + row * value_size + i) * inverse, layer.value_size - i);
             }

@@ -125,7 +125,7 @@ inline void write_cache(const Step& step, const WriteCache& op) {
             }
             int32_t position = step.positions[row];
             if (op.growth) {
-                float factor = 1 + float(op.growth) * std::log1p(float(position / op.period));
+                float factor = 1 + float(op.growth) * float(logarithm(1 + position / op.period));
                 for (int64_t i = 0; i < op.heads * size; i++) qkv[i] *= factor;
             }
             for (int64_t head = 0; head < op.written_heads; head++) {

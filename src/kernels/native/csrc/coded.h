@@ -1,208 +1,174 @@
-// This file handles every weight encoding but the plain one. A chunk is decoded into L1, and multiplied from there.
+// This file gives the layout of a quantized chunk, which is the same on every CPU.
 //
-// A panel's chunk holds these, each for 64 outputs: the factors, the offsets' factors, every group's scales, every
-// group's offsets, the codes, and for 6-bit codes their high bits. Codes are packed in lanes, as in Nibbles or Quads8.
-// A lane of high bits serves 16 codes: byte i has the high bits of codes i, i + 4, i + 8 and i + 12.
+// A chunk holds these, each for 64 outputs: the factors, the offsets' factors, every group's scales, every group's zero
+// points or offsets, and the codes. Codes come in bundles of 32 along K. A bundle of B-bit codes has B lanes for each
+// output, as [B][64]. Byte i of those lanes, read first to last, is a string of bits that holds codes i, i + 4, and so
+// on to i + 28. So a shift and a mask leave a quad: four consecutive codes, one in each byte.
 #pragma once
 
 #include "matrix.h"
 
-enum Codebook : int64_t { INTEGERS, E2M1, E4M3, E5M2, NF4, FP4 };
-enum ScaleType : int64_t { SCALES_FLOAT16, SCALES_FLOAT32, SCALES_INT8, SCALES_E4M3, SCALES_E8M0 };
+constexpr int BUNDLE = 32;
+
+enum Codebook : int64_t { INTEGERS, TABLE, E4M3, E5M2 };
+// With UINT4, a byte has the group's scale in its low half and its offset in its high half.
+enum ScaleType : int64_t { SCALES_FLOAT16, SCALES_FLOAT32, SCALES_INT8, SCALES_E4M3, SCALES_E8M0, SCALES_UINT4 };
+enum Shift : int64_t { UNSHIFTED, ZERO_POINTS, OFFSETS };
+
+constexpr bool are_integers(ScaleType scales) { return scales == SCALES_INT8 || scales == SCALES_UINT4; }
 
 struct Encoding {
-    int64_t bits;
+    int64_t bits, group;  // the group is a power of two
     Codebook codebook;
-    const float* levels;
     ScaleType scales;
-    int64_t scale_bytes, zero, has_offsets, has_factors;
+    Shift shift;
+    int64_t has_factors;
+    // The integer kernels turn a code into a level, which stands for (level - zero) * unit. A level is unsigned if it
+    // has up to 8 bits, and is otherwise an int16. A table has the levels' 16 low bytes, and then their high bytes.
+    int64_t level_bits, zero;
+    double unit;
+    const uint8_t* table;
+    const float* levels;  // a table's exact values
 
-    // Whether the levels are small integers, or become so when doubled.
-    bool is_integral() const { return codebook <= E2M1; }
+    constexpr int scale_bytes() const { return scales == SCALES_FLOAT32 ? 4 : scales == SCALES_FLOAT16 ? 2 : 1; }
+    constexpr int shift_bytes() const {
+        return shift == ZERO_POINTS ? 1 : shift == OFFSETS && scales != SCALES_UINT4 ? scale_bytes() : 0;
+    }
+    constexpr int factor_bytes() const { return !has_factors ? 0 : are_integers(scales) ? 2 : 4; }
 };
 
-// Decodes FP8 values that have FRACTION mantissa bits.
+// Decodes FP8 values that have FRACTION mantissa bits. A subnormal one has no implicit 1, which is taken off again.
 template <int FRACTION>
 INLINE Floats from_small_floats(Ints codes) {
     constexpr int BIAS = (1 << (6 - FRACTION)) - 1;
-    Ints size = codes & 127;
-    Floats normal = Floats((size << (23 - FRACTION)) + ((127 - BIAS) << 23));
-    Floats subnormal = to_floats(size) * (1.0f / (1 << (BIAS - 1 + FRACTION)));
-    return Floats(Bits(size < (1 << FRACTION) ? subnormal : normal) | Bits(codes & 128) << 24);
+    Floats normal = Floats(((codes & 127) << (23 - FRACTION)) + ((127 - BIAS) << 23));
+    Floats subnormal = normal + normal - 1.0f / (1 << (BIAS - 1));
+    return Floats(Bits(normal < subnormal ? normal : subnormal) | Bits(codes & 128) << 24);
 }
 
 class CodedChunk {
-    template <int N>
-    using Constant = std::integral_constant<int, N>;
-    using Four = const Floats (&)[4];
+    const uint8_t *factors, *offset_factors, *scales, *shifts, *codes;
 
-    const Encoding& code;
-    const int64_t group;
-    uint8_t *factors, *scales, *offsets, *codes, *high;
-
-    INLINE Floats stored_at(const uint8_t* stored, const uint8_t* own_factors, int64_t k, int column) const {
-        stored += ((k >> __builtin_ctzll(group)) * PANEL + column) * code.scale_bytes;
-        Floats value;
+    INLINE Floats stored_at(const uint8_t* stored, int64_t g, int64_t column) const {
+        stored += (g * PANEL + column) * code.scale_bytes();
         switch (code.scales) {
-            case SCALES_FLOAT16: value = load_float16(stored); break;
-            case SCALES_FLOAT32: value = load(stored); break;
-            case SCALES_INT8: value = to_floats(Ints(Bits(load_unsigned_bytes(stored)) << 24) >> 24); break;
-            case SCALES_E4M3: value = from_small_floats<3>(load_unsigned_bytes(stored)); break;
-            default: value = Floats(load_unsigned_bytes(stored) << 23);
+            case SCALES_FLOAT16: return load_float16(stored);
+            case SCALES_FLOAT32: return load(stored);
+            case SCALES_E4M3: return from_small_floats<3>(load_unsigned_bytes(stored));
+            default: return Floats(load_unsigned_bytes(stored) << 23);
         }
-        return code.has_factors ? value * load(own_factors + 4 * column) : value;
     }
 
-    // Returns codes k to k + 3 of each lane's column, one in each byte.
+    INLINE Floats factor_at(const uint8_t* stored, int64_t column) const {
+        return code.factor_bytes() == 2 ? load_float16(stored + 2 * column) : load(stored + 4 * column);
+    }
+
     template <int BITS>
-    INLINE Ints quad(uint64_t k, int column) const {
-        if (BITS == 8) return load<Ints>(codes + (k / 4 * PANEL + column) * 4);
-        Ints low = Nibbles::read(codes + (k / 8 * PANEL + column) * 4, k / 4 % 2);
-        if (BITS == 4) return low;
-        return low | (load<Ints>(high + (k / 16 * PANEL + column) * 4) >> k % 16 / 2 & 0x03030303) << 4;
-    }
-
-    // Calls body(k, column, levels), where `levels` are the four from k on.
-    template <class Body>
-    INLINE void for_levels(int64_t first, int64_t last, int first_column, int last_column, Body body) const {
-        auto each = [&](auto bits, auto level) INLINED {
-            for (int64_t k = first; k < last; k += 4) {
-                for (int column = first_column; column < last_column; column += LANES) {
-                    Ints four = quad<bits()>(k, column);
-                    Floats levels[4];
-                    UNROLL for (int i = 0; i < 4; i++) levels[i] = level(four >> 8 * i & 255);
-                    body(k, column, levels);
-                }
+    static void write_codes(const uint8_t* values, int64_t depth, uint8_t* lanes) {
+        for (int64_t k = 0; k < depth; k += BUNDLE, lanes += BITS * PANEL * 4) {
+            uint32_t words[BITS + 1] = {};
+            UNROLL for (int i = 0; i < BUNDLE / 4; i++) {
+                const int word = i * BITS / 8, shift = i * BITS % 8;
+                const uint32_t four = load<uint32_t>(values + k + 4 * i), fits = 0x01010101u * (255 >> shift);
+                words[word] |= (four & fits) << shift;
+                words[word + 1] |= (four & ~fits) >> (8 - shift);
             }
-        };
-        auto integer = [&](Ints codes) INLINED { return to_floats(codes - int32_t(code.zero)); };
-        auto listed = [&](Ints codes) INLINED { return look_up(code.levels, codes); };
-        if (code.codebook == E4M3) return each(Constant<8>{}, [](Ints x) INLINED { return from_small_floats<3>(x); });
-        if (code.codebook == E5M2) return each(Constant<8>{}, [](Ints x) INLINED { return from_small_floats<2>(x); });
-        if (code.codebook != INTEGERS) return each(Constant<4>{}, listed);
-        code.bits == 6 ? each(Constant<6>{}, integer) : each(Constant<4>{}, integer);
+            UNROLL for (int word = 0; word < BITS; word++) store(lanes + word * PANEL * 4, words[word]);
+        }
     }
 
 public:
+    // This is a copy, so that the fields which a kernel sets to constants fold away.
+    const Encoding code;
     const int64_t depth;
 
-    static int64_t bytes(const Matrix& matrix) {
-        const Encoding& code = *matrix.encoding;
-        int64_t header = 4 * code.has_factors + CHUNK / matrix.group * code.scale_bytes;
-        return PANEL * (header * (1 + code.has_offsets) + CHUNK * code.bits / 8);
+    INLINE CodedChunk(const Encoding& code, const uint8_t* bytes, int64_t depth) : code(code), depth(depth) {
+        const int64_t entries = (depth >> __builtin_ctzll(code.group)) * PANEL;
+        factors = bytes;
+        offset_factors = factors + PANEL * code.factor_bytes();
+        scales = offset_factors + (code.shift == OFFSETS ? PANEL * code.factor_bytes() : 0);
+        shifts = scales + entries * code.scale_bytes();
+        codes = shifts + entries * code.shift_bytes();
     }
 
-    CodedChunk(const Matrix& matrix, int64_t panel, int64_t k)
-        : code(*matrix.encoding), group(matrix.group), depth(std::min<int64_t>(CHUNK, matrix.depth - k)) {
-        int64_t scale_bytes = depth / group * PANEL * code.scale_bytes;
-        factors = matrix.data + panel * matrix.panel_bytes + k / CHUNK * bytes(matrix);
-        scales = factors + 4 * PANEL * code.has_factors * (1 + code.has_offsets);
-        offsets = scales + scale_bytes;
-        codes = offsets + scale_bytes * code.has_offsets;
-        high = codes + depth * PANEL / 2;
+    // Returns quad `i` of the bundle that begins at `k`.
+    INLINE Ints quad(uint64_t k, int i, int64_t column) const {
+        const int bits = code.bits, word = i * bits / 8, shift = i * bits % 8;
+        const uint8_t* lanes = codes + k * (bits * PANEL / 8) + column * 4 + word * 4 * PANEL;
+        const uint32_t mask = 0x01010101u * ((1 << bits) - 1), fits = mask & 0x01010101u * (255 >> shift);
+        const Bits low = load<Bits>(lanes) >> shift & fits;
+        return Ints(fits == mask ? low : low | (load<Bits>(lanes + 4 * PANEL) << (8 - shift) & (mask ^ fits)));
     }
 
-    Floats scales_at(int64_t k, int column) const { return stored_at(scales, factors, k, column); }
+    INLINE Floats factor(int64_t column) const { return factor_at(factors, column); }
+    INLINE Floats offset_factor(int64_t column) const { return factor_at(offset_factors, column); }
+    INLINE Ints zero_points(int64_t g, int64_t column) const { return load_unsigned_bytes(shifts + g * PANEL + column); }
 
-    Floats offsets_at(int64_t k, int column) const {
-        return code.has_offsets ? stored_at(offsets, factors + 4 * PANEL, k, column) : Floats{};
+    INLINE Ints integer_scale(int64_t g, int64_t column) const {
+        const uint8_t* stored = scales + g * PANEL + column;
+        return code.scales == SCALES_UINT4 ? load_unsigned_bytes(stored) & 15 : load_signed_bytes(stored);
     }
 
-    // Calls body(k, column, dequantized weights) for a range of columns.
+    INLINE Ints integer_offset(int64_t g, int64_t column) const {
+        if (code.scales == SCALES_UINT4) return load_unsigned_bytes(scales + g * PANEL + column) >> 4;
+        return load_unsigned_bytes(shifts + g * PANEL + column);
+    }
+
+    // These two include the factor.
+    INLINE Floats scale(int64_t g, int64_t column) const {
+        Floats value = are_integers(code.scales) ? to_floats(integer_scale(g, column)) : stored_at(scales, g, column);
+        return code.has_factors ? value * factor(column) : value;
+    }
+
+    INLINE Floats offset(int64_t g, int64_t column) const {
+        Floats value = are_integers(code.scales) ? to_floats(integer_offset(g, column)) : stored_at(shifts, g, column);
+        return code.has_factors ? value * offset_factor(column) : value;
+    }
+
+    // Calls body(k, dequantized weights) for the LANES outputs from `column` on.
     template <class Body>
-    INLINE void for_weights(int first_column, int last_column, Body body) const {
-        for (int column = first_column; column < last_column; column += LANES) {
-            for (int64_t first = 0; first < depth; first += group) {
-                Floats scale = scales_at(first, column), offset = offsets_at(first, column);
-                for_levels(first, first + group, column, column + LANES, [&](int64_t k, int, Four levels) INLINED {
-                    UNROLL for (int i = 0; i < 4; i++) body(k + i, column, levels[i] * scale - offset);
-                });
+    INLINE void for_weights(int64_t column, Body body) const {
+        for (int64_t g = 0, first = 0; first < depth; g++, first += code.group) {
+            const Floats scaling = scale(g, column), less = code.shift == OFFSETS ? offset(g, column) : Floats{};
+            const Ints zero = code.shift == ZERO_POINTS ? zero_points(g, column) : splat(int32_t(code.zero));
+            auto each = [&](auto level) INLINED {
+                for (uint64_t k = first; k < uint64_t(first + code.group); k += 4) {
+                    const Ints four = quad(k / BUNDLE * BUNDLE, k % BUNDLE / 4, column);
+                    UNROLL for (int i = 0; i < 4; i++) body(k + i, level(four >> 8 * i & 255) * scaling - less);
+                }
+            };
+            switch (code.codebook) {
+                case INTEGERS: each([&](Ints codes) INLINED { return to_floats(codes - zero); }); break;
+                case TABLE: each([&](Ints codes) INLINED { return look_up(code.levels, codes); }); break;
+                case E4M3: each([](Ints codes) INLINED { return from_small_floats<3>(codes); }); break;
+                case E5M2: each([](Ints codes) INLINED { return from_small_floats<2>(codes); }); break;
             }
         }
     }
 
-    void decode(Float32, uint8_t* to) const {
-        for_weights(0, PANEL, [&](int64_t k, int column, Floats weights) INLINED {
-            store(to + 4 * (k * PANEL + column), weights);
-        });
-    }
-
-    // Rounds the levels to int16, as finely as STORED_LENGTH allows for a group.
-    void decode(Pairs16, uint8_t* to) const {
-        const float unit = code.codebook == E4M3 ? 8 : 4096;
-        auto rounded = [&](Floats level) INLINED { return Bits(multiply_add(level, splat(unit), splat(ROUNDER))); };
-        for (int64_t first = 0; first < depth; first += group, to += group_bytes<Pairs16>(group)) {
-            for (int column = 0; column < PANEL; column += LANES) {
-                store(to + 4 * column, scales_at(first, column) / unit);
-            }
-            for_levels(first, first + group, 0, PANEL, [&](int64_t k, int column, Four levels) INLINED {
-                uint8_t* lanes = to + HEADER_BYTES<Pairs16> + ((k - first) / 2 * PANEL + column) * 4;
-                store(lanes, (rounded(levels[0]) & 0xffff) | rounded(levels[1]) << 16);
-                store(lanes + 4 * PANEL, (rounded(levels[2]) & 0xffff) | rounded(levels[3]) << 16);
+    // Packs the part of one row that starts at `k`.
+    void write(const Pack& op, int64_t row, int64_t k, int64_t column) const {
+        auto copy = [&](const uint8_t* to, const uint8_t* from, int size, int64_t first, int64_t count) {
+            with_constant<4>(size, [&](auto bytes) {
+                for (int64_t i = 0; size && i < count; i++) {
+                    std::memcpy(const_cast<uint8_t*>(to) + (i * PANEL + column) * size, from + (first + i) * size, bytes());
+                }
             });
-        }
-    }
-
-    void decode(Levels, uint8_t* to) const {
-        static constexpr uint8_t TWICE_E2M1[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};  // + 12
-        const float unit = code.codebook == E2M1 ? 0.5f : 1, zero = code.codebook == E2M1 ? 12 : code.zero;
-        auto each = [&](auto levels_at) INLINED {
-            for (int64_t first = 0; first < depth; first += group, to += group_bytes<Levels>(group)) {
-                UNROLL for (int column = 0; column < PANEL; column += LANES) {
-                    Floats scale = scales_at(first, column) * unit;
-                    store(to + 4 * column, scale);
-                    store(to + 4 * (PANEL + column), -(scale * zero + offsets_at(first, column)));
-                }
-                for (uint64_t k = first; k < uint64_t(first + group); k += 16) {
-                    uint8_t* lanes = to + HEADER_BYTES<Levels> + (k - first) * PANEL;
-                    UNROLL for (int i = 0; i < 4; i++) {
-                        UNROLL for (int column = 0; column < PANEL; column += LANES) {
-                            store(lanes + (i * PANEL + column) * 4, levels_at(k / 16 * 16 + 4 * i, column));
-                        }
-                    }
-                }
-            }
         };
-        // Work on a copy, or the compiler must assume that the stores change its pointers.
-        const CodedChunk chunk = *this;
-        if (code.codebook == E2M1) {
-            each([&](uint64_t k, int column) INLINED { return look_up_bytes(TWICE_E2M1, chunk.quad<4>(k, column)); });
-        } else if (code.bits == 6) {
-            each([&](uint64_t k, int column) INLINED { return chunk.quad<6>(k, column); });
-        } else {
-            each([&](uint64_t k, int column) INLINED { return chunk.quad<4>(k, column); });
-        }
-    }
-
-    // Packs the part of one row that starts at `k`. The chunk's bytes must start out zero.
-    void write(const Pack& op, int64_t row, int64_t k, int column) const {
-        const int64_t whole = op.matrix->depth, size = code.scale_bytes, span = row * ceil_div(whole, CHUNK) + k / CHUNK;
-        if (op.factors) store(factors + 4 * column, op.factors[span]);
-        if (op.offset_factors) store(factors + 4 * (PANEL + column), op.offset_factors[span]);
-        for (int64_t g = 0; g < depth / group; g++) {
-            int64_t from = ((row * whole + k) / group + g) * size, to = (g * PANEL + column) * size;
-            std::memcpy(scales + to, op.scales + from, size);
-            if (code.has_offsets) std::memcpy(offsets + to, op.shifts + from, size);
-        }
+        const int64_t whole = op.matrix->depth, span = row * ceil_div(whole, CHUNK) + k / CHUNK;
+        copy(factors, op.factors, code.factor_bytes(), span, 1);
+        copy(offset_factors, op.offset_factors, code.factor_bytes(), span, code.shift == OFFSETS);
+        copy(scales, op.scales, code.scale_bytes(), (row * whole + k) / code.group, depth / code.group);
+        copy(shifts, op.shifts, code.shift_bytes(), (row * whole + k) / code.group, depth / code.group);
         const uint8_t* values = static_cast<const uint8_t*>(op.values) + row * whole + k;
-        auto add = [&](uint8_t* plane, int64_t step, uint32_t bits) {
-            uint8_t* lane = plane + (step * PANEL + column) * 4;
-            store(lane, load<uint32_t>(lane) | bits);
-        };
-        for (int64_t i = 0; i < depth / 4; i++) {
-            uint32_t four = load<uint32_t>(values + 4 * i);
-            code.bits == 8 ? add(codes, i, four) : add(codes, i / 2, (four & 0x0f0f0f0f) << i % 2 * 4);
-            if (code.bits == 6) add(high, i / 4, (four >> 4 & 0x03030303) << i % 4 * 2);
-        }
+        with_constant<8>(code.bits, [&](auto bits) {
+            write_codes<bits()>(values, depth, const_cast<uint8_t*>(codes) + 4 * column);
+        });
     }
 };
 
 inline void pack_coded(const Pack& op) {
-    const Matrix& matrix = *op.matrix;
-    for (int64_t k = 0; k < matrix.depth; k += CHUNK) {
-        for (int64_t row = 0; row < op.rows; row++) {
-            auto [panel, column] = matrix.place(op.first_row + row);
-            CodedChunk(matrix, panel, k).write(op, row, k, column);
-        }
-    }
+    op.for_parts([&](int64_t row, int64_t k, int64_t depth, uint8_t* chunk, int64_t column) {
+        CodedChunk(*op.matrix->encoding, chunk, depth).write(op, row, k, column);
+    });
 }

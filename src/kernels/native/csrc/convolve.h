@@ -2,7 +2,7 @@
 // taps are summed oldest first. The state is [taps - 1][channels, padded to 16].
 #pragma once
 
-#include "linear.h"
+#include "activation.h"
 #include "state.h"
 
 constexpr int MAX_TAPS = 8;

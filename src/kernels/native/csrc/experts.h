@@ -43,8 +43,12 @@ inline void route(const Step& step, const Route& op) {
         float *weights = op.scores + row * op.experts, *shares = op.shares + row * op.top_k;
         int32_t* chosen = op.chosen + row * op.top_k;
         float peak = *std::max_element(weights, weights + op.experts), total = 0, taken = 0, ranks[MAX_EXPERTS];
+        for (int64_t e = 0; e < op.experts; e += LANES) {
+            Floats score = load_some(weights + e, op.experts - e);
+            store_some(weights + e, op.sigmoid ? activate(score, SIGMOID, 0) : exponential(score - peak), op.experts - e);
+        }
         for (int64_t e = 0; e < op.experts; e++) {
-            total += weights[e] = op.sigmoid ? 1 / (1 + std::exp(-weights[e])) : std::exp(weights[e] - peak);
+            total += weights[e];
             ranks[e] = op.bias ? weights[e] + op.bias[e] : weights[e];
             // NaN scores must still choose top_k distinct experts, so that the NaN reaches the output.
             if (!std::isfinite(ranks[e])) ranks[e] = 1e30f;

@@ -1,7 +1,7 @@
 // out = normalize(x) * activation(gate), elementwise.
 #pragma once
 
-#include "linear.h"
+#include "activation.h"
 #include "rowwise.h"
 
 struct Gate {

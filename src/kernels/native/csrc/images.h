@@ -1,7 +1,8 @@
 // These kernels move an image's rows in and out of tables, and prepare its patches. Each treats tokens independently.
 #pragma once
 
-#include "linear.h"
+#include "activation.h"
+#include "step.h"
 
 struct EmbedBag {
     float* out;

@@ -4,6 +4,10 @@
 
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
+#elif defined(__x86_64__) && defined(__linux__)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -49,7 +53,11 @@ EXPORT const char* headrace_structs() {
     return text.c_str();
 }
 
-EXPORT void headrace_pack(const Pack* op) { op->matrix->encoding ? pack_coded(*op) : pack(*op); }
+EXPORT void headrace_pack(const Pack* op) {
+    FlushSubnormals flush;
+    op->matrix->encoding ? pack_coded(*op) : pack_floats(*op);
+}
+
 EXPORT Team* headrace_open_team(int64_t threads) { return new Team(threads); }
 EXPORT void headrace_close_team(Team* team) { delete team; }
 EXPORT void headrace_read(const uint8_t* from, int64_t bytes, int64_t threads) { read_memory(from, bytes, threads); }
@@ -57,7 +65,10 @@ EXPORT void headrace_read(const uint8_t* from, int64_t bytes, int64_t threads) {
 EXPORT int64_t headrace_multiply(int64_t bits, int64_t threads) {
     if (bits == 32) return multiply_in_cache<Float32>(threads);
     if (bits == 16) return multiply_in_cache<Pairs16>(threads);
-    return bits == 4 && SHORT_SUM_DEPTH ? multiply_in_cache<Nibbles>(threads) : multiply_in_cache<Quads8>(threads);
+    if (HAS_QUAD_DOT || HAS_BYTE_PRODUCTS) {
+        return bits < 8 ? multiply_in_cache<Quads<true>>(threads) : multiply_in_cache<Quads<false>>(threads);
+    }
+    return multiply_in_cache<Pairs16>(threads);
 }
 
 // Returns how many of portable, avx2, avx512 and avx512_vnni this CPU and OS can run. Call it in the portable build.
@@ -70,6 +81,21 @@ EXPORT int64_t headrace_supported_variants() {
     return __builtin_cpu_supports("avx512vnni") ? 4 : 3;
 #else
     return 1;
+#endif
+}
+
+// Returns whether this CPU has int8 tiles that Linux offers. With `request`, it also asks Linux to let the process use
+// them, which enlarges every thread's signal frames, and fails if a thread's alternate signal stack is too small.
+EXPORT int64_t headrace_has_amx([[maybe_unused]] int64_t request) {
+#if defined(__x86_64__) && defined(__linux__)
+    constexpr int GET_SUPPORTED = 0x1021, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18, TILES_AND_INT8 = 3 << 24;
+    unsigned a, b, c, d;
+    uint64_t offered = 0;
+    if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || (d & TILES_AND_INT8) != TILES_AND_INT8) return 0;
+    if (syscall(SYS_arch_prctl, GET_SUPPORTED, &offered) || !(offered >> TILE_DATA & 1)) return 0;
+    return !request || !syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA);
+#else
+    return 0;
 #endif
 }
 

@@ -20,6 +20,19 @@ inline void read_memory(const uint8_t* memory, int64_t bytes, int threads) {
     });
 }
 
+// This is the fastest way to multiply bytes. If they are SMALL, their sums may stay in int16 for a while.
+template <bool SMALL>
+struct Quads : Pairs16 {
+    using Input = int8_t;
+    static constexpr int PER_LANE = 4;
+    static INLINE Lanes broadcast(const Input* from) { return splat(load<int32_t>(from)); }
+    static INLINE Lanes dot(Lanes sum, Lanes stored, Lanes input) {
+        if (HAS_QUAD_DOT) return dot_quads(sum, stored, input);
+        if (SMALL) return add_byte_products(sum, stored, input);
+        return dot_pairs(sum, byte_products(stored, input), splat(0x00010001));
+    }
+};
+
 // Returns the number of arithmetic operations performed.
 template <class F>
 int64_t multiply_in_cache(int threads) {

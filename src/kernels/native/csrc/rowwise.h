@@ -16,28 +16,25 @@ struct Embed {
 // Calls body(k, weight) for each weight of one row.
 template <class Body>
 void read_row(const Matrix& table, int64_t row, Body body) {
-    const int column = row % PANEL / LANES * LANES, lane = row % LANES;
-    for (int64_t first = 0; table.encoding && first < table.depth; first += CHUNK) {
-        CodedChunk(table, row / PANEL, first).for_weights(column, column + LANES, [&](int64_t k, int, Floats weights) {
-            if (first + k < table.columns) body(first + k, weights[lane]);
+    const int column = row % PANEL, lane = row % LANES;
+    for (int64_t first = 0; first < table.columns; first += CHUNK) {
+        const uint8_t* chunk = table.chunk_at(row / PANEL, first);
+        const int64_t count = std::min<int64_t>(CHUNK, table.columns - first);
+        if (table.encoding) {
+            const CodedChunk coded(*table.encoding, chunk, std::min<int64_t>(CHUNK, table.depth - first));
+            coded.for_weights(column - lane, [&](int64_t k, Floats weights) {
+                if (k < count) body(first + k, weights[lane]);
+            });
+            continue;
+        }
+        table.with_float_format([&](auto format) {
+            using F = decltype(format);
+            const auto* stored = reinterpret_cast<const typename F::Stored*>(chunk + HEADER_BYTES<F>);
+            const float scale = chunk_scales<F>(chunk, column - lane)[lane];
+            constexpr uint64_t P = F::PER_LANE;
+            for (int64_t k = 0; k < count; k++) body(first + k, stored[(k / P * PANEL + column) * P + k % P] * scale);
         });
     }
-    if (table.encoding) return;
-    table.with_format([&](auto format) {
-        using F = decltype(format);
-        for (int64_t first = 0; first < table.columns; first += table.group) {
-            const uint8_t* group = table.group_at<F>(row / PANEL, first);
-            const int64_t depth = std::min(table.group, table.columns - first);
-            if constexpr (F::BITS >= 16) {  // reading just one lane is many times faster
-                const auto* stored = reinterpret_cast<const typename F::Stored*>(group + HEADER_BYTES<F>);
-                const float scale = group_scales<F>(group, column)[lane];
-                constexpr uint64_t P = F::PER_LANE;
-                for (int64_t k = 0; k < depth; k++) body(first + k, stored[(k / P * PANEL + row % PANEL) * P + k % P] * scale);
-            } else {
-                for (int64_t k = 0; k < depth; k++) body(first + k, dequantize<F>(group, k, column)[lane]);
-            }
-        }
-    });
 }
 
 inline void embed(const Step& step, const Embed& op) {
@@ -53,13 +50,11 @@ inline void embed(const Step& step, const Embed& op) {
     });
 }
 
-// Applies RMSNorm, or LayerNorm if `centered`, in place. Sums run down each lane and then across the lanes.
+// Applies RMSNorm, or LayerNorm if `centered`, in place.
 INLINE void normalize(float* x, int64_t width, const float* weight, float eps, const float* bias = nullptr,
                       bool centered = false) {
     if (centered) {
-        Floats sum = {};
-        for (int64_t i = 0; i < width; i += LANES) sum += load_some(x + i, width - i);
-        float mean = lane_sum(sum) / width;
+        float mean = sum_of(0, width, [&](int64_t i) INLINED { return load_some(x + i, width - i); }) / width;
         for (int64_t i = 0; i < width; i++) x[i] -= mean;
     }
     float inverse = 1 / std::sqrt(sum_of_squares(x, width) / width + eps);
@@ -138,9 +133,9 @@ inline void rope_table(const Step& step, const RopeTable& op) {
         float* out = op.out + row * 2 * op.count;
         for (int64_t i = 0; i < op.count; i++) {
             int32_t position = op.axes ? step.image_word(FIRST_AXIS + int(op.axes[i]), row) : step.positions[row];
-            float angle = float(position) * op.frequencies[i];
-            out[i] = std::cos(angle) * float(op.scale);
-            out[op.count + i] = std::sin(angle) * float(op.scale);
+            Rotation turn = rotation(float(position) * op.frequencies[i]);
+            out[i] = turn.cosine * float(op.scale);
+            out[op.count + i] = turn.sine * float(op.scale);
         }
     });
 }

@@ -47,11 +47,7 @@ inline float peak_of(const float* values, int64_t count, bool& finite) {
 template <class Term>
 INLINE double sum_vectors(int64_t begin, int64_t end, Term term) {
     double total = 0;
-    for (int64_t first = begin; first < end; first += 512) {
-        Floats sum = {};
-        for (int64_t i = first; i < std::min(first + 512, end); i += LANES) sum += term(i);
-        total += lane_sum(sum);
-    }
+    for (int64_t first = begin; first < end; first += 512) total += sum_of(first, std::min(first + 512, end), term);
     return total;
 }
 
@@ -59,7 +55,7 @@ INLINE double sum_vectors(int64_t begin, int64_t end, Term term) {
 INLINE int32_t ordered(int32_t bits) { return bits < 0 ? bits ^ 0x7fffffff : bits; }
 
 // Returns the highest threshold in [low, high] such that the count (or SUM) of the values at or above it reaches
-// `wanted`. It bisects, and each pass drops the vectors whose values are all below the current lower bound.
+// `wanted`. It bisects, and each pass drops the runs of 16 values that are all below the current lower bound.
 template <bool SUM>
 float threshold(const float* values, int64_t count, float low, float high, double wanted, float* kept) {
     int64_t reached = ordered(load<int32_t>(&low)), beyond = ordered(load<int32_t>(&high)) + int64_t{1};
@@ -67,10 +63,13 @@ float threshold(const float* values, int64_t count, float low, float high, doubl
         int64_t middle = reached + (beyond - reached) / 2, length = 0;
         int32_t bits = ordered(middle);
         float trial = load<float>(&bits);
+        Ints is_needed = {};
         double measure = sum_vectors(0, count, [&](int64_t i) INLINED {
+            const int64_t within = i & (16 - LANES);
             Floats value = load(values + i);
-            store(kept + length, value);
-            length += any(value >= low) * LANES;
+            store(kept + length + within, value);
+            is_needed = (within ? is_needed : Ints{}) | (value >= low);
+            if (within == 16 - LANES) length += any(is_needed) * 16;
             return value >= trial ? (SUM ? value : splat(1.0f)) : Floats{};
         });
         values = kept, count = length;
@@ -170,7 +169,7 @@ inline void sample_row(const Sample& op, int64_t row, float* scratch) {
                                      : draw_token(draw, scratch, padded, highest, scratch + padded);
     }
     if (draw.top_count < 0) return;
-    float log_total = peak + std::log(sum_vectors(0, count, [&](int64_t i) INLINED {
+    float log_total = peak + logarithm(sum_vectors(0, count, [&](int64_t i) INLINED {
                           return exponential(load_some(logits + i, count - i, -INFINITY) - peak);
                       }));
     op.logprobs[row] = logits[draw.target >= 0 ? draw.target : std::max(token, 0)] - log_total;

@@ -30,9 +30,9 @@ inline void prepare_token(const Scan& op, int64_t row) {
     }
     float *strengths = op.gates + row * 2 * op.heads, *decays = strengths + op.heads;
     for (int64_t head = 0; head < op.heads; head++) {
-        float a = decays[head] + op.biases[head], softplus = a > 20 ? a : std::log1p(std::exp(a));
-        strengths[head] = op.skips ? softplus : 1 / (1 + std::exp(-strengths[head]));
-        decays[head] = std::exp(-op.rates[head] * softplus);
+        float interval = softplus(decays[head] + op.biases[head]);
+        strengths[head] = op.skips ? interval : 1 / (1 + exponential(-strengths[head]));
+        decays[head] = exponential(-op.rates[head] * interval);
     }
 }
 

@@ -1,4 +1,7 @@
 // This file defines the vector types, and the few primitives that differ between instruction sets.
+//
+// Every variant must give the same bits. So nothing but this file's exact primitives may depend on the instruction set,
+// and no sum of floats may depend on LANES: a sum along a row goes through `Sum`.
 #pragma once
 
 #include <algorithm>
@@ -114,18 +117,24 @@ INLINE Floats look_up(const float* table, Ints codes) {
 #endif
 }
 
-// Looks up each byte in a table of 16 bytes.
-INLINE Ints look_up_bytes(const uint8_t* table, Ints codes) {
-#if defined(__AVX2__)
+// Returns 16 bytes, repeated to fill a vector.
+INLINE Ints byte_table(const uint8_t* bytes) {
     Ints repeated;
-    UNROLL for (int lane = 0; lane < LANES; lane++) repeated[lane] = load<int32_t>(table + lane % 4 * 4);
-    return Ints(X86(shuffle_epi8)(Register(repeated), Register(codes)));
+    UNROLL for (int lane = 0; lane < LANES; lane++) repeated[lane] = load<int32_t>(bytes + lane % 4 * 4);
+    return repeated;
+}
+
+// Looks up each byte of `codes` in a `byte_table`.
+INLINE Ints look_up_bytes(Ints table, Ints codes) {
+#if defined(__AVX2__)
+    return Ints(X86(shuffle_epi8)(Register(table), Register(codes)));
 #elif defined(__aarch64__)
-    return Ints(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(codes)));
+    return Ints(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(codes)));
 #else
-    uint8_t bytes[sizeof codes];
+    uint8_t entries[sizeof table], bytes[sizeof codes];
+    store(entries, table);
     store(bytes, codes);
-    for (uint8_t& byte : bytes) byte = table[byte];
+    _Pragma("GCC unroll 1") for (uint8_t& byte : bytes) byte = entries[byte];
     return load<Ints>(bytes);
 #endif
 }
@@ -145,13 +154,36 @@ INLINE void store_some(float* to, Floats value, int64_t count) {
     for (int lane = 0; lane < count; lane++) to[lane] = lanes[lane];
 }
 
+#if !defined(__AVX2__) && !defined(__aarch64__)
+// Computes a fused multiply-add in doubles, where the product is exact. An inexact sum is moved to its odd neighbour,
+// after which rounding it to a float gives what one rounding would have.
+[[gnu::noinline]] inline Floats multiply_add_exactly(Floats a, Floats b, Floats c) {
+    for (int lane = 0; lane < LANES; lane++) {
+        const double product = double(a[lane]) * b[lane], sum = product + c[lane], part = sum - product;
+        const double error = (product - (sum - part)) + (c[lane] - part);
+        int64_t bits = load<int64_t>(&sum);
+        if (!(bits & 1) && (error > 0 || error < 0)) bits += (error > 0) == (sum > 0) ? 1 : -1;
+        c[lane] = load<double>(&bits);
+    }
+    return c;
+}
+#endif
+
+// Returns a * b + c, rounded once.
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #if defined(__AVX2__)
     return X86(fmadd_ps)(a, b, c);
 #elif defined(__aarch64__)
     return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
+#elif defined(__SSE2__)
+    // Rounding twice is only wrong if the sum in doubles lies halfway between two floats.
+    auto upper = [](Floats x) INLINED { return _mm_cvtps_pd(_mm_movehl_ps(x, x)); };
+    __m128d low = _mm_cvtps_pd(a) * _mm_cvtps_pd(b) + _mm_cvtps_pd(c), high = upper(a) * upper(b) + upper(c);
+    Ints halfway = (Ints(_mm_shuffle_ps(__m128(low), __m128(high), 0x88)) & 0x1fffffff) == 0x10000000;
+    if (__builtin_expect(_mm_movemask_ps(__m128(halfway)), 0)) return multiply_add_exactly(a, b, c);
+    return _mm_movelh_ps(_mm_cvtpd_ps(low), _mm_cvtpd_ps(high));
 #else
-    return a * b + c;
+    return multiply_add_exactly(a, b, c);
 #endif
 }
 
@@ -162,7 +194,9 @@ INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
     asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
 #elif defined(__AVX2__)
-    return sum + Ints(X86(madd_epi16)(Register(a), Register(b)));
+    sum += Ints(X86(madd_epi16)(Register(a), Register(b)));
+    asm("" : "+v"(sum));  // otherwise, in an unrolled loop, GCC computes all the products first and spills them
+    return sum;
 #elif defined(__SSE2__)
     return sum + Ints(_mm_madd_epi16(__m128i(a), __m128i(b)));
 #elif defined(__aarch64__)
@@ -173,37 +207,44 @@ INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
 #endif
 }
 
-// Works like dot_pairs for four uint8 values in `a` and four int8 values in `b`. Without VNNI, the values in `a` must
-// be below 128, except with ARM's dot product instructions, which read them as int8.
+// Each lane of the next functions has four unsigned bytes in `a` and four signed bytes in `b`.
+#if defined(__AVX512VNNI__) || defined(HEADRACE_AMX)
+constexpr bool HAS_QUAD_DOT = true, QUAD_DOT_IS_SIGNED = false;
+#elif defined(__ARM_FEATURE_DOTPROD)
+constexpr bool HAS_QUAD_DOT = true, QUAD_DOT_IS_SIGNED = true;  // it reads `a` as signed too
+#else
+constexpr bool HAS_QUAD_DOT = false, QUAD_DOT_IS_SIGNED = false;
+#endif
+constexpr bool HAS_BYTE_PRODUCTS = LANES >= 8;
+
+// Adds each lane's four products to `sum`.
 INLINE Ints dot_quads(Ints sum, Ints a, Ints b) {
 #if defined(__AVX512VNNI__)
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
-#elif defined(__AVX2__)
-    return dot_pairs(sum, Ints(X86(maddubs_epi16)(Register(a), Register(b))), splat(0x00010001));
-#elif defined(__ARM_FEATURE_DOTPROD)
+#elif defined(__ARM_FEATURE_DOTPROD) && !defined(HEADRACE_AMX)
     return Ints(vdotq_s32(int32x4_t(sum), int8x16_t(a), int8x16_t(b)));
 #else
     sum = dot_pairs(sum, a & 0x00ff00ff, Ints(ShortPairs(Bits(b) << 8) >> 8));
-    return dot_pairs(sum, (a >> 8) & 0x00ff00ff, Ints(ShortPairs(b) >> 8));
+    return dot_pairs(sum, a >> 8 & 0x00ff00ff, Ints(ShortPairs(b) >> 8));
 #endif
 }
 
-// Without VNNI, x86 first adds a lane's products into two int16 sums. With 4-bit weights, these can accumulate over
-// SHORT_SUM_DEPTH elements before they must be widened.
-#if defined(__AVX2__) && !defined(__AVX512VNNI__)
-constexpr int SHORT_SUM_DEPTH = 32;  // 16 * 15 * 127 fits in int16
-
-INLINE Ints dot_small_quads(Ints sum, Ints a, Ints b) {
-    Ints products;  // as in dot_pairs, GCC would copy the accumulators
-    asm("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
-    return sum;
-}
-#else
-constexpr int SHORT_SUM_DEPTH = 0;
-
-INLINE Ints dot_small_quads(Ints sum, Ints a, Ints b) { return dot_quads(sum, a, b); }
+// Returns each lane's four products as two int16 sums. It needs HAS_BYTE_PRODUCTS.
+INLINE Ints byte_products(Ints a, [[maybe_unused]] Ints b) {
+#if defined(__AVX2__)
+    a = Ints(X86(maddubs_epi16)(Register(a), Register(b)));
 #endif
+    return a;
+}
+
+INLINE Ints add_byte_products(Ints shorts, Ints a, Ints b) {
+    shorts = Ints(ShortPairs(shorts) + ShortPairs(byte_products(a, b)));
+#if defined(__AVX2__)
+    asm("" : "+v"(shorts));  // otherwise GCC computes all the products first, and spills them
+#endif
+    return shorts;
+}
 
 INLINE Ints load_byte_pairs(const void* from) {
 #if defined(__AVX512F__)
@@ -222,6 +263,16 @@ INLINE Ints load_unsigned_bytes(const void* from) {
     return Ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
 #else
     return __builtin_convertvector(load<Bytes>(from), Ints) & 0xff;
+#endif
+}
+
+INLINE Ints load_signed_bytes(const void* from) {
+#if defined(__AVX512F__)
+    return Ints(_mm512_cvtepi8_epi32(load<__m128i>(from)));
+#elif defined(__AVX2__)
+    return Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
+#else
+    return __builtin_convertvector(load<Bytes>(from), Ints);
 #endif
 }
 
@@ -273,7 +324,7 @@ INLINE bool any(Ints mask) {
 #endif
 }
 
-// Combines the lanes in a fixed tree order.
+// Combines each lane with the one half a vector away, then with the one a quarter away, and so on.
 template <class Combine>
 INLINE float reduce(Floats x, Combine combine) {
 #if defined(__AVX512F__)
@@ -291,8 +342,43 @@ INLINE float reduce(Floats x, Combine combine) {
 #endif
 }
 
-INLINE float lane_sum(Floats x) {
-    return reduce(x, [](Floats a, Floats b) { return a + b; });
+// A sum of floats runs down 16 lanes and then across them, however many lanes this CPU's vectors have.
+class Sum {
+    static constexpr int PARTS = 16 / LANES;
+    Floats parts[PARTS] = {};
+
+public:
+    // Calls body(i, part) for the vector at each i in [begin, end). It belongs to that part of the 16 lanes.
+    template <class Body>
+    static INLINE void for_vectors(int64_t begin, int64_t end, Body body) {
+        for (int64_t i = begin; i < end; i += 16) {
+            UNROLL for (int part = 0; part < PARTS; part++) {
+                if (part == 0 || i + part * LANES < end) body(i + part * LANES, part);
+            }
+        }
+    }
+
+    INLINE Floats& operator[](int part) { return parts[part]; }
+
+    INLINE void scale(Floats factor) {
+        UNROLL for (Floats& part : parts) part *= factor;
+    }
+
+    INLINE float total() const {
+        Sum sum = *this;
+        UNROLL for (int half = PARTS / 2; half; half /= 2) {
+            UNROLL for (int part = 0; part < half; part++) sum.parts[part] += sum.parts[part + half];
+        }
+        return reduce(sum.parts[0], [](Floats a, Floats b) { return a + b; });
+    }
+};
+
+// Sums the vectors term(i) over [begin, end).
+template <class Term>
+INLINE float sum_of(int64_t begin, int64_t end, Term term) {
+    Sum sum;
+    Sum::for_vectors(begin, end, [&](int64_t i, int part) INLINED { sum[part] += term(i); });
+    return sum.total();
 }
 
 INLINE float lane_maximum(Floats x) {
@@ -301,41 +387,6 @@ INLINE float lane_maximum(Floats x) {
 
 // Adding this rounds a float to an integer, which lands in its low bits. Unlike a cast, it is defined for NaN.
 constexpr float ROUNDER = 0x1.8p23f;
-constexpr float LOG2_E = 1.44269504f;
-
-// Returns e^x: exactly 1 at 0, exactly 0 below -87.3, and NaN for NaN. It saturates above 88.
-INLINE Floats exponential(Floats x) {
-    Floats bounded = splat(88.0f) < x ? splat(88.0f) : x;
-    Floats shifted = multiply_add(bounded, splat(LOG2_E), splat(ROUNDER)), twos = shifted - ROUNDER;
-    Floats rest = multiply_add(twos, splat(-0.693359375f), bounded);
-    rest = multiply_add(twos, splat(2.12194440e-4f), rest);
-    Floats series = splat(1.0f / 720);
-    UNROLL for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
-        series = multiply_add(series, rest, splat(term));
-    }
-    return x < -87.3f ? Floats{} : series * Floats((Bits(shifted) << 23) + 0x3f800000);
-}
-
-// Returns 2^x for x <= 0, in half the instructions of `exponential`: exactly 1 at 0, 0 far below it, and NaN for NaN.
-INLINE Floats power_of_two(Floats x) {
-#if defined(__AVX512F__)
-    Floats rest = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-    constexpr float terms[] = {0.00186713102f, 0.00901702829f, 0.0557999146f, 0.24016445f, 0.693151312f, 1};
-#else
-    x = maximum(splat(-127.0f), x);
-    Floats shifted = x + (ROUNDER + 127), rest = x - (shifted - (ROUNDER + 127));
-    constexpr float terms[] = {0.00132647274f, 0.00967151297f, 0.0555073375f, 0.240222421f, 0.693146978f, 1};
-#endif
-    Floats series = splat(terms[0]);  // a minimax fit, within 1e-7
-    UNROLL for (int i = 1; i < 6; i++) series = multiply_add(series, rest, splat(terms[i]));
-#if defined(__AVX512F__)
-    return _mm512_scalef_ps(series, x);
-#else
-    return series * Floats(Bits(shifted) << 23);
-#endif
-}
-
-INLINE Floats soft_cap(Floats x, float cap) { return cap - 2 * cap / (exponential(x * (2 / cap)) + 1); }
 
 // Calls `body` with `count`, from 1 to MOST, as a compile-time constant.
 template <int MOST, class Body>
@@ -346,7 +397,8 @@ INLINE void with_constant(int64_t count, Body body) {
     body(std::integral_constant<int, MOST>{});
 }
 
-// Subnormal numbers cost a hundred cycles each on x86, so they are flushed to zero while this object exists.
+// Subnormal numbers cost a hundred cycles each on x86, so while this object exists, every CPU flushes them to zero and
+// rounds to nearest.
 class FlushSubnormals {
 #if defined(__SSE2__)
     unsigned saved = _mm_getcsr();
@@ -354,6 +406,16 @@ class FlushSubnormals {
 public:
     FlushSubnormals() { _mm_setcsr(0x9fc0); }
     ~FlushSubnormals() { _mm_setcsr(saved); }
+#elif defined(__aarch64__)
+    uint64_t saved;
+    static void set(uint64_t control) { asm volatile("msr fpcr, %0" : : "r"(control) : "memory"); }
+
+public:
+    FlushSubnormals() {
+        asm volatile("mrs %0, fpcr" : "=r"(saved));
+        set(1 << 24);
+    }
+    ~FlushSubnormals() { set(saved); }
 #else
 public:
     FlushSubnormals() {}

@@ -1,6 +1,7 @@
 // Every kernel receives a Step. fields.h lists the structs that Python fills in.
 #pragma once
 
+#include "functions.h"
 #include "team.h"
 
 constexpr int BLOCK_TOKENS = 16;

@@ -40,7 +40,11 @@ public:
     }
 
     INLINE void fetch() {
-        if (block == end) return;
+        if (block != end) fetch_lines();
+    }
+
+private:
+    [[gnu::noinline]] void fetch_lines() {
         uintptr_t first = uintptr_t(step.cache) + *block * step.block_bytes + offset + fetched;
         for (int line = 0; line < LINES && fetched < bytes; line++, fetched += 64) prefetch(first + 64 * line);
         if (fetched >= bytes) block++, fetched = 0;

@@ -26,7 +26,7 @@ _DEFAULTS: dict[str, Any] = {
     "grammar": None, "tool_choice": None, "parallel_tool_calls": None, "max_reasoning_tokens": None,
     "template_kwargs": None, "schema": None, "tools": None,
 }  # fmt: skip
-_NUMERICS = ("device", "backend", "cpu_variant", "dtype", "quantization", "kv_dtype", "tensor_parallel")
+_NUMERICS = ("device", "backend", "dtype", "quantization", "kv_dtype", "tensor_parallel")
 
 
 class Format2:
