@@ -77,19 +77,22 @@ def driven(python: Path | str, peer: str, **settings: Any) -> Iterator[Timer]:
 
 
 @contextmanager
-def llama(server: Path | None, bench: Path, model: Path, threads: int) -> Iterator[Timer]:
-    """llama-bench is faster than the server for one request, so it takes those."""
+def llama(server: Path | None, bench: Path, model: Path, threads: int, repacks: bool = False) -> Iterator[Timer]:
+    """llama-bench is faster than the server for one request, so it takes those. Only ik_llama.cpp `repacks`."""
 
     def alone(name: str, conversations: list[Conversation]) -> Timing:
         prompt, output = len(conversations[0][0].tokens), conversations[0][0].output
         sizes = ("-p", prompt, "-n", 0) if name == "prefill" else ("-p", 0, "-n", 0, "-pg", f"{prompt},{output}")
         # Its own warm-up would repeat the whole prompt. A short test before the real one does as well.
-        report = call(bench, "-m", model, "-t", threads, "-r", 1, "-o", "json", "--no-warmup", "-p", 16, *sizes)
+        cold = ("--no-warmup",) if "--no-warmup" in call(bench, "--help") else ("--warmup", 0)
+        own = ("-rtr", 1) if repacks else ()
+        report = call(bench, "-m", model, "-t", threads, "-r", 1, "-o", "json", *cold, *own, "-p", 16, *sizes)
         return Timing(json.loads(report)[-1]["avg_ns"] / 1e9)
 
     def served(name: str, conversations: list[Conversation]) -> Timing:
         slots = 8 if name == "long" else 32  # they divide the context among them
-        with driven("python3", "llama", server=server, model=model, threads=threads, slots=slots) as timer:
+        options = f"-np {slots} -t {threads}" + " -rtr" * repacks
+        with driven("python3", "llama", server=server, model=model, options=options) as timer:
             timer("chat", [[Turn(conversations[0][0].tokens[::-1][:32], 4)]] * 4)
             return timer(name, conversations)
 

@@ -43,7 +43,7 @@ def llama_server(server: str, model: str, options: str) -> Iterator[Callable[[st
 
 
 @contextmanager
-def llama(server: str, model: str, threads: int, slots: int) -> Iterator[Peer]:
+def llama(server: str, model: str, options: str) -> Iterator[Peer]:
     events = queue.SimpleQueue[Any]()
 
     def request(key: int, prompt: list[int], count: int, stream: bool) -> None:
@@ -54,7 +54,8 @@ def llama(server: str, model: str, threads: int, slots: int) -> Iterator[Peer]:
             with post("/completion", body) as response:
                 for line in filter(bytes.strip, response):
                     reply = json.loads(line.removeprefix(b"data: "))
-                    tokens = reply["tokens"]
+                    tokens = reply.get("tokens", [])  # ik_llama.cpp only counts them
+                    assert not reply["stop"] or reply["tokens_predicted"] == body["n_predict"], reply
                     # A stream leaves out tokens that end in the middle of a character.
                     events.put((key, tokens + prompt[-1:] * (count - len(tokens)) * reply["stop"]))
                     count -= len(tokens)
@@ -66,7 +67,7 @@ def llama(server: str, model: str, threads: int, slots: int) -> Iterator[Peer]:
             raise event
         return [event]
 
-    with llama_server(server, model, f"-np {slots} -c {32 * 2304} -t {threads}") as post:
+    with llama_server(server, model, f"{options} -c {32 * 2304}") as post:
         yield lambda *arguments: threading.Thread(target=request, args=arguments, daemon=True).start(), poll
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-REAL = {"smollm2-135m": SMALL, "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct"}
+REAL = {f"smollm2-{size.lower()}": f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
 HYBRID = "qwen3.5-0.8b"
 LLAMAS = ("smollm2-135m", "llama-3.2-1b")
 MODELS = (*LLAMAS, HYBRID, "gemma-4-e2b-10-layers", "gpt-oss-20b-4-layers")

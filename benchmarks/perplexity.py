@@ -52,8 +52,8 @@ def compare_widths(peers: Peers) -> None:
 
 
 def compare_files(peers: Peers) -> None:
-    for kind in ("q8_0", "q5_k_m", "q4_k_m", "q4_0"):
-        file = peers.gguf("smollm2-360m", kind)
+    for kind in ("q8_0", "q4_k_m", "iq4_xs", "q3_k_m", "q2_k"):
+        file = peers.gguf("smollm2-1.7b", kind)  # the smaller ones' widths don't divide into K-quant blocks
         found, expected, size = ours(file, 8), theirs(peers, file, 8), plan(file).weights_bytes / file.stat().st_size
         print(f"{kind}: {found:.3f}, llama.cpp {expected:.3f} ({found / expected - 1:+.2%}), {size:.2f} of the file")
 

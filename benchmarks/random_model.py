@@ -8,9 +8,17 @@ import torch
 import transformers
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models
+from torch import Tensor
 
 from tests.checkpoints import save_tokenizer
 from tests.real_configs import CONFIGS
+
+QUANTIZATIONS = {
+    "AWQ": CONFIGS["mistral-7b-awq"]["quantization_config"],
+    "GPTQ": {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": False},
+    "FP8": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+    "NVFP4": {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head"]},
+}
 
 
 def _save_byte_tokenizer(folder: Path, size: int) -> None:
@@ -23,12 +31,22 @@ def _save_byte_tokenizer(folder: Path, size: int) -> None:
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
 
 
-def _awq(layer: str, outputs: int, inputs: int, generator: torch.Generator) -> dict[str, torch.Tensor]:
-    def codes(rows: int) -> torch.Tensor:
-        return torch.randint(-(2**31), 2**31, (rows, outputs // 8), generator=generator, device=generator.device).int()
+def _quantized(method: str, layer: str, outputs: int, inputs: int, generator: torch.Generator) -> dict[str, Tensor]:
+    def codes(rows: int, columns: int, low: int = -(2**31), high: int = 2**31) -> Tensor:
+        return torch.randint(low, high, (rows, columns), generator=generator, device=generator.device)
 
-    scales = torch.full((inputs // 128, outputs), 0.003, dtype=torch.float16)
-    return {f"{layer}.qweight": codes(inputs), f"{layer}.qzeros": codes(inputs // 128), f"{layer}.scales": scales}
+    if method == "fp8":
+        values = torch.randn(outputs, inputs, generator=generator, device=generator.device).mul_(90).clamp_(-448, 448)
+        parts = {"weight": values.to(torch.float8_e4m3fn)}
+        parts["weight_scale_inv"] = torch.full((outputs // 128, inputs // 128), 2e-4)
+    elif method == "modelopt":
+        parts = {"weight": codes(outputs, inputs // 2, 0, 256).byte(), "weight_scale_2": torch.tensor(1e-4)}
+        parts["weight_scale"] = torch.full((outputs, inputs // 16), 64.0).to(torch.float8_e4m3fn)
+    else:
+        weight = codes(inputs, outputs // 8) if method == "awq" else codes(inputs // 8, outputs)
+        parts = {"qweight": weight.int(), "qzeros": codes(inputs // 128, outputs // 8).int()}
+        parts["scales"] = torch.full((inputs // 128, outputs), 0.003, dtype=torch.float16)
+    return {f"{layer}.{name}": part for name, part in parts.items()}
 
 
 def make(name: str, folder: Path, tokenizer_from: Path | None = None, **changes: object) -> Path:
@@ -50,15 +68,16 @@ def make(name: str, folder: Path, tokenizer_from: Path | None = None, **changes:
     parameters, places, shards = list(outline.named_parameters()), {}, 16
     parameters += [(key, buffer) for key, buffer in outline.named_buffers() if key.endswith("layer_scalar")]
     generator = torch.Generator("cuda" if torch.cuda.is_available() else "cpu").manual_seed(0)
-    is_awq = "quantization_config" in CONFIGS[name]
+    method = getattr(config, "quantization_config", {}).get("quant_method")
+    dtype = torch.float16 if method in ("awq", "gptq") else torch.bfloat16
     for shard in range(shards):
         file, tensors = f"model-{shard + 1:05}-of-{shards:05}.safetensors", {}
         for key, parameter in parameters[shard::shards]:
-            if is_awq and key.endswith("_proj.weight"):
-                tensors |= _awq(key.removesuffix(".weight"), *parameter.shape, generator)
+            if method and key.endswith("_proj.weight"):
+                tensors |= _quantized(method, key.removesuffix(".weight"), *parameter.shape, generator)
                 continue
             values = torch.randn(parameter.shape, generator=generator, device=generator.device).mul_(0.02)
-            tensors[key] = values.add_(1 if parameter.ndim == 1 else 0).to(torch.float16 if is_awq else torch.bfloat16)
+            tensors[key] = values.add_(1 if parameter.ndim == 1 else 0).to(dtype)
         places |= dict.fromkeys(tensors, file)
         save_file({key: tensor.cpu() for key, tensor in tensors.items()}, folder / file, metadata={"format": "pt"})
     index.write_text(json.dumps({"metadata": {}, "weight_map": places}))

@@ -18,7 +18,7 @@ TITLES = {
     "long": "Long context",
     "arrival": "Gap, ms",
 }
-ENGINES = ("headrace", "llama.cpp", "OpenVINO", "transformers")
+ENGINES = ("headrace", "llama.cpp", "ik_llama.cpp", "OpenVINO", "transformers")
 FIELDS = {"model", "bits", "shorten", "engine", "workload", "turn", "value", "share"}
 Rows = list[dict[str, Any]]
 
@@ -56,11 +56,11 @@ def _shortening(rows: Rows) -> str:
     return "" if rows[0]["shorten"] == 1 else f", lengths ÷ {rows[0]['shorten']}"
 
 
-def tables(rows: Rows) -> str:
+def tables(rows: Rows, widths: str = "Bits") -> str:
     lines = []
     for model in _distinct(rows, "model"):
         engines = [name for name in ENGINES if _where(rows, model=model, engine=name)]
-        heads = [model, "Bits", *engines, "Ratio to the best peer", "Share of the bound"]
+        heads = [model, widths, *engines, "Ratio to the best peer", "Share of the bound"]
         lines += [f"| {' | '.join(heads)} |", "|---" + "|--:" * (len(heads) - 1) + "|"]
         for (workload, title), bits in itertools.product(TITLES.items(), _distinct(rows, "bits")):
             if case := _where(rows, model=model, bits=bits, workload=workload):

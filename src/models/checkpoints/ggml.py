@@ -42,13 +42,13 @@ class GgmlTensor(StoredTensor):
         return replace(self, shape=self.shape[1:], offset=self.offset + index * size, scale=scale)
 
     def _bytes(self, rows: slice) -> Tensor:
-        wanted = torch.arange(*rows.indices(math.prod(self.shape[:-1])))
-        if self.row_order is not None:
-            wanted = self.row_order[wanted]
+        if self.row_order is None:
+            shape = (math.prod(self.shape[:-1]), self.row_bytes)
+            return StoredTensor(self.file, torch.uint8, shape, self.offset).read(rows)
+        wanted = self.row_order[rows]
         first, end = int(wanted.min()), int(wanted.max()) + 1
-        return StoredTensor(self.file, torch.uint8, (end, self.row_bytes), self.offset).read(slice(first, end))[
-            wanted - first
-        ]
+        stored = StoredTensor(self.file, torch.uint8, (end, self.row_bytes), self.offset)
+        return stored.read(slice(first, end)).index_select(0, wanted - first)
 
     def _columns(self, values: Tensor, columns: slice) -> Tensor:
         return values[:, columns if self.column_order is None else self.column_order[columns]]

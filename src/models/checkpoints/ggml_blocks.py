@@ -33,10 +33,10 @@ def _half(blocks: Tensor, at: int) -> Tensor:
 
 def _runs(packed: Tensor, run: int, bits: int) -> Tensor:
     """Unpacks codes. Each group of `run` bytes holds several runs of `run` codes, the first in the lowest bits."""
-    runs = packed.unflatten(-1, (-1, 1, run))
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8)[:, None]
-    codes: Tensor = (runs >> shifts) & ((1 << bits) - 1)
-    return codes.flatten(1)
+    runs = packed.clone(memory_format=torch.contiguous_format).unflatten(-1, (-1, run))
+    words = runs.view(torch.int64) if run % 8 == 0 else runs  # eight bytes at a time is several times quicker
+    mask = int.from_bytes(bytes([(1 << bits) - 1]) * words.itemsize, "little")
+    return torch.stack([words >> shift & mask for shift in range(0, 8, bits)], dim=-2).view(torch.uint8).flatten(1)
 
 
 def _centered(codes: Tensor, blocks: Tensor, zero: int) -> Rows:

@@ -12,7 +12,8 @@ INLINE Floats at_least(Floats y, float limit) { return y < limit ? splat(limit) 
 // Returns y times the normal CDF. A minimax fit to the log of the tail keeps the CDF within 1e-7.
 INLINE Floats gelu(Floats y) {
     Floats size = at_most(magnitude(y), 6), log = splat(2.90409034e-5f);
-    UNROLL for (float term : {-7.32309656e-4f, 7.95374212e-3f, -0.0532050441f, -0.458934871f, -1.15114493f, -0.999999098f}) {
+    UNROLL for (float term :
+                {-7.32309656e-4f, 7.95374212e-3f, -0.0532050441f, -0.458934871f, -1.15114493f, -0.999999098f}) {
         log = multiply_add(log, size, splat(term));
     }
     return multiply_add(-size, power_of_two(log), at_least(y, 0));

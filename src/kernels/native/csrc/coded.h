@@ -102,7 +102,9 @@ public:
 
     INLINE Floats factor(int64_t column) const { return factor_at(factors, column); }
     INLINE Floats offset_factor(int64_t column) const { return factor_at(offset_factors, column); }
-    INLINE Ints zero_points(int64_t g, int64_t column) const { return load_unsigned_bytes(shifts + g * PANEL + column); }
+    INLINE Ints zero_points(int64_t g, int64_t column) const {
+        return load_unsigned_bytes(shifts + g * PANEL + column);
+    }
 
     INLINE Ints integer_scale(int64_t g, int64_t column) const {
         const uint8_t* stored = scales + g * PANEL + column;
@@ -151,7 +153,8 @@ public:
         auto copy = [&](const uint8_t* to, const uint8_t* from, int size, int64_t first, int64_t count) {
             with_constant<4>(size, [&](auto bytes) {
                 for (int64_t i = 0; size && i < count; i++) {
-                    std::memcpy(const_cast<uint8_t*>(to) + (i * PANEL + column) * size, from + (first + i) * size, bytes());
+                    std::memcpy(const_cast<uint8_t*>(to) + (i * PANEL + column) * size, from + (first + i) * size,
+                                bytes());
                 }
             });
         };

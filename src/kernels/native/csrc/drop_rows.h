@@ -23,7 +23,9 @@ inline void renumber_adapter_tiles(const Step& step) {
         int32_t* rows = writable(step.adapter_tiles)[i].rows;
         std::fill_n(rows, ADAPTER_TILE, -1);
         for (int32_t row : tile.rows) {
-            if (const int32_t* found = std::lower_bound(kept, end, row); found < end && *found == row) *rows++ = found - kept;
+            if (const int32_t* found = std::lower_bound(kept, end, row); found < end && *found == row) {
+                *rows++ = found - kept;
+            }
         }
     }
 }

@@ -45,7 +45,8 @@ inline void route(const Step& step, const Route& op) {
         float peak = *std::max_element(weights, weights + op.experts), total = 0, taken = 0, ranks[MAX_EXPERTS];
         for (int64_t e = 0; e < op.experts; e += LANES) {
             Floats score = load_some(weights + e, op.experts - e);
-            store_some(weights + e, op.sigmoid ? activate(score, SIGMOID, 0) : exponential(score - peak), op.experts - e);
+            store_some(weights + e, op.sigmoid ? activate(score, SIGMOID, 0) : exponential(score - peak),
+                       op.experts - e);
         }
         for (int64_t e = 0; e < op.experts; e++) {
             total += weights[e];

@@ -25,8 +25,9 @@ constexpr int widest_alike(int bits) {
 constexpr int ANY_GROUP = 0;  // a multiple of BUNDLE that is known at run time
 constexpr int ITS_OWN_ZERO = -1;
 
-// Describes the sums, apart from how the codes are stored. If FOLDED, the levels are already multiplied by their scales.
-template <int GROUP_, bool INTEGER_SCALES_, Shift SHIFT_, int LEVEL_BITS_, bool FOLDED_ = false, int ZERO = ITS_OWN_ZERO>
+// Describes the sums, however the codes are stored. If FOLDED, the levels are already multiplied by their scales.
+template <int GROUP_, bool INTEGER_SCALES_, Shift SHIFT_, int LEVEL_BITS_, bool FOLDED_ = false,
+          int ZERO = ITS_OWN_ZERO>
 struct Arithmetic {
     static constexpr int GROUP = GROUP_, GROUPS = CHUNK / (GROUP == 16 ? 16 : BUNDLE), LEVEL_BITS = LEVEL_BITS_;
     static constexpr bool INTEGER_SCALES = INTEGER_SCALES_, FOLDED = FOLDED_;
@@ -131,8 +132,10 @@ public:
             };
             return {Ints((level(0) & 0xffff) | level(2) << 16), Ints((level(1) & 0xffff) | level(3) << 16)};
         } else if constexpr (Sums::LEVEL_BITS == 16) {
-            const Bits low = Bits(look_up_bytes(low_bytes, Ints(codes))), high = Bits(look_up_bytes(high_bytes, Ints(codes)));
-            return {Ints((low & 0x00ff00ff) | (high << 8 & 0xff00ff00)), Ints((low >> 8 & 0x00ff00ff) | (high & 0xff00ff00))};
+            const Bits low = Bits(look_up_bytes(low_bytes, Ints(codes))),
+                       high = Bits(look_up_bytes(high_bytes, Ints(codes)));
+            return {Ints((low & 0x00ff00ff) | (high << 8 & 0xff00ff00)),
+                    Ints((low >> 8 & 0x00ff00ff) | (high & 0xff00ff00))};
         } else {
             return split_bytes(levels(k, i, column));
         }
@@ -166,10 +169,13 @@ struct alignas(64) UnpackedHeader {
             if (A::INTEGER_SCALES) store(&factors[0][column], packed.factor(column));
             if (A::INTEGER_SCALES && A::SHIFT == OFFSETS) store(&factors[1][column], packed.offset_factor(column));
             for (int64_t g = 0; g < groups; g++) {
-                store(&scales[g][column], A::INTEGER_SCALES ? packed.integer_scale(g, column) : Ints(packed.scale(g, column)));
+                store(&scales[g][column],
+                      A::INTEGER_SCALES ? packed.integer_scale(g, column) : Ints(packed.scale(g, column)));
                 if (A::SHIFT == ZERO_POINTS) store(&shifts[g][column], packed.zero_points(g, column));
                 if (A::SHIFT == OFFSETS && !A::INTEGER_SCALES) store(&shifts[g][column], packed.offset(g, column));
-                if (A::SHIFT == OFFSETS && A::INTEGER_SCALES && g % 2 == 0) store(&shifts[g][column], packed.offset_pairs(g, column));
+                if (A::SHIFT == OFFSETS && A::INTEGER_SCALES && g % 2 == 0) {
+                    store(&shifts[g][column], packed.offset_pairs(g, column));
+                }
             }
         }
     }
@@ -181,7 +187,9 @@ struct UnpackedLevels : UnpackedHeader<A> {
     static constexpr int PARTS = A::LEVEL_BITS == 16 ? 2 : 1;
     int32_t lanes[CHUNK / 4 * PARTS * PANEL];  // [quads][PARTS][PANEL]
 
-    static INLINE int64_t place(int64_t k, int i, int64_t column) { return k * (PARTS * PANEL / 4) + column + i * PARTS * PANEL; }
+    static INLINE int64_t place(int64_t k, int i, int64_t column) {
+        return k * (PARTS * PANEL / 4) + column + i * PARTS * PANEL;
+    }
 
     INLINE Ints levels(int64_t k, int i, int64_t column) const { return load<Ints>(lanes + place(k, i, column)); }
 
@@ -207,7 +215,9 @@ private:
         UNROLL for (int half = 0; half < 2; half++) {
             if (F::FOLDS_SCALES) times[half] = Bits(this->integer_scale(first + half, column));
             if (F::FOLDS_SCALES && F::FOLDED_ZERO) plus[half] = (F::FOLDED_ZERO - times[half] * 4) * 0x01010101;
-            if (F::FOLDS_ZERO_POINTS) plus[half] = (F::FOLDED_ZERO - Bits(packed.zero_points(first, column))) * 0x01010101;
+            if (F::FOLDS_ZERO_POINTS) {
+                plus[half] = (F::FOLDED_ZERO - Bits(packed.zero_points(first, column))) * 0x01010101;
+            }
         }
         UNROLL for (int i = 0; i < BUNDLE / 4; i++) {
             int32_t* to = lanes + place(k, i, column);

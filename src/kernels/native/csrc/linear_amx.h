@@ -1,5 +1,5 @@
-// These kernels multiply 16 rows at a time on AMX's int8 tiles. An int16 is split into an unsigned low byte and a signed
-// high byte, so the tiles give the same integers as the vector kernels, and the same code then scales them.
+// These kernels multiply 16 rows at a time on AMX's int8 tiles. An int16 is split into an unsigned low byte and a
+// signed high byte, so the tiles give the same integers as the vector kernels, and the same code then scales them.
 #pragma once
 
 #include HEADRACE_AMX
@@ -83,7 +83,9 @@ inline void multiply_16_bits_on_amx(PanelWork& work) {
         const int64_t k = quad / 16 * AMX_DEPTH + quad % 16 * 2;
         for (int column = 0; column < PANEL; column += LANES) {
             auto pairs = [&](int64_t at) INLINED {
-                return at < work.depth ? load<Ints>(work.weights + HEADER_BYTES<Pairs16> + (at / 2 * PANEL + column) * 4) : Ints{};
+                return at < work.depth
+                           ? load<Ints>(work.weights + HEADER_BYTES<Pairs16> + (at / 2 * PANEL + column) * 4)
+                           : Ints{};
             };
             store_planes(&weights.low[quad][column], &weights.high[quad][column], pairs(k), pairs(k + AMX_DEPTH / 2));
         }
@@ -147,7 +149,8 @@ void multiply_integer_scales_on_amx(PanelWork& work) {
                 if (k < work.depth) {
                     const Bits scale = Bits(header.integer_scale((k + 4 * i) / A::GROUP, column));
                     auto scaled = [&](Ints levels) INLINED {
-                        return Ints((ShortPairs(levels) - int16_t(packed.code.zero)) * ShortPairs((scale & 0xffff) | scale << 16));
+                        return Ints((ShortPairs(levels) - int16_t(packed.code.zero)) *
+                                    ShortPairs((scale & 0xffff) | scale << 16));
                     };
                     pairs = packed.level_pairs(k, i, column);
                     pairs = {scaled(pairs.even), scaled(pairs.odd)};
@@ -202,7 +205,8 @@ void multiply_float_scales_on_amx(PanelWork& work) {
         }
     };
     for_amx_tiles<QuantizedInputs<A>>(work, depth, multiply, [&](int64_t row, int64_t place) INLINED {
-        add_amx_row(work, row, weights, [&](int64_t g, int column) INLINED { return load<Ints>(&dots[g][place][column]); });
+        add_amx_row(work, row, weights,
+                    [&](int64_t g, int column) INLINED { return load<Ints>(&dots[g][place][column]); });
     });
 }
 

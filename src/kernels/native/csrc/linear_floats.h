@@ -49,7 +49,8 @@ void multiply_float_tile(PanelWork& work, int64_t row, const uint8_t* chunk) {
 template <class F>
 void multiply_floats(PanelWork& work, const uint8_t* chunk) {
     work.for_tiles<TILE_ROWS>([&](int64_t row, auto rows) {
-        (work.ahead.pace > 80 ? multiply_float_tile<F, rows(), 4> : multiply_float_tile<F, rows(), 1>)(work, row, chunk);
+        auto tile = work.ahead.pace > 80 ? multiply_float_tile<F, rows(), 4> : multiply_float_tile<F, rows(), 1>;
+        tile(work, row, chunk);
     });
 }
 
@@ -65,7 +66,8 @@ inline Multiplier dequantizing_multiplier() {
         alignas(64) float weights[CHUNK * PANEL];
         const CodedChunk chunk(*work.op.matrix->encoding, work.weights, work.depth);
         for (int column = 0; column < PANEL; column += LANES) {
-            chunk.for_weights(column, [&](int64_t k, Floats some) INLINED { store(weights + k * PANEL + column, some); });
+            chunk.for_weights(column,
+                              [&](int64_t k, Floats some) INLINED { store(weights + k * PANEL + column, some); });
         }
         multiply_floats<Float32>(work, reinterpret_cast<const uint8_t*>(weights));
     };

@@ -22,7 +22,9 @@ struct alignas(64) QuantizedInputs {
         } else {
             inputs.round_to_bytes(*matrix.encoding, x, depth);
         }
-        for (int64_t i = 0; A::DOT == Dot::PAIRS && i < depth; i += 4) std::swap(inputs.values[i + 1], inputs.values[i + 2]);
+        for (int64_t i = 0; A::DOT == Dot::PAIRS && i < depth; i += 4) {
+            std::swap(inputs.values[i + 1], inputs.values[i + 2]);
+        }
     }
 
 private:
@@ -52,6 +54,7 @@ template <class Levels, int R, int V>
 class QuantizedTile {
     using A = typename Levels::Sums;
     using Dots = Ints[R][V];
+    using Total = std::conditional_t<A::INTEGER_SCALES, Ints, Floats>;
     static constexpr int HALVES = A::GROUP == 16 && !A::FOLDED ? 2 : 1;
     // Widening int16 sums is a multiplication anyway. It can apply the scale if the dot product starts from zero.
     static constexpr bool SCALES_WHILE_WIDENING = A::DOT == Dot::SHORT_SUMS && A::INTEGER_SCALES && A::SHIFT == OFFSETS;
@@ -59,7 +62,7 @@ class QuantizedTile {
     const Levels& weights;
     const QuantizedInputs<A>* inputs;
     const int64_t column;
-    std::conditional_t<A::INTEGER_SCALES, Ints, Floats> totals[R][V];
+    Total totals[R][V];
 
     template <class Body>
     static INLINE void for_each(Body body) {
@@ -80,9 +83,10 @@ class QuantizedTile {
         });
     }
 
+    // Returns the pairs that int16 sums are multiplied by as they are widened.
     INLINE Ints widening(int64_t g, int v) const {
-        if constexpr (SCALES_WHILE_WIDENING) return weights.integer_scale(g, at(v)) << 16 | (weights.integer_scale(g, at(v)) & 0xffff);
-        return splat(0x00010001);
+        const Bits scale = Bits(SCALES_WHILE_WIDENING ? weights.integer_scale(g, at(v)) : splat(1));
+        return Ints(scale << 16 | (scale & 0xffff));
     }
 
     // Adds COUNT quads of the bundle at `k`, from quad `first` on.
@@ -98,19 +102,24 @@ class QuantizedTile {
                 UNROLL for (int half = 0; half < 2; half++) {
                     UNROLL for (int r = 0; r < R; r++) {
                         const Ints x = input(r, k, 4 * quad + 2 * half);
-                        UNROLL for (int v = 0; v < V; v++) dots[r][v] = dot_pairs(dots[r][v], half ? pairs[v].odd : pairs[v].even, x);
+                        UNROLL for (int v = 0; v < V; v++) {
+                            dots[r][v] = dot_pairs(dots[r][v], half ? pairs[v].odd : pairs[v].even, x);
+                        }
                     }
                 }
             } else {
                 Ints levels[V];
-                UNROLL for (int v = 0; v < V; v++) levels[v] = weights.levels(k, quad, at(v)) ^ int32_t(A::FLIP * 0x01010101u);
+                UNROLL for (int v = 0; v < V; v++) {
+                    levels[v] = weights.levels(k, quad, at(v)) ^ int32_t(A::FLIP * 0x01010101u);
+                }
                 UNROLL for (int r = 0; r < R; r++) {
                     const Ints x = input(r, k, 4 * quad);
                     UNROLL for (int v = 0; v < V; v++) {
                         if constexpr (A::DOT == Dot::QUADS) {
                             dots[r][v] = dot_quads(dots[r][v], levels[v], x);
                         } else {
-                            shorts[r][v] = i % RUN ? add_byte_products(shorts[r][v], levels[v], x) : byte_products(levels[v], x);
+                            shorts[r][v] =
+                                i % RUN ? add_byte_products(shorts[r][v], levels[v], x) : byte_products(levels[v], x);
                             if (i % RUN == RUN - 1) dots[r][v] = dot_pairs(dots[r][v], shorts[r][v], widening(g, v));
                         }
                     }
@@ -130,7 +139,9 @@ class QuantizedTile {
                 total += dots[r][v] * weights.integer_scale(g, at(v));
             } else {
                 total = multiply_add(to_floats(dots[r][v]), weights.scale(g, at(v)) * inputs[r].scales[g], total);
-                if (A::SHIFT == OFFSETS) total = multiply_add(weights.offset(g, at(v)), splat(load<float>(inputs[r].sums + g)), total);
+                if (A::SHIFT == OFFSETS) {
+                    total = multiply_add(weights.offset(g, at(v)), splat(load<float>(inputs[r].sums + g)), total);
+                }
             }
         });
     }
@@ -149,7 +160,8 @@ class QuantizedTile {
             }
             for_each([&](int r, int v) INLINED {
                 float* sum = sums + r * PANEL + at(v);
-                store(sum, multiply_add(to_floats(dots[r][v]), weights.offset_factor(at(v)) * inputs[r].scales[0], load(sum)));
+                store(sum, multiply_add(to_floats(dots[r][v]), weights.offset_factor(at(v)) * inputs[r].scales[0],
+                                        load(sum)));
             });
         }
     }
@@ -163,8 +175,7 @@ public:
     template <class Multiply>
     INLINE void add_groups(float* sums, int64_t depth, int64_t group, Multiply multiply) {
         for_each([&](int r, int v) INLINED {
-            if constexpr (A::INTEGER_SCALES) totals[r][v] = Ints{};
-            else totals[r][v] = load(sums + r * PANEL + at(v));
+            totals[r][v] = A::INTEGER_SCALES ? Total{} : load<Total>(sums + r * PANEL + at(v));
         });
         const int64_t span = A::FOLDED ? depth : std::max<int64_t>(group, BUNDLE);
         _Pragma("GCC unroll 1") for (int64_t g = 0, k = 0; k < depth; g += HALVES, k += span) {
@@ -209,9 +220,9 @@ INLINE void multiply_quantized_tile(PanelWork& work, int64_t row, const Levels& 
     const int lines = ceil_div(ahead.pace, 64);
     _Pragma("GCC unroll 1") for (int64_t column = 0; column < PANEL; column += V * LANES) {
         work.warmer.fetch();
-        QuantizedTile<Levels, R, V>(weights, inputs, column).add_to(work.sums + row * PANEL, depth, group, [&]() INLINED {
-            ahead.advance<1, R <= 4 ? FIRST_LEVEL : SECOND_LEVEL>(lines);
-        });
+        QuantizedTile<Levels, R, V>(weights, inputs, column)
+            .add_to(work.sums + row * PANEL, depth, group,
+                    [&]() INLINED { ahead.advance<1, R <= 4 ? FIRST_LEVEL : SECOND_LEVEL>(lines); });
     }
     work.ahead.at = ahead.at;
     work.ahead.limit = ahead.limit;
@@ -237,7 +248,8 @@ void multiply_unpacked(PanelWork& work) {
     using A = typename F::Unpacked;
     UnpackedLevels<A> weights;
     weights.unpack(PackedLevels<F>(*work.op.matrix->encoding, work.weights, work.depth));
-    work.for_tiles<QUANTIZED_ROWS>([&](int64_t row, auto rows) { multiply_unpacked_tile<A, rows()>(work, row, weights); });
+    work.for_tiles<QUANTIZED_ROWS>(
+        [&](int64_t row, auto rows) { multiply_unpacked_tile<A, rows()>(work, row, weights); });
 }
 
 template <class A>
@@ -250,9 +262,11 @@ Multiplier quantized_multiplier(int64_t rows) {
     if constexpr (F::BITS == 8 && F::CODEBOOK == INTEGERS) {  // there is nothing to unpack
         return multiplier_of<typename F::Packed>(QUANTIZED_ROWS, multiply_packed<F, QUANTIZED_ROWS>);
     } else {
-        // Unpacking in registers, again for each tile, overlaps the arithmetic. It pays for one tile, or two if it is cheap.
+        // Unpacking in registers overlaps the arithmetic. That pays for one tile of rows, or two if it is cheap.
         constexpr bool IS_CHEAP = HAS_QUAD_DOT && F::Packed::LEVEL_BITS <= 8 && !F::FOLDS_SCALES;
-        if (rows <= (IS_CHEAP ? 2 : 1) * QUANTIZED_ROWS) return multiplier_of<typename F::Packed>(QUANTIZED_ROWS, multiply_packed<F, QUANTIZED_ROWS>);
+        if (rows <= (IS_CHEAP ? 2 : 1) * QUANTIZED_ROWS) {
+            return multiplier_of<typename F::Packed>(QUANTIZED_ROWS, multiply_packed<F, QUANTIZED_ROWS>);
+        }
         return multiplier_of<typename F::Unpacked>(QUANTIZED_ROWS, multiply_unpacked<F>);
     }
 }

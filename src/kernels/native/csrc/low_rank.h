@@ -36,7 +36,9 @@ INLINE void multiply_slice(const uint8_t* slice, int64_t item_bytes, int64_t dep
                 UNROLL for (int v = 0; v < V; v++) {
                     int64_t at = k * SLICE + v * LANES;
                     Floats weights = item_bytes == 2 ? load_bfloat16(slice + 2 * at) : load(slice + 4 * at);
-                    UNROLL for (int r = 0; r < R; r++) sums[r][v] = multiply_add(weights, splat(inputs[r][k]), sums[r][v]);
+                    UNROLL for (int r = 0; r < R; r++) {
+                        sums[r][v] = multiply_add(weights, splat(inputs[r][k]), sums[r][v]);
+                    }
                 }
             }
             UNROLL for (int r = 0; r < R; r++) {
@@ -62,8 +64,8 @@ INLINE void multiply_slice(const uint8_t* slice, int64_t item_bytes, int64_t dep
 }
 
 // sums[rows][PANEL] = step.narrowed . one panel of up, for the rows that have an update.
-[[gnu::noinline]] inline void widen(const Step& step, const Matrix& matrix, int64_t panel, float* sums, int64_t first_row,
-                                    int64_t rows) {
+[[gnu::noinline]] inline void widen(const Step& step, const Matrix& matrix, int64_t panel, float* sums,
+                                    int64_t first_row, int64_t rows) {
     for (const AdapterTile* tile = step.adapter_tiles; tile < step.adapter_tiles + step.counts->adapter_tiles; tile++) {
         const Update* update = step.adapters[tile->adapter][matrix.number];
         if (!update) continue;

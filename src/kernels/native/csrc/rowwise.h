@@ -41,12 +41,15 @@ inline void embed(const Step& step, const Embed& op) {
     step.team->for_rows(step.rows(), 8 * op.table->columns, [&](int64_t row) {
         float* out = op.out + row * op.table->columns;
         if (op.by == BY_TOKEN) {
-            int32_t id = step.tokens[row] < 0 ? std::max(step.last_sampled[-1 - step.tokens[row]], 0) : step.tokens[row];
-            return read_row(*op.table, id, [out, scale = float(op.scale)](int64_t k, float value) { out[k] = value * scale; });
+            int32_t id =
+                step.tokens[row] < 0 ? std::max(step.last_sampled[-1 - step.tokens[row]], 0) : step.tokens[row];
+            return read_row(*op.table, id,
+                            [out, scale = float(op.scale)](int64_t k, float value) { out[k] = value * scale; });
         }
         int32_t entry = step.positions[row];
         if (op.by == BY_PART) entry = entry < step.span_of(row).second_part ? 0 : 1;
-        read_row(*op.table, std::min<int64_t>(entry, op.table->outputs - 1), [out](int64_t k, float value) { out[k] += value; });
+        read_row(*op.table, std::min<int64_t>(entry, op.table->outputs - 1),
+                 [out](int64_t k, float value) { out[k] += value; });
     });
 }
 
