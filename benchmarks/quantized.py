@@ -1,4 +1,4 @@
-"""Times quantized files of a 1B model. A GGUF file runs beside llama.cpp and ik_llama.cpp, each on the very same file."""
+"""Times quantized files of a 1B model. A GGUF file runs beside llama.cpp and ik_llama.cpp, each on the same file."""
 
 import argparse
 import json

@@ -19,7 +19,7 @@ from .results import BatchSummary, Completion, Ranked, Score, Stats, Timings, To
 from .sdk.blocking import Engine
 from .sdk.bulk import CompletionStream
 from .sdk.engine import AsyncEngine, plan
-from .sdk.integrations import asgi_app, lm_eval_model, openai_client, prometheus_collector
+from .sdk.integrations import anthropic_client, asgi_app, lm_eval_model, openai_client, prometheus_collector
 from .sdk.integrations.ray_data import RayGenerator
 from .sdk.stream import TokenStream
 from .version import __version__ as __version__
@@ -55,6 +55,7 @@ __all__ = [
     "ToolCall",
     "ToolCallDelta",
     "Usage",
+    "anthropic_client",
     "asgi_app",
     "lm_eval_model",
     "openai_client",

@@ -110,6 +110,10 @@ class EngineConfig(Options):
         "wait", RESOURCES, 'What to do with a request past `max_queued`: `"wait"` or `"reject"`', '`"wait"`'
     )
     prefix_cache: bool = option(True, RESOURCES, "Reuse the KV cache of shared prompt prefixes", "On")
+    disk_cache: Path | None = option(
+        None, RESOURCES, "A folder that [keeps cached prefixes](memory.md#the-disk-cache) across restarts"
+    )
+    disk_cache_limit: Size = option(10 * 2**30, RESOURCES, "The most that the `disk_cache` folder may hold", "10 GiB")
     quantization: Literal["int8", "int4"] | None = option(
         None, NUMERICS, 'Quantize the weights to `"int8"` or `"int4"` while loading'
     )
@@ -158,6 +162,9 @@ class EngineConfig(Options):
     )
     trust_remote_code: bool = option(False, MODEL, "Allow running Python code from the checkpoint", "Off")
     progress: bool | None = option(None, RESOURCES, "Show a progress bar while loading", "On if there is a terminal")
+    trace_content: bool = option(
+        False, RESOURCES, "Record prompts and replies in [OpenTelemetry spans](integrations.md#tracing)", "Off"
+    )
 
     if TYPE_CHECKING:
 
@@ -174,6 +181,12 @@ class EngineConfig(Options):
     def _consistent(self) -> "EngineConfig":
         if self.backend == "native" and self.device not in (None, "cpu"):
             raise ValueError(f'backend="native" runs on the CPU, not on {self.device}')
+        if self.disk_cache and not self.prefix_cache:
+            raise ValueError("disk_cache keeps the prefix cache on disk, so it needs prefix_cache=True")
+        if self.disk_cache and self.tensor_parallel > 1:
+            raise ValueError(
+                "disk_cache can't be combined with tensor_parallel, whose ranks each hold a part of a page"
+            )
         if self.max_context and self.kv_cache_tokens and self.max_context > self.kv_cache_tokens:
             raise ValueError(
                 f"max_context={self.max_context:,} exceeds kv_cache_tokens={self.kv_cache_tokens:,}: "

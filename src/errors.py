@@ -35,7 +35,16 @@ class InvalidRequest(HeadraceError, ValueError):
 
 
 class ContextTooLong(InvalidRequest):
-    """The prompt does not fit in `max_context`."""
+    """The prompt does not fit in `max_context`.
+
+    `prompt_tokens` is an estimate for a prompt that is many times too long, since it is not tokenized to its end. Both
+    fields are None for a prompt of tens of millions of characters, which is refused before any model sees it.
+    """
+
+    def __init__(self, message: str = "", prompt_tokens: int | None = None, max_context: int | None = None) -> None:
+        super().__init__(message)
+        self.prompt_tokens = prompt_tokens
+        self.max_context = max_context
 
 
 class RequestTimeout(HeadraceError, TimeoutError):
@@ -83,6 +92,18 @@ def clear_locals(error: BaseException) -> None:
             seen.add(id(each))
             traceback.clear_frames(each.__traceback__)
             pending += filter(None, (each.__cause__, each.__context__))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Recognizes only failed allocations, so that no other error is reported as a lack of memory."""
+    if isinstance(error, OSError):
+        return error.errno == 12
+    signs = ("can't allocate memory", "CUDA error: out of memory", "MPS backend out of memory", "[CUDA]: out of memory")
+    return (
+        isinstance(error, MemoryError)
+        or type(error).__name__ == "OutOfMemoryError"
+        or (isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs))
+    )
 
 
 def describe(error: BaseException | None) -> str:

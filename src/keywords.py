@@ -35,6 +35,8 @@ class EngineOptions(TypedDict, total=False):
     max_queued: int
     when_full: Literal["wait", "reject"]
     prefix_cache: bool
+    disk_cache: TextOrPath | None
+    disk_cache_limit: int | str
     quantization: Literal["int8", "int4"] | None
     kv_dtype: Literal["int8"] | None
     deterministic: bool
@@ -52,6 +54,7 @@ class EngineOptions(TypedDict, total=False):
     reply_format: ReplyFormatName | None
     trust_remote_code: bool
     progress: bool | None
+    trace_content: bool
 
 
 class SamplingOptions(TypedDict, Generic[Parsed], total=False):
@@ -80,6 +83,7 @@ class SamplingOptions(TypedDict, Generic[Parsed], total=False):
     truncate: bool
     continue_final_message: bool
     cache_salt: str | None
+    tenant: str | None
     adapter: str | None
     schema: type[Parsed] | Mapping[str, Any] | str | UnionType | None
     regex: str | None

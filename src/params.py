@@ -169,6 +169,13 @@ with warnings.catch_warnings():
             max_length=4096,
             repr=False,
         )
+        tenant: str | None = option(
+            None,
+            RESOURCES,
+            "Whose request it is. [Tenants](applications.md#tenants) get fair shares, and never share cached prefixes.",
+            min_length=1,
+            max_length=256,
+        )
         adapter: str | None = option(
             None, ANY_ANSWER, "The name of a loaded [LoRA adapter](training.md#adapters)", min_length=1
         )

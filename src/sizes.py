@@ -5,6 +5,7 @@ import re
 KiB = 2**10
 MiB = 2**20
 GiB = 2**30
+DISK_CACHE_BUFFER = 64 * MiB  # host memory for blocks on their way to and from the disk cache, which a plan counts
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 

@@ -47,6 +47,7 @@ async def test_a_pages_snippets_run(page, tiny, seeing, tmp_path, monkeypatch):
         '"adapters/sql"': adapter,
         '"owner/legal-lora"': adapter,
         '"models/qwen3-8b-Q4_K_M.gguf"': repr(str(gguf)),
+        '"owner/repository:Q4_K_M"': repr(f"{tmp_path}:Q4_K_M"),
         '"owner/repository"': repr(str(tmp_path)),
         '"receipt.jpg"': repr(str(ROOT / "docs/performance.png")),
         'AsyncEngine("HuggingFaceTB/SmolVLM-256M-Instruct")': f"AsyncEngine({str(seeing('idefics3'))!r})",

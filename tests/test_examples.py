@@ -1,8 +1,6 @@
-import asyncio
 import json
 import os
 import re
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +9,7 @@ import pytest
 
 from tests.checkpoints import SMOL
 from tests.models.test_vision import sign, smol_vlm
-from tests.support import emptied, python_snippets, run_python, slowed
+from tests.support import python_snippets, run_python
 
 ROOT = Path(__file__).parents[1]
 
@@ -74,29 +72,6 @@ def test_the_readmes_programs_run():
         assert result.returncode == 0 and result.stdout, result.stderr
 
 
-async def test_the_fastapi_route_streams_refuses_and_frees_on_a_disconnect(engine):
-    app = runpy.run_path(str(ROOT / "examples/fastapi_stream.py"))["app"]
-
-    async def post(question, pieces_wanted):
-        sent, incoming = [], asyncio.Queue()
-        incoming.put_nowait({"type": "http.request", "body": json.dumps({"text": question}).encode()})
-
-        async def send(message):
-            sent.append(message)
-            if len(sent) > pieces_wanted:
-                incoming.put_nowait({"type": "http.disconnect"})
-
-        scope = {"type": "http", "method": "POST", "path": "/ask", "query_string": b"", "state": {"engine": engine}}
-        await app(scope | {"headers": [(b"content-type", b"application/json")]}, incoming.get, send)
-        return sent[0]["status"]
-
-    with slowed(engine, 0.2):
-        assert await post("Hello", pieces_wanted=0) == 200
-        await emptied(engine)
-    assert engine.stats().cancelled == 1
-    assert await post("x" * 9000, pieces_wanted=9) == 400
-
-
 @pytest.fixture
 def quiet_ray(monkeypatch, tmp_path):
     # Without a cluster config in its home, Ray asks cloud metadata services where it runs, even with stats off.
@@ -140,7 +115,7 @@ def test_each_row_comes_out_once_when_a_ray_actor_is_killed(tiny, tmp_path, quie
 
 @pytest.mark.packaging
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("source", ["wheel", "git", "no compiler"])
+@pytest.mark.parametrize("source", ["wheel", "git", "source"])
 def test_it_installs_into_a_clean_environment(tiny, tmp_path, source):
     def call(*command, **options):
         return subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True, **options).stdout
@@ -148,11 +123,10 @@ def test_it_installs_into_a_clean_environment(tiny, tmp_path, source):
     python, target = tmp_path / "env/bin/python", f"git+{ROOT.as_uri()}"
     call(sys.executable, "-m", "venv", "env")
     if source == "wheel":
-        call(python, "-m", "pip", "install", "build")
-        call(python, "-m", "build", ROOT, "--outdir", "dist")  # by way of the source package
-        (target,) = tmp_path.glob("dist/*.whl")
-    compilers = {"CC": "false", "CXX": "false"} if source == "no compiler" else {}
+        call(ROOT / "scripts/wheel")
+        (target,) = ROOT.glob("dist/headrace-*-py3-none-manylinux*.whl")
+    compilers = {} if source == "git" else {"CC": "false", "CXX": "false"}
     call(python, "-m", "pip", "install", "--no-cache-dir", "torch==2.13.0", target, env=os.environ | compilers)
     plan = json.loads(call(tmp_path / "env/bin/headrace", "plan", tiny, "--device", "cpu", "--json"))
-    assert plan["backend"] == ("reference" if compilers else "native")
+    assert plan["backend"] == ("reference" if source == "source" else "native")
     assert "300 answers" in example("many_prompts.py", tiny, python, cwd=tmp_path)

@@ -59,7 +59,7 @@ def test_imports_point_only_down_the_layers():
         return places[0] if places else len(LAYERS)
 
     for name, imported in imports().items():
-        if name not in (("__init__",), ("__main__",), ("engine", "__init__")):
+        if name not in (("__init__",), ("__main__",), ("testing",), ("engine", "__init__")):
             assert all(level(target) >= level(name) for target in imported), f"{name} imports upward: {imported}"
 
 

@@ -36,7 +36,7 @@ class KernelError(RuntimeError):
 
 @dataclass(frozen=True)
 class Numerics:
-    """The settings that, with the back end, determine the logits exactly. The last two only change the speed."""
+    """The settings that, with the back end, determine the logits exactly. The last three only change the speed."""
 
     device: torch.device
     dtype: torch.dtype
@@ -44,6 +44,7 @@ class Numerics:
     deterministic: bool = True
     cpu_variant: str | None = None
     threads: int = 1
+    cores: int = 1  # that all the engines of the process share
 
 
 @dataclass(frozen=True)

@@ -55,16 +55,6 @@ def host_buffer(size: int, pinned: bool) -> Tensor:
     return torch.empty(size, dtype=torch.uint8)
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """Recognizes only failed allocations, so that no other error is reported as a lack of memory."""
-    if isinstance(error, OSError):
-        return error.errno == 12
-    signs = ("can't allocate memory", "CUDA error: out of memory", "MPS backend out of memory", "[CUDA]: out of memory")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
-    )
-
-
 def view_of(tensor: Tensor) -> memoryview:
     """Returns a view of a host tensor's memory. Unlike a torch call, using it never releases the GIL."""
     return tensor.numpy().data

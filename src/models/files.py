@@ -10,6 +10,8 @@ from ..errors import ModelError
 from ..sizes import MiB
 
 if TYPE_CHECKING:
+    import tokenizers
+
     from .hub import HubFile, HubRepository
 
 WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
@@ -86,6 +88,13 @@ class ModelFiles:
             return found
         raise self._missing(name)
 
+    def names_like(self, pattern: re.Pattern[str]) -> list[str]:
+        if self._hub:
+            return self._hub.names_like(pattern)
+        assert self.folder
+        paths = (path for depth in ("*", "*/*") for path in self.folder.glob(depth))
+        return list(filter(pattern.search, (path.relative_to(self.folder).as_posix() for path in paths)))
+
     def _check_inside(self, name: str) -> None:
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or re.search(r"[\\:\0]", name):
             raise ModelError(f"{self.name} names the file {name!r}, which is outside its folder.")
@@ -108,6 +117,10 @@ class ModelFiles:
         """Returns a file's JSON object, or an empty dict if there is no such file."""
         path = self.find(name)
         return read_json(path) if path else {}
+
+    def own_tokenizer(self) -> "tokenizers.Tokenizer | None":
+        """Returns the tokenizer, if it is not kept in the usual files."""
+        return None
 
     def stated(self, name: str) -> dict[str, Any]:
         """Works like `json`, but leaves out whatever is inferred. Batch jobs are stamped with this."""

@@ -108,6 +108,19 @@ class HubRepository:
                 raise ValueError("the reply has no commit or no size")
             return HubFile(self.name, name, found.commit_hash, found.size)
 
+    def names_like(self, pattern: re.Pattern[str]) -> list[str]:
+        """Lists the files whose names match. The hub is asked only if the cache has none."""
+        reference = self._folder / "refs" / str(self.revision or "main")
+        commit = reference.read_text(errors="replace") if os.path.isfile(reference) else str(self.revision)
+        snapshot = self._folder / "snapshots" / commit
+        cached = (
+            [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")] if _COMMIT.fullmatch(commit) else []
+        )
+        if (found := list(filter(pattern.search, cached))) or constants.HF_HUB_OFFLINE:
+            return found
+        with _explained(self.name, "the list of files", self.revision):
+            return list(filter(pattern.search, hub.HfApi().list_repo_files(self.name, revision=self.revision)))
+
     def _in_cache(self, name: str) -> object:
         """Returns a path, or another object if the hub has said that there is no such file, or else None."""
         with _explained(self.name, name):

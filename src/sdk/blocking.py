@@ -8,6 +8,7 @@ from typing_extensions import Unpack
 
 from ..config import EngineConfig
 from ..engine.runtime.service import EngineState
+from ..errors import InvalidRequest
 from ..keywords import BatchOptions, BulkOptions, EngineOptions, Parsed, SamplingOptions
 from ..memory_plan import MemoryPlan
 from ..params import Prompt, SamplingParams
@@ -47,9 +48,15 @@ class BlockingStream(Generic[Item, Parsed]):
 
     def __iter__(self) -> Iterator[Item]:
         try:
-            yield from iter(self.__next__, None)
+            yield from iter(self.__next__, object())
         finally:
             self._stream.abandon()
+
+    def partials(self) -> "BlockingStream[Any, Parsed]":
+        """A stream of tokens under a `schema` yields the growing value instead."""
+        if not isinstance(self._stream, TokenStream):
+            raise InvalidRequest("partials() is for the stream of one request, from stream() or submit().")
+        return BlockingStream(self._stream.partials())
 
     def close(self) -> None:
         run_blocking(self._stream.aclose())
@@ -93,8 +100,11 @@ class Engine:
     def start(self) -> None:
         run_blocking(self._engine.start())
 
-    def drain(self, timeout: float | None = None) -> None:
-        run_blocking(self._engine.drain(timeout))
+    def drain(self, timeout: float | None = None) -> bool:
+        return run_blocking(self._engine.drain(timeout))
+
+    def clear_cache(self) -> None:
+        run_blocking(self._engine.clear_cache())
 
     def sleep(self) -> None:
         run_blocking(self._engine.sleep())
@@ -176,15 +186,22 @@ class Engine:
         dimensions: int | None = None,
         prompt_name: str | None = None,
         truncate: bool = False,
+        tenant: str | None = None,
     ) -> "NDArray[numpy.float32]":
         return run_blocking(
-            self._engine.embed(texts, dimensions=dimensions, prompt_name=prompt_name, truncate=truncate)
+            self._engine.embed(texts, dimensions=dimensions, prompt_name=prompt_name, truncate=truncate, tenant=tenant)
         )
 
     def rerank(
-        self, query: str, documents: Iterable[str], *, top_n: int | None = None, truncate: bool = False
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        top_n: int | None = None,
+        truncate: bool = False,
+        tenant: str | None = None,
     ) -> list[Ranked]:
-        return run_blocking(self._engine.rerank(query, documents, top_n=top_n, truncate=truncate))
+        return run_blocking(self._engine.rerank(query, documents, top_n=top_n, truncate=truncate, tenant=tenant))
 
     def tokenize(
         self, prompt: Prompt, params: SamplingParams | None = None, **options: Unpack[SamplingOptions[Any]]

@@ -8,7 +8,7 @@ from typing_extensions import Unpack
 
 from ..config import EngineConfig
 from ..engine.prompts.intake import generate_task
-from ..engine.runtime.service import EngineState
+from ..engine.runtime.service import EngineState, Service
 from ..errors import InvalidConfig, InvalidRequest
 from ..keywords import BatchOptions, BulkOptions, EngineOptions, Parsed, SamplingOptions
 from ..memory_plan import MemoryPlan
@@ -67,7 +67,10 @@ class AsyncEngine:
         self, model: str | os.PathLike[str], config: EngineConfig | None = None, **options: Unpack[EngineOptions]
     ) -> None:
         self.model, self.config = _settings(model, config, options)
-        self.session = Session(self.model, self.config, self._blocking)  # internal: not part of the API
+        self.session = Session(self._make_service(), self._blocking)  # internal: not part of the API
+
+    def _make_service(self) -> Service:
+        return Service(self.model, self.config)
 
     def __repr__(self) -> str:
         return f"<AsyncEngine {self.model!r}, {self.state}>"
@@ -88,9 +91,13 @@ class AsyncEngine:
         """Loads the model. Cancelling this closes the engine."""
         await self.session.start()
 
-    async def drain(self, timeout: float | None = None) -> None:
-        """Takes no more requests, and waits for those pending. After `timeout` seconds it returns, and they go on."""
-        await self.session.drain(timeout)
+    async def drain(self, timeout: float | None = None) -> bool:
+        """Takes no more requests, and waits for those pending. After `timeout` seconds it is False, and they go on."""
+        return await self.session.drain(timeout)
+
+    async def clear_cache(self) -> None:
+        """Forgets every cached prefix, on disk too. Running requests go on."""
+        await self.session.clear_cache()
 
     async def sleep(self) -> None:
         """Frees the device's memory. Running requests are preempted, and they and new ones wait for `wake`."""
@@ -208,10 +215,11 @@ class AsyncEngine:
         dimensions: int | None = None,
         prompt_name: str | None = None,
         truncate: bool = False,
+        tenant: str | None = None,
     ) -> "NDArray[numpy.float32]":
         """Returns a row for each text, or one vector for a string. `truncate` keeps the start of a long text."""
         is_one = isinstance(texts, str)
-        params = SamplingParams(truncate=truncate, priority=0 if is_one else None)
+        params = SamplingParams(truncate=truncate, tenant=tenant, priority=0 if is_one else None)
         rows, _ = await vectors.embed(self.session, [texts] if is_one else texts, dimensions, prompt_name, params)
         return rows.reshape(-1) if is_one else rows
 
@@ -222,9 +230,10 @@ class AsyncEngine:
         *,
         top_n: int | None = None,
         truncate: bool = False,
+        tenant: str | None = None,
     ) -> list[Ranked]:
         """Returns the documents' indices and scores, best first."""
-        params = SamplingParams(truncate=truncate, priority=0)
+        params = SamplingParams(truncate=truncate, tenant=tenant, priority=0)
         return (await vectors.rerank(self.session, query, documents, top_n, params))[0]
 
     async def tokenize(

@@ -106,7 +106,7 @@ class Feed(Generic[Result]):
             self._is_sized = size_of(prompts) is not None
         self._call.holds_weights &= self._is_sized
         if self._call.holds_weights:  # such a call counts as one request
-            self.session.check_room()
+            self.session.check_room(self._params.tenant)
         if self._is_sized:
             self._call.adapter_hold = AdapterHold(is_awaited=self._call.holds_weights)
         self.session.open_bulk_call(self._call, self._wind_up)

@@ -12,7 +12,6 @@ import anyio
 import anyio.lowlevel
 import sniffio
 
-from ..config import EngineConfig
 from ..engine.requests.signals import Signal, wake_waiters
 from ..engine.requests.tasks import GenerateTask, Result, Task
 from ..engine.requests.ticket import Call, Ticket
@@ -25,7 +24,7 @@ from .parking import ParkingSpot
 from .waiting import wait_until
 
 if TYPE_CHECKING:
-    from ..engine.runtime.loading import Loaded, ModelInfo
+    from ..engine.runtime.loaded import Loaded, ModelInfo
     from ..kernels.backend import Backend
     from ..models.tokenizers.tokenizer import Tokenizer
 
@@ -51,12 +50,12 @@ class Weights(NamedTuple):
 class Session:
     """A `blocking` session's coroutines never yield. The engine stops once nothing holds its session."""
 
-    def __init__(self, model: str, config: EngineConfig, blocking: bool) -> None:
-        self.model = model
-        self.config = config
+    def __init__(self, service: Service, blocking: bool) -> None:
+        self.model = service.model
+        self.config = service.config
         self.blocking = blocking
         self._may_be_asleep = False
-        self._service = Service(model, config)
+        self._service = service
         self._bulk_calls: dict[Call, Callable[[], Awaitable[None]]] = {}
         self._patience: float | None = None
         weakref.finalize(self, self._service.request_stop).atexit = False
@@ -131,7 +130,7 @@ class Session:
             raise service.error
         service.require()
 
-    async def drain(self, timeout: float | None) -> None:
+    async def drain(self, timeout: float | None) -> bool:
         service = self._service
         if self.state == "starting":
             await self._loaded()
@@ -142,6 +141,8 @@ class Session:
             for wind_up in list(self._bulk_calls.values()):
                 await wind_up()
             await wait_until(service.requests.emptied, lambda: not service.requests.open, self.blocking, timeout)
+            return not service.requests.open and service.state == "draining"
+        return not service.requests.open
 
     async def _wake_for_drain(self) -> None:
         if self._may_be_asleep and (self._service.requests.open or self._bulk_calls):
@@ -217,6 +218,10 @@ class Session:
     async def wake(self) -> None:
         await self.between_steps((await self._loaded()).maintenance.wake)
 
+    async def clear_cache(self) -> None:
+        if wait_for_disk := await self.between_steps((await self._loaded()).maintenance.clear_cache):
+            await self.aside(wait_for_disk, size=0, slow=True)
+
     async def load_adapter(self, name: str, source: str) -> None:
         """If the wait is cancelled before the step thread gets to the adapter, it is not loaded."""
         loaded, is_awaited = await self._loaded(), True
@@ -287,10 +292,10 @@ class Session:
             self.cancel(ticket)
         self._service.release_weights(call)
 
-    def check_room(self) -> None:
+    def check_room(self, tenant: str | None) -> None:
         """Raises EngineOverloaded if a single request would be rejected now."""
         if self.config.when_full == "reject":
-            self._service.requests.check_room()
+            self._service.requests.check_room(tenant)
 
     def turn_away(self, ticket: Ticket[Any], error: Exception) -> None:
         """Fails a ticket that was never submitted."""

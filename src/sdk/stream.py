@@ -1,13 +1,16 @@
 """Streams of tokens and of results. Leaving a stream in any way aborts its requests."""
 
+import contextlib
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, TypeVar
 
+from pydantic_core import from_json
+
 from ..engine.requests.tasks import GenerateTask
 from ..engine.requests.ticket import Call, PlainToken, Ticket
-from ..errors import RequestFailed
+from ..errors import InvalidRequest, RequestFailed
 from ..keywords import Parsed
 from ..results import Completion, Token
 from .parking import ParkingSpot
@@ -15,6 +18,8 @@ from .session import Session
 
 Item = TypeVar("Item")
 _TURN_SECONDS = 0.001
+_GROWTH_BETWEEN_PARTIALS = 256  # a value is parsed again once it has grown by this part, so that the work stays linear
+_NO_VALUE = object()
 _Self = TypeVar("_Self", bound="Stream")  # type: ignore[type-arg]
 
 
@@ -146,6 +151,12 @@ class TokenStream(Stream[Token], Generic[Parsed]):
         """The whole result, once the request has ended."""
         return self._ticket.result
 
+    def partials(self) -> "Partials":
+        """Yields the growing value of output under a `schema`, as dicts and lists. It reads the tokens for you."""
+        if self._ticket.task.params.schema is None:
+            raise InvalidRequest("partials() needs a request with a schema.")
+        return Partials(self)
+
     def has_token(self) -> bool:
         """Whether the next read would give a token without waiting for the engine."""
         return self._has_news() and bool(self._tokens)
@@ -198,3 +209,43 @@ class TokenStream(Stream[Token], Generic[Parsed]):
 
     async def _released(self) -> None:
         await self._session.until_closed(self._ticket)
+
+
+class Partials(Stream[Any]):
+    """Each value is a new object that extends the one before. A string may be unfinished, but a number is whole."""
+
+    def __init__(self, tokens: TokenStream[Any]) -> None:
+        self._tokens = tokens
+        self._parsed_text = ""
+        self._new_texts: list[str] = []
+        self._new_length = 0
+        self._value: Any = _NO_VALUE
+
+    async def _read(self, iterator: object) -> Any:
+        try:
+            while True:
+                token = await anext(self._tokens)
+                self._new_texts.append(token.text)
+                self._new_length += len(token.text)
+                may_be_in_number = not token.text or token.text[-1] in "0123456789.eE+-"
+                has_grown = self._new_length * _GROWTH_BETWEEN_PARTIALS >= len(self._parsed_text)
+                is_whole = token.finish_reason == "stop"
+                if (is_whole or (has_grown and not may_be_in_number)) and self._parse():
+                    return from_json(self._parsed_text, allow_partial="trailing-strings")  # the caller may change it
+        except BaseException as error:
+            self.read_failed(error)
+            raise
+
+    def _parse(self) -> bool:
+        """Returns whether the value has changed."""
+        self._parsed_text += "".join(self._new_texts)
+        self._new_texts, self._new_length, last = [], 0, self._value
+        with contextlib.suppress(ValueError):  # nothing of the value has come yet
+            self._value = from_json(self._parsed_text, allow_partial="trailing-strings")
+        return self._value is not last and bool(self._value != last)
+
+    def _release(self) -> None:
+        self._tokens.abandon()
+
+    async def _released(self) -> None:
+        await self._tokens.aclose()

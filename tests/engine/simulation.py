@@ -14,6 +14,7 @@ from itertools import accumulate
 
 from headrace.engine.scheduling.blocks import BlockPool
 from headrace.engine.scheduling.cache import Cache, state_slots
+from headrace.engine.scheduling.fairness import FairShares
 from headrace.engine.scheduling.scheduler import Scheduler
 from headrace.engine.scheduling.sequence import Sequence, Status
 from headrace.kernels.storage import BLOCK_TOKENS, CacheLayout, PageGroup
@@ -53,7 +54,7 @@ class Request(Sequence):
 
 
 class Simulation:
-    def __init__(self, seed, scheduler=Scheduler, cache=Cache, pool=BlockPool):
+    def __init__(self, seed, scheduler=Scheduler, cache=Cache, pool=BlockPool, shares=FairShares):
         self.rng = rng = random.Random(seed)
         self.layout = layout = CacheLayout(1, *rng.choice(MODELS))
         self.groups = [group for group in layout.groups for _ in range(group.tables)]
@@ -77,6 +78,7 @@ class Simulation:
         self.time = self.last_progress = 0
         self.first = None
         self.seen = Counter()
+        self.shares, self.tenants = shares(), rng.choice(["a", "ab", "aaaabc"])
 
     def run(self, arriving_steps):
         while self.time < arriving_steps or self.live or self.flights:
@@ -111,12 +113,21 @@ class Simulation:
         request = Request(prompt, limit, rng.random() < 0.1, score_from, deadline)
         request.may_recur = rng.random() < 0.5
         self.pool.is_memory_short = rng.random() < 0.2
-        self.scheduler.add(request, rng.choice([0, 0, 0, -1, 1]))
+        tenant = rng.choice(self.tenants)
+        self.submit(request, tenant, rng.choice([0, 0, 0, -1, 1]))
+
+    def submit(self, request, tenant, priority=0):
+        request.share = self.shares.join(tenant, priority, request.limit, self.scheduler.steps)
+        self.seen["passed by a tenant"] += any(
+            other.share.queue is request.share.queue and other.share.rank > request.share.rank for other in self.live
+        )
+        self.scheduler.add(request, request.share.rank)
         self.requests.append(request)
         self.live.append(request)
 
     def end(self, request, poisoned=False):
         self.scheduler.end(request, poisoned)
+        self.shares.leave(request.share, request.furthest)
         self.live.remove(request)
         request.endings += 1
 
@@ -189,6 +200,7 @@ class Simulation:
 
     def forward(self, scheduled):
         request, span = scheduled.sequence, scheduled.span
+        self.shares.begin(request.share)
         assert request.status is Status.RUNNING, "a victim is still in the step"
         for table, (group, blocks) in enumerate(zip(self.groups, span.tables)):
             assert len(blocks) <= group.most_pages(self.context, self.scheduler.max_tokens), "a table is too long"
@@ -269,6 +281,42 @@ class Simulation:
             other.computed < other.prompt_length and other.digests[1] == request.digests[1]
             for other in self.scheduler.running
         )
+
+
+class Contest(Simulation):
+    """One tenant sends a flood of requests, and others send theirs later. All the checks of a `Simulation` hold too."""
+
+    def run(self):
+        rng, longest = self.rng, self.context // 2
+        self.cache._reuses = self.speculates = False  # so that a request's work is its length
+        self.faults = 0
+        # A tenant may be ahead by the requests that are running, and by one more on each side.
+        allowed = (self.scheduler.max_running + 2) * longest
+        finished = Counter()
+        for tenant, count, shortest in (("flood", 60, longest), ("short", 40, 2), ("late", 10, 2)):
+            for _ in range(count):
+                limit = rng.randint(shortest, longest if shortest > 2 else max(2, longest // 2))
+                request = Request(rng.choices(range(3), k=rng.randint(1, limit - 1)), limit, 0, None, 10**9)
+                self.submit(request, tenant)
+                self.live.append(request)
+            self.go_on(rng.randint(0, 30))
+        while self.live or self.flights:
+            before = self.live[:]
+            self.go_on(1)
+            for each in set(before) - set(self.live):
+                finished[each.share.tenant] += each.limit
+            backlogged = [finished[tenant] for tenant in {each.share.tenant for each in self.live}]
+            assert max(backlogged, default=0) - min(backlogged, default=0) <= allowed, (
+                "a tenant got more than its share"
+            )
+            self.seen["contested steps"] += len(backlogged) > 1
+        return self.seen
+
+    def go_on(self, steps):
+        for _ in range(steps):
+            self.time += 1
+            self.step()
+            self.check()
 
 
 def simulate(steps, first_seed=0, **parts):

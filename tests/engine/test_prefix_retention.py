@@ -3,8 +3,7 @@
 import pytest
 
 from headrace import AsyncEngine
-from headrace.engine.devices import capacity
-from headrace.engine.runtime import cache_size
+from headrace.engine.devices import capacity, runner
 from tests.checkpoints import random_prompts
 
 LIMIT = 512
@@ -45,7 +44,7 @@ async def test_prefixes_that_bulk_calls_come_back_to_are_kept(engine):
 
 
 async def test_cached_conversations_take_no_more_memory_while_it_is_short(engine, monkeypatch):
-    monkeypatch.setattr(cache_size, "free_device_memory", lambda device: engine.plan.kv_cache_bytes // 8)
+    monkeypatch.setattr(runner, "free_device_memory", lambda device: engine.plan.kv_cache_bytes // 8)
     for chat in CHATS[:10]:
         await engine.generate(chat, max_tokens=1)
     held = engine.stats().kv_bytes_held

@@ -4,17 +4,33 @@ import pytest
 
 from headrace.engine.scheduling.blocks import BlockPool
 from headrace.engine.scheduling.cache import Cache
+from headrace.engine.scheduling.fairness import FairShares
 from headrace.engine.scheduling.prefixes import find_prefix
 from headrace.engine.scheduling.scheduler import Scheduler
-from tests.engine.simulation import simulate
+from tests.engine.simulation import Contest, simulate
 
 EVENTS = ["preemptions", "swap_outs", "failed swaps", "failed steps", "copies", "cached_tokens", "accepted drafts"]
-EVENTS += ["resumed snapshots", "spans past a window", "cancelled", "finished"]
+EVENTS += ["resumed snapshots", "spans past a window", "cancelled", "finished", "passed by a tenant"]
 
 
 def test_invariants_hold_under_load_and_faults():
     seen = simulate(100_000)
     assert all(seen[event] > 10 for event in EVENTS), seen
+
+
+def test_tenants_get_fair_shares_while_the_first_in_rank_advances():
+    assert sum(Contest(seed).run()["contested steps"] for seed in range(16)) > 1000
+
+
+def test_the_contest_catches_first_come_first_served():
+    class IgnoresTenants(FairShares):
+        def join(self, tenant, priority, tokens, step):
+            share = super().join(tenant, priority, tokens, step)
+            share.rank = share.rank._replace(step=step, tag=0)
+            return share
+
+    with pytest.raises(AssertionError, match="more than its share"):
+        Contest(0, shares=IgnoresTenants).run()
 
 
 def test_the_quick_bound_on_growth_is_never_below_the_exact_sum():

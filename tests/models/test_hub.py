@@ -16,6 +16,7 @@ from huggingface_hub import constants
 import headrace
 from headrace import Engine, ModelError
 from headrace.models.files import ModelFiles
+from headrace.sdk.cli import main
 from tests.checkpoints import save_random
 from tests.models.gguf_files import CONVERTED, rewrite
 
@@ -79,6 +80,11 @@ def hub(tmp_path, monkeypatch):
             if state.failure and state.fails(name):
                 with contextlib.suppress(OSError):
                     return state.failure(self)
+            elif "/tree/" in self.path:
+                names = [each.relative_to(state.folder).as_posix() for each in state.folder.rglob("*.*")]
+                self.serve(
+                    "", json.dumps([{"type": "file", "path": at, "size": 1, "oid": ""} for at in names]).encode()
+                )
             elif not (state.folder / name).is_file():
                 return status(404, X_Error_Code="EntryNotFound", X_Repo_Commit=state.commit)(self)
             else:
@@ -214,3 +220,40 @@ def test_a_gguf_file_is_planned_from_its_header_and_downloaded_to_start(hub, tmp
             assert engine.generate("The dog", max_tokens=4, temperature=0, logprobs=True).logprobs == expected
     with pytest.raises(ModelError, match=r"other\.gguf.*503"):
         headrace.plan(NAME, gguf_file="other.gguf")
+
+
+def cached_files(tmp_path):
+    return sorted(path.name for path in tmp_path.glob("hub/*/snapshots/**/*.*"))
+
+
+def test_a_type_after_a_colon_names_a_gguf_file(hub, tmp_path):
+    hub.folder = tmp_path / "repository"
+    (hub.folder / "large").mkdir(parents=True)
+    local = rewrite("llama3", hub.folder / "large/m.Q4_K_M.gguf")
+    for other in ("m-IQ4_K_M.gguf", "mmproj-Q4_K_M.gguf", "m-Q4_K.gguf", "a-Q8_0.gguf", "b-Q8_0.gguf"):
+        (hub.folder / other).write_text("not to be read")
+    with pytest.raises(ModelError, match=r"no GGUF file of the type Q2_K.*m-Q4_K\.gguf"):
+        headrace.plan(f"{NAME}:Q2_K")
+    with pytest.raises(ModelError, match=r"several Q8_0 files.*a-Q8_0\.gguf, b-Q8_0\.gguf"):
+        headrace.plan(f"{NAME}:Q8_0")
+    answers = []
+    for model, hub.failure in ((local, None), (f"{NAME}:q4_k_m", None), (f"{NAME}:Q4_K_M", FAILURES["503"])):
+        with Engine(model, **SMALL) as engine:
+            answers.append(engine.generate("The dog", max_tokens=4, temperature=0, logprobs=True).logprobs)
+    assert answers[0] and answers == answers[:1] * 3 and cached_files(tmp_path) == [local.name]
+
+
+@pytest.mark.parametrize("kind", ["our kernels", "transformers", "gguf"])
+def test_pull_downloads_just_what_an_offline_start_needs(hub, tiny, tmp_path, monkeypatch, kind):
+    folder, model = tmp_path / "repository", NAME + ":Q8_0" * (kind == "gguf")
+    hub.folder = save_random("gpt_neox", folder) if kind == "transformers" else shutil.copytree(tiny, folder)
+    rewrite("llama3", folder / "m-Q8_0.gguf")
+    for unused in ("pytorch_model.bin", "model.onnx", "README.md"):
+        (folder / unused).write_text("not to be read")
+    main(["pull", model, "--memory-limit", "1MiB"])
+    wanted = ["m-Q8_0.gguf"] if kind == "gguf" else ["model.safetensors"]
+    assert [name for name in cached_files(tmp_path) if not name.endswith((".json", ".jinja"))] == wanted
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.asked.clear()
+    with Engine(model, **SMALL) as engine:
+        assert engine.generate("The", max_tokens=1).token_ids and not hub.asked

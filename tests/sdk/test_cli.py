@@ -41,6 +41,13 @@ def test_generate_takes_sampling_and_engine_options(tiny, capsys):
     assert json.loads(run(capsys, "generate", tiny, "The", *flags, "--json"))["token_ids"] == expected.token_ids
 
 
+def test_generate_with_a_system_message_is_a_chat(tiny, capsys):
+    with headrace.Engine(tiny) as engine:
+        expected = engine.tokenize([{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}])
+    reply = json.loads(run(capsys, "generate", tiny, "Hi", "--system", "Be brief.", "--max-tokens", 1, "--json"))
+    assert reply["prompt_token_ids"] == expected
+
+
 def test_output_cannot_control_a_terminal(tiny, capsys, monkeypatch):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     assert run(capsys, "generate", tiny, "The", "--choices", "\x1b[2J") == "\\x1b[2J\n"

@@ -73,9 +73,10 @@ def choose(source: ModelSource, config: EngineConfig, fallback: str | None = Non
             f"max_context={config.max_context:,} is longer than the {context:,} tokens that {source.files.name} "
             f"takes. Lower it to {context:,}, or leave it out."
         )
-    threads = max(1, (config.threads or hardware.usable_cores()) // config.tensor_parallel)
+    cores = hardware.usable_cores()
+    threads = max(1, (config.threads or cores) // config.tensor_parallel)
     dtype = _dtype(source, config, device, backend)
-    numerics = Numerics(device, dtype, config.kv_dtype == "int8", config.deterministic, variant, threads)
+    numerics = Numerics(device, dtype, config.kv_dtype == "int8", config.deterministic, variant, threads, cores)
     if source.is_encoder and source.pooling and source.pooling.longest:
         context = min(context, source.pooling.longest)
     context = config.max_context or context

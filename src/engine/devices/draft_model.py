@@ -17,13 +17,12 @@ from ...models.tokenizers.tokenizer import Tokenizer
 from ..scheduling.blocks import BlockPool
 from ..scheduling.cache import Cache, state_slots
 from ..scheduling.scheduler import Scheduler
-from ..scheduling.sequence import Sequence, Status
+from ..scheduling.sequence import MOST_DRAFTED, Sequence, Status
 from .backends import choose, recorder
 from .capacity import Capacity
 from .runner import Runner
 
 logger = logging.getLogger("headrace")
-MOST_DRAFTED = 8  # requests. A larger batch is compute-bound, so a draft costs as much as it saves.
 _CACHE_TOKENS = 8192
 _STATES = state_slots(runs_ahead=False)
 

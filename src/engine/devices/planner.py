@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import torch
+
 from ...config import EngineConfig
 from ...errors import HeadraceError, InsufficientMemory, InvalidConfig, ModelError
 from ...kernels.backend import BackendSpec
@@ -17,12 +19,13 @@ from ...models.builder import Shard
 from ...models.lora import Lora
 from ...models.source import ModelSource
 from ...params import OWN_ADAPTER
-from ...sizes import MiB, format_size
+from ...sizes import DISK_CACHE_BUFFER, MiB, format_size
 from ..scheduling.cache import state_slots
 from . import hardware
 from .backends import Choice, choose
 from .capacity import Capacity
 from .draft_model import DraftDesign, DraftPlan
+from .memory_account import ACCOUNT
 from .runner import runs_ahead
 from .vision import VisionPlan
 
@@ -76,15 +79,22 @@ def make_blueprint(
 ) -> Blueprint:
     """Unless the engine is `starting`, a memory limit is trusted as given, so it may describe other hardware."""
     choice = choose(source, config, fallback)
-    room, host_room = _room(choice, config, starting), _host_room(config, starting)
+    rooms, host_room = _rooms(choice, config, starting), _host_room(config, starting)
 
-    def blueprint(images: bool) -> Blueprint:
-        return _Planner(source, draft, config, replace(choice, images=images), room, host_room).blueprint()
+    def within(room: int) -> Blueprint:
+        def blueprint(images: bool) -> Blueprint:
+            return _Planner(source, draft, config, replace(choice, images=images), room, host_room).blueprint()
 
-    try:
         return _with_images_if_they_fit(blueprint, source, config)
+
+    for room in rooms[:-1]:
+        with contextlib.suppress(_Shortfall):
+            if not (modest := within(room)).excess_bytes:
+                return modest
+    try:
+        return within(rooms[-1])
     except _Shortfall as shortfall:
-        options = _options_that_fit(source.for_estimates(), draft, config, room, shortfall)
+        options = _options_that_fit(source.for_estimates(), draft, config, rooms[-1], shortfall)
         raise InsufficientMemory(f"{shortfall} These would fit:\n" + "\n".join(f"  {o}" for o in options)) from None
 
 
@@ -116,16 +126,29 @@ def _with_images_if_they_fit(
     return replace(blind, why_no_images=reason)
 
 
-def _room(choice: Choice, config: EngineConfig, starting: bool) -> int:
+def usable_memory(device: torch.device, ranks: int) -> int:
+    """Returns how much of the free memory default plans may count together, on the host or on each device."""
+    return int(0.92 * _free_memory(device, ranks))
+
+
+def _free_memory(device: torch.device, ranks: int) -> int:
+    if device.type == "cpu":
+        return hardware.free_host_memory()
+    return min(map(hardware.free_device_memory, hardware.rank_devices(device, ranks)))
+
+
+def _rooms(choice: Choice, config: EngineConfig, starting: bool) -> list[int]:
+    """Lists the amounts of memory to plan in, from the one that takes least from the process's other engines."""
     device, ranks = choice.numerics.device, config.tensor_parallel
     if config.memory_limit is not None and not starting:
-        return config.memory_limit
+        return [config.memory_limit]
     hardware.require_devices(device, ranks)
-    if device.type == "cpu":
-        free = hardware.free_host_memory() // ranks
-    else:
-        free = min(map(hardware.free_device_memory, hardware.rank_devices(device, ranks)))
-    return int(0.92 * free) if config.memory_limit is None else min(config.memory_limit, free)
+    sharers = ranks if device.type == "cpu" else 1
+    if config.memory_limit is not None:
+        return [min(config.memory_limit, _free_memory(device, ranks) // sharers)]
+    usable, promised = usable_memory(device, ranks), ACCOUNT.promised(str(device))
+    left_to_others = (promised.total - promised.spare // 2, promised.total - promised.spare, 0)
+    return list(dict.fromkeys(max(0, usable - each) // sharers for each in left_to_others))
 
 
 def _host_room(config: EngineConfig, starting: bool) -> int:
@@ -215,7 +238,7 @@ class _Planner:
             return own + 256 * MiB  # loaded kernels, and the allocator's rounding
         vocabulary = self.spec.recording.logit_count or self.source.config.count("vocab_size")
         # The tokenizer, the grammars' copy of it, the code that loading pages in, and the rows being converted.
-        return own + 56 * MiB + 900 * vocabulary
+        return own + 56 * MiB + 900 * vocabulary + (DISK_CACHE_BUFFER if self.config.disk_cache else 0)
 
     def blueprint(self) -> Blueprint:
         config, context = self.config, self.choice.context

@@ -15,12 +15,14 @@ from torch import Tensor
 
 from ...kernels import streams
 from ...kernels.backend import Backend, BackendSpec, HostWeights, LoadOptions, Packed
+from ...kernels.memory import view_of
 from ...kernels.ops import Recording
 from ...kernels.step import UNUSED_DRAW, Draws, Limits, Sampled, Span
 from ...kernels.weights import Matrix, Vector
 from ...models.checkpoints.tensors import StoredTensor
 from ...models.lora import Lora
 from ..scheduling.sequence import Work
+from .hardware import free_device_memory
 from .swap import Swap
 
 Tensors = dict[str, StoredTensor]
@@ -112,6 +114,25 @@ class Runner:
         """Gives back the KV cache's memory, and keeps the weights. No block may be in use."""
         self.backend.free_cache()
         self._empty_allocator()
+
+    def free_memory(self) -> int:
+        return free_device_memory(self.spec.device)
+
+    def _block(self, block: int) -> Tensor:
+        slabs = self.backend.slabs
+        slab, index = slabs.find(block)
+        return slabs.parts[slab][index]
+
+    def read_blocks(self, blocks: "array[int]") -> bytearray:
+        """Copies blocks to host memory, end to end. No step in flight may write them."""
+        return bytearray().join(view_of(self._block(block).cpu()) for block in blocks)
+
+    def write_blocks(self, blocks: "array[int]", content: memoryview) -> None:
+        for block, part in zip(blocks, numpy.frombuffer(content, numpy.uint8).reshape(len(blocks), -1), strict=True):
+            if (target := self._block(block)).is_cpu:  # torch would start its own threads for the copy
+                target.numpy()[:] = part
+            else:
+                target.copy_(torch.from_numpy(part))
 
     def pack(self, adapter: Lora) -> Packed:
         """Converts an adapter to the back end's format. Any thread may call this."""

@@ -19,9 +19,8 @@ from typing import IO, Any
 import torch
 from torch import Tensor, distributed
 
-from ...errors import HeadraceError, caused_by, describe
+from ...errors import HeadraceError, caused_by, describe, is_out_of_memory
 from ...kernels.backend import BackendSpec, Packed
-from ...kernels.memory import is_out_of_memory
 from ...kernels.step import Limits, Sampled
 from ...kernels.storage import CacheLayout
 from ...models.builder import Shard

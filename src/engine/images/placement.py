@@ -11,10 +11,12 @@ import numpy
 
 from ...errors import InvalidRequest, ModelError
 from ...models.tokenizers.tokenizer import Tokenizer
-from ...models.vision.family import ImageLayout, VisionFamily
 from ..scheduling.images import ImageSpan, PromptImages
 from .marks import MARK
 from .parts import GivenImage
+
+if TYPE_CHECKING:
+    from ...models.vision.family import ImageLayout, VisionFamily
 
 if TYPE_CHECKING:
     from .decoding import Inspector
@@ -30,11 +32,11 @@ class Shown(NamedTuple):
 
     image: GivenImage
     digest: bytes
-    layout: ImageLayout
+    layout: "ImageLayout"
 
 
 class ImagePlacer:
-    def __init__(self, family: VisionFamily, tokenizer: Tokenizer, most_tokens: int) -> None:
+    def __init__(self, family: "VisionFamily", tokenizer: Tokenizer, most_tokens: int) -> None:
         """Raises a ModelError unless the tokenizer keeps users' text from becoming an image's tokens."""
         self._family = family
         self._tokenizer = tokenizer
@@ -63,7 +65,7 @@ class ImagePlacer:
                 raise InvalidRequest(f"Image {number} of the prompt can't be used. {error}") from error.__cause__
             yield Shown(image, digest, layout)
 
-    def _layout(self, height: int, width: int) -> ImageLayout:
+    def _layout(self, height: int, width: int) -> "ImageLayout":
         try:
             layout = self._family.layout(height, width, self._spell)
         except ValueError as error:

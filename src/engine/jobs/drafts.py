@@ -7,10 +7,13 @@ appeared before, a draft model may propose instead.
 import time
 from array import array
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from ..devices.draft_model import MOST_DRAFTED, DraftModel
-from ..scheduling.sequence import Schedule
+from ..scheduling.sequence import MOST_DRAFTED, Schedule
 from .protocol import Job
+
+if TYPE_CHECKING:
+    from ..devices.draft_model import DraftModel
 
 _MATCH_LENGTHS = (8, 4, 2)
 _LONGEST_DRAFT = 16
@@ -46,7 +49,7 @@ class _Payoff:
 class Drafter:
     """A `cautious` drafter proposes tokens only while that saves time."""
 
-    def __init__(self, cautious: bool, model: DraftModel | None) -> None:
+    def __init__(self, cautious: bool, model: "DraftModel | None") -> None:
         self.drafted = self.accepted = 0
         self.model = model
         self._cautious = cautious

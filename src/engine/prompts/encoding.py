@@ -102,13 +102,16 @@ class PromptEncoder:
     def check_fits(self, length: int, params: SamplingParams) -> None:
         least_output = 0 if params.max_tokens == 0 else 1
         if length + least_output > self.max_context:
-            raise self._too_long(f"{length:,}")
+            raise self._too_long(length)
 
-    def _too_long(self, length: str) -> ContextTooLong:
+    def _too_long(self, tokens: int, size: str = "") -> ContextTooLong:
+        size = size or f"{tokens:,}"
         return ContextTooLong(
-            f"{TOO_LONG}: it has {length} tokens, and max_context is {self.max_context:,} for prompt and output "
+            f"{TOO_LONG}: it has {size} tokens, and max_context is {self.max_context:,} for prompt and output "
             "together. Shorten it, pass truncate=True, or give the engine more memory if the model takes a longer "
-            "context."
+            "context.",
+            tokens,
+            self.max_context,
         )
 
     def _target(self, params: SamplingParams, length: int) -> int:
@@ -121,8 +124,9 @@ class PromptEncoder:
 
     def _tokens(self, text: str, give_up: bool) -> list[int]:
         _check_characters(text)
-        if give_up and self._start_past(text, self.max_context):
-            raise self._too_long(f"{len(text):,} characters, far more than {self.max_context:,}")
+        if give_up and (start := self._start_past(text, self.max_context)):
+            estimate = max(len(start), len(start) * len(text) // max(1, len(self.tokenizer.decode(start, False))))
+            raise self._too_long(estimate, f"{len(text):,} characters, far more than {self.max_context:,}")
         return self.tokenizer.encode_shielded(text)
 
     def beginning(self, text: str, count: int) -> list[int]:
@@ -219,7 +223,7 @@ class PromptEncoder:
                 truncate(chat.messages, length, target, lambda messages: write(messages).length)
             )
         if length > len(kept.ids) + added_tokens(shown) or (give_up and length > self.max_context):
-            raise self._too_long(f"{len(shown):,} images and {length:,}" if shown else f"{length:,}")
+            raise self._too_long(length, f"{len(shown):,} images and {length:,}" if shown else "")
         if shown:
             ids, placed = self.image_placer().expand(kept.ids, shown)
             kept = kept._replace(ids=ids, images=placed)
@@ -227,11 +231,12 @@ class PromptEncoder:
 
     def _measure(self, images: list[GivenImage], params: SamplingParams, give_up: bool) -> list[Shown]:
         shown, tokens = [], 0
-        for image in self.image_placer().measure(images, params.cache_salt):
+        for image in self.image_placer().measure(images, ascii((params.tenant, params.cache_salt))):
             shown.append(image)
             tokens += sum(image.layout.runs)
             if give_up and tokens > self.max_context:
-                raise self._too_long(f"{len(images):,} images, of which the first {len(shown):,} take {tokens:,}")
+                size = f"{len(images):,} images, of which the first {len(shown):,} take {tokens:,}"
+                raise self._too_long(tokens * len(images) // len(shown), size)
         return shown
 
     def image_placer(self) -> ImagePlacer:

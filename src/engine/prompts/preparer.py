@@ -4,10 +4,9 @@ import secrets
 from collections.abc import Callable
 from datetime import datetime
 from functools import cached_property, lru_cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...errors import InvalidRequest, ModelError
-from ...models.source import ModelSource
 from ...params import NEUTRAL_VALUES, SamplingParams, constraints_in, merge
 from ...validation import given_options
 from ..jobs.bad_words import BadWords, Spellings, forbidden_texts
@@ -19,34 +18,61 @@ from ..requests.tasks import GenerateTask, PoolTask, ScoreTask, Task
 from ..requests.ticket import Ticket
 from .encoding import Encoded, PromptEncoder
 from .reply_rules import ReplyRules
-from .texts import TextPreparer
 from .tools import Tool, read_tools, tool_choice
 from .turn_ends import TurnEnd, learn_turn_end
+
+if TYPE_CHECKING:
+    from ...models.pooling import Pooling
+    from ...models.source import ModelSource
+    from .texts import TextPreparer
 
 BULK_MAX_TOKENS = 4096
 
 
+class ModelTraits(NamedTuple):
+    """What preparing a request needs to know of the model."""
+
+    name: str
+    generation_config: dict[str, Any]
+    eos_token_id: Any = None  # as config.json has it
+    generates: bool = True
+    is_encoder: bool = False
+    pooling: "Pooling | None" = None
+    why_no_pooling: str = ""
+
+    @classmethod
+    def of(cls, source: "ModelSource") -> "ModelTraits":
+        return cls(
+            source.files.name, source.files.json("generation_config.json"), source.config.get("eos_token_id"),
+            source.generates, source.is_encoder, source.pooling, source.why_no_pooling,
+        )  # fmt: skip
+
+
 class Preparer:
-    def __init__(self, source: ModelSource, encoder: PromptEncoder) -> None:
+    def __init__(self, source: ModelTraits, encoder: PromptEncoder) -> None:
         self.encoder = encoder
         tokenizer = encoder.tokenizer
-        generation = source.files.json("generation_config.json")
+        generation = source.generation_config
         try:
             stated = SamplingParams(
                 **{name: generation[name] for name in NEUTRAL_VALUES if generation.get(name) is not None}
             )
-            ends = generation.get("eos_token_id")
-            ends = source.config.get("eos_token_id", tokenizer.eos) if ends is None else ends
+            stated_ends = (generation.get("eos_token_id"), source.eos_token_id, tokenizer.eos)
+            ends = next((each for each in stated_ends if each is not None), None)
             listed = merge({"stop_token_ids": [ends] if isinstance(ends, int) else ends})
         except InvalidRequest as error:
-            raise ModelError(f"generation_config.json of {source.files.name} has {error}.") from error
+            raise ModelError(f"generation_config.json of {source.name} has {error}.") from error
         self._defaults = NEUTRAL_VALUES | given_options(stated)
         self._text_ends = self._in_vocabulary(*listed.stop_token_ids)
         format_ends = map(tokenizer.fast.token_to_id, encoder.chats.format.ends)
         self._chat_ends = self._text_ends | self._in_vocabulary(tokenizer.eos, *format_ends)
         self._bad_words = lru_cache(maxsize=8)(BadWords)
         self._source = source
-        self._texts = TextPreparer(encoder, source.pooling, source.is_encoder) if source.pooling else None
+        self._texts = None
+        if source.pooling:
+            from .texts import TextPreparer  # it imports torch, which a scripted engine does without
+
+            self._texts = TextPreparer(encoder, source.pooling, source.is_encoder)
         self._generates = source.generates
         if source.generates:
             self._replies = ReplyRules(tokenizer, encoder.chats, encoder.vocabulary, self._text_ends)
@@ -59,7 +85,7 @@ class Preparer:
     def _spellings(self) -> Spellings:
         return Spellings(self.encoder.tokenizer, self.encoder.vocabulary)
 
-    def texts(self, task: str) -> TextPreparer:
+    def texts(self, task: str) -> "TextPreparer":
         """`task` is "embed" or "rerank". This raises unless the model was made for it."""
         if self._texts and self._texts.pooling.task == task:
             return self._texts
@@ -72,7 +98,7 @@ class Preparer:
     def _wrong_call(self, call: str) -> InvalidRequest:
         source = self._source
         if source.pooling:
-            return InvalidRequest(f"{source.files.name} can't {call}. Use {source.pooling.task}() with it.")
+            return InvalidRequest(f"{source.name} can't {call}. Use {source.pooling.task}() with it.")
         example = "sentence-transformers/all-MiniLM-L6-v2" if call == "embed" else "cross-encoder/ms-marco-MiniLM-L6-v2"
         return InvalidRequest(
             f"{source.why_no_pooling} Use generate(), score() or classify() with it, and for {call}() a model that "
@@ -89,7 +115,7 @@ class Preparer:
     def prepare(self, ticket: Ticket[Any]) -> Job:
         match task := ticket.task:
             case GenerateTask():
-                return self._generation(ticket, task)
+                return Generation(ticket, self._prepare_generation(task), self.encoder.tokenizer)
             case ScoreTask():
                 return self._scoring(ticket, task)
             case PoolTask():
@@ -131,7 +157,7 @@ class Preparer:
             and self.encoder.chats.format.is_only_answer(text)
         )
 
-    def _generation(self, ticket: Ticket[Any], task: GenerateTask) -> Generation:
+    def _prepare_generation(self, task: GenerateTask) -> Prepared:
         self.check_generates()
         encoder, given = self.encoder.limited(task.max_context), task.params
         tools = read_tools(given)
@@ -154,7 +180,7 @@ class Preparer:
         else:
             self._replies.for_text(prepared, given)
         prepared.token_filter = self._token_filter(prepared)
-        return Generation(ticket, prepared, encoder.tokenizer)
+        return prepared
 
     def _end_tokens(self, params: SamplingParams, is_chat: bool) -> frozenset[int]:
         if params.ignore_eos:

@@ -83,7 +83,9 @@ class TextPreparer:
             together = "" if task.query is None else " with the query"
             raise ContextTooLong(
                 f"Text {task.index or 0:,} has {length:,} tokens or more{together}, "
-                f"and the model takes {self._longest:,}. Split it, or pass truncate=True to keep its start."
+                f"and the model takes {self._longest:,}. Split it, or pass truncate=True to keep its start.",
+                length,
+                self._longest,
             )
         if not ids:
             raise InvalidRequest(f"Text {task.index or 0:,} is empty, and this model adds no token to a text.")

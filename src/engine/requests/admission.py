@@ -4,12 +4,13 @@ import heapq
 import itertools
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any
 
 from ...errors import EngineClosed, EngineOverloaded, caused_by
 from ...interrupts import locked
-from ..scheduling.scheduler import PRIORITY_STEPS
+from ..scheduling.fairness import FairShares, Rank, Share
 from ..weights.adapters import AdapterTable
 from .signals import Signal, wake_waiters
 from .tasks import Result
@@ -34,30 +35,38 @@ class OpenRequests:
         self._adapters = adapters
         self._on_entry = on_entry
         # The references are weak, so that a request that ends out here does not keep its prompt in memory.
-        self._outside: list[tuple[int, int, weakref.ref[Ticket[Any]]]] = []
+        self._outside: list[tuple[Rank, int, weakref.ref[Ticket[Any]]]] = []
+        self._fair = FairShares()
+        self._shares: dict[Ticket[Any], Share] = {}
+        self._waiting: Counter[str | None] = Counter()  # by tenant, in the queue and outside it
         self._exempt: Collection[Call] = ()
         self._serial = itertools.count()
         self._refusal: tuple[str, BaseException | None] | None = None
         self.lock = threading.RLock()
 
     @locked
-    def add(self, ticket: Ticket[Any], wait: bool) -> None:
-        """`close` cleans up after any part of this, should Ctrl-C cut it short."""
+    def add(self, ticket: Ticket[Any], wait: bool, step: int) -> None:
+        """`step` is the scheduler's count. `close` cleans up after any part of this, should Ctrl-C cut it short."""
         params, is_bulk = ticket.task.params, ticket.call.is_bulk
         if self._refusal and not (self._refusal is _DRAINING and is_bulk):
             raise self.refusal()
         if not (wait or is_bulk):
-            self.check_room()
+            self.check_room(params.tenant)
         ticket.adapter = self._adapters.acquire(params.adapter, ticket, ticket.call.adapter_hold)
         self.open.add(ticket)
+        share = self._fair.join(params.tenant, params.priority or 0, ticket.task.expected_tokens, step)
+        self._shares[ticket] = share
+        self._waiting[params.tenant] += 1
+        ticket.rank = share.rank._replace(step=share.rank.step + lag) if (lag := ticket.task.lag) else share.rank
         if ticket.call in self._exempt:
             return self._enter(ticket)
-        rank = ticket.arrival + (params.priority or 0) * PRIORITY_STEPS
-        heapq.heappush(self._outside, (rank, next(self._serial), weakref.ref(ticket)))
+        heapq.heappush(self._outside, (ticket.rank, next(self._serial), weakref.ref(ticket)))
         self._let_in()
 
-    def check_room(self) -> None:
-        if len(self.queued) >= self._max_queued:
+    def check_room(self, tenant: str | None) -> None:
+        """A tenant that has less than an equal part of a full queue may still wait for it."""
+        own, tenants = self._waiting[tenant], len(self._waiting) + (tenant not in self._waiting)
+        if len(self.queued) >= self._max_queued and own >= self._max_queued // tenants:
             raise EngineOverloaded(
                 f"{self._max_queued:,} requests are already queued. Try again later, raise max_queued, or use "
                 'when_full="wait".'
@@ -84,10 +93,29 @@ class OpenRequests:
     def leave_queue(self, ticket: Ticket[Any]) -> None:
         with self.lock:
             self.queued.discard(ticket)
+            if (share := self._shares.get(ticket)) and share.is_waiting:
+                self._stop_waiting(share)
+                self._fair.begin(share)
             self._let_in()
+
+    def _stop_waiting(self, share: Share) -> None:
+        self._waiting[share.tenant] -= 1
+        if self._waiting[share.tenant] <= 0:
+            del self._waiting[share.tenant]
+
+    def _settle_share(self, ticket: Ticket[Result], result: Result) -> None:
+        if share := self._shares.pop(ticket, None):
+            if share.is_waiting:
+                self._stop_waiting(share)
+            usage = result.usage
+            work = usage.prompt_tokens - usage.cached_tokens + usage.completion_tokens
+            self._fair.leave(share, 0 if share.is_waiting else work)
 
     def close(self, ticket: Ticket[Result], result: Result) -> list[Signal]:
         """Returns the signals whose waiters must be woken."""
+        observer, ticket.observer = ticket.observer, None
+        if observer:
+            observer(result)
         with self.lock:
             self._adapters.release(ticket)
             if ticket not in self.open:
@@ -99,6 +127,7 @@ class OpenRequests:
             else:
                 self.failed += 1
             self.queued.discard(ticket)
+            self._settle_share(ticket, result)
             ticket.result = result
             if ticket.call.on_close:
                 ticket.call.on_close(ticket)

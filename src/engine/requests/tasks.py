@@ -29,6 +29,8 @@ class Pooled(msgspec.Struct, kw_only=True):
 
 Result = TypeVar("Result", bound=Completion[Any] | Scored | Pooled)
 _MOST_LAG = 1024
+_CHARACTERS_A_TOKEN = 4
+_USUAL_OUTPUT, _LONGEST_LIKELY_OUTPUT, _LONGEST_LIKELY_PROMPT = 256, 1024, 32768
 
 
 class Task(msgspec.Struct, Generic[Result], frozen=True, kw_only=True):
@@ -44,6 +46,12 @@ class Task(msgspec.Struct, Generic[Result], frozen=True, kw_only=True):
         """How many steps after its submission the request counts as having arrived."""
         return 0
 
+    @property
+    def expected_tokens(self) -> int:
+        """An estimate of the request's work, made before it is tokenized."""
+        has_ids = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], int)
+        return 1 + (self.size if has_ids else min(self.size // _CHARACTERS_A_TOKEN, _LONGEST_LIKELY_PROMPT))
+
     def failure(self, error: Exception, timings: Timings) -> Result:
         """Returns the result of a request that ended before it ran."""
         raise NotImplementedError
@@ -53,6 +61,13 @@ class GenerateTask(Task[Completion[Any]], frozen=True, kw_only=True):
     # A batch job sets these two, so that a resumed row sees what the first run's rows saw.
     now: datetime | None = None  # the time that the chat template is given
     max_context: int | None = None
+
+    @property
+    def expected_tokens(self) -> int:
+        params = self.params
+        output = _USUAL_OUTPUT if params.max_tokens is None else params.max_tokens
+        likely = output if params.ignore_eos else max(min(output, _LONGEST_LIKELY_OUTPUT), params.min_tokens)
+        return super().expected_tokens + likely
 
     def failure(self, error: Exception, timings: Timings) -> Completion[Any]:
         return Completion(

@@ -9,11 +9,14 @@ import msgspec
 
 from ...errors import InvalidRequest
 from ...results import Timings, Token
+from ..scheduling.fairness import Rank
 from ..scheduling.images import PromptImages
 from ..scheduling.sequence import Sequence
 from ..weights.adapters import Adapter, AdapterHold
 from .signals import Signal
 from .tasks import Result, Task
+
+_UNRANKED = Rank(0)
 
 
 class PlainToken(msgspec.Struct, gc=False):
@@ -51,8 +54,8 @@ class Call:
 
 class Ticket(Generic[Result]):
     __slots__ = (
-        "__weakref__", "abandoned", "accepted", "adapter", "arrival", "call", "created", "first_token", "last_token",
-        "result", "signal", "started", "task", "tokens",
+        "__weakref__", "abandoned", "accepted", "adapter", "call", "created", "first_token", "last_token", "observer",
+        "rank", "result", "signal", "started", "task", "tokens",
     )  # fmt: skip
 
     def __init__(self, task: Task[Result], call: Call | None = None, streamed: bool = False) -> None:
@@ -61,7 +64,8 @@ class Ticket(Generic[Result]):
         self.signal = self.call.signal  # it is read for every streamed token
         self.tokens: deque[Token | PlainToken] | None = deque() if streamed else None
         self.adapter: Adapter | None = None
-        self.arrival = 0  # the scheduler's step count when it was submitted, plus its task's lag
+        self.rank = _UNRANKED
+        self.observer: Callable[[Result], None] | None = None  # is told the result first, and never on the step thread
         self.created = time.monotonic()
         self.started: float | None = None  # the time of its first step
         self.first_token: float | None = None
@@ -73,8 +77,9 @@ class Ticket(Generic[Result]):
     def sequence(
         self, tokens: list[int], limit: int, score_from: int | None = None, images: PromptImages | None = None
     ) -> Sequence:
-        """Returns a sequence that shares cached prefixes only with those of the same salt and adapter."""
-        salt = self.task.params.cache_salt, self.adapter and (self.adapter.digest, self.adapter.vision.digest)
+        """Returns a sequence that shares cached prefixes only with those of the same tenant, salt and adapter."""
+        params, adapter = self.task.params, self.adapter
+        salt = params.tenant, params.cache_salt, adapter and (adapter.digest, adapter.vision.digest)
         sequence = Sequence(tokens, limit, salt, score_from)
         if images:
             if self.adapter and self.adapter.vision.problem:
@@ -82,7 +87,7 @@ class Ticket(Generic[Result]):
             sequence.show(images)
         sequence.adapter = self.adapter.slot if self.adapter else 0
         # `sample` and `score` are bulk calls too, but have a single request's priority.
-        sequence.may_recur = not (self.call.is_bulk and (self.task.params.priority or 0) > 0)
+        sequence.may_recur = not (self.call.is_bulk and (params.priority or 0) > 0)
         return sequence
 
     def timings(self) -> Timings:

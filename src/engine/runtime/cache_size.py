@@ -2,18 +2,20 @@
 
 import logging
 import time
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from ...config import EngineConfig
-from ...errors import InsufficientMemory
-from ...kernels.memory import is_out_of_memory
+from ...errors import InsufficientMemory, is_out_of_memory
 from ...sizes import ceil_div, format_size
-from ..devices.hardware import free_device_memory
-from ..devices.planner import Blueprint
-from ..devices.runner import Runner
+from ..devices.memory_account import Promised
 from ..scheduling.scheduler import Scheduler
 from ..scheduling.sequence import Sequence
+
+if TYPE_CHECKING:
+    from ..devices.planner import Blueprint
+    from ..devices.runner import Runner
 
 logger = logging.getLogger("headrace")
 PATIENCE_SECONDS = 2.0  # for so long allocations may fail, before a request that needs more blocks is failed
@@ -23,15 +25,16 @@ _RESERVED_SHARE = 4  # cached prefixes leave free a quarter as much memory as th
 
 
 class CacheBudget:
-    """Adapters that the plan did not count take their memory from the KV cache."""
+    """Adapters that the plan did not count take their memory from the KV cache. So may another engine."""
 
-    def __init__(self, config: EngineConfig, blueprint: Blueprint) -> None:
+    def __init__(self, config: EngineConfig, blueprint: "Blueprint") -> None:
         self.plan = self._first_plan = blueprint.plan
         self.adapter_scratch_bytes = blueprint.spec.adapter_scratch_bytes(blueprint.limits)
         self._config = config
         self._capacity = blueprint.capacity
         self._block_bytes = blueprint.capacity.layout.block_bytes
         self._first_blocks = blueprint.limits.blocks - 1
+        self.ceded_bytes = 0
 
     @property
     def swap_slots(self) -> int:
@@ -47,7 +50,16 @@ class CacheBudget:
                 f"The adapters would take {format_size(adapter_bytes)}, and within memory_limit the cache can't give "
                 "up that much. Unload one, lower max_context, or name them in adapters= so that the plan counts them."
             )
-        return max(blocks, least)
+        return max(blocks - ceil_div(self.ceded_bytes, self._block_bytes), least)
+
+    def promised(self, blocks_held: int) -> Promised:
+        """Returns what the KV cache and the swap space may yet take. Any thread may call this."""
+        plan, config, held = self.plan, self._config, blocks_held * self._block_bytes
+        least = max(held, self._capacity.blocks(plan.max_context) * self._block_bytes)
+        spare = 0 if config.kv_cache_tokens or config.memory_limit else max(0, plan.kv_cache_bytes - least)
+        on_host = plan.device == "cpu"
+        total = max(0, plan.kv_cache_bytes - held) + (plan.swap_bytes if on_host and not config.swap_dir else 0)
+        return Promised(total * plan.tensor_parallel, spare) if on_host else Promised(total, spare)
 
     def revise(self, adapter_bytes: int, blocks: int) -> None:
         first = self._first_plan
@@ -66,7 +78,7 @@ class CacheBudget:
 class CacheGrowth:
     """The scheduler knows only the blocks that are allocated, so to it a failed allocation is just a full KV cache."""
 
-    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
+    def __init__(self, runner: "Runner", scheduler: Scheduler) -> None:
         self._runner = runner
         self._scheduler = scheduler
         self._refused_since: float | None = None
@@ -99,7 +111,7 @@ class CacheGrowth:
         cache, runner = self._scheduler.cache, self._runner
         taken = cache.pool.touched if runner.takes_blocks_on_touch else cache.pool.size
         reserve = cache.pool.planned * cache.layout.block_bytes // _RESERVED_SHARE
-        return taken < cache.pool.planned and free_device_memory(runner.spec.device) < reserve
+        return taken < cache.pool.planned and runner.free_memory() < reserve
 
     def _try(self, blocks: int) -> bool:
         pool = self._scheduler.cache.pool

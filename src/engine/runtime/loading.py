@@ -2,19 +2,14 @@
 
 import gc
 import logging
-import queue
 import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from ...config import EngineConfig
-from ...errors import HeadraceError, InsufficientMemory, InvalidConfig, ModelError, describe
+from ...errors import HeadraceError, InsufficientMemory, InvalidConfig, ModelError, describe, is_out_of_memory
 from ...kernels.backend import KernelError
-from ...kernels.memory import is_out_of_memory
 from ...memory_plan import MemoryPlan
 from ...models.builder import Shard
 from ...models.files import ModelFiles
@@ -25,72 +20,33 @@ from ...progress import ProgressBar, on_terminal
 from ..devices.backends import fall_back, recorder
 from ..devices.draft_model import DraftModel
 from ..devices.hardware import return_freed_memory
-from ..devices.planner import Blueprint, make_blueprint
+from ..devices.memory_account import ACCOUNT, Claim
+from ..devices.planner import Blueprint, make_blueprint, usable_memory
+from ..devices.prefix_files import PrefixFiles
 from ..devices.runner import Runner
 from ..devices.triton_support import explain_failure
 from ..devices.vision import VisionRunner
 from ..images.encoder import ImageEncoder
 from ..images.placement import ImagePlacer
 from ..jobs.drafts import Drafter
-from ..jobs.protocol import Finished
 from ..prompts.encoding import PromptEncoder
-from ..prompts.preparer import Preparer
-from ..requests.admission import OpenRequests
-from ..requests.ticket import Ticket
+from ..prompts.preparer import ModelTraits, Preparer
 from ..scheduling.blocks import BlockPool
 from ..scheduling.cache import Cache
 from ..scheduling.scheduler import Scheduler
 from ..scheduling.swap_policy import SwapPolicy
-from ..weights.adapters import AdapterTable
 from ..weights.spool import Spool
 from ..weights.store import WeightStore
+from .block_identity import settings_digest
 from .cache_size import CacheBudget
-from .loop import Command, Message, StepLoop
+from .disk_cache import DiskCache
+from .loaded import Loaded, ModelInfo, Wiring
+from .loop import Command, StepLoop
 from .maintenance import Maintenance
 from .thread_pool import ThreadPool
 
 logger = logging.getLogger("headrace")
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model")
-
-
-class Wiring(NamedTuple):
-    """The parts of the service that the loaded engine is connected to."""
-
-    requests: OpenRequests
-    adapters: AdapterTable
-    inbox: "queue.SimpleQueue[Message]"
-    validate: Callable[[Ticket[Any], Finished], None]
-    checkpoint: Callable[[], None]  # it raises if the caller has given up
-
-
-@dataclass(frozen=True)
-class ModelInfo:
-    """What is known of the model once it has loaded. Nothing here is read from its files again."""
-
-    model_type: str
-    revision: str | None  # of a model from the hub
-    is_gguf: bool
-    config: dict[str, Any]
-    generation_config: dict[str, Any]
-    image_settings: dict[str, Any] | None  # what the processor's files state, if there is a vision encoder
-    tokenizer: Tokenizer
-    vocabulary: int
-    is_encoder: bool
-    pooling_task: str | None  # "embed" or "rerank"
-    pooled_width: int
-
-
-@dataclass(frozen=True)
-class Loaded:
-    info: ModelInfo
-    preparer: Preparer
-    weights: WeightStore
-    loop: StepLoop
-    maintenance: Maintenance
-
-    @property
-    def plan(self) -> MemoryPlan:
-        return self.maintenance.plan
 
 
 def explain(model: str, error: Exception) -> HeadraceError:
@@ -140,26 +96,22 @@ def _load(model: str, config: EngineConfig, wiring: Wiring, resources: ExitStack
     draft = _draft_source(config, progress)
     # A model that cannot fit is refused here, before any weights are downloaded.
     blueprint = make_blueprint(source, draft, config, starting=True, fallback=fallback)
-    swap_dir = _swap_dir(config)
-    files = ModelFiles(config.tokenizer, progress=progress, main_files=_TOKENIZERS) if config.tokenizer else None
-    tokenizer = Tokenizer(
-        files or source.tokenizer_files or source.files,
-        source.model_type,
-        config.chat_template,
-        config.trust_remote_code,
-    )
+    swap_dir, prefix_files = _swap_dir(config), _prefix_files(source, config)
+    tokenizer = _tokenizer(source, config, progress)
     if blueprint.draft:
         blueprint.draft.design.check_tokens(tokenizer, config.trust_remote_code)
     wiring.checkpoint()
-    if unfetched := [each for each in (source, draft) if each and not (each.tensors and each.files.is_fetched)]:
-        for each in unfetched:
-            each.files.find("generation_config.json")  # the weights come last, since they mark the cached copy as whole
-            each.open_weights(download=True)
-        blueprint = make_blueprint(source, draft, config, starting=True, fallback=fallback)
+    has_fetched = _fetch_weights(source, draft)
+    with ACCOUNT.lock:
+        if has_fetched or ACCOUNT.promised(blueprint.plan.device).total:
+            blueprint = make_blueprint(source, draft, config, starting=True, fallback=fallback)
+        budget = CacheBudget(config, blueprint)
+        claim = _claim(blueprint, budget, resources)
     plan = blueprint.plan
     vocabulary = blueprint.spec.recording.logit_count or source.config.count("vocab_size")
     images = _image_placer(blueprint, tokenizer)
-    preparer = Preparer(source, PromptEncoder(tokenizer, vocabulary, plan.max_context, config.reply_format, images))
+    prompt_encoder = PromptEncoder(tokenizer, vocabulary, plan.max_context, config.reply_format, images)
+    preparer = Preparer(ModelTraits.of(source), prompt_encoder)
     info = _describe(source, blueprint, preparer.encoder)  # before the slow part, in which its files may change
     return_freed_memory()
     logger.info("%s", plan)
@@ -201,13 +153,72 @@ def _load(model: str, config: EngineConfig, wiring: Wiring, resources: ExitStack
     drafter = Drafter(config.speculation == "auto", draft_model) if speculates else None
     swap_policy = SwapPolicy(by_cost=config.preemption == "auto")
     encoder = _image_encoder(vision, config, wiring, resources) if vision else None
+    disk = None
+    if prefix_files and blueprint.spec.reuses_pages:
+        digests = settings_digest(source, config, blueprint), weights.identity()
+        disk = resources.enter_context(closing(DiskCache(prefix_files, scheduler.cache, runner, *digests, wiring.wake)))
     loop = StepLoop(
-        runner, scheduler, weights, wiring.requests, wiring.validate, wiring.inbox, swap_policy, drafter, encoder
+        runner, scheduler, weights, wiring.requests, wiring.validate, wiring.inbox, swap_policy, drafter, encoder, disk
     )
-    maintenance = Maintenance(loop, weights, CacheBudget(config, blueprint))
+    maintenance = Maintenance(loop, weights, budget)
     for name, adapter in blueprint.adapters.items():
         maintenance.add_adapter(name, weights.pack_adapter(adapter))
+    claim.promised = maintenance.promised
+    claim.on_change = partial(wiring.inbox.put, Command(lambda: maintenance.cede(claim.ceded)))
+    if claim.ceded:
+        maintenance.cede(claim.ceded)
     return Loaded(info, preparer, weights, loop, maintenance)
+
+
+def pull(model: str, config: EngineConfig) -> None:
+    """Downloads all that a start with these options reads. The model need not fit on this machine."""
+    progress = on_terminal() if config.progress is None else config.progress
+    try:
+        source = ModelSource(model, config.revision, progress, config.gguf_file)
+        tokenizer, draft = _tokenizer(source, config, progress), _draft_source(config, progress)
+        if draft:
+            Tokenizer(draft.tokenizer_files or draft.files, draft.model_type, None, config.trust_remote_code)
+        if config.images != "off":
+            with suppress(ModelError):  # it starts without images
+                ImagePlacer(source.vision, tokenizer, 1)
+        _fetch_weights(source, draft)
+        for address in (config.adapters or {}).values():
+            source.open_adapter(address)
+    except HeadraceError:
+        raise
+    except Exception as error:
+        raise explain(model, error) from error
+
+
+def _tokenizer(source: ModelSource, config: EngineConfig, progress: bool) -> Tokenizer:
+    given = ModelFiles(config.tokenizer, progress=progress, main_files=_TOKENIZERS) if config.tokenizer else None
+    files = given or source.tokenizer_files or source.files
+    return Tokenizer(files, source.model_type, config.chat_template, config.trust_remote_code)
+
+
+def _fetch_weights(*sources: ModelSource | None) -> bool:
+    """Returns whether any were missing."""
+    unfetched = [each for each in sources if each and not (each.tensors and each.files.is_fetched)]
+    for each in unfetched:
+        each.files.find("generation_config.json")  # the weights come last, since they mark the cached copy as whole
+        each.open_weights(download=True)
+    return bool(unfetched)
+
+
+def _claim(blueprint: Blueprint, budget: CacheBudget, resources: ExitStack) -> Claim:
+    plan, cache = blueprint.plan, budget.promised(blocks_held=0)
+    size = cache.total + (plan.total_bytes - plan.kv_cache_bytes) * (
+        plan.tensor_parallel if plan.device == "cpu" else 1
+    )
+    claim = ACCOUNT.open(plan.device, size, cache.spare, usable_memory(blueprint.spec.device, plan.tensor_parallel))
+    resources.callback(ACCOUNT.close, claim)
+    return claim
+
+
+def _prefix_files(source: ModelSource, config: EngineConfig) -> PrefixFiles | None:
+    if config.disk_cache and not source.family:
+        raise InvalidConfig(f"{source.why_transformers} That path takes no disk_cache.")
+    return PrefixFiles(config.disk_cache, config.disk_cache_limit) if config.disk_cache else None
 
 
 def _image_placer(blueprint: Blueprint, tokenizer: Tokenizer) -> ImagePlacer | str:
@@ -222,8 +233,7 @@ def _image_placer(blueprint: Blueprint, tokenizer: Tokenizer) -> ImagePlacer | s
 
 def _image_encoder(runner: VisionRunner, config: EngineConfig, wiring: Wiring, resources: ExitStack) -> ImageEncoder:
     threads = resources.enter_context(closing(ThreadPool("headrace-images", runner.plan.decoded_images, 30)))
-    wake = partial(wiring.inbox.put, Command(lambda: None))
-    return ImageEncoder(runner, config.prefix_cache, threads.run, wake)
+    return ImageEncoder(runner, config.prefix_cache, threads.run, wiring.wake)
 
 
 def _describe(source: ModelSource, blueprint: Blueprint, encoder: PromptEncoder) -> ModelInfo:

@@ -11,17 +11,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from ...errors import InvalidRequest, RequestFailed, RequestTimeout, caused_by, describe
+from ...errors import InvalidRequest, RequestFailed, RequestTimeout, caused_by, describe, is_out_of_memory
 from ...histogram import Latencies
-from ...kernels.memory import is_out_of_memory
 from ...kernels.step import UNUSED_DRAW, Draws, Sampled
 from ...kernels.storage import BLOCK_TOKENS
 from ...results import Stats
 from ...sizes import round_up
-from ..devices.runner import Handle, Runner
-from ..images.encoder import Failure, ImageEncoder
 from ..jobs.drafts import Drafter
 from ..jobs.protocol import Finished, Job
 from ..requests.admission import OpenRequests
@@ -30,8 +27,13 @@ from ..requests.ticket import Call, Ticket
 from ..scheduling.scheduler import Scheduler
 from ..scheduling.sequence import Schedule, Sequence
 from ..scheduling.swap_policy import SwapPolicy
-from ..weights.store import WeightStore
 from .cache_size import CacheGrowth
+from .disk_cache import DiskCache
+
+if TYPE_CHECKING:
+    from ..devices.runner import Handle, Runner
+    from ..images.encoder import ImageEncoder
+    from ..weights.store import WeightStore
 
 logger = logging.getLogger("headrace")
 
@@ -55,32 +57,36 @@ class _Flight:
     """A step that has been launched and not yet collected."""
 
     schedule: Schedule
-    handle: Handle | None = None
+    handle: "Handle | None" = None
 
 
 class StepLoop:
     def __init__(
         self,
-        runner: Runner,
+        runner: "Runner",
         scheduler: Scheduler,
-        weights: WeightStore,
+        weights: "WeightStore",
         requests: OpenRequests,
         validate: Callable[[Ticket[Any], Finished], None],
         inbox: "queue.SimpleQueue[Message]",
         swap_policy: SwapPolicy,
         drafter: Drafter | None,
-        encoder: ImageEncoder | None,
+        encoder: "ImageEncoder | None",
+        disk: DiskCache | None = None,
     ) -> None:
         self.encoder = encoder
         if encoder:
             scheduler.features = encoder.features
         self._jobs_with_images = 0
-        self._awaits_decoding = False  # nothing can run until a worker thread has decoded an image
+        self.disk = disk
+        if disk:
+            scheduler.awaits_disk = disk.is_awaited_by
+        self._awaits_worker = False  # nothing can run until another thread has decoded an image or read a prefix
         self.runner = runner
         self.scheduler = scheduler
         self._weights = weights
         self._requests = requests
-        self._validate = validate  # it runs the user's validators on another thread, and then closes the ticket
+        self._validate = validate  # it runs the user's validators and span exporters elsewhere, and closes the ticket
         self.inbox = inbox
         self.latencies = Latencies()
         self._swap_policy = swap_policy
@@ -110,8 +116,15 @@ class StepLoop:
                     self._attempt(self.step)
                 self._run_after_begun()
                 self._tell_callers()
+                if self.disk and not self._weights.asleep and self.disk.exchange():
+                    self._awaits_worker = False
+            self.flush_to_disk()
         finally:
             self._tell_callers()  # some tickets are closed already, and nobody else would wake their callers
+
+    def flush_to_disk(self) -> None:
+        if self.disk and not self._weights.asleep:
+            self.disk.flush()
 
     def after_begun(self, command: Callable[[], None]) -> None:
         """Runs `command` once every request that has begun has ended, and holds the others back until then.
@@ -168,7 +181,8 @@ class StepLoop:
         schedule = scheduler.schedule(self._propose if drafting else None, alone, spent)
         self._was_short = schedule.short_of_blocks
         previous = list(self._flights)
-        self._awaits_decoding = bool(self.encoder and self.encoder.is_waiting and not (schedule or previous))
+        is_expecting = (self.encoder and self.encoder.is_waiting) or (self.disk and self.disk.is_fetching)
+        self._awaits_worker = bool(is_expecting and not (schedule or previous))
         if schedule:
             self._flights.append(flight := _Flight(schedule))
             self._note_starts(schedule)
@@ -188,7 +202,7 @@ class StepLoop:
         """Gives the vision encoder up to half of a step's budget, and returns what it spent."""
         assert self.encoder
         outcome = self.encoder.advance(self.scheduler.running, max(1, self.scheduler.max_tokens // 2))
-        if not isinstance(outcome, Failure):
+        if isinstance(outcome, int):
             return outcome
         sequence, error = outcome
         self._end(self.jobs[sequence], error if isinstance(error, InvalidRequest) else _failed(error))
@@ -289,6 +303,8 @@ class StepLoop:
         del self.jobs[job.sequence], self._by_ticket[job.ticket]
         if self.drafter:
             self.drafter.forget(job)
+        if self.disk:
+            self.disk.end(job.sequence)
         if job.sequence.images and self.encoder:
             self._jobs_with_images -= 1
             if not self._jobs_with_images:
@@ -304,7 +320,7 @@ class StepLoop:
 
     def _close_ended(self) -> None:
         for ticket, finished in self._ended:
-            if finished.validate:
+            if finished.validate or ticket.observer:
                 self._validate(ticket, finished)
             else:
                 self._signals += self._requests.close(ticket, finished.result)
@@ -318,8 +334,8 @@ class StepLoop:
     def _read_inbox(self) -> bool:
         """Sleeps here while there is nothing to do. Returns whether to go on."""
         timeout = min(max(0.0, self._deadlines[0][0] - time.monotonic()), 3600) if self._deadlines else None
-        is_busy = self._has_work and not self._awaits_decoding
-        self._awaits_decoding = False
+        is_busy = self._has_work and not self._awaits_worker
+        self._awaits_worker = False
         with contextlib.suppress(queue.Empty):
             for count in range(_MESSAGES_A_STEP):
                 message = self.inbox.get(not (count or is_busy), timeout)
@@ -348,7 +364,7 @@ class StepLoop:
         elif not isinstance(message, Ticket):
             self.jobs[message.sequence] = self._by_ticket[ticket] = message
             self._jobs_with_images += bool(message.sequence.images)
-            self.scheduler.add(message.sequence, ticket.task.params.priority or 0, ticket.arrival)
+            self.scheduler.add(message.sequence, ticket.rank)
         elif timeout := ticket.task.params.timeout:
             if len(self._deadlines) > 2 * len(self._requests.open) + 1024:
                 self._deadlines = sorted(entry for entry in self._deadlines if entry[2]() in self._requests.open)

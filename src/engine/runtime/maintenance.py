@@ -1,16 +1,21 @@
 """Keeps the scheduler, the KV cache and the plan in line with changes to the weights: sleep, updates and adapters."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TYPE_CHECKING
 
 from ...errors import HeadraceError, RequestFailed
 from ...memory_plan import MemoryPlan
+from ..devices.memory_account import Promised
 from ..requests.signals import Signal, wake_waiters
 from ..weights.adapters import Adapter
-from ..weights.store import PackedAdapter, WeightStore
-from ..weights.updates import NewWeights
 from .cache_size import CacheBudget
 from .loop import Command, StepLoop
+
+if TYPE_CHECKING:
+    from ..weights.store import PackedAdapter, WeightStore
+    from ..weights.updates import NewWeights
 
 
 @dataclass(eq=False)
@@ -28,9 +33,9 @@ class Change:
 
 
 class Maintenance:
-    """`withdraw_adapter` runs on any thread. The other methods run on the step thread, between steps."""
+    """Unless it says otherwise, a method runs on the step thread, between steps."""
 
-    def __init__(self, loop: StepLoop, weights: WeightStore, budget: CacheBudget) -> None:
+    def __init__(self, loop: StepLoop, weights: "WeightStore", budget: CacheBudget) -> None:
         self._loop = loop
         self._weights = weights
         self._budget = budget
@@ -45,6 +50,7 @@ class Maintenance:
     def sleep(self) -> None:
         if self._weights.asleep:
             return
+        self._loop.flush_to_disk()
         self._loop.scheduler.preempt_all()
         self._forget_images()
         try:
@@ -63,6 +69,21 @@ class Maintenance:
             self._draft_model.wake()
         self._note_blocks_held()
 
+    def clear_cache(self) -> Callable[[], None] | None:
+        """With a disk cache, this returns a function that waits until its folder is empty."""
+        self._loop.scheduler.cache.pool.forget_all()
+        self._forget_images()
+        return self._loop.disk.clear() if self._loop.disk else None
+
+    def promised(self) -> Promised:
+        """Any thread may call this. A sleeping engine's memory is meant for others."""
+        return Promised() if self._weights.asleep else self._budget.promised(self._loop.blocks_held)
+
+    def cede(self, size: int) -> None:
+        """Leaves `size` bytes of the planned KV cache to the process's other engines."""
+        self._budget.ceded_bytes = size
+        self._make_room(self._adapter_scratch + self._weights.adapter_bytes)
+
     def _forget_images(self) -> None:
         if self._loop.encoder:
             self._loop.encoder.forget()
@@ -70,7 +91,7 @@ class Maintenance:
     def _note_blocks_held(self) -> None:
         self._loop.scheduler.cache.pool.size = self._loop.runner.blocks_held
 
-    def begin_update(self, new: NewWeights, change: Change) -> None:
+    def begin_update(self, new: "NewWeights", change: Change) -> None:
         def apply() -> None:
             try:
                 self._weights.update(new)
@@ -79,6 +100,8 @@ class Maintenance:
                     raise
                 change.error = error
             else:
+                if self._loop.disk:
+                    self._loop.disk.change_weights(self._weights.identity())
                 self._loop.scheduler.cache.pool.discard_idle()
                 self._forget_images()
             change.is_done = True
@@ -93,7 +116,7 @@ class Maintenance:
         """Requests that have begun can't end while the engine sleeps, and so nor can an update that waits for them."""
         return self._weights.asleep and self._loop.has_begun_requests
 
-    def add_adapter(self, name: str, adapter: PackedAdapter) -> None:
+    def add_adapter(self, name: str, adapter: "PackedAdapter") -> None:
         self._weights.check_may_add(name)
         scratch = self._budget.adapter_scratch_bytes
         try:
@@ -105,6 +128,7 @@ class Maintenance:
             raise
 
     def withdraw_adapter(self, name: str) -> Change:
+        """Any thread may call this."""
         change = Change()
 
         def finish() -> None:
@@ -135,6 +159,7 @@ class Maintenance:
         try:
             loop.runner.limit_cache(blocks)
             if must_give_back:  # requests' blocks lie anywhere, so the KV cache is only ever freed whole
+                loop.flush_to_disk()
                 loop.scheduler.preempt_all()
                 loop.runner.free_cache()
         finally:

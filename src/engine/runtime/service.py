@@ -22,10 +22,11 @@ from ..requests.signals import Signal, wake_waiters
 from ..requests.ticket import Call, Ticket
 from ..weights.adapters import AdapterTable
 from .thread_pool import ThreadPool
+from .tracing import trace
 
 if TYPE_CHECKING:
     from ..jobs.protocol import Finished
-    from .loading import Loaded
+    from .loaded import Loaded, Wiring
     from .loop import Message
 
 logger = logging.getLogger("headrace")
@@ -126,8 +127,14 @@ class Service:
         raise self.requests.refusal()
 
     def submit(self, ticket: Ticket[Any]) -> None:
-        ticket.arrival = self.require().loop.scheduler.steps + ticket.task.lag
-        self.requests.add(ticket, wait=self.config.when_full == "wait")
+        steps = self.require().loop.scheduler.steps
+        trace(ticket, self.model, self.config.trace_content)
+        try:
+            self.requests.add(ticket, self.config.when_full == "wait", steps)
+        except HeadraceError as error:
+            if ticket.observer:
+                ticket.observer(ticket.failure(error))
+            raise
         if ticket.task.params.timeout:
             self._inbox.put(ticket)
 
@@ -143,8 +150,10 @@ class Service:
             self._inbox.put(call)
 
     def run_aside(self, task: Callable[[], None], size: int, slow: bool = False) -> None:
-        lane = self._slow_lane if slow or size > _QUICK_SIZE else self._quick_lane
-        lane.run(task)
+        self._lane(size, slow).run(task)
+
+    def _lane(self, size: int, slow: bool) -> ThreadPool:
+        return self._slow_lane if slow or size > _QUICK_SIZE else self._quick_lane
 
     def run_between_steps(self, task: Callable[[], None]) -> None:
         from .loop import Command
@@ -152,7 +161,8 @@ class Service:
         self._inbox.put(Command(task))
 
     def _dispatch(self, ticket: Ticket[Any]) -> None:
-        self.run_aside(partial(self._prepare, ticket), ticket.task.size, is_slow_to_prepare(ticket.task.params))
+        lane = self._lane(ticket.task.size, is_slow_to_prepare(ticket.task.params))
+        lane.run(partial(self._prepare, ticket), ticket.rank)
 
     def _prepare(self, ticket: Ticket[Any]) -> None:
         if ticket.result or not (loaded := self.loaded):
@@ -208,16 +218,22 @@ class Service:
             self.finished = True
             wake_waiters([self.changed, *list(self.watchers)])
 
-    def _load_and_run(self, resources: ExitStack) -> None:
+    def _load(self, wiring: "Wiring", resources: ExitStack) -> "Loaded":
         from . import loading
 
         try:
-            wiring = loading.Wiring(self.requests, self.adapters, self._inbox, self._validate, self._checkpoint)
-            loaded = loading.load(self.model, self.config, wiring, resources)
+            return loading.load(self.model, self.config, wiring, resources)
         except HeadraceError:
             raise
         except Exception as error:
             raise loading.explain(self.model, error) from error
+
+    def _load_and_run(self, resources: ExitStack) -> None:
+        from .loaded import Wiring
+
+        loaded = self._load(
+            Wiring(self.requests, self.adapters, self._inbox, self._validate, self._checkpoint), resources
+        )
         self._quick_lane = resources.enter_context(closing(ThreadPool("headrace-prepare", most=1)))
         self._slow_lane = resources.enter_context(closing(ThreadPool("headrace-prepare-large", 4, exit_patience=30)))
         self._validators = resources.enter_context(closing(ThreadPool("headrace-validate", most=64)))

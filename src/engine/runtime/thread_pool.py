@@ -2,6 +2,9 @@
 
 import atexit
 import contextlib
+import heapq
+import itertools
+import math
 import queue
 import threading
 import time
@@ -23,15 +26,19 @@ class ThreadPool:
         self._exit_patience = exit_patience
         self._name = name
         self._most = most
-        self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._tasks: list[tuple[tuple[float, ...], int, Callable[[], None]]] = []  # a heap
+        self._serial = itertools.count()
+        self._wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()  # one for each task, and False to end a thread
         self._started: list[threading.Thread] = []
         self._idle = 0
         self._closed = False
         self._lock = threading.Lock()
         self._add_thread()
 
-    def run(self, task: Callable[[], None]) -> None:
-        self._tasks.put(task)
+    def run(self, task: Callable[[], None], rank: tuple[float, ...] = (-math.inf,)) -> None:
+        """Of the tasks that are waiting, the one of the lowest rank runs first. This takes no lock."""
+        heapq.heappush(self._tasks, (rank, next(self._serial), task))
+        self._wakeups.put(True)
 
     def _add_thread(self) -> None:
         thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
@@ -40,23 +47,30 @@ class ThreadPool:
         self._idle += 1
 
     def _serve(self) -> None:
-        while (task := self._tasks.get()) and not self._closed:
-            with self._lock:
-                self._idle -= 1
-                if not self._idle and len(self._started) < self._most and not self._closed:
-                    with contextlib.suppress(RuntimeError):  # at the system's limit on threads
-                        self._add_thread()
-            task()
-            del task  # an idle thread must not keep the last prompt alive
-            with self._lock:
-                self._idle += 1
+        while self._wakeups.get():
+            # Ctrl-C may have kept a task from getting its wake-up, so each wake-up serves all that are left.
+            while not self._closed and (task := self._next_task()):
+                task()
+                del task  # an idle thread must not keep the last prompt alive
+                with self._lock:
+                    self._idle += 1
+
+    def _next_task(self) -> Callable[[], None] | None:
+        with self._lock:
+            if not self._tasks:
+                return None
+            self._idle -= 1
+            if not self._idle and len(self._started) < self._most and not self._closed:
+                with contextlib.suppress(RuntimeError):  # at the system's limit on threads
+                    self._add_thread()
+            return heapq.heappop(self._tasks)[2]
 
     def close(self) -> None:
         """Drops the tasks that have not begun. One that will not end, such as a user's validator, is left behind."""
         with self._lock:
             self._closed = True
         for _ in self._started:
-            self._tasks.put(None)
+            self._wakeups.put(False)
         deadline = time.monotonic() + _GRACE_SECONDS
         for thread in self._started:
             thread.join(max(0, deadline - time.monotonic()))

@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
@@ -62,6 +62,7 @@ class BlockPool:
         self.planned = size
         self.size = size  # below `planned` until the KV cache has grown to its full size
         self.is_memory_short = False
+        self.on_final: Callable[[Extent], None] = lambda extent: None  # is told each extent that gets a key
         self._idle_limit = idle_limit
         self.clear()
 
@@ -157,6 +158,12 @@ class BlockPool:
         for extent in list(self._idle):
             self.discard(extent)
 
+    def forget_all(self) -> None:
+        """Empties the prefix cache. Extents that are in use stay with their holders."""
+        self.discard_idle()
+        for extent in [*self._by_key.values(), *(each for branch in self._branches.values() for each in branch)]:
+            self.forget(extent)
+
     def publish(self, extent: Extent, content: Content) -> None:
         """Adds the extent to the prefix cache, unless another extent already has its key.
 
@@ -173,6 +180,7 @@ class BlockPool:
             self._branches.setdefault((kind, parent, tokens[0]), {})[extent] = None
         if key:
             self._by_key[kind, key] = extent
+            self.on_final(extent)
 
     def forget(self, extent: Extent) -> None:
         if not extent.content:

@@ -12,6 +12,7 @@ until then, and one more step may be scheduled in the meantime.
 5. A prefill with many steps to go leaves up to half of each step's budget to the sequences behind it.
 6. An indivisible sequence, whose prefill can't be chunked, waits for a step with room for it. An empty step always has.
 7. A prefill stops at an image until its features are there. It overruns the budget to end one that attends both ways.
+8. A sequence whose prefix another is computing, or is being read from disk, waits for it and lets later ones pass.
 """
 
 import bisect
@@ -24,11 +25,11 @@ from operator import attrgetter
 from ...kernels.step import NO_SECOND_PART, Span
 from ...kernels.storage import BLOCK_TOKENS, pages_for
 from .cache import Cache
+from .fairness import Rank
 from .images import Features
 from .prefixes import Match
 from .sequence import Schedule, ScheduledSequence, Sequence, Status
 
-PRIORITY_STEPS = 256  # how many steps later a request counts as having arrived, for each unit of priority
 _LEAST_HEADROOM = 16
 _MOST_HEADROOM = 512  # tokens that each running sequence should have room to grow by
 _FOLLOWERS_PASSED = 64
@@ -47,12 +48,14 @@ class Scheduler:
         self.max_rows = max_rows
         self.prefer_swap = True
         self.features: Mapping[bytes, Features] = {}  # of the images that are encoded, by `Sequence.feature_key`
+        # Whether a sequence that is about to be admitted should first wait for more of its prefix to come from disk.
+        self.awaits_disk: Callable[[Sequence, Match], bool] = lambda sequence, match: False
         self.running: list[Sequence] = []  # by rank
         self.waiting = self.preempted = self.swapped = 0  # each count includes the next
         self.steps = self.preemptions = self.swap_outs = self.computed_tokens = self.recomputed_tokens = 0
-        self._queue: list[tuple[tuple[int, int], Sequence]] = []  # a heap that may still list ended sequences
+        self._queue: list[tuple[tuple[int, ...], Sequence]] = []  # a heap that may still list ended sequences
         # New requests, while `hold_newcomers` applies.
-        self._held_back: list[tuple[tuple[int, int], Sequence]] | None = None
+        self._held_back: list[tuple[tuple[int, ...], Sequence]] | None = None
         self._is_held: Callable[[Sequence], bool] = lambda sequence: False
         self._placeholders = [[-1 - row] for row in range(max_rows)]  # for the token that each row will sample
         self._serial = itertools.count()
@@ -61,8 +64,8 @@ class Scheduler:
         self._queue_may_move = True  # no admission has failed since a sequence last arrived or ended
         self._headroom: float = _LEAST_HEADROOM
 
-    def add(self, sequence: Sequence, priority: int = 0, arrival: int | None = None) -> None:
-        sequence.rank = ((self.steps if arrival is None else arrival) + priority * PRIORITY_STEPS, next(self._serial))
+    def add(self, sequence: Sequence, rank: Rank | None = None) -> None:
+        sequence.rank = (*(rank or Rank(self.steps)), next(self._serial))
         self._enqueue(sequence)
 
     def end(self, sequence: Sequence, poisoned: bool = False) -> None:
@@ -330,7 +333,8 @@ class Scheduler:
         match = self.cache.match(head)
         if self.cache.wait_for_leader(head, match, self.running):
             return
-        if self._make_room(step, head, partial(self.cache.blocks_to_admit, head, match), seat=True):
+        has_room = self._make_room(step, head, partial(self.cache.blocks_to_admit, head, match), seat=True)
+        if has_room and not self.awaits_disk(head, match):
             self._admit(step, head, match)
 
     def _admit_others(self, step: Schedule) -> None:
@@ -346,12 +350,14 @@ class Scheduler:
             match = self.cache.match(head)
             if self.cache.wait_for_leader(head, match, self.running):
                 followers.append(heapq.heappop(self._queue)[1])
-            elif self._fits_with_headroom(head, match):
+            elif not self._fits_with_headroom(head, match):
+                step.short_of_blocks = True
+            elif self.awaits_disk(head, match):
+                followers.append(heapq.heappop(self._queue)[1])
+            else:
                 self._admit(step, head, match)
                 if head.status is Status.RUNNING:
                     self._schedule_sequence(step, head, None, 1)
-            else:
-                step.short_of_blocks = True
         if step.short_of_blocks or (followers and step.tokens < step.budget):
             self._queue_may_move = False
         for sequence in followers:

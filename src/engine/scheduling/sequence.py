@@ -10,6 +10,8 @@ from ...kernels.storage import BLOCK_TOKENS
 from .blocks import next_key, root_key
 from .images import ImageSpan, PromptImages
 
+MOST_DRAFTED = 8  # sequences. A larger batch is compute-bound, so a draft costs as much as it saves.
+
 
 class Status(Enum):
     WAITING = auto()  # holds no blocks, though it may hold swap slots
@@ -44,7 +46,7 @@ class Sequence:
         self.adapter = 0
         self.may_recur = True  # a later request may well continue it, as a conversation's next turn does
         self.status = Status.WAITING
-        self.rank = (0, 0)
+        self.rank: tuple[int, ...] = ()
         self.computed = self.scheduled = self.furthest = 0
         self.in_flight = 0  # how many steps in flight use its blocks
         self.sampled_row = 0  # the logits row from which its latest scheduled step samples

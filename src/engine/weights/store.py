@@ -5,6 +5,7 @@ Once they are loaded, nothing depends on the checkpoint's files except waking an
 """
 
 import contextlib
+import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,9 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...errors import InsufficientMemory, InvalidConfig, ModelError, describe
+from ...errors import InsufficientMemory, InvalidConfig, ModelError, describe, is_out_of_memory
 from ...kernels.backend import Packed
-from ...kernels.memory import is_out_of_memory
 from ...kernels.step import Limits
 from ...kernels.weights import MAX_ADAPTERS
 from ...models.checkpoints.tensor_files import CheckpointFile, FileChanged
@@ -98,6 +98,10 @@ class WeightStore:
         """Tells these weights from others: each tensor's first values, or its SHA-256 if it has been updated."""
         return self._first_values | self._stamps(of_vision=False)
 
+    def identity(self) -> bytes:
+        """Returns a digest of every byte that loading read, and of every update since."""
+        return hashlib.blake2b(ascii([self._loaded_content, self.samples(), self.vision_samples()]).encode()).digest()
+
     def vision_samples(self) -> dict[str, str]:
         """Does the same for the vision encoder, whose updates don't count in `samples`."""
         return self._vision_first_values | self._stamps(of_vision=True)
@@ -114,6 +118,7 @@ class WeightStore:
                 if not self._source.family:
                     file.read_through()
                 file.check()  # the other tensor parallel ranks have opened it for themselves
+        self._loaded_content = [file.content_digest() for file in sorted(self._files, key=lambda file: file.path.name)]
 
     @contextlib.contextmanager
     def _loading_vision(self, on_progress: Callable[[int], None]) -> Iterator[None]:

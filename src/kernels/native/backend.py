@@ -23,6 +23,7 @@ from .arguments import fields_of
 from .fetching import Fetching, Warming
 from .panels import Panels
 from .records import Record, Value
+from .teams import TEAMS
 from .updates import describe_update, pack_update
 
 _STEP_PARTS = (
@@ -117,8 +118,8 @@ class NativeBackend(Backend):
         self._inputs = self.buffers[self.recording.inputs].numpy() if self.recording.inputs else None
         self._adapters: dict[int, object] = {}  # keeps alive what the table points to
         self._adapter_table = array("Q", [0] * (1 + MAX_ADAPTERS))
-        team = found.headrace_open_team(self.numerics.threads)
-        resources.on_close(partial(found.headrace_close_team, team))
+        TEAMS.add(found, self.numerics.threads)
+        resources.on_close(partial(TEAMS.remove, found, self.numerics.threads))
         self._step = Record(
             self._library,
             "Step",
@@ -131,7 +132,7 @@ class NativeBackend(Backend):
             block_floats=self.layout.block_floats,
             cache_bits=spec.cache_bits,
             scratch=workspace["scratch"],
-            team=team,
+            team=None,  # each replay is given one
             adapters=self._adapter_table,
             narrowed=zeros(*spec.adapter_scratch(limits), self.device),
         )
@@ -215,7 +216,12 @@ class NativeBackend(Backend):
     def flush(self) -> None:
         if self._pending:
             address, words = self._pending.buffer_info()
-            self._library.headrace_replay(self._step.address, address, words // 2)
+            library, threads = self._library, self.numerics.threads
+            team = TEAMS.take(library, threads, self.numerics.cores)
+            try:
+                library.headrace_replay(self._step.address, team, address, words // 2)
+            finally:
+                TEAMS.give_back(library, threads, team)
             self.reset()
 
     def reset(self) -> None:

@@ -15,7 +15,7 @@ def open_library(path: Path) -> ctypes.CDLL:
     address: Any = ctypes.c_void_p
     integer: Any = ctypes.c_int64
     for function, result, arguments in (
-        (library.headrace_replay, None, [address, address, integer]),
+        (library.headrace_replay, None, [address, address, address, integer]),
         (library.headrace_structs, ctypes.c_char_p, []),
         (library.headrace_pack, None, [address]),
         (library.headrace_open_team, address, [integer]),

@@ -9,10 +9,10 @@ from typing import Literal, TypeAlias, get_args
 import torch
 from torch import Tensor
 
+from ...errors import is_out_of_memory
 from ..backend import KernelError
 from ..driver import DriverError
 from ..findings import Finding
-from ..memory import is_out_of_memory
 from .remembered import Remembered, forget
 from .tiles import Target
 

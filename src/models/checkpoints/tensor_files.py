@@ -123,6 +123,12 @@ class CheckpointFile:
         if self._digests.get(part) != digest:
             raise self.changed()
 
+    def content_digest(self) -> bytes:
+        """Returns a digest of all the parts that have been read so far."""
+        return xxhash.xxh3_128_digest(
+            ascii(sorted((ascii(part), each) for part, each in self._digests.items())).encode()
+        )
+
     def changed(self) -> FileChanged:
         return FileChanged(f"{self.path} has changed, or is gone, since it was opened.")
 

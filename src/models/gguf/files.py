@@ -3,10 +3,11 @@
 import glob
 import os
 import re
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import tokenizers
 from numpy.typing import NDArray
 
 from ...errors import ModelError
@@ -16,12 +17,13 @@ from ..files import WEIGHT_FILES, ModelFiles, check_content
 from .header import Header, read_header
 from .metadata import Metadata
 from .settings import config_of, pooling_of
-from .vocabulary import generation_settings, other_end_tokens, tokenizer_settings, unused_sampling_keys
+from .vocabulary import generation_settings, other_end_tokens, tokenizer_of, tokenizer_settings, unused_sampling_keys
 
 if TYPE_CHECKING:
     from ..hub import HubFile
 
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+_WITH_TYPE = re.compile(r"(.+):([\w.-]+)")
 _NO_MODEL = re.compile(r"mmproj|^imatrix|\.imatrix\.gguf$")  # a vision encoder, or the statistics for quantizing
 
 
@@ -31,9 +33,14 @@ def open_files(model: str, revision: str | None, progress: bool, gguf_file: str 
         return GgufFiles(model, ModelFiles(str(path.parent)), path.name)
     if model.lower().endswith(".gguf") and not os.path.isdir(path) and not gguf_file:
         raise ModelError(f"There is no file {model!r}. For one on the hub, give its repository and gguf_file=.")
+    repository = model
+    if (typed := _WITH_TYPE.fullmatch(model)) and not os.path.exists(path):
+        if gguf_file:
+            raise ModelError(f"{model} already names a GGUF type, so leave out gguf_file.")
+        repository, gguf_file = typed[1], _file_of_type(ModelFiles(typed[1], revision), typed[2])
     if gguf_file:
         parts = _PART.sub(r"\1-?????-of-\2.gguf", glob.escape(gguf_file))
-        return GgufFiles(model, ModelFiles(model, revision, progress, main_files=(parts,)), gguf_file)
+        return GgufFiles(model, ModelFiles(repository, revision, progress, main_files=(parts,)), gguf_file)
     files = ModelFiles(model, revision, progress)
     # Many GGUF repositories have a config.json too, so the other weights decide.
     if (folder := files.folder) and not (
@@ -45,6 +52,22 @@ def open_files(model: str, revision: str | None, progress: bool, gguf_file: str 
         if found:
             return GgufFiles(model, files, found.pop())
     return files
+
+
+def _file_of_type(files: ModelFiles, kind: str) -> str:
+    """Finds the file that a name such as owner/repository:Q4_K_M means."""
+
+    def first_parts(ending: str) -> list[str]:
+        names = files.names_like(re.compile(rf"{ending}(-\d{{5}}-of-\d{{5}})?\.gguf$", re.IGNORECASE))
+        return sorted({_parts(name)[0] for name in names if not _NO_MODEL.search(PurePosixPath(name).name)})
+
+    found = first_parts(rf"(^|[-._/]){re.escape(kind)}")
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise ModelError(f"{files.name} has several {kind} files. Choose one with gguf_file=: {', '.join(found)}.")
+    known = f" The ones at hand are {', '.join(others[:40])}." if (others := first_parts("")) else ""
+    raise ModelError(f"{files.name} has no GGUF file of the type {kind}.{known}")
 
 
 def _starts_as_gguf(path: Path) -> bool:
@@ -106,6 +129,9 @@ class GgufFiles(ModelFiles):
         if name == "generation_config.json":
             content["eos_token_id"] = list(dict.fromkeys(content["eos_token_id"] + self._other_ends))
         return content
+
+    def own_tokenizer(self) -> tokenizers.Tokenizer:
+        return tokenizer_of(self.header.metadata)
 
     def stated(self, name: str) -> dict[str, Any]:
         return dict(self._json.get(name, {}))

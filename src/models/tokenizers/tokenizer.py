@@ -11,10 +11,7 @@ from typing import Any
 import tokenizers
 
 from ...errors import InvalidConfig, ModelError, describe
-from ..architectures import baichuan
 from ..files import ModelFiles, read_text
-from ..gguf.files import GgufFiles
-from ..gguf.vocabulary import tokenizer_of
 from .byte_level import BYTES
 from .spm import read_sentencepiece
 from .tiktoken import read_tiktoken
@@ -84,6 +81,8 @@ class Tokenizer:
         self.fast.add_special_tokens([text for text in self.named.values() if text not in known])
 
     def _add_baichuan_roles(self, generation: dict[str, Any]) -> None:
+        from ..architectures import baichuan  # it imports torch, which a scripted engine does without
+
         roles: dict[str, Any] = {
             name: self.fast.id_to_token(generation.get(f"{name}_id", usual))
             for name, usual in baichuan.ROLE_TOKENS.items()
@@ -188,8 +187,8 @@ def _content(token: Any) -> str:
 
 
 def _read_tokenizer(files: ModelFiles, model_type: str, trust_remote_code: bool) -> tokenizers.Tokenizer:
-    if isinstance(files, GgufFiles):
-        return tokenizer_of(files.header.metadata)
+    if own := files.own_tokenizer():
+        return own
     if path := files.find("tokenizer.json"):
         return tokenizers.Tokenizer.from_str(read_text(path))
     if model_type == "baichuan":

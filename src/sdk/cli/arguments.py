@@ -36,6 +36,12 @@ def _json_or_file(text: str) -> Any:
         raise argparse.ArgumentTypeError(f"give JSON, or a file that holds it ({error})") from None
 
 
+def _keys(text: str) -> Any:
+    if not isinstance(keys := _json_or_file(text), dict):
+        raise argparse.ArgumentTypeError('give a JSON object such as {"tenant": "key"}')
+    return keys
+
+
 def _count(text: str) -> int:
     if not text.isdecimal() or not 1 <= int(text) <= 10**6:
         raise argparse.ArgumentTypeError("give a whole number from 1 to 1,000,000")
@@ -107,13 +113,20 @@ def make_parser() -> argparse.ArgumentParser:
     generate = command("generate", "MODEL PROMPT", "Stream the answer to one prompt.")
     generate.add_argument("prompt", metavar="PROMPT", help="the text, or - to read it from standard input")
     chat = command("chat", "MODEL", "Talk with a model at the terminal.")
+    generate.add_argument("--system", help="a system message, which implies --chat")
     chat.add_argument("--system", help="a system message to start the conversation")
-    serve = command("serve", "MODEL", "Serve OpenAI's HTTP API.")
+    pull = command("pull", "MODEL", "Download what a start needs, for use offline.")
+    serve = command("serve", "[NAME=]MODEL...", "Serve OpenAI's and Anthropic's HTTP APIs.")
+    serve.add_argument(
+        "more_models", nargs="*", metavar="MODEL", help="more models to serve. Engine options are for the first."
+    )
     serve.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
     serve.add_argument("--port", type=_port, default=8000, help="the port to listen on (default: 8000)")
-    serve.add_argument(
+    keys = serve.add_mutually_exclusive_group()
+    keys.add_argument(
         "--api-key", metavar="KEY", help="the key that clients must send (default: $HEADRACE_API_KEY, or none)"
     )
+    keys.add_argument("--api-keys", type=_keys, metavar="JSON|FILE", help="an object with each tenant's name and key")
     for flag, metavar, meaning in (
         ("--allowed-host", "NAME", "a host name to answer to without a key, beside this machine's own"),
         ("--allowed-origin", "URL", "an origin whose web pages may call the server, such as http://localhost:3000"),
@@ -160,7 +173,7 @@ def make_parser() -> argparse.ArgumentParser:
         _add_options(each, SamplingParams, "sampling options")
     for each in (generate, planning, bench, doctor):
         each.add_argument("--json", action="store_true", help="print the result as JSON")
-    for each in (generate, chat, serve, planning, batch, bench, doctor):
+    for each in (generate, chat, pull, serve, planning, batch, bench, doctor):
         _add_options(each, EngineConfig, "engine options")
     return parser
 

@@ -32,7 +32,9 @@ async def _generate(arguments: argparse.Namespace) -> None:
     show = escape_controls if sys.stdout.isatty() else str
     async with AsyncEngine(arguments.model, **given(arguments, EngineConfig)) as engine:
         messages = [{"role": "user", "content": with_images(arguments.image, text)}]
-        stream = engine.stream(messages if arguments.chat or arguments.image else text, params)
+        if arguments.system is not None:
+            messages.insert(0, {"role": "system", "content": arguments.system})
+        stream = engine.stream(messages if arguments.chat or arguments.image or len(messages) > 1 else text, params)
         async for token in stream:
             if not arguments.json:
                 calls = "".join(json.dumps(call.to_dict()) for call in token.tool_calls)
@@ -43,6 +45,13 @@ async def _generate(arguments: argparse.Namespace) -> None:
 async def _plan(arguments: argparse.Namespace) -> None:
     result = plan(arguments.model, **given(arguments, EngineConfig))
     print(json.dumps(result.to_dict(), indent=2) if arguments.json else escape_controls(str(result)))
+
+
+async def _pull(arguments: argparse.Namespace) -> None:
+    from ...engine.runtime.loading import pull
+
+    pull(arguments.model, EngineConfig(**given(arguments, EngineConfig)))
+    print(escape_controls(f"{arguments.model} is ready to start offline."), file=sys.stderr)
 
 
 async def _batch(arguments: argparse.Namespace) -> None:
@@ -82,7 +91,7 @@ def _evaluate(words: list[str]) -> None:
     runpy.run_module("lm_eval", run_name="__main__")
 
 
-_COMMANDS = {"generate": _generate, "plan": _plan, "batch": _batch, "bench": _bench, "serve": serve}
+_COMMANDS = {"generate": _generate, "plan": _plan, "pull": _pull, "batch": _batch, "bench": _bench, "serve": serve}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

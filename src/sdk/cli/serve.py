@@ -3,11 +3,14 @@
 import argparse
 import contextlib
 import ipaddress
+import logging
 import os
 import resource
 import signal
 import socket
 import sys
+from collections.abc import Iterator
+from typing import Any
 
 from ...config import EngineConfig
 from ...errors import InvalidConfig
@@ -18,6 +21,7 @@ from .arguments import given
 
 _DRAIN_SECONDS = 600  # without a limit, a client that has stopped reading would keep the server up forever
 _BACKLOG = 4096
+_FOR_EVERY_MODEL = ("device", "threads", "cpu_variant", "max_queued", "when_full", "progress", "trace_content")
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -36,23 +40,55 @@ def _allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 65536 if hard < 0 else min(hard, 65536)), hard))
 
 
+def _engines(models: list[str], options: dict[str, Any]) -> dict[str, AsyncEngine]:
+    """Most options suit only one model, so the others take just those that describe the machine."""
+    engines: dict[str, AsyncEngine] = {}
+    for text in models:
+        name, named, model = text.partition("=")
+        if not named or os.path.exists(text):
+            name = model = text
+        if name in engines:
+            raise InvalidConfig(f"Two models are named {name!r}. Give each its own name, as NAME=MODEL.")
+        own = {each: value for each, value in options.items() if not engines or each in _FOR_EVERY_MODEL}
+        engines[name] = AsyncEngine(model, **own)
+    return engines
+
+
+@contextlib.contextmanager
+def _logging_requests() -> Iterator[None]:
+    logger, handler = logging.getLogger("headrace.http"), logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
 async def serve(arguments: argparse.Namespace) -> None:
     require("uvicorn", "serve")
     import uvicorn
 
     key = os.environ.get("HEADRACE_API_KEY") if arguments.api_key is None else arguments.api_key
-    engine = AsyncEngine(arguments.model, **given(arguments, EngineConfig))
+    key = key if arguments.api_keys is None else arguments.api_keys
+    engines = _engines([arguments.model, *arguments.more_models], given(arguments, EngineConfig))
     hosts = list(arguments.allowed_host)
     if arguments.host and ":" not in arguments.host:  # an IPv6 address is allowed anyway
         hosts.append(arguments.host)
-    app = asgi_app(engine, api_key=key, allowed_hosts=hosts, allowed_origins=arguments.allowed_origin)
+    app = asgi_app(engines, api_key=key, allowed_hosts=hosts, allowed_origins=arguments.allowed_origin)
     _allow_many_connections()
     # The port is bound before the model loads, so that a busy port is reported at once.
     with _listen(arguments.host, arguments.port) as listener:
         host, port = listener.getsockname()[:2]
         if key is None and not ipaddress.ip_address(host).is_loopback:
             print(f"Warning: anyone who can reach {host}:{port} can use this model. Set --api-key.", file=sys.stderr)
-        async with engine:
+        async with contextlib.AsyncExitStack() as started:
+            for engine in engines.values():
+                await started.enter_async_context(engine)
+            started.enter_context(_logging_requests())
             print(f"Serving at http://{f'[{host}]' if ':' in host else host}:{port}/v1", file=sys.stderr, flush=True)
             server = uvicorn.Server(
                 uvicorn.Config(app, log_level="warning", backlog=_BACKLOG, timeout_graceful_shutdown=_DRAIN_SECONDS)

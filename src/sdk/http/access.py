@@ -1,21 +1,23 @@
 """These rules decide whom the ASGI app answers.
 
-With a key, it answers whoever has the key. Without one, reaching the port is not enough, because any web page can make
+With keys, it answers whoever has one. Without one, reaching the port is not enough, because any web page can make
 its visitor's browser send requests to a local server. A page that sends them directly is given away by the Origin
 header. A page that first points its own domain at the server (DNS rebinding) is given away by the Host header.
 """
 
 import hashlib
-import hmac
 import ipaddress
 import re
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
+from typing import Any
 
 from starlette.requests import Request
 
-from ...errors import InvalidConfig
+from ...errors import InvalidConfig, InvalidRequest
+from ...params import SamplingParams
+from .exchange import Exchange
 from .replies import JsonReply
 
 # The last two are the names by which a Docker or Podman container calls its host.
@@ -26,29 +28,37 @@ _ORIGIN_PATTERN = re.compile(r"\*|[a-z][a-z\d+.-]*://[\w.:\[\]-]+")
 
 
 class Access:
-    def __init__(self, api_key: str | None, hosts: Iterable[str], origins: Iterable[str]) -> None:
-        if api_key is not None and (not isinstance(api_key, str) or not api_key.strip()):
-            raise InvalidConfig("api_key must be a string that is not empty. Leave it out to serve without a key.")
-        self._key = None if api_key is None else _digest(api_key.strip().encode())
+    def __init__(self, api_key: str | Mapping[str, str] | None, hosts: Iterable[str], origins: Iterable[str]) -> None:
+        self._tenants = _tenants_by_digest(api_key)
         machine = socket.gethostname().lower()
         named = _checked("allowed_hosts", hosts, _HOST_PATTERN, '"llm.example.com" or "*.example.com", with no port')
         self._hosts = [*_LOCAL_NAMES, machine, f"{machine}.local", *named]
         origins = _checked("allowed_origins", origins, _ORIGIN_PATTERN, '"http://localhost:3000", with no path')
         self.origins = [re.sub(r"^(http://.+):80$|^(https://.+):443$", r"\1\2", origin) for origin in origins]
 
-    def refusal(self, request: Request) -> JsonReply | None:
-        if self._key is not None:
-            return _key_refusal(request, self._key)
+    def refusal(self, request: Request, exchange: Exchange) -> JsonReply | None:
+        """If the request has a tenant's key, this also notes that tenant in the exchange."""
+        if self._tenants:
+            return self._key_refusal(request, exchange)
         host, origin = request.headers.get("host", "").lower(), request.headers.get("origin")
         if host and not self._is_own(host, request):  # only a client of HTTP/1.0 leaves it out
             name = re.sub(r":\d*$", "", host[:300])
-            return _forbidden("host", name, "answers only to its own host names")
+            return _forbidden(exchange, "host", name, "answers only to its own host names")
         # The scheme is not compared, since a proxy may have taken off TLS.
         default_port = ":443" if origin and origin.startswith("https:") else ":80"
         own = {host, host.removesuffix(default_port)} if host else set()
         if origin is not None and origin.partition("://")[2] not in own and not {origin, "*"} & {*self.origins}:
-            return _forbidden("origin", origin[:300], "doesn't answer web pages from other origins")
+            return _forbidden(exchange, "origin", origin[:300], "doesn't answer web pages from other origins")
         return None
+
+    def _key_refusal(self, request: Request, exchange: Exchange) -> JsonReply | None:
+        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+        for key in (request.headers.get("x-api-key", ""), bearer if scheme.lower() == "bearer" else ""):
+            if (digest := _digest(key.strip().encode("latin-1"))) in self._tenants:
+                exchange.tenant = self._tenants[digest]
+                return None
+        message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`, or as `x-api-key: KEY`."
+        return exchange.refusal(401, message, "invalid_api_key")
 
     def _is_own(self, host: str, request: Request) -> bool:
         if not (parts := _HOST_HEADER.fullmatch(host)):
@@ -80,12 +90,12 @@ def _is_address(name: str) -> bool:
     return True
 
 
-def _forbidden(kind: str, value: str, rule: str) -> JsonReply:
+def _forbidden(exchange: Exchange, kind: str, value: str, rule: str) -> JsonReply:
     message = (
         f"Without an API key, this server {rule}, and this request has the {kind} {value!r}. If that {kind} is yours, "
         f"name it with --allowed-{kind} for `headrace serve`, or in allowed_{kind}s for asgi_app. Or set an API key."
     )
-    return JsonReply.refusal(403, message, f"{kind}_not_allowed")
+    return exchange.refusal(403, message, f"{kind}_not_allowed")
 
 
 def _digest(key: bytes) -> bytes:
@@ -93,9 +103,21 @@ def _digest(key: bytes) -> bytes:
     return hashlib.sha256(key).digest()
 
 
-def _key_refusal(request: Request, key: bytes) -> JsonReply | None:
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    if hmac.compare_digest(_digest(given.strip().encode("latin-1")), key) and scheme.lower() == "bearer":
-        return None
-    message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-    return JsonReply.refusal(401, message, "invalid_api_key")
+def _tenants_by_digest(api_key: str | Mapping[str, str] | None) -> dict[bytes, str | None]:
+    if api_key is None:
+        return {}
+    keys: Mapping[Any, Any] = api_key if isinstance(api_key, Mapping) else {None: api_key}
+    if not keys or not all(isinstance(key, str) and key.strip() for key in keys.values()):
+        raise InvalidConfig(
+            "api_key must be a string that is not empty, or a mapping of tenant names to such strings. Leave it out to "
+            "serve without a key."
+        )
+    for name in keys if keys is api_key else ():
+        try:
+            SamplingParams(tenant="" if name is None else name)
+        except InvalidRequest as error:
+            raise InvalidConfig(f"api_key names a tenant wrongly: {error}") from None
+    tenants = {_digest(key.strip().encode()): name for name, key in keys.items()}
+    if len(tenants) < len(keys):
+        raise InvalidConfig("api_key gives two tenants the same key.")
+    return tenants

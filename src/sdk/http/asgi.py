@@ -1,7 +1,8 @@
 """The ASGI app adds what a socket calls for: access rules, limits on bodies, and cancellation on disconnect."""
 
-from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+import logging
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from functools import partial
 
 import anyio
@@ -17,49 +18,62 @@ from starlette.types import Message, Receive, Scope, Send
 from ...errors import HeadraceError
 from ...sizes import MiB, format_size
 from ..protocols.bodies import BodyTooLarge
-from ..protocols.openai.errors import error_response
 from ..session import Session
 from .access import Access
 from .body_budget import Body, BodyBudget
+from .exchange import Exchange
 from .replies import JsonReply, StreamReply
-from .router import Router, route_of
+from .router import Router
+
+logger = logging.getLogger("headrace.http")
 
 MAX_BODY_BYTES = 32 * MiB
 MAX_BYTES_OF_ALL_BODIES = 256 * MiB
 
 
-def make_app(session: Session, access: Access, collector: Collector) -> Starlette:
+def make_app(sessions: Mapping[str, Session], access: Access, collector: Collector) -> Starlette:
     @asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
-        """An app that is not mounted in another starts and closes its engine, unless that has been started."""
-        owns_engine = session.state == "new" and not session.blocking
-        if owns_engine:
-            await session.start()
-        try:
+        """An app that is not mounted in another starts and closes its engines, except those that have been started."""
+        async with AsyncExitStack() as owned:
+            for session in sessions.values():
+                if session.state == "new" and not session.blocking:
+                    await session.start()
+                    owned.push_async_callback(session.close)
             yield
-        finally:
-            if owns_engine:
-                await session.close()
 
-    app = Starlette(routes=[Route("/{path:path}", _Endpoint(session, access, collector))], lifespan=lifespan)
+    app = Starlette(routes=[Route("/{path:path}", _Endpoint(sessions, access, collector))], lifespan=lifespan)
     if access.origins:
         app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
     return app
 
 
 class _Endpoint:
-    def __init__(self, session: Session, access: Access, collector: Collector) -> None:
-        self._session = session
+    def __init__(self, sessions: Mapping[str, Session], access: Access, collector: Collector) -> None:
+        self._sessions = sessions
         self._access = access
-        self._router = Router(session, blocking=False)
+        self._router = Router(sessions, blocking=False)
         self._budget = BodyBudget(MAX_BYTES_OF_ALL_BODIES)
         self._metrics = prometheus_client.CollectorRegistry()
         self._metrics.register(collector)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        path = "/" + request.path_params["path"]
-        if response := self._answer_from_headers(request, route_of(path)):
+        exchange = Exchange(request.method, "/" + request.path_params["path"], request.headers)
+
+        async def send_and_note(message: Message) -> None:
+            exchange.status = message.get("status", exchange.status)
+            await send(message)
+
+        try:
+            await self._answer(request, exchange, send_and_note)
+        finally:
+            is_probe = exchange.route in ("/health", "/metrics") and exchange.status == 200
+            logger.log(logging.DEBUG if is_probe else logging.INFO, "%s", exchange)
+
+    async def _answer(self, request: Request, exchange: Exchange, send: Send) -> None:
+        scope, receive = request.scope, request.receive
+        if response := self._answer_from_headers(request, exchange):
             return await response(scope, receive, send)
         with self._budget.body() as body:
             try:
@@ -67,23 +81,23 @@ class _Endpoint:
             except ClientDisconnect:
                 return
             except HeadraceError as error:
-                return await _response(JsonReply.of(*error_response(error)))(scope, receive, send)
+                return await _response(exchange.failure(error))(scope, receive, send)
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(_cancel_on_disconnect, receive, tasks.cancel_scope)
-                charge = partial(self._budget.charge, body)
-                reply = await self._router.answer(request.method, path, body.content, charge)
+                reply = await self._router.answer(exchange, body.content, partial(self._budget.charge, body))
                 if isinstance(reply, StreamReply):
                     await _send_events(reply, send)
                 else:
                     await _response(reply)(scope, receive, send)
                 tasks.cancel_scope.cancel()
 
-    def _answer_from_headers(self, request: Request, route: str) -> Response | None:
+    def _answer_from_headers(self, request: Request, exchange: Exchange) -> Response | None:
         """Answers /health, a refusal and /metrics without reading a body. None leaves the request to the router."""
+        route = exchange.route
         if route == "/health" and request.method in ("GET", "HEAD"):  # a probe has no key, and may send any host
-            state = self._session.state
+            state = next((each.state for each in self._sessions.values() if each.state != "running"), "running")
             return _response(JsonReply.of(200 if state == "running" else 503, {"status": state}))
-        if refusal := self._access.refusal(request):
+        if refusal := self._access.refusal(request, exchange):
             return _response(refusal)
         if route == "/metrics" and request.method == "GET":
             metrics = prometheus_client.generate_latest(self._metrics)

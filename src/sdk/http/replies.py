@@ -5,7 +5,6 @@ from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 
 from ..protocols.bodies import Json, encode_vector
-from ..protocols.openai.errors import error_body
 
 
 @dataclass(frozen=True)
@@ -16,10 +15,6 @@ class JsonReply:
     @classmethod
     def of(cls, status: int, content: Json) -> "JsonReply":
         return cls(status, json.dumps(content, default=encode_vector).encode())
-
-    @classmethod
-    def refusal(cls, status: int, message: str, code: str) -> "JsonReply":
-        return cls.of(status, error_body(message, code))
 
 
 @dataclass(frozen=True)

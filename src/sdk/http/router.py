@@ -1,214 +1,82 @@
-"""The router reads a request's body with a protocol, runs it on the engine, and has the protocol write the reply."""
+"""The router parses a request's body, chooses the engine that its `model` names, and turns errors into replies."""
 
-import json
-import logging
-import secrets
-import time
-from collections.abc import AsyncGenerator, Callable
-from functools import partial
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
 
-from msgspec.structs import replace
-
-from ...engine.prompts.intake import generate_task, snapshot_options
-from ...engine.requests.tasks import GenerateTask
-from ...engine.requests.ticket import Call
-from ...errors import HeadraceError, RequestFailed, caused_by, describe
-from ...params import SamplingParams
-from ...results import Completion, Token
-from .. import vectors
-from ..bulk import Samples
-from ..protocols.bodies import Json, encode_vector, parse_json, parsed_size
-from ..protocols.generation import Generation, ReplyContext, ReplyWriter
-from ..protocols.openai import completions_input, errors, models, responses_input, retrieval
+from ...errors import InvalidRequest
+from ..protocols.anthropic import models as anthropic_models
+from ..protocols.bodies import Json, parse_json, parsed_size
+from ..protocols.openai import models
 from ..session import Session
-from ..stream import TokenStream
-from .replies import JsonReply, Reply, StreamReply
-
-logger = logging.getLogger("headrace")
-
-_Result = TypeVar("_Result")
-_INLINE_BYTES = 32768  # larger bodies and replies are read and written on a worker thread, to keep the event loop free
-_BYTES_PER_NUMBER = 16
-_TOKENS_PER_WRITE = 64
-_GENERATION_READERS = {
-    "/chat/completions": completions_input.read_chat_completion,
-    "/completions": completions_input.read_text_completion,
-    "/responses": responses_input.read_response,
-}
-_POSTS = (*_GENERATION_READERS, "/embeddings", "/rerank")
-
-
-def route_of(path: str) -> str:
-    """The API's version may be left out, or be part of the path at which the app is mounted."""
-    return path.removeprefix("/v1").removeprefix("/v2").rstrip("/")
+from .answering import POSTS, Answering, error_to_report, work_on
+from .exchange import Exchange
+from .replies import JsonReply, Reply
 
 
 class Router:
     """The router turns every exception into a reply, except the TimeoutError of a wait beyond `client_timeout`."""
 
-    def __init__(self, session: Session, *, blocking: bool, client_timeout: float | None = None) -> None:
-        self._session = session.view(blocking, client_timeout)
-        self._client_timeout = client_timeout
+    def __init__(self, sessions: Mapping[str, Session], *, blocking: bool, client_timeout: float | None = None) -> None:
+        """`sessions` are by the name under which each is served."""
+        self._sessions = {name: session.view(blocking, client_timeout) for name, session in sessions.items()}
 
     async def answer(
-        self, method: str, path: str, raw: bytes | bytearray, charge: Callable[[int], None] = lambda size: None
+        self, exchange: Exchange, raw: bytes | bytearray, charge: Callable[[int], None] = lambda size: None
     ) -> Reply:
         """Before the body is parsed, `charge` is told the memory that it will take, and may raise to refuse it."""
-        route = route_of(path)
+        method, route = exchange.method, exchange.route
         try:
             if method == "GET" and (route == "/models" or route.startswith("/models/")):
-                return self._models(route.removeprefix("/models").removeprefix("/"))
-            if method == "POST" and route in _POSTS:
-                return await self._post(route, raw, charge)
+                return self._models(route.removeprefix("/models").removeprefix("/"), exchange)
+            if method == "POST" and route in POSTS:
+                return await self._post(exchange, raw, charge)
         except Exception as error:
-            return JsonReply.of(*errors.error_response(self._error_to_report(error)))
-        routes = ", ".join(f"POST /v1{each}" for each in _POSTS)
-        message = f"There is no {method[:16]} {path[:80]}. The engine serves {routes} and GET /v1/models."
-        return JsonReply.refusal(404, message, "invalid_request")
+            return exchange.failure(error_to_report(error, exchange))
+        routes = ", ".join(f"POST /v1{each}" for each in POSTS)
+        message = f"There is no {method[:16]} {exchange.path[:80]}. The engine serves {routes} and GET /v1/models."
+        return exchange.refusal(404, message, "invalid_request")
 
-    def _error_to_report(self, error: Exception) -> HeadraceError:
-        """An exception that is not one of headrace's errors is our own bug, so it becomes a RequestFailed."""
-        if not isinstance(error, HeadraceError):
-            if isinstance(error, TimeoutError) and self._client_timeout is not None:
-                raise error
-            error = caused_by(RequestFailed(f"The server failed to answer ({describe(error)})."), error)
-        if errors.error_response(error).status == 500:
-            logger.error("An HTTP request failed.", exc_info=error)
-        return error
+    def _names(self) -> list[str]:
+        adapters = (name for session in self._sessions.values() for name in session.adapter_names)
+        return list(dict.fromkeys([*self._sessions, *adapters]))
 
-    def _models(self, wanted: str) -> JsonReply:
-        names = list(dict.fromkeys([self._session.model, *self._session.adapter_names]))
+    def _models(self, wanted: str, exchange: Exchange) -> JsonReply:
+        protocol = anthropic_models if exchange.speaks_anthropic else models
         if not wanted:
-            return JsonReply.of(200, models.model_list_body(names))
-        return JsonReply.of(200, models.model_body(models.find_model(wanted, names)))
+            return JsonReply.of(200, protocol.model_list_body(self._names()))
+        return JsonReply.of(200, protocol.model_body(models.find_model(wanted, self._names())))
 
-    async def _post(self, route: str, raw: bytes | bytearray, charge: Callable[[int], None]) -> Reply:
-        session = self._session
-        await session.model_info()  # the worker threads and the adapters come with the model
+    async def _post(self, exchange: Exchange, raw: bytes | bytearray, charge: Callable[[int], None]) -> Reply:
+        def parse() -> Json:
+            charge(parsed_size(raw))
+            return parse_json(raw)
 
-        async def read(reader: Callable[[Json], _Result]) -> _Result:
-            def parse_and_read() -> _Result:
-                charge(parsed_size(raw))
-                names = session.model, session.adapter_names, session.unloaded_adapter_names
-                return reader(models.with_adapter(parse_json(raw), *names))
+        lender = min(self._sessions.values(), key=lambda session: not session.accepts_requests)
+        await lender.model_info()  # the worker threads and the adapters come with the model
+        body = await work_on(lender, parse, len(raw))
+        name, session = self._choose(body.get("model"))
+        await session.model_info()
+        body = models.with_adapter(body, name, session.adapter_names, session.unloaded_adapter_names)
+        exchange.model = adapter if isinstance(adapter := body.get("adapter"), str) else name
+        return await Answering(session, exchange).post(_for_tenant(body, exchange.tenant), len(raw))
 
-            return await self._work(parse_and_read, len(raw))
-
-        if route == "/embeddings":
-            return await self._embed(*await read(retrieval.read_embeddings))
-        if route == "/rerank":
-            return await self._rerank(*await read(retrieval.read_rerank), body_bytes=len(raw))
-        generation, tasks = await read(lambda body: _with_tasks(_GENERATION_READERS[route](body)))
-        return await self._generate(generation, tasks, body_bytes=len(raw))
-
-    async def _embed(self, fields: retrieval.EmbeddingBody, params: SamplingParams) -> JsonReply:
-        rows, tokens = await vectors.embed(self._session, fields.texts, fields.dimensions, fields.prompt_name, params)
-        reply = partial(fields.reply, params.adapter or self._session.model, rows, tokens)
-        return await self._encode(reply, _BYTES_PER_NUMBER * rows.size)
-
-    async def _rerank(self, fields: retrieval.RerankBody, params: SamplingParams, body_bytes: int) -> JsonReply:
-        ranking, tokens = await vectors.rerank(self._session, fields.query, fields.texts, fields.top_n, params)
-        reply = partial(fields.reply, params.adapter or self._session.model, secrets.token_hex(12), ranking, tokens)
-        return await self._encode(reply, body_bytes + _BYTES_PER_NUMBER * len(ranking))
-
-    async def _generate(self, generation: Generation, tasks: list[GenerateTask], body_bytes: int) -> Reply:
-        """A reply may repeat parts of its request, so `body_bytes` counts towards its size."""
-        session, params = self._session, generation.params
-        tokenizer = (await session.model_info()).tokenizer
-        model = params.adapter or session.model
-        writer = generation.make_writer(
-            ReplyContext(model=model, tokenizer=tokenizer, id=secrets.token_hex(12), created=int(time.time()))
-        )
-        if generation.stream:
-            # Every request is accepted before the first byte is sent, so that a refusal can still have its status.
-            streams = await self._submit(tasks)
-            return StreamReply(self._events(writer, streams, body_bytes), close=partial(_abandon, streams))
-        tokens: list[list[Token]] = []
-        if params.tools:  # only the tokens tell where each call came, and whether one was cut off
-            call, streams = Call(holds_weights=len(tasks) > 1), []
-            try:
-                streams = await self._submit(tasks, call)
-                for stream in streams:
-                    tokens.append(await stream.read_all())
-            finally:
-                _abandon(streams)
-                session.release_weights(call)
-            results = _results(streams)
-        else:
-            results = await session.complete(*tasks)
-        scored = sum(len(each.logprobs or ()) + len(each.prompt_logprobs or ()) + 4 for each in results)
-        numbers = 8 * scored * (1 + params.top_logprobs) + sum(len(each.token_ids) for each in results)
-        return await self._encode(partial(writer.whole, results, tokens), body_bytes + _BYTES_PER_NUMBER * numbers)
-
-    async def _submit(self, tasks: list[GenerateTask], call: Call | None = None) -> list[TokenStream[Any]]:
-        streams: list[TokenStream[Any]] = []
-        try:
-            for task in tasks:
-                streams.append(await TokenStream(self._session, task, call).accepted())
-        except BaseException:
-            _abandon(streams)
-            raise
-        return streams
-
-    async def _events(
-        self, writer: ReplyWriter, streams: list[TokenStream[Any]], body_bytes: int
-    ) -> AsyncGenerator[bytes, None]:
-        unfinished = dict(enumerate(streams))
-        try:
-            if events := await self._work(writer.begin, body_bytes):
-                yield events
-            while unfinished:
-                for choice, stream in list(unfinished.items()):
-                    tokens = await _next_tokens(stream)
-                    if tokens[-1].finish_reason:
-                        del unfinished[choice]
-                    if events := writer.add(choice, tokens, None if choice in unfinished else stream.completion):
-                        yield events
-            results = _results(streams)
-            numbers = sum(len(each.token_ids) for each in results)
-            yield await self._work(partial(writer.end, results), body_bytes + _BYTES_PER_NUMBER * numbers)
-        except Exception as error:
-            yield writer.fail(self._error_to_report(error))
-
-    async def _encode(self, make_body: Callable[[], Json], size: int) -> JsonReply:
-        if size <= _INLINE_BYTES:
-            return JsonReply.of(200, make_body())
-
-        def encode() -> bytes:
-            # `json.dumps` would hold the GIL from start to end, and `iterencode` lets other threads run.
-            return "".join(json.JSONEncoder(default=encode_vector).iterencode(make_body())).encode()
-
-        return JsonReply(200, await self._work(encode, size))
-
-    async def _work(self, function: Callable[[], _Result], size: int) -> _Result:
-        """`size` is about how many bytes the function reads or writes. A closed engine has no threads to lend."""
-        if size <= _INLINE_BYTES or self._session.state in ("closed", "failed"):
-            return function()
-        return await self._session.aside(function, size, slow=True)
+    def _choose(self, wanted: object) -> tuple[str, Session]:
+        sessions = self._sessions
+        if len(sessions) == 1:
+            return next(iter(sessions.items()))
+        if wanted is None:
+            raise InvalidRequest(f"model is required. The models are {', '.join(map(repr, self._names()))}.")
+        name = models.find_model(wanted, self._names())
+        owners = [name] if name in sessions else [each for each in sessions if name in sessions[each].adapter_names]
+        if len(owners) != 1:
+            raise InvalidRequest(f"Several models have an adapter {name!r}. Name one as model, and give it as adapter.")
+        return owners[0], sessions[owners[0]]
 
 
-def _with_tasks(generation: Generation) -> tuple[Generation, list[GenerateTask]]:
-    """Makes a task for each choice. They share one copy of each prompt, and one of the options."""
-    params = snapshot_options(generation.params)
-    choices = [each.params for each in Samples("", generation.n, params)] if generation.n > 1 else [params]
-    tasks = map(generate_task, generation.prompts)
-    return generation, [replace(task, params=choice) for task in tasks for choice in choices]
-
-
-def _results(streams: list[TokenStream[Any]]) -> list[Completion[Any]]:
-    return [stream.completion for stream in streams if stream.completion]
-
-
-async def _next_tokens(stream: TokenStream) -> list[Token]:
-    """Waits for one token, and adds those that are already buffered."""
-    # With max_tokens=0 the stream is empty, so a stand-in token carries the finish reason.
-    tokens = [await anext(stream, Token(id=0, finish_reason="length"))]
-    while not tokens[-1].finish_reason and len(tokens) < _TOKENS_PER_WRITE and stream.has_token():
-        tokens.append(await anext(stream))
-    return tokens
-
-
-def _abandon(streams: list[TokenStream]) -> None:
-    for stream in streams:
-        stream.abandon()
+def _for_tenant(body: Json, tenant: str | None) -> Json:
+    """A key's owner can neither pose as another tenant nor go ahead of one."""
+    if tenant is None:
+        return body
+    priority = body.get("priority")
+    if priority is not None and (type(priority) is not int or priority < 0):
+        raise InvalidRequest("Where each API key is a tenant, priority must be a whole number that is not negative.")
+    return body | {"tenant": tenant}

@@ -1,30 +1,23 @@
-"""This transport takes an OpenAI client's requests straight to the router. httpx2's ASGI transport buffers streams."""
+"""This transport takes a client's requests straight to the router. httpx2's ASGI transport buffers streams."""
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import httpx2
-import openai
 
 from ..session import Session
 from ..waiting import run_blocking
+from .exchange import Exchange
 from .replies import StreamReply
 from .router import Router
 
-_SETTINGS: dict[str, Any] = {
-    "api_key": "unused",
-    "base_url": "http://headrace.invalid/v1",
-    "max_retries": 0,
-    "timeout": None,
-}
 
-
-def make_client(session: Session, blocking: bool) -> openai.OpenAI | openai.AsyncOpenAI:
-    transport = _Transport(session)
-    if blocking:
-        return openai.OpenAI(http_client=httpx2.Client(transport=transport, trust_env=False), **_SETTINGS)
-    return openai.AsyncOpenAI(http_client=httpx2.AsyncClient(transport=transport, trust_env=False), **_SETTINGS)
+def client_settings(session: Session, blocking: bool) -> dict[str, Any]:
+    """Returns the arguments with which OpenAI's or Anthropic's client talks to an engine."""
+    client = (httpx2.Client if blocking else httpx2.AsyncClient)(transport=_Transport(session), trust_env=False)
+    address = "http://headrace.invalid/"
+    return {"api_key": "unused", "base_url": address, "max_retries": 0, "timeout": None, "http_client": client}
 
 
 @contextmanager
@@ -47,9 +40,10 @@ class _Transport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
 
     async def _respond(self, request: httpx2.Request, body: bytes, blocking: bool) -> httpx2.Response:
         timeout = request.extensions.get("timeout", {}).get("read")
-        router = Router(self._session, blocking=blocking, client_timeout=timeout)
+        router = Router({self._session.model: self._session}, blocking=blocking, client_timeout=timeout)
+        exchange = Exchange(request.method, request.url.path, request.headers, client_timeout=timeout)
         with _as_read_timeout(request):
-            reply = await router.answer(request.method, request.url.path, body)
+            reply = await router.answer(exchange, body)
         if isinstance(reply, StreamReply):
             return httpx2.Response(200, headers={"content-type": "text/event-stream"}, stream=_Events(reply, request))
         return httpx2.Response(reply.status, headers={"content-type": "application/json"}, content=reply.body)

@@ -1,7 +1,7 @@
 """The Prometheus collector reads the engine's counters when it is scraped, and costs nothing in between."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import accumulate, count
 from typing import ClassVar
 
@@ -75,3 +75,20 @@ class EngineCollector(Collector):
             buckets = list(zip([*map(str, BOUNDS), "+Inf"], accumulate(histogram.counts)))
             family.add_metric(list(labels.values()), buckets, histogram.total)
             yield family
+
+
+class JoinedCollector(Collector):
+    """Prometheus refuses a page that lists a metric twice, so this puts several engines' samples under one."""
+
+    def __init__(self, sessions: Iterable[Session]) -> None:
+        self._collectors = list(dict.fromkeys(map(EngineCollector.of, sessions)))
+
+    def describe(self) -> list[Metric]:
+        return []
+
+    def collect(self) -> Iterable[Metric]:
+        joined: dict[str, Metric] = {}
+        for metric in (each for collector in self._collectors for each in collector.collect()):
+            if joined.setdefault(metric.name, metric) is not metric:
+                joined[metric.name].samples += metric.samples
+        return joined.values()

@@ -43,7 +43,8 @@ struct Call {
     const void* op;
 };
 
-EXPORT void headrace_replay(const Step* step, const Call* calls, int64_t count) {
+EXPORT void headrace_replay(Step* step, Team* team, const Call* calls, int64_t count) {
+    step->team = team;
     FlushSubnormals flush;
     for (int64_t i = 0; i < count; i++) calls[i].kernel(step, calls[i].op);
 }

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 MAX_TEXTS = 8192
-_OPTIONS = ("truncate", "priority", "timeout", "adapter")
+_OPTIONS = ("truncate", "priority", "timeout", "adapter", "tenant")
 _ADVICE = {"encoding_format": 'It must be "float" or "base64".'}
 _Count = Annotated[int, Meta(ge=1)]
 

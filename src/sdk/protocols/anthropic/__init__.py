@@ -1,0 +1,1 @@
+"""Anthropic's Messages API: a body becomes a request, and results become a message or its events."""

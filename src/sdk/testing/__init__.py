@@ -1,0 +1,1 @@
+"""A real engine whose replies come from a script."""
