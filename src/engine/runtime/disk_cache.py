@@ -241,9 +241,11 @@ class DiskCache:
 
         def clear_files() -> None:
             try:
-                outcome.set_result(self._files.clear())
+                self._files.clear()
             except OSError as error:
                 outcome.set_exception(error)
+            else:
+                outcome.set_result(None)
 
         self._writer.run(clear_files)
         return outcome.result

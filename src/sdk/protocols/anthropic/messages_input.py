@@ -154,7 +154,7 @@ def _function(given: Any, path: str) -> Json:
         raise InvalidRequest(f"{path} has no input_schema.")
     if tool.allowed_callers and "direct" not in tool.allowed_callers:
         raise InvalidRequest(f'{path}.allowed_callers must have "direct", since this server runs no programs.')
-    examples = tool.input_examples and f"Example inputs: {json.dumps(map_strings(tool.input_examples, str))}"
+    examples = f"Example inputs: {json.dumps(map_strings(tool.input_examples, str))}" if tool.input_examples else None
     function: Json = {"name": tool.name, "parameters": tool.input_schema}
     if description := "\n\n".join(filter(None, [tool.description, examples])):
         function["description"] = description
