@@ -8,7 +8,7 @@ import json
 import os
 import secrets
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Annotated, Any
 
@@ -21,12 +21,27 @@ import headrace
 
 SYSTEM = {"role": "system", "content": "You keep notes for the user. Use the tools, and then answer briefly."}
 MOST_TURNS = 4
+STATUSES = {headrace.InvalidRequest: 400, headrace.EngineOverloaded: 429, headrace.EngineClosed: 503}
 Text = Annotated[str, Body(embed=True)]
 
 
 class Plan(BaseModel):
     title: str
     steps: list[str]
+
+
+async def run_tool(call: headrace.ToolCall, tools: list[Callable[..., Any]]) -> dict[str, Any]:
+    try:
+        return await call.invoke(tools)
+    except headrace.InvalidRequest as error:  # the mistake is the model's, which may try again
+        return {"role": "tool", "tool_call_id": call.id, "content": str(error)}
+
+
+async def lines_of(stream: headrace.TokenStream[Plan]) -> AsyncIterator[str]:
+    async for value in stream.partials():
+        yield json.dumps(value) + "\n"
+    if problem := stream.completion.parse_error:
+        yield json.dumps({"error": problem}) + "\n"
 
 
 def create_app(engine: headrace.AsyncEngine | None = None, keys: dict[str, str] | None = None) -> FastAPI:
@@ -52,10 +67,10 @@ def create_app(engine: headrace.AsyncEngine | None = None, keys: dict[str, str] 
                 return user
         raise HTTPException(401, "The API key is missing or wrong.")
 
-    @app.exception_handler(headrace.InvalidRequest)
-    @app.exception_handler(headrace.EngineOverloaded)
+    @app.exception_handler(headrace.HeadraceError)
     async def refuse(request: Request, error: Exception) -> JSONResponse:
-        return JSONResponse({"detail": str(error)}, 429 if isinstance(error, headrace.EngineOverloaded) else 400)
+        status = next((status for kind, status in STATUSES.items() if isinstance(error, kind)), 500)
+        return JSONResponse({"detail": str(error)}, status)
 
     @app.post("/ask")
     async def ask(text: Text, user: Annotated[str, Depends(user_of)]) -> dict[str, str]:
@@ -73,18 +88,20 @@ def create_app(engine: headrace.AsyncEngine | None = None, keys: dict[str, str] 
         for _ in range(MOST_TURNS):
             # As a tenant, a user gets a fair share of the engine, and never another user's cached prompts.
             reply = await engine.generate(messages, tools=tools, tenant=user, max_tokens=512)
+            if reply.finish_reason == "length":
+                break
             if not reply.tool_calls:
                 return {"answer": reply.text}
-            messages += [reply.message, *[await call.invoke(tools) for call in reply.tool_calls]]
+            messages += [reply.message, *[await run_tool(call, tools) for call in reply.tool_calls]]
         raise HTTPException(502, "The agent did not finish.")
 
     @app.post("/plan")
     async def plan(text: Text, user: Annotated[str, Depends(user_of)]) -> StreamingResponse:
-        """Streams the plan as it grows, one JSON value a line."""
+        """Streams the plan as it grows, one JSON value a line. If it is cut off, the last line has an error."""
         # Unlike stream(), submit() validates at once, while an error status can still be sent.
         stream = await engine.submit([{"role": "user", "content": text}], schema=Plan, tenant=user, max_tokens=512)
-        lines = (json.dumps(value) + "\n" async for value in stream.partials())
         # The background task also runs if the client disconnects, which aborts the request.
-        return StreamingResponse(lines, media_type="application/jsonl", background=BackgroundTask(stream.aclose))
+        closing = BackgroundTask(stream.aclose)
+        return StreamingResponse(lines_of(stream), media_type="application/jsonl", background=closing)
 
     return app

@@ -37,6 +37,14 @@ def test_refusals_have_their_status():
         assert client.post("/plan", json={"text": "?" * 999}, headers=ADA).status_code == 400
 
 
+def test_the_model_hears_of_its_bad_call_and_the_user_of_a_reply_that_was_cut_off():
+    script = [{"name": "remember", "arguments": {}}, "Sorry.", "?" * 999, {"title": "?" * 999, "steps": []}]
+    with TestClient(create_app(engine := scripted_engine(script), KEYS)) as client:
+        fixed, cut, plan = (client.post(path, json={"text": "Hi"}, headers=ADA) for path in ("/ask", "/ask", "/plan"))
+    assert fixed.json() == {"answer": "Sorry."} and "note" in engine.requests[1].prompt[-1]["content"]
+    assert cut.status_code == 502 and "cut off" in json.loads(plan.text.splitlines()[-1])["error"]
+
+
 def test_a_key_is_a_tenant_in_anthropics_api_too():
     engine, body = scripted_engine(["Hello."]), {"max_tokens": 9, "messages": [{"role": "user", "content": "Hi"}]}
     with TestClient(create_app(engine, KEYS)) as client:

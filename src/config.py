@@ -29,6 +29,13 @@ def _text(path: Any) -> Any:
     return os.fspath(path) if isinstance(path, os.PathLike) else path
 
 
+def _named(folder: Any) -> Any:
+    if folder == "":  # as from an unset environment variable. It would mean the working directory.
+        raise ValueError("name a folder, or give None")
+    return folder
+
+
+Folder = Annotated[Path, BeforeValidator(_named)]
 Size = Annotated[int, BeforeValidator(_bytes), Field(ge=0), AfterValidator(_in_bytes)]
 TextOrPath = Annotated[str, BeforeValidator(_text), Field(min_length=1)]
 
@@ -82,7 +89,7 @@ class EngineConfig(Options):
         None, RESOURCES, "The most host memory for a GPU engine's offloaded weights and swap", "85% of free host memory"
     )
     swap_space: Size | None = option(None, RESOURCES, "Room for swapped-out KV cache", "Set from free host memory")
-    swap_dir: Path | None = option(
+    swap_dir: Folder | None = option(
         None, RESOURCES, "A folder for swapped-out KV cache, in place of host memory, and for updated weights"
     )
     preemption: Literal["auto", "swap", "recompute"] = option(
@@ -110,7 +117,7 @@ class EngineConfig(Options):
         "wait", RESOURCES, 'What to do with a request past `max_queued`: `"wait"` or `"reject"`', '`"wait"`'
     )
     prefix_cache: bool = option(True, RESOURCES, "Reuse the KV cache of shared prompt prefixes", "On")
-    disk_cache: Path | None = option(
+    disk_cache: Folder | None = option(
         None, RESOURCES, "A folder that [keeps cached prefixes](memory.md#the-disk-cache) across restarts"
     )
     disk_cache_limit: Size = option(10 * 2**30, RESOURCES, "The most that the `disk_cache` folder may hold", "10 GiB")

@@ -21,7 +21,7 @@ def test_an_option_cannot_be_added_without_saying_what_it_affects():
 
 
 def test_the_groups_of_options_come_from_the_declarations():
-    assert {"truncate", "priority", "timeout", "cache_salt", "adapter"} == EMBEDDING_OPTIONS
+    assert {"truncate", "priority", "timeout", "cache_salt", "tenant", "adapter"} == EMBEDDING_OPTIONS
     assert FREE_FORM_OPTIONS == ["schema", "tools", "tool_choice", "template_kwargs"]
     assert NEUTRAL_VALUES == {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
     for name, value in {"schema": {}, "regex": "", "choices": ["a"], "grammar": "a"}.items():

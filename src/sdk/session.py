@@ -16,7 +16,7 @@ from ..engine.requests.signals import Signal, wake_waiters
 from ..engine.requests.tasks import GenerateTask, Result, Task
 from ..engine.requests.ticket import Call, Ticket
 from ..engine.runtime.service import EngineState, Service, for_the_caller
-from ..errors import EngineClosed
+from ..errors import EngineClosed, InvalidRequest
 from ..histogram import Latencies
 from ..memory_plan import MemoryPlan
 from ..results import Stats
@@ -131,6 +131,8 @@ class Session:
         service.require()
 
     async def drain(self, timeout: float | None) -> bool:
+        if not isinstance(timeout, int | float | None):
+            raise InvalidRequest(f"timeout must be a number of seconds or None, not {timeout!r}.")
         service = self._service
         if self.state == "starting":
             await self._loaded()

@@ -125,6 +125,7 @@ class TokenStream(Stream[Token], Generic[Parsed]):
         self._waiters = ticket.signal.waiters
         self._spot: ParkingSpot | None = None
         self._turn_due = 0.0
+        self._texts_read: list[str] = []
 
     async def accepted(self) -> "TokenStream[Parsed]":
         """Submits the request, and returns once it is in the queue. This raises if the request was refused."""
@@ -155,7 +156,7 @@ class TokenStream(Stream[Token], Generic[Parsed]):
         """Yields the growing value of output under a `schema`, as dicts and lists. It reads the tokens for you."""
         if self._ticket.task.params.schema is None:
             raise InvalidRequest("partials() needs a request with a schema.")
-        return Partials(self)
+        return Partials(self, self._ticket, self._texts_read)
 
     def has_token(self) -> bool:
         """Whether the next read would give a token without waiting for the engine."""
@@ -193,6 +194,7 @@ class TokenStream(Stream[Token], Generic[Parsed]):
                     await spot
             if tokens:
                 token = tokens.popleft()
+                self._texts_read.append(token.text)
                 if isinstance(token, PlainToken):
                     return Token(id=token.id, text=token.text, reasoning=token.reasoning)
                 return token
@@ -214,34 +216,40 @@ class TokenStream(Stream[Token], Generic[Parsed]):
 class Partials(Stream[Any]):
     """Each value is a new object that extends the one before. A string may be unfinished, but a number is whole."""
 
-    def __init__(self, tokens: TokenStream[Any]) -> None:
-        self._tokens = tokens
+    def __init__(self, tokens: TokenStream[Any], ticket: Ticket[Any], texts_read: list[str]) -> None:
+        """`texts_read` grows as `tokens` is read, also by the caller."""
+        self._tokens, self._ticket, self._texts_read = tokens, ticket, texts_read
         self._parsed_text = ""
-        self._new_texts: list[str] = []
-        self._new_length = 0
+        self._parsed_tokens = self._new_length = 0
+        self._may_be_in_number = True
         self._value: Any = _NO_VALUE
 
     async def _read(self, iterator: object) -> Any:
         try:
-            while True:
-                token = await anext(self._tokens)
-                self._new_texts.append(token.text)
-                self._new_length += len(token.text)
-                may_be_in_number = not token.text or token.text[-1] in "0123456789.eE+-"
-                has_grown = self._new_length * _GROWTH_BETWEEN_PARTIALS >= len(self._parsed_text)
-                is_whole = token.finish_reason == "stop"
-                if (is_whole or (has_grown and not may_be_in_number)) and self._parse():
-                    return from_json(self._parsed_text, allow_partial="trailing-strings")  # the caller may change it
+            while not (self._is_due(await anext(self._tokens)) and self._parse()):
+                pass
+            return self._fresh_value()  # the caller may change it
         except BaseException as error:
             self.read_failed(error)
             raise
 
+    def _is_due(self, token: Token) -> bool:
+        self._new_length += len(token.text)
+        if token.text:
+            self._may_be_in_number = token.text[-1] in "0123456789.eE+-"
+        if self._may_be_in_number:
+            return token.finish_reason == "stop" and not (self._ticket.result and self._ticket.result.parse_error)
+        return bool(token.finish_reason) or self._new_length * _GROWTH_BETWEEN_PARTIALS >= len(self._parsed_text)
+
+    def _fresh_value(self) -> Any:
+        return from_json(self._ticket.begun + self._parsed_text, allow_partial="trailing-strings")
+
     def _parse(self) -> bool:
         """Returns whether the value has changed."""
-        self._parsed_text += "".join(self._new_texts)
-        self._new_texts, self._new_length, last = [], 0, self._value
+        self._parsed_text += "".join(self._texts_read[self._parsed_tokens :])
+        self._parsed_tokens, self._new_length, last = len(self._texts_read), 0, self._value
         with contextlib.suppress(ValueError):  # nothing of the value has come yet
-            self._value = from_json(self._parsed_text, allow_partial="trailing-strings")
+            self._value = self._fresh_value()
         return self._value is not last and bool(self._value != last)
 
     def _release(self) -> None:

@@ -298,7 +298,6 @@ class Contest(Simulation):
                 limit = rng.randint(shortest, longest if shortest > 2 else max(2, longest // 2))
                 request = Request(rng.choices(range(3), k=rng.randint(1, limit - 1)), limit, 0, None, 10**9)
                 self.submit(request, tenant)
-                self.live.append(request)
             self.go_on(rng.randint(0, 30))
         while self.live or self.flights:
             before = self.live[:]

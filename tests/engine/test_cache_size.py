@@ -86,7 +86,7 @@ class Device:
     def __init__(self, monkeypatch):
         self.pool, self.blocks_held, self.error, self.now = BlockPool(100), 10, None, 100.0
         self.pool.size = 10
-        self.spec, self.takes_blocks_on_touch = SimpleNamespace(device=torch.device("cpu")), False
+        self.takes_blocks_on_touch, self.free_memory = False, lambda: 2**30
         cache = SimpleNamespace(pool=self.pool, blocks_alone=lambda first: 50, layout=SimpleNamespace(block_bytes=8))
         self.scheduler = mock.Mock(cache=cache, first_in_rank=lambda: None, blocks_soon_needed=lambda: 0)
         self.growth = cache_size.CacheGrowth(self, self.scheduler)

@@ -190,6 +190,20 @@ async def test_the_limit_holds_and_drops_the_ends_of_the_prefixes_used_longest_a
     assert cached[:2] == [288, 288] and 0 < cached[2] < 288 and (tmp_path / "notes.txt").exists()
 
 
+async def test_a_prompt_larger_than_the_limit_keeps_its_start(tiny, tmp_path):
+    (prompt,) = random_prompts(1, 330, 330)
+    await answer(tiny, tmp_path / "whole", prompt)
+    limit = 12 * max(path.stat().st_size for path in entries(tmp_path / "whole"))
+    results = [await answer(tiny, tmp_path / "part", prompt, disk_cache_limit=limit) for _ in range(4)]
+    assert [result.usage.cached_tokens for result in results] == [0, 176, 176, 176]
+
+
+@pytest.mark.parametrize("option", ["disk_cache", "swap_dir"])
+def test_an_empty_name_is_not_the_working_directory(tiny, option):
+    with pytest.raises(InvalidConfig, match="name a folder"):
+        AsyncEngine(tiny, **{option: ""})
+
+
 async def test_a_request_that_waits_for_a_read_holds_up_no_other_and_may_be_cancelled(tiny, tmp_path, monkeypatch):
     expected, read, reading, go = await answer(tiny, tmp_path), PrefixFiles.read, threading.Event(), threading.Event()
     monkeypatch.setattr(PrefixFiles, "read", lambda *given: (reading.set(), go.wait(60), read(*given))[2])

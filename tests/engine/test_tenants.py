@@ -60,10 +60,10 @@ async def test_a_full_queue_rejects_only_the_tenant_that_filled_it():
         streams = [await engine.submit("a", tenant="flood") for _ in range(4)]
         with pytest.raises(EngineOverloaded):
             await engine.submit("a", tenant="flood")
-        other = asyncio.ensure_future(engine.generate("b", tenant="other"))
-        await until(lambda: len(engine.requests) == 6)
+        other = await asyncio.wait_for(engine.submit("b", tenant="other"), 60)
+        assert engine.stats().waiting == len(streams) + 1
         await engine.wake()
-        assert (await other).text == "1" and streams
+        assert (await anext(other)).text == "1"
 
 
 async def test_tenants_never_share_a_prefix(engine):

@@ -17,6 +17,7 @@ from headrace import AsyncEngine, InvalidConfig
 from headrace.testing import scripted_engine
 from tests.models.encoders import save_pooled
 from tests.sdk.test_http import CHAT, http, in_process, serving
+from tests.support import until
 
 KEYS = {"ada": "key-1", "bo": "key-2"}
 
@@ -90,6 +91,16 @@ async def test_each_request_is_one_line_of_the_log_without_its_text(caplog):
     for line in (whole, streamed):
         assert re.fullmatch(rf"POST '/v1/chat/completions' status=200 tenant='bo' model='scripted' {counts}", line)
     assert lost.isprintable() and "status=404 tenant='ada'" in lost
+
+
+async def test_the_log_tells_of_a_client_that_left_a_stream(caplog):
+    caplog.set_level(logging.INFO, "headrace.http")
+    engine = scripted_engine(["word " * 999], delay=0.05)
+    async with engine, serving(headrace.asgi_app(engine)) as url, http(url) as client:
+        async with client.stream("POST", "/v1/chat/completions", json={"messages": CHAT, "stream": True}) as response:
+            assert response.status_code == 200
+        await until(lambda: "status=" in caplog.text)
+    assert "status=disconnected" in caplog.text
 
 
 async def test_tokenize_and_detokenize_agree_with_transformers(engine, tiny):

@@ -137,6 +137,35 @@ async def test_partials_only_grow_and_end_in_the_whole_value():
     assert all(value != earlier and extends(value, earlier) for earlier, value in itertools.pairwise(values))
 
 
+@pytest.mark.parametrize(
+    ("begun", "rest", "read_first"),
+    [('{"a":', ' "Oslo", "n": 3}', 0), ('{"a": "Os', 'lo", "n": 3}', 2), ("Here: ", '{"a": "Oslo", "n": 3}', 0)]
+    + [("", '{"a": "Oslo", "n": 3}', count) for count in (1, 5)],
+)
+async def test_partials_include_what_the_prompt_gave_and_what_was_read_before(begun, rest, read_first):
+    chat = [*CHAT, {"role": "assistant", "content": begun}] if begun else CHAT
+    async with scripted_engine([rest]) as engine:
+        stream = engine.stream(chat, schema={"type": "object"}, continue_final_message=bool(begun))
+        for _ in range(read_first):
+            await anext(stream)
+        values = [value async for value in stream.partials()]
+    assert values[-1] == stream.completion.parsed == {"a": "Oslo", "n": 3}
+    assert all(extends(values[-1], value) for value in values)
+
+
+@pytest.mark.parametrize("cut", [{"stop": "5"}, {"max_tokens": 4}])
+async def test_partials_leave_out_a_number_that_was_cut_off(cut):
+    async with scripted_engine([123456789]) as engine:
+        assert [value async for value in engine.stream(CHAT, schema=int, **cut).partials()] == []
+
+
+async def test_scripted_reasoning_keeps_to_its_budget():
+    async with scripted_engine(lambda request: "<think>123456</think>7") as engine:
+        asked = [{}, {"max_reasoning_tokens": 2}, {"max_reasoning_tokens": 0}, {"schema": int, "max_tokens": 40}]
+        replies = [await engine.generate(CHAT, **options) for options in asked]
+    assert [(each.reasoning, each.text) for each in replies] == [("123456", "7"), ("12", "7"), (None, "7"), (None, "7")]
+
+
 async def test_a_long_value_is_parsed_far_less_often_than_it_has_tokens():
     async with scripted_engine([["a?"] * 4000]) as engine:
         stream = engine.stream(CHAT, schema=list[str])

@@ -56,7 +56,7 @@ async def test_each_request_of_a_bulk_call_has_its_span_and_its_preemptions(span
     assert [each.parent.span_id for each in requests] == 9 * [job.context.span_id]
 
 
-async def test_errors_refusals_and_cancellations_end_their_spans(spans):
+async def test_errors_refusals_and_cancellations_end_their_spans_once(spans, caplog):
     async with scripted_engine(lambda request: "?" * 50, delay=0.02, max_context=99) as engine:
         with pytest.raises(ContextTooLong):
             await engine.generate("?" * 100)
@@ -67,7 +67,7 @@ async def test_errors_refusals_and_cancellations_end_their_spans(spans):
     assert [(span.attributes.get("error.type"), span.status.is_ok) for span in spans()] == [
         ("ContextTooLong", False), (None, True), ("EngineClosed", False),
     ]  # fmt: skip
-    assert spans()[1].attributes["headrace.cancelled"]
+    assert spans()[1].attributes["headrace.cancelled"] and "ended span" not in caplog.text
 
 
 async def test_text_is_recorded_when_asked_for(spans):

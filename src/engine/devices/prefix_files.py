@@ -37,6 +37,7 @@ class PrefixFiles:
         self._folder = folder.expanduser().absolute() / "headrace-prefixes"
         self._limit = limit
         self._room = 0  # bytes that may be written before the next trim
+        self._last_stamp = time.time_ns()
         self._has_warned = False
         try:
             self._make_folder()
@@ -85,6 +86,7 @@ class PrefixFiles:
                 file.write(_checksum(name, content))
                 file.write(content)
             os.replace(draft, self._path(name))
+            self._stamp(name)
         except OSError as error:
             self._remove(draft)
             self._room *= not isinstance(error, FileNotFoundError)  # the next trim makes the folder again
@@ -93,11 +95,16 @@ class PrefixFiles:
             self._has_warned = True
 
     def touch(self, names: Iterable[str]) -> None:
-        """Marks entries as just used. Each counts as older than the one before it, without which it is useless."""
-        now = time.time_ns()
-        for number, name in enumerate(names):
-            with contextlib.suppress(OSError):
-                os.utime(self._path(name), ns=(now - 1000 * number,) * 2)
+        """Marks a prefix's entries as just used."""
+        self._last_stamp = time.time_ns()
+        for name in names:
+            self._stamp(name)
+
+    def _stamp(self, name: str) -> None:
+        """An entry counts as older than the one before it, without which it is useless."""
+        self._last_stamp -= 1000
+        with contextlib.suppress(OSError):
+            os.utime(self._path(name), ns=(self._last_stamp,) * 2)
 
     def _entries(self) -> list[tuple[int, int, str]]:
         """Lists each file's time of last use, size and path."""

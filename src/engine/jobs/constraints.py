@@ -45,6 +45,10 @@ class Constraints:
         return bool(self.matcher and self.matcher.allows([token]))
 
     @property
+    def reasoning_budget(self) -> int | None:
+        return self._rules.reasoning_tokens
+
+    @property
     def closes_reasoning(self) -> bool:
         """Whether the next token is part of the marker that closes the reasoning at its budget."""
         return bool(self._forced)

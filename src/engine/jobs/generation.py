@@ -39,6 +39,7 @@ class Prepared:
     constraints: Constraints | None = None
     token_filter: TokenFilter | None = None
     parse: Callable[[str], Any] | None = None  # it may run the user's validators
+    begun: str = ""  # the start of the structured output, where the prompt gave it
     reply: ReplyParser | None = None
     marker_tokens: dict[int, str] = field(default_factory=dict)  # special tokens that `reply` must see
     begun_call: list[ToolCallDelta] = field(default_factory=list)
@@ -54,7 +55,7 @@ class Generation:
     def __init__(self, ticket: Ticket[Completion[Any]], prepared: Prepared, tokenizer: Tokenizer) -> None:
         params = self.params = prepared.params
         score_from = 1 if params.prompt_logprobs else None
-        self.ticket = ticket
+        self.ticket, ticket.begun = ticket, prepared.begun
         self.sequence = ticket.sequence(prepared.prompt, prepared.limit, score_from, prepared.images)
         self.sampler = Sampler(params, prepared.prompt, prepared.end_tokens, prepared.token_filter)
         self.finished = False
@@ -244,12 +245,12 @@ class Generation:
                 # What is left may be valid too, as 123 is of 12345, but it is not the value that the model wrote.
                 completion.parse_error = f"The output was cut off by the stop {self._stop_reason!r}."
             else:
-                validate = partial(_parse, self._prepared.parse, completion)
+                validate = partial(_parse, self._prepared.parse, self._prepared.begun, completion)
         return Finished(completion, validate)
 
 
-def _parse(parse: Callable[[str], Any], completion: Completion) -> None:
+def _parse(parse: Callable[[str], Any], begun: str, completion: Completion) -> None:
     try:
-        completion.parsed = parse(completion.text)
+        completion.parsed = parse(begun + completion.text)
     except BaseException as problem:  # even a validator that exits
         completion.parse_error = describe(problem)

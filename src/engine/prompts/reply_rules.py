@@ -4,8 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 from array import array
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 from ...errors import InvalidRequest
 from ...models.tokenizers.tokenizer import Tokenizer
@@ -85,16 +84,15 @@ class ReplyRules:
                 gap=gap.most,
                 allows_after_reasoning=lambda text: output_grammar.after(mark + text) is not None,
             )
-            begun = ""
             if not rendered.reasoning:
                 header = format.content_header if params.continue_final_message else ""
                 # If the grammar rejects the reply's given start, that text is a lead-in and only what follows is
                 # constrained.
                 matcher = output_grammar.after(header + rendered.begun)
-                begun = rendered.begun if matcher else ""
+                prepared.begun = rendered.begun if matcher else ""
                 matcher = matcher or output_grammar.after(header)
             if not must_call:
-                prepared.parse = _after(begun, parser_of(params, output_grammar, format.content_header))
+                prepared.parse = parser_of(params, output_grammar, format.content_header)
         elif tools:
             rules.call_grammar = self._optional_calls(parameters, several)
 
@@ -155,7 +153,3 @@ class ReplyRules:
             with contextlib.suppress(InvalidRequest, TypeError, ValueError, RecursionError):
                 return self._grammars.compile(lark.finish(self._format.calls[0].grammar(lark, parameters, several)))
         return None
-
-
-def _after(begun: str, parse: Callable[[str], Any]) -> Callable[[str], Any]:
-    return lambda text: parse(begun + text)

@@ -50,7 +50,8 @@ class OpenRequests:
         params, is_bulk = ticket.task.params, ticket.call.is_bulk
         if self._refusal and not (self._refusal is _DRAINING and is_bulk):
             raise self.refusal()
-        if not (wait or is_bulk):
+        may_wait = wait or is_bulk
+        if not may_wait:
             self.check_room(params.tenant)
         ticket.adapter = self._adapters.acquire(params.adapter, ticket, ticket.call.adapter_hold)
         self.open.add(ticket)
@@ -58,13 +59,13 @@ class OpenRequests:
         self._shares[ticket] = share
         self._waiting[params.tenant] += 1
         ticket.rank = share.rank._replace(step=share.rank.step + lag) if (lag := ticket.task.lag) else share.rank
-        if ticket.call in self._exempt:
+        if ticket.call in self._exempt or not may_wait:
             return self._enter(ticket)
         heapq.heappush(self._outside, (ticket.rank, next(self._serial), weakref.ref(ticket)))
         self._let_in()
 
     def check_room(self, tenant: str | None) -> None:
-        """A tenant that has less than an equal part of a full queue may still wait for it."""
+        """A tenant that has less than an equal part of a full queue may still join it."""
         own, tenants = self._waiting[tenant], len(self._waiting) + (tenant not in self._waiting)
         if len(self.queued) >= self._max_queued and own >= self._max_queued // tenants:
             raise EngineOverloaded(
@@ -113,9 +114,7 @@ class OpenRequests:
 
     def close(self, ticket: Ticket[Result], result: Result) -> list[Signal]:
         """Returns the signals whose waiters must be woken."""
-        observer, ticket.observer = ticket.observer, None
-        if observer:
-            observer(result)
+        ticket.tell_observer(result)
         with self.lock:
             self._adapters.release(ticket)
             if ticket not in self.open:

@@ -54,8 +54,8 @@ class Call:
 
 class Ticket(Generic[Result]):
     __slots__ = (
-        "__weakref__", "abandoned", "accepted", "adapter", "call", "created", "first_token", "last_token", "observer",
-        "rank", "result", "signal", "started", "task", "tokens",
+        "__weakref__", "abandoned", "accepted", "adapter", "begun", "call", "created", "first_token", "last_token",
+        "observer", "rank", "result", "signal", "started", "task", "tokens",
     )  # fmt: skip
 
     def __init__(self, task: Task[Result], call: Call | None = None, streamed: bool = False) -> None:
@@ -64,6 +64,7 @@ class Ticket(Generic[Result]):
         self.signal = self.call.signal  # it is read for every streamed token
         self.tokens: deque[Token | PlainToken] | None = deque() if streamed else None
         self.adapter: Adapter | None = None
+        self.begun = ""  # the start of the structured output, where the prompt gave it
         self.rank = _UNRANKED
         self.observer: Callable[[Result], None] | None = None  # is told the result first, and never on the step thread
         self.created = time.monotonic()
@@ -89,6 +90,11 @@ class Ticket(Generic[Result]):
         # `sample` and `score` are bulk calls too, but have a single request's priority.
         sequence.may_recur = not (self.call.is_bulk and (params.priority or 0) > 0)
         return sequence
+
+    def tell_observer(self, result: Result) -> None:
+        observer, self.observer = self.observer, None
+        if observer:
+            observer(result)
 
     def timings(self) -> Timings:
         now = time.monotonic()

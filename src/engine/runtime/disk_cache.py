@@ -185,6 +185,8 @@ class DiskCache:
             self._readers.run(partial(self._read, fetch))
         else:
             del self._fetches[sequence]
+            if fetch.added:  # or writing the rest of the prompt could evict its start
+                self._touch(fetch.keys[1 : 1 + max(part.pages for part in fetch.added)])
             if sequence.status is Status.WAITING:
                 self._fetched[sequence] = fetch
 
@@ -211,8 +213,10 @@ class DiskCache:
         self._fetches.pop(sequence, None)
         self._fetched.pop(sequence, None)
         self._save_some()
+        self._touch(sequence.keys[1 : 1 + ceil_div(sequence.computed, BLOCK_TOKENS)])
+
+    def _touch(self, keys: list[bytes]) -> None:
         identity, kinds = self._identity, kinds_of(self._layout)
-        keys = sequence.keys[1 : 1 + ceil_div(sequence.computed, BLOCK_TOKENS)]
         self._writer.run(partial(self._files.touch, (_name(identity, kind, key) for key in keys for kind in kinds)))
 
     def flush(self) -> None:

@@ -132,8 +132,7 @@ class Service:
         try:
             self.requests.add(ticket, self.config.when_full == "wait", steps)
         except HeadraceError as error:
-            if ticket.observer:
-                ticket.observer(ticket.failure(error))
+            ticket.tell_observer(ticket.failure(error))
             raise
         if ticket.task.params.timeout:
             self._inbox.put(ticket)

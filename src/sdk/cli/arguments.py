@@ -30,10 +30,12 @@ class _CommandParser(argparse.ArgumentParser):
 
 
 def _json_or_file(text: str) -> Any:
+    is_file = os.path.isfile(text)
     try:
-        return json.loads(Path(text).read_bytes() if os.path.isfile(text) else text)
+        return json.loads(Path(text).read_bytes() if is_file else text)
     except (ValueError, RecursionError) as error:
-        raise argparse.ArgumentTypeError(f"give JSON, or a file that holds it ({error})") from None
+        problem = "the file is not JSON" if is_file else "there is no such file, and the text is not JSON"
+        raise argparse.ArgumentTypeError(f"give JSON, or a file that holds it: {problem} ({error})") from None
 
 
 def _keys(text: str) -> Any:

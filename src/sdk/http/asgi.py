@@ -63,6 +63,7 @@ class _Endpoint:
 
         async def send_and_note(message: Message) -> None:
             exchange.status = message.get("status", exchange.status)
+            exchange.is_answered = message["type"] == "http.response.body" and not message.get("more_body")
             await send(message)
 
         try:

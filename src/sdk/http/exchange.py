@@ -20,6 +20,7 @@ class Exchange:
     client_timeout: float | None = None  # in process, a wait past this raises TimeoutError
     began: float = field(default_factory=time.monotonic)
     status: int | None = None
+    is_answered: bool = False  # the reply was sent to its end
     model: str = ""
     error: str | None = None
     prompt_tokens: int = 0
@@ -52,7 +53,7 @@ class Exchange:
     def __str__(self) -> str:
         """It has no text of a prompt or reply. What a client wrote is quoted, so that it can't forge a line."""
         fields = {
-            "status": self.status or "disconnected", "tenant": self.tenant and ascii(self.tenant),
+            "status": self.status if self.is_answered else "disconnected", "tenant": self.tenant and ascii(self.tenant),
             "model": self.model and ascii(self.model[:200]), "prompt_tokens": self.prompt_tokens,
             "cached_tokens": self.cached_tokens, "completion_tokens": self.completion_tokens, "error": self.error,
             "seconds": f"{time.monotonic() - self.began:.3f}",

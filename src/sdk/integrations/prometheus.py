@@ -44,7 +44,7 @@ class EngineCollector(Collector):
     @classmethod
     def of(cls, session: Session) -> "EngineCollector":
         """An engine has one collector. A new engine continues the time series of a closed one of the same model."""
-        owners = dict(cls._owners)
+        owners = dict(cls._owners.items())  # by its keys, a collection of garbage in between would raise
         if known := next((owner for owner in owners.values() if owner.session is session), None):
             return known
         keys = ((session.model, number) for number in count(1))

@@ -51,6 +51,16 @@ def _spell(reply: Any, params: SamplingParams) -> str:
     return "\n".join([*texts, *(f"<tool_call>\n{call}\n</tool_call>" for call in written)])
 
 
+def _within_budget(reply: str, prepared: Prepared, tokenizer: Tokenizer) -> str:
+    """Shortens the reply's reasoning, as the engine would make a model do."""
+    budget = prepared.constraints.reasoning_budget if prepared.constraints else None
+    if budget is None or not reply.startswith("<think>"):
+        return reply
+    reasoning, closing, answer = reply.removeprefix("<think>").partition("</think>")
+    kept = tokenizer.fast.decode(tokenizer.encode(reasoning)[:budget])
+    return f"<think>{kept}{closing}{answer}" if budget else answer.lstrip("\n")
+
+
 class _ScriptedGeneration(Generation):
     """It takes the script's tokens in place of the sampled ones. Past their end, it repeats the end token."""
 
@@ -96,5 +106,5 @@ class ScriptedPreparer(Preparer):
             raise reply  # a real engine refuses these before it accepts the request
         if isinstance(reply, Exception):
             return _ScriptedGeneration(ticket, prepared, tokenizer, [], reply)
-        script = tokenizer.encode(_spell(reply, ticket.task.params) + END)
+        script = tokenizer.encode(_within_budget(_spell(reply, ticket.task.params), prepared, tokenizer) + END)
         return _ScriptedGeneration(ticket, prepared, tokenizer, script, None)

@@ -1,5 +1,6 @@
 """The scripted engine gives each request the next reply of a script, and records what it was asked."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -59,6 +60,8 @@ class ScriptedEngine(AsyncEngine):
     def __init__(self, replies: Script, delay: float = 0.0, **options: Unpack[EngineOptions]) -> None:
         if isinstance(replies, str | bytes | dict) or not (callable(replies) or isinstance(replies, Iterable)):
             raise InvalidConfig(f"replies must be a list or a function, not {type(replies).__name__}.")
+        if inspect.iscoroutinefunction(replies):
+            raise InvalidConfig("replies runs on a worker thread, so it must be a plain function, not an async one.")
         if not isinstance(delay, int | float) or not 0 <= delay <= 3600:
             raise InvalidConfig(f"delay must be a number of seconds from 0 to 3,600, not {delay!r}.")
         self.requests: list[Request] = []

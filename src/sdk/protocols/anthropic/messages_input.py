@@ -140,8 +140,10 @@ def _thinking(fields: _Body) -> Json:
 def _tools(fields: _Body) -> Json:
     options: Json = {"tools": [_function(tool, f"tools[{n}]") for n, tool in enumerate(fields.tools)] or None}
     if (choice := fields.tool_choice) and (fields.tools or choice.type not in ("auto", "none")):
-        if choice.type == "tool" and choice.name is None:
-            raise InvalidRequest('A tool_choice of the type "tool" needs a name.')
+        if not fields.tools:
+            raise InvalidRequest(f'A tool_choice of the type "{choice.type}" needs tools.')
+        if choice.type == "tool" and choice.name not in (tool["function"]["name"] for tool in options["tools"]):
+            raise InvalidRequest('A tool_choice of the type "tool" needs the name of one of the tools.')
         options["tool_choice"] = _CHOICES.get(choice.type) or {"type": "function", "function": {"name": choice.name}}
         if choice.disable_parallel_tool_use is not None:
             options["parallel_tool_calls"] = not choice.disable_parallel_tool_use
