@@ -77,8 +77,13 @@ def driven(python: Path | str, peer: str, **settings: Any) -> Iterator[Timer]:
 
 
 @contextmanager
-def llama(server: Path | None, bench: Path, model: Path, threads: int, repacks: bool = False) -> Iterator[Timer]:
-    """llama-bench is faster than the server for one request, so it takes those. Only ik_llama.cpp `repacks`."""
+def llama(
+    server: Path | None, bench: Path, model: Path, threads: int, repacks: bool = False, **asked: Any
+) -> Iterator[Timer]:
+    """llama-bench is faster than the server for one request, so it takes those. Only ik_llama.cpp `repacks`.
+
+    `asked` goes into each request to the server.
+    """
 
     def alone(name: str, conversations: list[Conversation]) -> Timing:
         prompt, output = len(conversations[0][0].tokens), conversations[0][0].output
@@ -92,7 +97,7 @@ def llama(server: Path | None, bench: Path, model: Path, threads: int, repacks: 
     def served(name: str, conversations: list[Conversation]) -> Timing:
         slots = 8 if name == "long" else 32  # they divide the context among them
         options = f"-np {slots} -t {threads}" + " -rtr" * repacks
-        with driven("python3", "llama", server=server, model=model, options=options) as timer:
+        with driven("python3", "llama", server=server, model=model, options=options, asked=asked) as timer:
             timer("chat", [[Turn(conversations[0][0].tokens[::-1][:32], 4)]] * 4)
             return timer(name, conversations)
 

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 import time
+import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -43,12 +44,12 @@ def llama_server(server: str, model: str, options: str) -> Iterator[Callable[[st
 
 
 @contextmanager
-def llama(server: str, model: str, options: str) -> Iterator[Peer]:
+def llama(server: str, model: str, options: str, asked: dict[str, Any]) -> Iterator[Peer]:
     events = queue.SimpleQueue[Any]()
 
     def request(key: int, prompt: list[int], count: int, stream: bool) -> None:
         body = {"prompt": prompt, "n_predict": count, "stream": stream, "temperature": 0, "samplers": ["top_k"]}
-        body |= {"top_k": 1, "ignore_eos": True, "cache_prompt": True, "return_tokens": True}
+        body |= {"top_k": 1, "ignore_eos": True, "cache_prompt": True, "return_tokens": True, **asked}
         try:
             # Streaming takes CPU from the server, so it is asked for only where gaps are measured.
             with post("/completion", body) as response:
@@ -59,6 +60,8 @@ def llama(server: str, model: str, options: str) -> Iterator[Peer]:
                     # A stream leaves out tokens that end in the middle of a character.
                     events.put((key, tokens + prompt[-1:] * (count - len(tokens)) * reply["stop"]))
                     count -= len(tokens)
+        except urllib.error.HTTPError as error:
+            events.put(RuntimeError(f"{error}: {error.read()!r}"))
         except Exception as error:
             events.put(error)
 

@@ -32,7 +32,9 @@ def entries(peers: Peers, path: Path, ik: Path | None) -> Iterator[Entry]:
     llama = partial(contenders.llama, model=path, threads=usable_cores())
     yield Entry("llama.cpp", partial(llama, peers.llama("llama-server"), peers.llama("llama-bench")), USUAL)
     for repacks in (True, False) if ik else ():
-        yield Entry("ik_llama.cpp", partial(llama, ik / "llama-server", ik / "llama-bench", repacks=repacks), USUAL)
+        # Its server fails on a reply that is not UTF-8, as a random model's may be, so it is held to one token.
+        own = {"repacks": repacks, "logit_bias": [[1000, 1000]]}
+        yield Entry("ik_llama.cpp", partial(llama, ik / "llama-server", ik / "llama-bench", **own), USUAL)
 
 
 def main() -> None:
