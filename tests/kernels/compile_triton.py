@@ -25,6 +25,7 @@ from headrace.kernels.triton.offload import Offload
 from headrace.kernels.triton.tiles import Target, plain_matmul_tile
 from headrace.kernels.weights import Matrix, Vector
 from headrace.models.builder import Shard
+from headrace.models.checkpoints.ggml_blocks import KEPT
 from headrace.models.source import ModelSource
 from headrace.models.vision.encoders import record_vision
 from tests.kernels import compiled_rules
@@ -60,6 +61,7 @@ SETUPS = {
     "qwen3-vl-8b-encoder": {},
     "gemma-3-4b-encoder": {"quantization": "int8"},
     "gemma-4-e2b-seeing-encoder": {},
+    "llama-3.2-1b-gguf": {"types": ("Q6_K", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q5_0", "Q5_1", "IQ4_XS", "IQ2_XS")},
 }
 LIMITS = Limits(tokens=2048, logit_rows=256, context=4096, blocks=20_000)
 LARGEST_LIMITS = Limits(tokens=65536, logit_rows=4096, context=4096, blocks=20_000)
@@ -74,7 +76,7 @@ def recording_of(name, setup, folder):
     if name in SEEING:
         save_seeing(name, folder, **few, sliding_window_pattern=2)
     else:
-        config = CONFIGS[name] | ({} if "layers" in name else few)
+        config = CONFIGS[name.removesuffix("-gguf")] | ({} if "layers" in name else few)
         config |= {"quantization_config": setup["format"]} if "format" in setup else {}
         (folder / "config.json").write_text(json.dumps(config))
     shard = Shard(0, setup["ranks"])
@@ -91,6 +93,8 @@ def launcher_for(name, target, limits=LIMITS):
     } | SETUPS[name]
     with tempfile.TemporaryDirectory() as folder:
         recording = recording_of(name, setup, Path(folder))
+    for matrix, kind in zip(recording.parts(Matrix), setup.get("types", ())):
+        matrix.encoding = KEPT[kind].encoding
     for vector in recording.parts(Vector):
         vector.read = lambda size=vector.size: torch.empty(size)
     spec = ReferenceSpec(

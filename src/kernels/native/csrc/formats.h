@@ -54,11 +54,12 @@ struct Format {
     static constexpr bool FOLDS_SCALES = HAS_QUAD_DOT && BITS < 4;
     static constexpr bool FOLDS_ZERO_POINTS = HAS_QUAD_DOT && BITS == 4 && SHIFT == ZERO_POINTS;
     static constexpr int FOLDED_ZERO = BITS == 2 ? 0 : BITS == 3 ? 124 : 15;
-    using Unpacked = std::conditional_t<
-        FOLDS_SCALES || FOLDS_ZERO_POINTS,
-        Arithmetic<GROUP, are_integers(SCALES), FOLDS_SCALES ? SHIFT : UNSHIFTED, widest_alike(BITS == 3 ? 8 : 6),
-                   FOLDS_SCALES, FOLDED_ZERO>,
-        Packed>;
+    using FoldedBytes = Arithmetic<GROUP, are_integers(SCALES), FOLDS_SCALES ? SHIFT : UNSHIFTED,
+                                   widest_alike(BITS == 3 ? 8 : 6), FOLDS_SCALES, FOLDED_ZERO>;
+    // Where levels are multiplied as int16, any of them has room for its scale.
+    static constexpr bool FOLDS_INTO_PAIRS = Packed::DOT == Dot::PAIRS && are_integers(SCALES) && SHIFT == UNSHIFTED;
+    using Unpacked = std::conditional_t<FOLDS_INTO_PAIRS, Arithmetic<GROUP, true, UNSHIFTED, 8, true, 0>,
+                                        std::conditional_t<FOLDS_SCALES || FOLDS_ZERO_POINTS, FoldedBytes, Packed>>;
 
     static bool matches(const Encoding& code) {
         return code.bits == BITS && (GROUP == ANY_GROUP ? code.group >= BUNDLE : code.group == GROUP) &&
@@ -184,7 +185,7 @@ struct alignas(64) UnpackedHeader {
 // Holds a whole unpacked chunk in the L1 cache, so that many rows share the work of unpacking it.
 template <class A>
 struct UnpackedLevels : UnpackedHeader<A> {
-    static constexpr int PARTS = A::LEVEL_BITS == 16 ? 2 : 1;
+    static constexpr int PARTS = A::DOT == Dot::PAIRS ? 2 : 1;
     int32_t lanes[CHUNK / 4 * PARTS * PANEL];  // [quads][PARTS][PANEL]
 
     static INLINE int64_t place(int64_t k, int i, int64_t column) {
@@ -194,7 +195,6 @@ struct UnpackedLevels : UnpackedHeader<A> {
     INLINE Ints levels(int64_t k, int i, int64_t column) const { return load<Ints>(lanes + place(k, i, column)); }
 
     INLINE QuadPairs level_pairs(int64_t k, int i, int64_t column) const {
-        if (PARTS == 1) return split_bytes(levels(k, i, column));
         return {levels(k, i, column), load<Ints>(lanes + place(k, i, column) + PANEL)};
     }
 
@@ -214,6 +214,10 @@ private:
         Bits times[2] = {}, plus[2] = {};
         UNROLL for (int half = 0; half < 2; half++) {
             if (F::FOLDS_SCALES) times[half] = Bits(this->integer_scale(first + half, column));
+            if (F::FOLDS_INTO_PAIRS) {
+                const Bits scale = Bits(this->integer_scale(first + half * (A::GROUP == 16), column));
+                times[half] = scale << 16 | (scale & 0xffff);
+            }
             if (F::FOLDS_SCALES && F::FOLDED_ZERO) plus[half] = (F::FOLDED_ZERO - times[half] * 4) * 0x01010101;
             if (F::FOLDS_ZERO_POINTS) {
                 plus[half] = (F::FOLDED_ZERO - Bits(packed.zero_points(first, column))) * 0x01010101;
@@ -223,8 +227,12 @@ private:
             int32_t* to = lanes + place(k, i, column);
             if constexpr (PARTS == 2) {
                 const QuadPairs pairs = packed.level_pairs(k, i, column);
-                store(to, pairs.even);
-                store(to + PANEL, pairs.odd);
+                auto folded = [&](Ints pair) INLINED {
+                    if (!F::FOLDS_INTO_PAIRS) return pair;
+                    return Ints((ShortPairs(pair) - int16_t(packed.code.zero)) * ShortPairs(times[i / 4]));
+                };
+                store(to, folded(pairs.even));
+                store(to + PANEL, folded(pairs.odd));
             } else {
                 const Bits quad = Bits(packed.levels(k, i, column));
                 store(to, (F::FOLDS_SCALES ? quad * times[i / 4] : quad) + plus[i / 4]);

@@ -263,7 +263,7 @@ Multiplier quantized_multiplier(int64_t rows) {
         return multiplier_of<typename F::Packed>(QUANTIZED_ROWS, multiply_packed<F, QUANTIZED_ROWS>);
     } else {
         // Unpacking in registers overlaps the arithmetic. That pays for one tile of rows, or two if it is cheap.
-        constexpr bool IS_CHEAP = HAS_QUAD_DOT && F::Packed::LEVEL_BITS <= 8 && !F::FOLDS_SCALES;
+        constexpr bool IS_CHEAP = HAS_QUAD_DOT ? F::Packed::LEVEL_BITS <= 8 && !F::FOLDS_SCALES : F::FOLDS_INTO_PAIRS;
         if (rows <= (IS_CHEAP ? 2 : 1) * QUANTIZED_ROWS) {
             return multiplier_of<typename F::Packed>(QUANTIZED_ROWS, multiply_packed<F, QUANTIZED_ROWS>);
         }
