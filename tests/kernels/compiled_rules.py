@@ -40,6 +40,8 @@ def _of_tiles(kernel, target):
         # `mma.sync` has its last stage in registers.
         least = sizes["num_stages"] - (kernel.dot_instruction == "mma.sync")
         fills_pipeline = sizes["K"] // sizes["SPLIT_K"] > sizes["TILE_K"] * sizes["num_stages"]
+        if "levels" not in sizes:  # it is not None, so half of the stages go to the codebook's lookups
+            least = sizes["num_stages"] // 2
     else:
         # Half of the stages go to the block table lookups.
         least, fills_pipeline = sizes["num_stages"] // 2, True

@@ -106,7 +106,7 @@ struct QuadPairs {
     Ints even, odd;
 };
 
-INLINE QuadPairs split_bytes(Ints quad) { return {quad & 0x00ff00ff, quad >> 8 & 0x00ff00ff}; }
+INLINE QuadPairs split_bytes(Ints quad) { return {quad & 0x00ff00ff, Ints(UnsignedPairs(quad) >> 8)}; }
 
 // Reads levels straight from a chunk as it is stored.
 template <class F>

@@ -96,7 +96,13 @@ class QuantizedTile {
         [[maybe_unused]] Dots shorts;
         UNROLL for (int i = 0; i < COUNT; i++) {
             const int quad = first + i;
-            if constexpr (A::DOT == Dot::PAIRS) {
+            if constexpr (A::DOT == Dot::PAIRS && R == 1) {  // no row shares the pairs, so they need not be kept
+                const Ints even = input(0, k, 4 * quad), odd = input(0, k, 4 * quad + 2);
+                UNROLL for (int v = 0; v < V; v++) {
+                    const QuadPairs pairs = weights.level_pairs(k, quad, at(v));
+                    dots[0][v] = dot_pairs(dot_pairs(dots[0][v], pairs.even, even), pairs.odd, odd);
+                }
+            } else if constexpr (A::DOT == Dot::PAIRS) {
                 QuadPairs pairs[V];
                 UNROLL for (int v = 0; v < V; v++) pairs[v] = weights.level_pairs(k, quad, at(v));
                 UNROLL for (int half = 0; half < 2; half++) {
@@ -212,7 +218,8 @@ constexpr int QUANTIZED_ROWS = LANES == 16 ? 6 : 4;
 template <int R, class Levels>
 INLINE void multiply_quantized_tile(PanelWork& work, int64_t row, const Levels& weights) {
     using A = typename Levels::Sums;
-    constexpr int V = R <= 2 ? 4 : 2, PASSES = PANEL / LANES / V;
+    // One row is bound by memory, which is read fastest in a single pass.
+    constexpr int V = R == 1 && LANES == 8 ? 8 : R <= 2 ? 4 : 2, PASSES = PANEL / LANES / V;
     const auto* inputs = reinterpret_cast<const QuantizedInputs<A>*>(work.inputs) + row;
     const int64_t depth = work.depth, group = A::group(*work.op.matrix->encoding);
     Lookahead ahead = work.ahead;

@@ -43,6 +43,7 @@ using Floats = float __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));
 using Bits = uint32_t __attribute__((vector_size(4 * LANES)));
 using ShortPairs = int16_t __attribute__((vector_size(4 * LANES)));
+using UnsignedPairs = uint16_t __attribute__((vector_size(4 * LANES)));
 using Shorts = int16_t __attribute__((vector_size(2 * LANES)));
 using BytePairs = int8_t __attribute__((vector_size(2 * LANES)));
 using Bytes = int8_t __attribute__((vector_size(LANES)));
