@@ -150,7 +150,7 @@ class EngineConfig(Options):
         None,
         RESOURCES,
         '`"portable"`, `"avx2"`, `"avx512"`, `"avx512_vnni"` or `"amx"`. All give the same output.',
-        'The fastest that the CPU supports, other than `"amx"`',
+        'The fastest that the CPU supports, other than `"amx"`, which has run only in emulation',
     )
     revision: str | None = option(None, MODEL, "A branch, tag or commit on the hub", "The main branch")
     gguf_file: TextOrPath | None = option(

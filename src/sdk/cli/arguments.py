@@ -109,7 +109,7 @@ def make_parser() -> argparse.ArgumentParser:
             name, help=purpose, description=purpose, usage=f"headrace {name} {usage} [options]", allow_abbrev=False
         )
         each.set_defaults(command=name)
-        each.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+        each.add_argument("model", metavar="MODEL", help="a hub name, a folder or a GGUF file")
         return each
 
     generate = command("generate", "MODEL PROMPT", "Stream the answer to one prompt.")
