@@ -17,8 +17,6 @@ from .parts import GivenImage
 
 if TYPE_CHECKING:
     from ...models.vision.family import ImageLayout, VisionFamily
-
-if TYPE_CHECKING:
     from .decoding import Inspector
 
 

@@ -1,15 +1,15 @@
 """This module writes the output of the Messages API: a message's content blocks, and the events that build them."""
 
 import contextlib
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from pydantic_core import from_json
 
 from ....results import Completion, Token
 from ..bodies import Json, named_event
-from ..generation import ReplyContext, ReplyWriter
-from ..openai.calls import CallPiece, PartReader, tokens_of_whole
+from ..event_writer import EventWriter
+from ..generation import ReplyContext
+from ..openai.calls import CallPiece, PartReader
 from ..openai.errors import error_response
 from ..openai.tools import Tools
 from .errors import error_body
@@ -22,35 +22,22 @@ _DELTAS = {
 }
 
 
-class MessageWriter(ReplyWriter):
-    """One content block is open at a time. An event shares its dicts with the message, so it is encoded at once."""
+class MessageWriter(EventWriter):
+    """One content block is open at a time."""
 
     def __init__(self, context: ReplyContext) -> None:
         self._reader = PartReader(Tools())
         self._blocks: list[Json] = []
         self._open: Json | None = None
         self._pieces: list[str] = []  # the open block's text or input so far
-        self._message: Json = {
+        self._body: Json = {
             "id": f"msg_{context.id}", "type": "message", "role": "assistant", "model": context.model,
             "content": self._blocks, "stop_reason": None, "stop_sequence": None,
             "usage": {"input_tokens": 0, "output_tokens": 0},
         }  # fmt: skip
 
-    def whole(self, results: list[Completion], tokens: Sequence[Sequence[Token]] = ()) -> Json:
-        (result,) = results
-        events = map(self._token_events, tokens_of_whole(result, tokens[0] if tokens else ()))
-        for _ in itertools.chain(itertools.chain.from_iterable(events), self._final_events(result)):
-            pass  # making the events is what builds the message
-        return self._message
-
     def begin(self) -> bytes:
-        return named_event({"type": "message_start", "message": self._message})
-
-    def add(self, choice: int, tokens: list[Token], result: Completion | None) -> bytes:
-        return b"".join(named_event(event) for token in tokens for event in self._token_events(token))
-
-    def end(self, results: list[Completion]) -> bytes:
-        return b"".join(named_event(event) for event in self._final_events(*results))
+        return named_event({"type": "message_start", "message": self._body})
 
     def fail(self, error: Exception) -> bytes:
         return named_event(error_body(error_response(error).status, str(error)))
@@ -112,7 +99,7 @@ class MessageWriter(ReplyWriter):
             "output_tokens": result.usage.completion_tokens,
         }
         ending = _ending(result)
-        self._message |= ending | {"usage": usage}
+        self._body |= ending | {"usage": usage}
         yield {"type": "message_delta", "delta": ending, "usage": usage}
         yield {"type": "message_stop"}
 

@@ -1,14 +1,15 @@
 """This module writes the output of the Responses API: its items, and the events that build them."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from ....engine.prompts.intake import map_strings
 from ....results import Completion, Token
 from ..bodies import Json, named_event
-from ..generation import ReplyContext, ReplyWriter
-from .calls import CallPiece, PartReader, tokens_of_whole
+from ..event_writer import EventWriter
+from ..generation import ReplyContext
+from .calls import CallPiece, PartReader
 from .tools import Tools
 from .usage import reasoning_tokens
 
@@ -31,11 +32,8 @@ def echoed_fields(body: Json) -> Json:
     return echoed
 
 
-class ResponseWriter(ReplyWriter):
-    """One output item is open at a time.
-
-    Events share their dicts with the response that is being built, so each is encoded before the next is made.
-    """
+class ResponseWriter(EventWriter):
+    """One output item is open at a time."""
 
     def __init__(self, echoed: Json, tools: Tools, context: ReplyContext) -> None:
         self._reader = PartReader(tools)
@@ -45,31 +43,18 @@ class ResponseWriter(ReplyWriter):
         self._open: Json | None = None
         self._has_message = False
         self._pieces: list[str] = []  # the open item's text or arguments so far
-        self._response: Json = {
+        self._body: Json = {
             "id": f"resp_{context.id}", "object": "response", "created_at": context.created, "model": context.model,
             "store": False, "status": "in_progress", "error": None, "incomplete_details": None, "output": self._items,
             "usage": None, **echoed,
         }  # fmt: skip
 
-    def whole(self, results: list[Completion], tokens: Sequence[Sequence[Token]] = ()) -> Json:
-        (result,) = results
-        events = map(self._token_events, tokens_of_whole(result, tokens[0] if tokens else ()))
-        for _ in itertools.chain(itertools.chain.from_iterable(events), self._final_events(result)):
-            pass  # making the events is what builds the response
-        return self._response
-
     def begin(self) -> bytes:
-        return b"".join(named_event(self._event(kind, response=self._response)) for kind in ("created", "in_progress"))
-
-    def add(self, choice: int, tokens: list[Token], result: Completion | None) -> bytes:
-        return b"".join(named_event(event) for token in tokens for event in self._token_events(token))
-
-    def end(self, results: list[Completion]) -> bytes:
-        return b"".join(named_event(event) for event in self._final_events(*results))
+        return b"".join(named_event(self._event(kind, response=self._body)) for kind in ("created", "in_progress"))
 
     def fail(self, error: Exception) -> bytes:
-        self._response |= {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
-        return named_event(self._event("failed", response=self._response))
+        self._body |= {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
+        return named_event(self._event("failed", response=self._body))
 
     def _token_events(self, token: Token) -> Iterator[Json]:
         parts = self._reader.read(token)
@@ -106,7 +91,7 @@ class ResponseWriter(ReplyWriter):
             yield from self._begin_text("message")
         yield from self._end_item(status)
         usage = result.usage
-        self._response |= {
+        self._body |= {
             "status": status,
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
             "usage": {
@@ -117,7 +102,7 @@ class ResponseWriter(ReplyWriter):
                 "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             },
         }
-        yield self._event(status, response=self._response)
+        yield self._event(status, response=self._body)
 
     def _event(self, kind: str, /, **fields: Any) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._sequence_numbers), **fields}
