@@ -78,6 +78,8 @@ def save_random_model(config, folder):
         for name, buffer in model.named_buffers():
             if name.endswith(("correction_bias", "expert_bias", "layer_scalar")):
                 buffer.add_(0.2 * torch.randn_like(buffer))
+            elif name.endswith("tid2eid"):  # a token may list one expert twice
+                buffer.random_(config.n_routed_experts)
     model.save_pretrained(folder)
     save_tokenizer(folder)
     return folder

@@ -18,8 +18,9 @@ from torch import Tensor
 from ..sizes import round_up
 from .findings import Finding
 from .memory import TensorSpec, total_bytes, zeros
-from .ops import Buffer, Recording
+from .ops import Buffer
 from .placement import Placement
+from .recording import Recording
 from .resources import Resources
 from .slabs import Slabs
 from .step import Draws, Limits, Sampled, Span, StepLayout
@@ -118,7 +119,7 @@ class BackendSpec(ABC):
         return Placement()
 
     def step_layout(self, limits: Limits) -> StepLayout:
-        return StepLayout(limits, self.layout, has_images=bool(self.recording.inputs))
+        return StepLayout(limits, self.layout, self.recording.has_token_words)
 
     def buffer_dtype(self, buffer: Buffer) -> torch.dtype:
         if buffer.indices:
@@ -177,7 +178,7 @@ class Backend(ABC):
         block_bytes = spec.layout.block_bytes if spec.has_paged_cache else 0
         self.slabs = Slabs(limits.blocks, block_bytes, self.device, spec.slab_blocks())
         self.cache = self.slabs.anchor  # [blocks, block_bytes], or the slab that the others are addressed from
-        self.places = dict(zip(spec.storage, spec.layout.places, strict=True))
+        self.places = dict(zip(spec.storage, spec.layout.places))  # only rank 0 has a draft head's, which come last
         self.buffers = {buffer: zeros(*each, self.device) for buffer, each in spec.buffer_specs(limits).items()}
         self.vectors: dict[Vector, Tensor] = {}
         for vector in self.recording.parts(Vector):
@@ -194,6 +195,10 @@ class Backend(ABC):
 
     def forward_stage(self, span: Span, stage: int) -> None:
         """Runs one of a vision encoder's stages."""
+        raise NotImplementedError
+
+    def forward_head(self, spans: list[Span], part: int) -> None:
+        """Runs one pass of the recording's draft head."""
         raise NotImplementedError
 
     @abstractmethod

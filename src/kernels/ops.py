@@ -7,21 +7,27 @@ The native and Triton kernels are batch-invariant: the order in which an output 
 token and position, never on the batch, the chunk or the number of threads.
 """
 
-from collections import Counter
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Literal, NamedTuple, TypeAlias, TypeVar
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
-from .storage import Pages, State, Storage
-from .weights import MAX_HEAD_RANKS, MAX_RANKS, Matrix, Vector
+from .storage import Pages, State
+from .weights import Matrix, Vector
 
-Activation: TypeAlias = Literal["none", "silu", "gelu_tanh", "sigmoid", "soft_cap", "relu2", "clamped_swiglu", "gelu"]
-Lookup: TypeAlias = Literal["token", "position", "part"]
+Activation: TypeAlias = Literal[
+    "none", "silu", "gelu_tanh", "sigmoid", "soft_cap", "relu2", "clamped_swiglu", "gelu", "clamped_silu"
+]
+Lookup: TypeAlias = Literal["token", "position", "part", "index"]
+ScanRule: TypeAlias = Literal["delta", "channel_delta", "mamba2"]
+Scoring: TypeAlias = Literal["softmax", "sigmoid", "sqrtsoftplus"]
 Pooling: TypeAlias = Literal["first", "mean", "max", "last"]
 SWIGLU_SLOPE = 1.702
 MAX_HEAD = 576  # elements in a query, key or value
 MAX_SCAN_KEY = 256
-MAX_TAPS = 8  # the longest convolution kernel
+MAX_TAPS = 16  # the longest convolution kernel
+MAX_NGRAM = 8
+MAX_STREAMS = 8
+MAX_INDEX_HEADS, MAX_INDEX_KEY, MAX_INDEX_BUDGET = 64, 256, 4096
+MAX_DRAFTS = 4  # that a draft head proposes in one step
 
 
 @dataclass(eq=False)
@@ -44,13 +50,34 @@ class Embed:
     """out = table[token] * scale. Looked up `by` position or part, the scaled entry is added to out instead.
 
     An index past the table's end reads its last entry. A token's part (BERT's token type) is 1 from its span's
-    `second_part` on, and 0 before.
+    `second_part` on, and 0 before. Looked up by index, a row of out is the entries that a row of `indices` lists.
     """
 
     out: Buffer
     table: Matrix
     scale: float = 1.0
     by: Lookup = "token"
+    indices: Buffer | None = None
+
+
+@dataclass(eq=False)
+class HashNgrams:
+    """Each column of out is a table index for the n-gram that ends at the token.
+
+        out = offset + (the XOR over i < length of multipliers[i] * token[t - i]) % size
+
+    `constants` is int64: the multipliers, and then a length, a size and an offset for each column. A token before the
+    start, or before the latest earlier `separator`, counts as the separator. The state is the last tokens plus one.
+    """
+
+    out: Buffer
+    state: State
+    constants: Vector
+    separator: int
+
+    @property
+    def longest(self) -> int:
+        return self.state.shape[0] + 1
 
 
 @dataclass(eq=False)
@@ -141,6 +168,7 @@ class Linear:
 
     Each element is summed along K, from first to last. "soft_cap" is cap * tanh(y / cap).
     "clamped_swiglu" is g * sigmoid(SWIGLU_SLOPE * g) * (v + 1), with g at most cap, and v within cap of zero.
+    "clamped_silu" is silu(g) * v, with the same limits.
     """
 
     out: Buffer
@@ -186,8 +214,73 @@ class RopeTable:
 
 
 @dataclass(eq=False)
+class Rotate:
+    """Applies RoPE in place to each head of `size` elements of x, pairing neighbours from element `first` on."""
+
+    x: Buffer
+    angles: Buffer
+    size: int
+    first: int = 0
+    inverse: bool = False
+
+
+@dataclass(eq=False)
+class Mix:
+    """Mixes residual streams, which are runs of `size` columns. With `add`, the result is added to out.
+
+        out[j] = scale * the sum over i, first to last, of weights[column + i * (the streams in out) + j] * x[i]
+
+    Without `weights`, each weight is 1.
+    """
+
+    out: Buffer
+    x: Buffer
+    size: int
+    weights: Buffer | None = None
+    column: int = 0
+    scale: float = 1.0
+    add: bool = False
+
+
+@dataclass(eq=False)
+class StreamWeights:
+    """Turns a float32 row of x, in place, into the weights of manifold-constrained hyper-connections (mHC).
+
+    The row has up to three parts, each of which is multiplied by its entry of `scales` before `biases` is added:
+
+        `streams` weights that make a block's input     sigmoid(y) + eps
+        as many that spread its output                  2 sigmoid(y)
+        a [streams, streams] matrix that mixes them     softmax by row + eps, then Sinkhorn's normalization
+
+    That divides by column sums and by row sums in turn, `iterations` times by columns. Each sum has eps added.
+    """
+
+    x: Buffer
+    scales: Vector
+    biases: Vector
+    streams: int
+    iterations: int
+    eps: float
+
+
+@dataclass(eq=False)
+class Similarity:
+    """For each column of out, g = x . y / sqrt(size) over one run of x and y. out = sigmoid(sign(g) * sqrt(|g|)).
+
+    Under the root, |g| is at least SIMILARITY_FLOOR.
+    """
+
+    out: Buffer
+    x: Buffer
+    y: Buffer
+
+
+SIMILARITY_FLOOR = 1e-6
+
+
+@dataclass(eq=False)
 class Gate:
-    """out = x * activation(gate), or with `add`, out += that. A gate of width 1 serves the whole row.
+    """out = x * activation(gate), or with `add`, out += that. Each column of a narrower gate serves a run of x.
 
     With a `norm`, each `group` columns of x are first RMS-normalized and multiplied by that weight, which
     is as long as one group or as the whole row.
@@ -210,6 +303,7 @@ class WriteCache:
     A row of qkv is `heads` queries, then the keys, then the values unless they are latent. In a layer that shares
     another's pages, it holds only queries. RoPE pairs element i of a head with element i + angles.width / 2. Queries
     are scaled by 1 + growth * log(1 + position // period). An int8 KV cache has one scale for each token and head.
+    In pages with a stride, only the last token of each group writes.
     """
 
     qkv: Buffer
@@ -262,6 +356,74 @@ class Attention:
 
 
 @dataclass(eq=False)
+class Compress:
+    """Pools each group of `stride` positions, by channel. A token's row of out pools its group up to itself.
+
+    The weights are softmax(scores + biases[position % stride]) over the group, and without either it is a mean. If x is
+    twice as wide as out, groups overlap: one pools the first halves of the group before it, and its own second halves.
+    The state is the running softmax's maximum, denominator and numerator, for this group and then for the next.
+    """
+
+    out: Buffer
+    x: Buffer
+    state: State
+    stride: int
+    scores: Buffer | None = None
+    biases: Vector | None = None
+
+    @property
+    def overlaps(self) -> bool:
+        return self.x.width > self.out.width
+
+
+@dataclass(eq=False)
+class Select:
+    """An indexer: each token chooses the `budget` entries of the pages that score highest. Ties go to the earlier.
+
+        score = the sum over heads of weights * relu(query . entry)
+
+    A row of `chosen` gets their count, and then their numbers in order. If the op `expands`, it lists the positions in
+    each chosen group instead, and then all those after the last group that could be chosen, up to the token's own. With
+    `stops_at_last_seen`, only groups that end by the step's `last_seen` can be, since a draft head has no later ones.
+    """
+
+    chosen: Buffer
+    queries: Buffer
+    weights: Buffer | None
+    pages: Pages
+    budget: int
+    expands: bool = False
+    stops_at_last_seen: bool = False
+
+    @property
+    def heads(self) -> int:
+        return self.queries.width // self.pages.key_size
+
+    @staticmethod
+    def width(budget: int, expansion: int) -> int:
+        """Returns the width of `chosen`, where each entry stands for `expansion` numbers."""
+        return 1 + (budget + 1) * expansion + MAX_DRAFTS
+
+
+@dataclass(eq=False)
+class SparseAttention:
+    """Each token attends to the entries of the pages that `Select` has `chosen`, or else to all that are complete.
+
+    It also attends to its sliding window in `recent`, which comes last. Softmax runs online over fixed ranges of that
+    list. The other fields are those of `Attention`.
+    """
+
+    out: Buffer
+    qkv: Buffer
+    pages: Pages
+    heads: int
+    scale: float
+    chosen: Buffer | None = None
+    recent: Pages | None = None
+    sinks: Vector | None = None
+
+
+@dataclass(eq=False)
 class Convolve:
     """out[t] = activation(bias + the sum over j of weight[j] * x[t - taps + 1 + j]), by channel, oldest first.
 
@@ -282,7 +444,7 @@ class Convolve:
 
 @dataclass(eq=False)
 class Scan:
-    """Runs the gated delta rule or Mamba-2 a token at a time, so that the state is bit-identical under any chunking.
+    """Runs a recurrent `rule` a token at a time, so that the state is bit-identical under any chunking.
 
     A row of qkv is `key_heads` queries, as many keys, and a value for each head of the state S, which is
     [heads, key_size, value_size]. Consecutive heads share a query and a key. A row of gates is b and then a for
@@ -295,6 +457,9 @@ class Scan:
 
         S += outer(k, sigmoid(b) * (v - k . S))
         out = q . S / sqrt(key_size)
+
+    "channel_delta" (Kimi's KDA) is the same, with an a and a bias for each of a head's key elements, which decay their
+    own rows of S. With a negative `floor`, the decay is exp(floor * sigmoid(rates * (a + biases))) instead.
 
     Mamba-2 has `skips`, and ignores b:
 
@@ -309,7 +474,9 @@ class Scan:
     key_heads: int
     rates: Vector
     biases: Vector
+    rule: ScanRule = "delta"
     skips: Vector | None = None
+    floor: float = 0.0
 
 
 UNIT_LENGTH_EPS = 1e-6  # added to a query's or key's squared length
@@ -319,23 +486,27 @@ UNIT_LENGTH_EPS = 1e-6  # added to a query's or key's squared length
 class Route:
     """Routes each token to its top-k experts: `chosen` gets them, best first, and `shares` their routing weights.
 
-    The weights are softmax(scores), or sigmoid(scores). Experts are ordered by weight plus bias, and ties go to the
-    lower index. They form `groups`, of which only the best `top_groups` are eligible. A group is scored by the sum of
-    its `group_leaders` best experts. `normalize` divides the shares by their sum plus eps. Last, the shares are
-    multiplied by their experts' `scales`.
+    The weights are `scoring` of the scores. Experts are ordered by weight plus bias, and ties go to the lower index.
+    They form `groups`, of which only the best `top_groups` are eligible. A group is scored by the sum of its
+    `group_leaders` best experts. `normalize` divides the shares by their sum plus eps. Last, the shares are multiplied
+    by their experts' `scales`.
+
+    `assigned` counts how often a fixed table lists each expert for the token. It then orders the experts alone, and
+    multiplies their weights.
     """
 
     chosen: Buffer
     shares: Buffer
     scores: Buffer
     normalize: bool
-    sigmoid: bool = False
+    scoring: Scoring = "softmax"
     bias: Vector | None = None
     scales: Vector | None = None
     eps: float = 0.0
     groups: int = 1
     top_groups: int = 1
     group_leaders: int = 1
+    assigned: Buffer | None = None
 
 
 @dataclass(eq=False)
@@ -364,114 +535,7 @@ class SumShards:
 
 
 Kernel: TypeAlias = (
-    Embed | EmbedBag | ReadRows | WriteRows | Affine | Norm | Pool | Linear | HeadLinear | Copy | RopeTable | Gate
-    | WriteCache | Attention | Convolve | Scan | Route | Experts
+    Embed | HashNgrams | EmbedBag | ReadRows | WriteRows | Affine | Norm | Pool | Linear | HeadLinear | Copy | RopeTable
+    | Rotate | Mix | StreamWeights | Similarity | Gate | WriteCache | Attention | Compress | Select | SparseAttention
+    | Convolve | Scan | Route | Experts
 )  # fmt: skip
-_Part = TypeVar("_Part", Buffer, Matrix, Vector)
-
-
-class ExpertSizes(NamedTuple):
-    """The largest sizes among a model's mixture-of-experts layers, which all share one scratch area."""
-
-    experts: int
-    top_k: int
-    hidden: int
-    width: int
-
-
-@dataclass
-class Recording:
-    """A model's forward pass, which ends in `logits`, `pooled` vectors, or both. Only rank 0 has these outputs.
-
-    A recording that works on images has `inputs`, into which each step copies the rows that its spans bring. A vision
-    encoder's ops are divided into `stages`, of which a step runs one.
-    """
-
-    logits: Buffer | None = None
-    ops: list[Kernel | SumShards] = field(default_factory=list)
-    pooled: Buffer | None = None
-    inputs: Buffer | None = None
-    stages: list[int] = field(default_factory=list)  # the index of each stage's first op
-
-    @property
-    def logit_count(self) -> int:
-        """The number of logits in a row, or 0 if the model has none."""
-        return self.logits.width if self.logits else 0
-
-    @property
-    def bidirectional(self) -> bool:
-        """Whether any attention is bidirectional. If so, a text must be one span, and can't share a prefix."""
-        return any(isinstance(op, Attention) and op.bidirectional for op in self.ops)
-
-    def storage(self) -> list[Storage]:
-        """Lists the pages and states that the ops keep between steps, once each."""
-        named = (value for op in self.ops for value in vars(op).values() if isinstance(value, Pages | State))
-        return list(dict.fromkeys(named))
-
-    def expert_sizes(self) -> ExpertSizes | None:
-        layers = [(len(op.up), op.top_k, op.up[0].outputs, op.out.width) for op in self.ops if isinstance(op, Experts)]
-        return ExpertSizes(*map(max, zip(*layers))) if layers else None
-
-    def last_cache_write(self) -> Kernel | None:
-        """Returns the last op that writes the KV cache or a state. After it, only rows that need logits matter.
-
-        The result is None if every row matters to the end.
-        """
-        if self.bidirectional or self.stages or any(isinstance(op, Pool) for op in self.ops):
-            return None
-        for op in reversed(self.ops):
-            if isinstance(op, Convolve | Scan) or (isinstance(op, WriteCache) and op.written_heads):
-                return op
-        return None
-
-    def buffers_across(self, cut: Kernel) -> list[Buffer]:
-        """Lists the per-token buffers that are used both up to `cut` and after it."""
-        at = self.ops.index(cut) + 1
-        before, after = (Recording(None, ops).parts(Buffer) for ops in (self.ops[:at], self.ops[at:]))
-        return [each for each in after if each in before and not each.per_logit_row and each is not self.inputs]
-
-    def parts(self, kind: type[_Part]) -> list[_Part]:
-        """Lists every buffer, matrix or vector that the ops use, once each."""
-        return list(self.copies(kind))
-
-    def stacks(self) -> list[list[Matrix]]:
-        """Groups the matrices as the ops take them, in a list or alone, in the order of their first use."""
-        values = (value for op in self.ops for value in vars(op).values() if isinstance(value, list | Matrix))
-        lists = (value if isinstance(value, list) else [value] for value in values)
-        return list({matrices[0]: matrices for matrices in lists}.values())
-
-    def adaptable(self) -> dict[Matrix, int]:
-        """Maps each matrix that an adapter may update to the highest LoRA rank that it takes."""
-        plain = (op.weight for op in self.ops if isinstance(op, Linear) and not op.out.per_logit_row)
-        by_head = (weight for op in self.ops if isinstance(op, HeadLinear) for weight in op.weights)
-        return dict.fromkeys(plain, MAX_RANKS) | dict.fromkeys(by_head, MAX_HEAD_RANKS)
-
-    def copies(self, kind: type[_Part]) -> dict[_Part, int]:
-        """Counts each part. In a recording made only for planning, one matrix stands for a layer's experts or heads."""
-        return {part: count for part, count in self._part_counts.items() if isinstance(part, kind)}
-
-    @cached_property
-    def _part_counts(self) -> dict[object, int]:
-        found: dict[object, int] = {self.logits: 1, self.pooled: 1}
-        for op in self.ops:
-            for value in vars(op).values():
-                for part, count in Counter(value).items() if isinstance(value, list) else [(value, 1)]:
-                    found[part] = count
-                    if isinstance(part, Matrix):
-                        found[part.bias] = count
-        return found
-
-    def segments(self) -> list[tuple[list[Kernel], Buffer | None]]:
-        """Splits the ops at each stage or `SumShards`, pairing each run of kernels with any buffer to sum after it."""
-        segments: list[tuple[list[Kernel], Buffer | None]] = []
-        kernels: list[Kernel] = []
-        for index, op in enumerate(self.ops):
-            if index in self.stages[1:]:
-                segments.append((kernels, None))
-                kernels = []
-            if isinstance(op, SumShards):
-                segments.append((kernels, op.x))
-                kernels = []
-            else:
-                kernels.append(op)
-        return [*segments, (kernels, None)]

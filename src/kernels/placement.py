@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from ..sizes import format_size
 from . import ops
+from .recording import Recording
 from .weights import Matrix
 
 _BUS_BYTES_PER_SECOND = 25e9  # PCIe 4.0 with 16 lanes
@@ -39,7 +40,7 @@ class Placement:
         return f"The weights don't all fit on the device, so {parts} stay in host memory. {speed}"
 
 
-def place(recording: ops.Recording, size_of: Callable[[Matrix], int], excess: int) -> Placement:
+def place(recording: Recording, size_of: Callable[[Matrix], int], excess: int) -> Placement:
     """Frees at least `excess` bytes if it can, starting with the weights that a token reads least of."""
     placement = Placement()
     if excess <= 0:
@@ -58,12 +59,12 @@ def place(recording: ops.Recording, size_of: Callable[[Matrix], int], excess: in
 
 
 def _candidates(
-    recording: ops.Recording, size_of: Callable[[Matrix], int]
+    recording: Recording, size_of: Callable[[Matrix], int]
 ) -> Iterator[tuple[str, list[tuple[Matrix, int]], float]]:
     """Yields the weights to offload together, and the share of them that a token reads. Tied embeddings stay."""
-    tables = {op.table: None for op in recording.ops if isinstance(op, ops.Embed) and op.by == "token"}
+    tables = {op.table: None for op in recording.ops if isinstance(op, ops.Embed) and op.by in ("token", "index")}
     dense = {op.weight: 1 for op in recording.ops if isinstance(op, ops.Linear)}
-    for table in tables:
+    for table in sorted(tables, key=size_of, reverse=True):
         if table not in dense:
             yield "embeddings", [(table, 1)], 0
     mixtures = [op for op in recording.ops if isinstance(op, ops.Experts)]

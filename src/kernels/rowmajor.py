@@ -6,26 +6,29 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..sizes import round_up
 from .backend import Backend, BackendSpec, HostWeights, LoadOptions, Numerics
 from .memory import zeros
 from .resources import Resources
 from .stacks import Stack, stack_layout
-from .storage import BLOCK_TOKENS, Pages
+from .storage import Pages
 from .weights import Matrix
+
+_ALIGNMENT = 16
 
 
 class PageViews(NamedTuple):
     """One layer's part of every block, as views of the KV cache."""
 
-    keys: Tensor  # [blocks, kv_heads, BLOCK_TOKENS, key_size]
-    values: Tensor  # [blocks, kv_heads, BLOCK_TOKENS, value_size]
-    scales: Tensor | None  # in an int8 KV cache: [blocks, keys or values, kv_heads, BLOCK_TOKENS]
+    keys: Tensor  # [blocks, kv_heads, slots, key_size]
+    values: Tensor  # [blocks, kv_heads, slots, value_size]
+    scales: Tensor | None  # in an int8 KV cache: [blocks, keys or values, kv_heads, slots]
 
 
 def page_bytes(pages: Pages, numerics: Numerics) -> int:
-    elements = pages.key_size + pages.stored_value_size
-    entry = elements + 2 * 4 if numerics.int8_cache else elements * numerics.dtype.itemsize
-    return pages.kv_heads * BLOCK_TOKENS * entry
+    item, scales = (1, 2 * 4) if numerics.int8_cache else (numerics.dtype.itemsize, 0)
+    parts = (pages.key_size * item, pages.stored_value_size * item, scales)
+    return sum(round_up(pages.kv_heads * pages.slots * size, _ALIGNMENT) for size in parts)
 
 
 def view_pages(pages: Pages, numerics: Numerics, blocks: Tensor, offset: int) -> PageViews:
@@ -33,17 +36,17 @@ def view_pages(pages: Pages, numerics: Numerics, blocks: Tensor, offset: int) ->
 
     def take(dtype: torch.dtype, *shape: int) -> Tensor:
         nonlocal offset
-        start = offset
-        offset += math.prod(shape) * dtype.itemsize
-        return blocks[:, start:offset].view(dtype).view(-1, *shape)
+        start, size = offset, math.prod(shape) * dtype.itemsize
+        offset += round_up(size, _ALIGNMENT)
+        return blocks[:, start : start + size].view(dtype).view(-1, *shape)
 
     dtype = torch.int8 if numerics.int8_cache else numerics.dtype
-    keys = take(dtype, pages.kv_heads, BLOCK_TOKENS, pages.key_size)
+    keys = take(dtype, pages.kv_heads, pages.slots, pages.key_size)
     if pages.latent:
         values = keys[..., -pages.value_size :]
     else:
-        values = take(dtype, pages.kv_heads, BLOCK_TOKENS, pages.value_size)
-    scales = take(torch.float32, 2, pages.kv_heads, BLOCK_TOKENS) if numerics.int8_cache else None
+        values = take(dtype, pages.kv_heads, pages.slots, pages.value_size)
+    scales = take(torch.float32, 2, pages.kv_heads, pages.slots) if numerics.int8_cache else None
     return PageViews(keys, values, scales)
 
 

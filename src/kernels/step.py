@@ -22,7 +22,7 @@ IMAGE_WORDS = FIRST_AXIS + 3
 
 
 class ImageTokens(NamedTuple):
-    """What a span adds for the ops that work on images. `words` is [IMAGE_WORDS, tokens]:
+    """What a span adds for the ops that work on images, and for a draft head. `words` is [IMAGE_WORDS, tokens]:
 
     TABLE_ROW      the token's row for `ReadRows` and `WriteRows`, or -1. With `inputs`, it counts from their first row.
     LAST_SEEN      the last position that the token attends to, in a layer with `whole_images`
@@ -165,7 +165,7 @@ class StepLayout:
 
     counts                          a `Counts`
     tokens, positions, token_spans  each token's id, position and span
-    images                          the words of `ImageTokens`, `image_stride` apart, if the recording has inputs
+    images                          the words of `ImageTokens`, `image_stride` apart, if the recording needs them
     logit_rows                      the token row behind each row of logits
     spans                           a `SpanHeader` for each span
     adapter_tiles                   for each tile, a LoRA slot and ADAPTER_TILE rows that use it, padded with -1
@@ -174,7 +174,7 @@ class StepLayout:
     tables                          all the block tables, end to end
     """
 
-    def __init__(self, limits: Limits, cache: CacheLayout, has_images: bool = False) -> None:
+    def __init__(self, limits: Limits, cache: CacheLayout, has_token_words: bool = False) -> None:
         self._cache = cache
         self._groups = [group for group in cache.groups for _ in range(group.tables)]
         self._rows = array("i", range(limits.logit_rows))
@@ -184,7 +184,7 @@ class StepLayout:
         self.positions = self.tokens + limits.tokens
         self.token_spans = self.positions + limits.tokens
         self.images = self.token_spans + limits.tokens
-        self.image_stride = limits.tokens if has_images else 0
+        self.image_stride = limits.tokens if has_token_words else 0
         self.logit_rows = self.images + IMAGE_WORDS * self.image_stride
         self.spans = self.logit_rows + limits.logit_rows
         self.adapter_tiles = self.spans + len(SpanHeader._fields) * limits.logit_rows

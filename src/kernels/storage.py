@@ -24,7 +24,9 @@ _PAGELESS_BLOCK_BYTES = 64 * KiB
 class Pages:
     """One layer's keys and values. With a window, a token sees only that many positions, itself among them.
 
-    A `latent` value (MLA) is the tail of its key, and takes no memory of its own.
+    A `latent` value (MLA) is the tail of its key, and takes no memory of its own. With a `stride`, one entry stands for
+    that many tokens, and lies in the page of the last of them. `sparse` pages are read an entry at a time, by `Select`
+    or `SparseAttention`, and only they may have a stride.
     """
 
     kv_heads: int
@@ -32,6 +34,13 @@ class Pages:
     value_size: int
     window: int = 0
     latent: bool = False
+    sparse: bool = False
+    stride: int = 1
+
+    @property
+    def slots(self) -> int:
+        """The number of entries that a page has room for."""
+        return ceil_div(BLOCK_TOKENS, self.stride)
 
     @property
     def stored_value_size(self) -> int:
@@ -136,7 +145,7 @@ def lay_out(storage: Sequence[Storage], page_bytes: Callable[[Pages], int], pad:
         if isinstance(each, State):
             places[each] = Place(tables, floats)
             floats += each.floats
-    block_bytes = pad(capacity)
+    block_bytes = pad(max(capacity, 4 * _VECTOR_FLOATS))
     state_blocks = ceil_div(floats, _whole_vectors(block_bytes))
     return CacheLayout(block_bytes, tuple(groups), state_blocks, tuple(places[each] for each in storage))
 

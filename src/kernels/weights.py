@@ -35,6 +35,11 @@ class Vector:
     def full(cls, size: int, value: float) -> "Vector":
         return cls(size, lambda: torch.full((size,), value))
 
+    @classmethod
+    def of_integers(cls, values: list[int]) -> "Vector":
+        """Keeps int64 values, which no float could hold, as the bits of two floats each."""
+        return cls(2 * len(values), lambda: torch.tensor(values, dtype=torch.int64).view(torch.float32))
+
     def part(self, elements: range) -> "Vector":
         return Vector(len(elements), lambda: self.read()[elements.start : elements.stop])
 

@@ -5,18 +5,20 @@ It handles the embeddings, the residual stream, its norms and the LM head. The f
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from ..errors import InvalidConfig
 from ..kernels import ops
 from ..kernels.ops import Activation, Buffer
+from ..kernels.recording import Recording
 from ..kernels.weights import Matrix, Vector
 from ..sizes import ceil_div
-from .checkpoints.matrices import Matrices, Piece, whole
+from .checkpoints.matrices import Matrices, Piece, Role, whole
 from .checkpoints.stored import Projection
 from .config import ModelConfig
 from .pooling import Pooling
 
+Block: TypeAlias = Callable[[Buffer, int, str], object]  # takes the input, the layer's index and its weight prefix
 _Item = TypeVar("_Item")
 _Made = TypeVar("_Made")
 _ACTIVATIONS: dict[str, Activation] = {
@@ -41,10 +43,15 @@ class Shard:
         start, stop = (ceil_div(units * rank, self.ranks) * unit for rank in (self.rank, self.rank + 1))
         return range(start, min(stop, total))
 
+    def at_least_one(self, total: int, what: str) -> range:
+        """Works like `of`, for parts that can't be divided further."""
+        if total < self.ranks:
+            raise InvalidConfig(f"tensor_parallel={self.ranks} is more than the model's {total} {what}.")
+        return self.of(total)
+
     def heads(self, heads: int, kv_heads: int) -> tuple[range, range]:
         """Returns this rank's query heads and KV heads. With fewer KV heads than ranks, each is replicated."""
-        if heads < self.ranks:
-            raise InvalidConfig(f"tensor_parallel={self.ranks} is more than the model's {heads} attention heads.")
+        self.at_least_one(heads, "attention heads")
         group = heads // kv_heads
         if kv_heads >= self.ranks:
             own = self.of(kv_heads)
@@ -64,7 +71,7 @@ class ImageInputs(NamedTuple):
 
 
 class _Head(NamedTuple):
-    norm: str
+    norm: str | None
     cap: float
     unit_rows: bool
     scale: float
@@ -98,19 +105,22 @@ class Builder:
         self.vocabulary = config.count("vocab_size")
         self.heads = config.count("num_attention_heads")
         self.kv_heads = config.count("num_key_value_heads", self.heads)
-        self.head_size = config.count("head_dim", self.width // self.heads)
+        self.head_size = config.count("head_dim") if config.get("head_dim") else self.width // self.heads
         if self.heads % self.kv_heads:
             raise config.error("num_key_value_heads", f"it must divide the {self.heads} attention heads")
         self.eps = config.number("rms_norm_eps")
         self.norm_offset = 0.0  # added to every norm's stored weight
         self.layer_norms = self.norm_biases = False
         self.delta_scale = 1.0  # multiplies every block's output
-        self.recording = ops.Recording(Buffer(self.vocabulary, fp32=True, per_logit_row=True) if generates else None)
-        self.record = self.recording.ops.append
+        self.recording = Recording(Buffer(self.vocabulary, fp32=True, per_logit_row=True) if generates else None)
+        self.record: Callable[[ops.Kernel | ops.SumShards], None] = self.recording.ops.append
         self._buffers: dict[tuple[str, int], Buffer] = {}
         self._residual = Buffer(self.width, fp32=True)
         self._delta: Buffer | None = None
         self._rescale: Vector | None = None
+        # An architecture sets these if its checkpoint has a multi-token prediction head, or if it takes an assistant.
+        self.record_mtp_head: Callable[[], None] | None = None
+        self.record_assistant: Callable[[Builder], None] | None = None
 
     @property
     def mlp_size(self) -> int:
@@ -134,6 +144,10 @@ class Builder:
     def buffer(self, role: str, width: int, fp32: bool = False, indices: bool = False) -> Buffer:
         """Returns the activation buffer for a role and width, which all layers reuse."""
         return self._buffers.setdefault((role, width), Buffer(width, fp32, indices=indices))
+
+    def matrix(self, name: str, rows: int, columns: int, role: Role = "layer") -> Matrix:
+        """Returns a whole layer that has no bias, and that every rank holds."""
+        return self.matrices.join([whole(Projection(name, rows, columns))], role=role)
 
     def linear(
         self, role: str, x: Buffer, weight: Matrix, activation: Activation = "none", fp32: bool = False
@@ -167,6 +181,20 @@ class Builder:
         """Ends a block with an output that every rank already has in full."""
         self._delta = delta
 
+    def take_output(self) -> Buffer:
+        """Returns the latest block's output, which is then not added to the residual stream."""
+        assert self._delta
+        delta, self._delta = self._delta, None
+        return delta
+
+    @property
+    def stream(self) -> Buffer:
+        """The float32 residual stream, to which the latest block's output has not yet been added."""
+        return self._residual
+
+    def restart(self, stream: Buffer) -> None:
+        self._residual, self._delta, self._rescale = stream, None, None
+
     def rescale(self, name: str) -> None:
         """Multiplies the residual stream by a stored scalar, after the latest block's output is added."""
         self._rescale = self.matrices.vector(name, 1)
@@ -185,7 +213,8 @@ class Builder:
             name = "lm_head"
         self._table_name = name
         self._table = self.table(name, self.width)
-        self.record(ops.Embed(self._residual, self._table, scale))
+        self.embedding = ops.Embed(self._residual, self._table, scale)
+        self.record(self.embedding)
         if self.images:
             self.recording.inputs = Buffer(self.images.features * self.width, fp32=True)
             self.read_image_features(0)
@@ -225,13 +254,13 @@ class Builder:
 
     def norm(self, name: str) -> Buffer:
         """Updates the residual stream, and returns a normalized copy of it as the next block's input."""
-        return self._read_residual(self.buffer("normed", self.width), self.norm_weight(name), self.norm_bias(name))
+        return self.norm_into(self.buffer("normed", self.width), name)
 
     def post_norm(self, name: str, fp32: bool = False) -> Buffer:
         """Works like `norm`, but the result also replaces the residual stream (post-norm). Two buffers alternate."""
         one, other = (self.buffer(f"{role}, fp32: {fp32}", self.width, fp32) for role in ("stream", "next stream"))
         out = other if self._residual is one else one
-        self._residual = self._read_residual(out, self.norm_weight(name), self.norm_bias(name))
+        self._residual = self.norm_into(out, name)
         return out
 
     def residual(self, norm: Vector | None = None) -> Buffer:
@@ -244,34 +273,45 @@ class Builder:
         self.record(ops.Norm(out, x, None, self.norm_weight(name, x.width), self.eps if eps is None else eps))
         return out
 
+    def normalized_groups(self, role: str, x: Buffer, weight: Vector, size: int, fp32: bool = False) -> Buffer:
+        """Records an RMSNorm of each run of `size` columns."""
+        out = self.buffer(role, x.width, fp32)
+        self.record(ops.Gate(out, x, None, norm=weight, group=size, eps=self.eps))
+        return out
+
     def norm_output(self, name: str, eps: float | None = None) -> None:
         """Normalizes the latest block's output before it is added to the residual stream."""
         assert self._delta
         self._delta = self.normalized("normed delta", self._delta, name, eps, fp32=True)
 
-    def head(self, norm: str, cap: float = 0.0, unit_rows: bool = False, scale: float = 1.0) -> None:
-        """Records the final norm and the LM head. `scale` multiplies the logits before the soft cap."""
+    def head(self, norm: str | None, cap: float = 0.0, unit_rows: bool = False, scale: float = 1.0) -> None:
+        """Records the final norm, if any, and the LM head. `scale` multiplies the logits before the soft cap."""
         self._head = _Head(norm, cap, unit_rows, scale)
         if self.shard.rank == 0 and self.recording.logits:
             weight = self._table if self._tied() and not unit_rows else self.table("lm_head", self.width, unit_rows)
-            self._record_logits(self.recording.logits, weight)
+            self.lm_head = self._record_logits(self.recording.logits, weight)
 
     def logits_of(self, tokens: Sequence[int]) -> Buffer:
         """Records the LM head for just these tokens of the vocabulary."""
         name = self._table_name if self._tied() and not self._head.unit_rows else "lm_head"
         layer = Projection(name, self.vocabulary, self.width, unit_rows=self._head.unit_rows)
         weight = self.matrices.join([Piece(layer, range(token, token + 1)) for token in tokens], role="small")
-        return self._record_logits(Buffer(len(tokens), fp32=True, per_logit_row=True), weight)
+        return self._record_logits(Buffer(len(tokens), fp32=True, per_logit_row=True), weight).out
 
-    def _record_logits(self, out: Buffer, weight: Matrix) -> Buffer:
+    def _record_logits(self, out: Buffer, weight: Matrix) -> ops.Linear:
         cap = self._head.cap
-        self.record(ops.Linear(out, self.last_tokens(self._head.scale), weight, "soft_cap" if cap else "none", cap))
-        return out
+        op = ops.Linear(out, self.last_tokens(self._head.scale), weight, "soft_cap" if cap else "none", cap)
+        self.record(op)
+        return op
 
     def last_tokens(self, scale: float = 1.0) -> Buffer:
         """Records the final norm for just the tokens that need logits, and returns the result."""
-        weight, bias = self.norm_weight(self._head.norm, scale=scale), self.norm_bias(self._head.norm)
-        return self._read_residual(Buffer(self.width, per_logit_row=True), weight, bias)
+        return self.norm_into(Buffer(self.width, per_logit_row=True), self._head.norm, scale)
+
+    def norm_into(self, out: Buffer, name: str | None, scale: float = 1.0) -> Buffer:
+        if name is None:
+            return self._read_residual(out, None)
+        return self._read_residual(out, self.norm_weight(name, scale=scale), self.norm_bias(name))
 
     def _tied(self) -> bool:
         tied, tensors = bool(self.config.get("tie_word_embeddings")), self.tensors.all

@@ -83,7 +83,7 @@ class ModelConfig:
         if not isinstance(values, list) or len(values) < layers:
             raise self.error(name, f"it must have an entry for each of the {layers} layers")
         if allowed and any(value not in allowed for value in values):
-            raise self.unimplemented(name, f"only {' or '.join(allowed)} for a layer")
+            raise self.unimplemented(name, f"only {' or '.join(map(str, allowed))} for a layer")
         return values[:layers]
 
     def unimplemented(self, name: str, implemented: str) -> Unimplemented:

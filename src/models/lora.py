@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..errors import ModelError
-from ..kernels.ops import Recording
+from ..kernels.recording import Recording
 from ..kernels.weights import Matrix, Origin, Update
 from .checkpoints.stored import FLOATS
 from .checkpoints.tensors import StoredTensor, open_file

@@ -4,12 +4,12 @@ import contextlib
 import copy
 import math
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import torch
 
 from ..errors import ModelError
-from ..kernels.ops import Recording
+from ..kernels.recording import Recording
 from . import lora
 from .architectures import ENCODERS, FAMILIES
 from .architectures.family import Family
@@ -28,9 +28,10 @@ from .pooling import Pooling, read_pooling
 from .vision.encoders import open_vision
 from .vision.family import VisionFamily
 from .vision.names import vision_tensors
-from .wrappers import decoder_tensors, encoder_tensors, is_bare, text_fields, text_tensors
+from .wrappers import decoder_tensors, encoder_tensors, is_bare, text_fields, text_name, text_tensors
 
 FLOAT_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_ASSISTANTS = {"gemma4_assistant": "gemma4_text", "gemma4_unified_assistant": "gemma4_unified_text"}
 _MANY_TENSORS = 5000
 _BITS = {None: 0, "int8": 8, "int4": 4}
 # Config fields by which other families, forks and training tools change the arithmetic, with their harmless values.
@@ -198,11 +199,19 @@ class ModelSource:
 
     def usual_names(self, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
         """Renames the tensors as the architectures ask for them."""
-        if self._wrapped:
-            return text_tensors(stored)
         if self.is_encoder:
             return encoder_tensors(stored)
-        return decoder_tensors(stored) if self.pooling else dict(stored)
+        if self._wrapped:
+            stored = text_tensors(stored)
+        elif self.pooling:
+            stored = decoder_tensors(stored)
+        return {self.family.held_name(name) if self.family else name: tensor for name, tensor in stored.items()}
+
+    def _stored_layers(self) -> dict[str, str]:
+        """Maps the layers that the family renames to their names in the files."""
+        layers = {name.rpartition(".")[0] for name in self.stored} if self.family and self.family.renames else ()
+        own = ((layer, text_name(layer) if self._wrapped else layer) for layer in layers)
+        return {self.family.held_name(f"{name}.")[:-1]: layer for layer, name in own if self.family}
 
     def for_estimates(self) -> "ModelSource":
         """Returns a source that is quick to plan. One with thousands of experts' tensors is sized by its config."""
@@ -238,14 +247,29 @@ class ModelSource:
         return []
 
     def record(
-        self, dtype: torch.dtype, quantization: str | None, context: int, shard: Shard, images: bool = False
+        self,
+        dtype: torch.dtype,
+        quantization: str | None,
+        context: int,
+        shard: Shard,
+        images: bool = False,
+        head: "DraftHeadSource" = None,
     ) -> Recording:
+        """`head` is the source of a draft head, which only rank 0 records. A ModelError says if it has none."""
         assert self.family
-        formats = Formats(self.config, self.tensors)
+        formats = Formats(self.config, self.tensors, self._stored_layers())
         matrices = Matrices(formats, dtype, _BITS[quantization])
         inputs = self.vision.inputs if images else None
         builder = Builder(self.config, matrices, shard, context, self.pooling, self.generates, inputs)
         _build(self.family, builder)
+        if head == "mtp" and shard.rank == 0:
+            if not (builder.record_mtp_head and self.generates):
+                raise ModelError(f"{self.files.name} has no multi-token prediction head that headrace can run.")
+            builder.record_mtp_head()
+        elif isinstance(head, ModelSource):
+            if not builder.record_assistant:
+                raise ModelError(f"{head.files.name} is an assistant for Gemma 4, and {self.files.name} is not that.")
+            builder.record_assistant(head._assistant_builder(dtype, quantization, context))
         used = formats.tensors.used
         # Only the first rank reads the final norm and the heads.
         if shard.rank == 0 and (name := first_stray(self.tensors, used, builder.layers, self.generates)):
@@ -256,6 +280,15 @@ class ModelSource:
         self.used = used
         return builder.recording
 
+    @property
+    def is_assistant(self) -> bool:
+        return self.model_type in _ASSISTANTS
+
+    def _assistant_builder(self, dtype: torch.dtype, quantization: str | None, context: int) -> Builder:
+        fields = self.config.fields | self.config.section("text_config").fields | {"hidden_size_per_layer_input": 0}
+        config = ModelConfig(self.config.model, FAMILIES[_ASSISTANTS[self.model_type]].complete(fields))
+        return Builder(config, Matrices(Formats(config, self.tensors), dtype, _BITS[quantization]), Shard(), context)
+
     def with_tensors(self, tensors: dict[str, StoredTensor]) -> "ModelSource":
         other = copy.copy(self)
         other.tensors = tensors
@@ -263,6 +296,10 @@ class ModelSource:
 
     def is_spare(self, name: str) -> bool:
         return is_spare(name, self.tensors[name])
+
+
+# A checkpoint's own multi-token prediction head, or a Gemma 4 assistant.
+DraftHeadSource: TypeAlias = Literal["mtp"] | ModelSource | None
 
 
 def _build(family: Family, builder: Builder) -> None:

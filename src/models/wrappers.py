@@ -13,7 +13,10 @@ _BY_TEXT_TYPE = {
     "deepseek_v3": "kimi_k25",
     "gemma3_text": "gemma3",
     "gemma4_text": "gemma4",
+    "gemma4_unified_text": "gemma4_unified",
+    "glm5_next_text": "glm5_next",
     "lfm2": "lfm2_vl",
+    "lfm3": "lfm3_vl",
     "llama": "deepseek_vl deepseek_vl_hybrid idefics3 janus llava llava_next llava_next_video perception_lm smolvlm "
     "video_llava vipllava voxtral",
     "mistral": "idefics2 mistral3",
@@ -27,9 +30,12 @@ _BY_TEXT_TYPE = {
     "qwen3_vl_moe_text": "qwen3_vl_moe",
     "qwen3_5_text": "minicpm_ocr minicpmv4_6 minicpmv4_7 qwen3_5",
     "qwen3_5_moe_text": "qwen3_5_moe",
+    "qwen4_text": "qwen4",
+    "qwen4_exp_text": "qwen4_exp",
+    "qwen4_moe_text": "qwen4_moe",
 }
 WRAPPERS = {wrapper: text for text, wrappers in _BY_TEXT_TYPE.items() for wrapper in wrappers.split()}
-_LAST_TENSORS = ("norm.weight", "embedding_norm.weight", "norm_f.weight")
+_LAST_TENSORS = ("norm.weight", "embedding_norm.weight", "norm_f.weight", "hyper_connection_mixer.hc_norm.weight")
 # When it saves some wrappers, transformers gives the text layers the names of the vision layers.
 _RENAMED_LAYERS = re.compile(r"^(blocks|encoder\.layers)\.")
 _TEXT_MODEL = re.compile(r"^(?:model\.)?(?:language_model|text_model|llm)\.(?:model\.|backbone\.)?")
@@ -60,6 +66,7 @@ def text_tensors(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
         for name, tensor in tensors.items()
         if name.startswith(root)
     }
+    inside |= {name: tensor for name, tensor in tensors.items() if name.startswith("mtp.")}
     return inside | {name[name.index("lm_head.") :]: tensor for name, tensor in tensors.items() if "lm_head." in name}
 
 

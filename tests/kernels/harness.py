@@ -2,7 +2,7 @@
 
 import random
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -11,6 +11,7 @@ from headrace.kernels.backend import LoadOptions, Numerics
 from headrace.kernels.encoding import Encoding, Rows, levels
 from headrace.kernels.native.backend import NativeSpec
 from headrace.kernels.native.library import start_variant, usable_variants
+from headrace.kernels.recording import Recording
 from headrace.kernels.reference.backend import ReferenceSpec
 from headrace.kernels.step import UNUSED_DRAW, Draws, Limits, Span
 from headrace.kernels.storage import Pages, State, pages_for
@@ -43,6 +44,9 @@ class Case:
     latent: bool = False
     sinks: bool = False
     mamba: bool = False  # in place of the delta rule
+    decay_floor: float | None = None  # gives the delta rule a decay for each channel
+    sparse: str = ""  # what the indexer chooses: "tokens", "groups" or "compressed". With "all" there is none.
+    streams: int = 0
     second_layer: tuple[int, int, int] | None = None  # its KV heads, head size and window
     delta_rule: tuple[int, int, int, int] | None = None  # key heads, heads, key size and value size
 
@@ -121,10 +125,50 @@ def record(case, context):
             norm(normed, delta),
         ]
 
+    def linear(width, x=None, fp32=True):
+        steps.append(ops.Linear(out := ops.Buffer(width, fp32), x or normed, matrix(width, (x or normed).width)))
+        return out
+
+    def write_groups(pages, overlaps):
+        wide, pooled = (1 + overlaps) * pages.key_size, ops.Buffer(pages.key_size, fp32=True)
+        memory, biases = State((3 + 3 * overlaps, pages.key_size)), vector(pages.stride * wide)
+        steps.append(ops.Compress(pooled, linear(wide), memory, pages.stride, linear(wide), biases))
+        steps.extend([ops.Rotate(pooled, angles, pages.key_size, 2), ops.WriteCache(pooled, pages, 0)])
+
+    def sparse_attention(pages):
+        stride, chosen, recent = {"tokens": 1, "all": 20}.get(case.sparse, 4), None, None
+        if case.sparse != "all":
+            index, expands = Pages(1, 20, 20, latent=True, sparse=True, stride=stride), case.sparse != "compressed"
+            write_groups(index, overlaps=not expands)
+            chosen = ops.Buffer(ops.Select.width(33, stride), indices=True)
+            steps.append(ops.Select(chosen, linear(20 * 20, fp32=False), linear(20), index, 33, expands))
+        if case.sparse in ("compressed", "all"):
+            pages, recent = replace(pages, stride=stride), replace(pages, window=37)
+            write_groups(pages, overlaps=False)
+        first, write, attend, *rest = attention(recent or pages)
+        attend = ops.SparseAttention(attend.out, attend.qkv, pages, case.heads, attend.scale, chosen, recent, sinks)
+        steps.extend([first, write, attend, *rest])
+
+    def streams(count):
+        one, other, shares = (ops.Buffer(size, fp32=True) for size in (count * width, count * width, count))
+        indices, embedded = ops.Buffer(count, indices=True), ops.Buffer(count * width)
+        tables = [word for head in range(count) for word in (2 + head % 2, 50 + head, 60 * head)]
+        steps.append(ops.HashNgrams(indices, State((2,)), Vector.of_integers([2**44 + 7, 3**27, 5**19, *tables]), 7))
+        steps.append(ops.Embed(embedded, matrix(60 * count, width), by="index", indices=indices))
+        steps.extend([ops.Mix(one, normed, width), ops.Similarity(shares, one, embedded)])
+        steps.append(ops.Mix(one, delta, width, shares, scale=2.0, add=True))
+        weights = linear((2 + count) * count, one)
+        steps.append(ops.StreamWeights(weights, vector(3, 1), vector(weights.width), count, 5, 1e-3))
+        steps.append(ops.Mix(other, one, width, weights, column=2 * count))
+        steps.append(ops.Mix(other, normed, width, weights, column=count, add=True))
+        steps.extend([ops.Mix(delta, other, width, weights), norm(normed, delta)])
+
     def delta_net(key_heads, heads, key_size, value_size):
         channels = 2 * key_heads * key_size + heads * value_size
         unmixed, mixed = ops.Buffer(channels), ops.Buffer(channels, fp32=True)
-        controls, recalled = ops.Buffer(2 * heads, fp32=True), ops.Buffer(heads * value_size, fp32=True)
+        rule = "mamba2" if case.mamba else "delta" if case.decay_floor is None else "channel_delta"
+        decays = heads * key_size if rule == "channel_delta" else heads
+        controls, recalled = ops.Buffer(heads + decays, fp32=True), ops.Buffer(heads * value_size, fp32=True)
         gate, gated, opening = ops.Buffer(recalled.width), ops.Buffer(recalled.width), ops.Buffer(1, fp32=True)
         rates = Vector(heads, lambda: torch.logspace(-3, 0.5, heads))
         skips = vector(heads, 1) if case.mamba else None
@@ -133,7 +177,9 @@ def record(case, context):
             ops.Linear(unmixed, normed, matrix(channels, width)),
             ops.Convolve(mixed, unmixed, State((3, channels)), vector(4 * channels, 0.3), "silu"),
             ops.Linear(controls, normed, matrix(controls.width, width)),
-            ops.Scan(recalled, mixed, controls, memory, key_heads, rates, vector(heads), skips),
+            ops.Scan(
+                recalled, mixed, controls, memory, key_heads, rates, vector(decays), rule, skips, case.decay_floor or 0
+            ),
             ops.Linear(gate, normed, matrix(gate.width, width)),
             ops.Gate(gated, recalled, gate, "silu", vector(value_size, 1), value_size, 1e-2),
             ops.Linear(delta, gated, matrix(width, gated.width)),
@@ -155,8 +201,14 @@ def record(case, context):
         ops.Embed(stream, matrix(context, width, encoding=None), by="position"),
         ops.RopeTable(angles, Vector(pairs, lambda: 0.7 ** torch.arange(pairs)), 1.1),
         norm(normed, None),
-        *attention(Pages(case.kv_heads, size, case.value_size or size, case.window, case.latent)),
     ]
+    pages = Pages(case.kv_heads, size, case.value_size or size, case.window, case.latent, sparse=bool(case.sparse))
+    if case.sparse:
+        sparse_attention(pages)
+    else:
+        steps += attention(pages)
+    if case.streams:
+        streams(case.streams)
     if case.second_layer:
         kv_heads, head_size, window = case.second_layer
         steps += attention(Pages(kv_heads, head_size, head_size, window))
@@ -180,7 +232,7 @@ def record(case, context):
             ops.Linear(delta, hidden, matrix(width, hidden.width)),
         ]
     steps += [norm(last, delta), ops.Linear(logits, last, table, "soft_cap" if case.cap else "none", case.cap)]
-    return ops.Recording(logits, steps)
+    return Recording(logits, steps)
 
 
 def open_backend(kernels, case=Case(), dtype=torch.float32, threads=2, limits=LIMITS, excess=0):

@@ -11,6 +11,7 @@ from headrace.kernels import ops
 from headrace.kernels.encoding import Encoding, Rows, levels
 from headrace.kernels.native.library import load, usable_variants
 from headrace.kernels.native.records import structs
+from headrace.kernels.recording import Recording
 from headrace.kernels.step import Adjustment, Counts, Draw, Span, SpanHeader
 from headrace.kernels.weights import Matrix
 from headrace.models.checkpoints import scheme
@@ -63,6 +64,14 @@ CASES = {
     "unlike layers": Case(second_layer=(1, 40, 50)),
     "delta rule": Case(delta_rule=(1, 2, 16, 32)),
     "delta rule, odd sizes": Case(delta_rule=(2, 2, 10, 83)),
+    "decay by channel": Case(delta_rule=(2, 2, 10, 20), decay_floor=0),
+    "decay by channel, with a floor": Case(delta_rule=(2, 2, 16, 16), decay_floor=-0.5),
+    "sparse tokens": Case(sparse="tokens", head_size=94, value_size=84, rotated=10, latent=True, heads=42, kv_heads=1),
+    "sparse groups": Case(sparse="groups", head_size=24, rotated=8),
+    "sparse groups, int8": Case(sparse="groups", int8_cache=True),
+    "sparse compressed": Case(sparse="compressed", head_size=24, rotated=8, latent=True, kv_heads=1, sinks=True),
+    "sparse, all compressed": Case(sparse="all", head_size=24, rotated=8, latent=True, kv_heads=1),
+    "streams": Case(streams=3),
 }
 REQUESTS = sequences([300, 45, 2, 131])
 MIXED = [(130, 17, 1, 0), (297, 18, 1, 128), (298, 45, 2, 129), (300, 45, 2, 131)]
@@ -91,9 +100,9 @@ def test_float32_matches_the_reference(kernels, name):
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_sixteen_bits_stay_near_the_reference(kernels, name):
     errors = (logits(kernels, name, torch.float16) - expected(name)).norm(dim=1) / expected(name).norm(dim=1)
-    # Quantized weights take 8-bit inputs on the CPU. Rounding may also change an int8 entry, or a token's experts.
+    # Quantized weights take 8-bit inputs on the CPU. Rounding may also change an int8 entry, or a choice.
     tolerance = 0.04 if CASES[name].encoding else 0.01 if CASES[name].int8_cache else 0.005
-    assert (errors.median() if CASES[name].experts else errors.max()) < tolerance
+    assert (errors.median() if CASES[name].experts or CASES[name].sparse else errors.max()) < tolerance
 
 
 def extreme_rows(encoding, rows):
@@ -120,7 +129,7 @@ def test_the_largest_codes_and_inputs_overflow_no_integer_sum(kernels, name, mon
     inputs, stored = torch.tensor([[1.0], [-1.0]]).expand(2, 256), extreme_rows(encoding, 64)
     table, weights = Matrix(2, 256, lambda *_: Rows(inputs)), Matrix(64, 256, lambda *_: stored, encoding)
     x, out = ops.Buffer(256, fp32=True), ops.Buffer(64, fp32=True, per_logit_row=True)
-    recording = ops.Recording(out, [ops.Embed(x, table, 1.0), ops.Linear(out, x, weights)])
+    recording = Recording(out, [ops.Embed(x, table, 1.0), ops.Linear(out, x, weights)])
     monkeypatch.setattr("tests.kernels.harness.record", lambda *_: recording)
     with closing(open_backend(kernels, dtype=torch.float16)) as backend:
         for ids in ([0, 1], [0, 1] * 8):  # few rows take other kernels than many
@@ -143,6 +152,10 @@ def test_the_largest_codes_and_inputs_overflow_no_integer_sum(kernels, name, mon
         "int8 cache",
         "delta rule",
         "mamba",
+        "decay by channel",
+        "sparse groups",
+        "sparse compressed",
+        "streams",
     ],
 )
 @pytest.mark.parametrize("kernels", KERNELS)

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from headrace.kernels import ops
+from headrace.kernels.recording import Recording
 from headrace.kernels.step import ADJUSTMENT, DRAW, NOT_FINITE, NOTHING_ALLOWED, Draw, Draws, Span, mask_bytes
 from tests.kernels import harness
 
@@ -15,7 +16,7 @@ COUNT = 5003
 
 @pytest.fixture(params=[*harness.KERNELS, "reference"])
 def sample(request, monkeypatch):
-    empty = ops.Recording(ops.Buffer(COUNT, fp32=True, per_logit_row=True))
+    empty = Recording(ops.Buffer(COUNT, fp32=True, per_logit_row=True))
     monkeypatch.setattr(harness, "record", lambda case, context: empty)
     (tokens,) = harness.sequences([16])
 

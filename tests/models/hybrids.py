@@ -31,7 +31,7 @@ def spread_decays(weights):
     """From a head that remembers a thousand tokens to one that forgets at once."""
     for name, tensor in weights.items():
         if name.endswith("A_log"):
-            tensor.copy_(torch.linspace(-7, 1, len(tensor)))
+            tensor.copy_(torch.linspace(-7, 1, tensor.numel()).view(tensor.shape))
         elif name.endswith("dt_bias"):
             tensor.copy_(torch.linspace(0.5, -1.5, len(tensor)))
 

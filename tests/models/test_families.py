@@ -18,6 +18,11 @@ from tests.support import bits, start_together
 
 # Between them, these have every kind of layer.
 UNLIKE = [*list(MODELS)[:2], "gpt_oss", "deepseek_v3", "nemotron_h", "granite4", "lfm2_moe", "olmo3"]
+UNLIKE += ["qwen4_moe", "deepseek_v32", "kimi_linear", "deepseek_v4", "glm5_next"]
+NEVER_QUANTIZED = (
+    r"\.gate\.|router|conv1d|conv\.conv|kv_b_proj|_bias|expert_gate|in_proj_[ab]\.|inject|\.(f_[ab]|b)_proj|A_log|hc_.*fn"
+    r"|weights_proj|kpool|compressor"
+)
 
 
 @pytest.fixture(scope="module")
@@ -69,12 +74,12 @@ async def test_weights_quantized_at_load_give_what_they_stand_for(saved, name, t
 
     def round_trip(weights):
         for key, weight in weights.items():
-            if weight.ndim == 1 or re.search(r"\.gate\.|router|conv1d|conv\.conv|kv_b_proj|_bias", key):
+            if weight.ndim == 1 or re.search(NEVER_QUANTIZED, key):
                 continue
             if name == "gpt_oss" and ".experts." in key:
                 weights[key] = rounded(weight.mT, 4).mT
             else:
-                weights[key] = rounded(weight, 8 if re.search("embed|lm_head", key) else 4)
+                weights[key] = rounded(weight, 8 if re.search("embed|head", key) else 4)
             if re.search(r"(mixer|mamba)\.in_proj", key):
                 weights[key][-8:] = weight[-8:]  # the steps
 

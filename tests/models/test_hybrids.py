@@ -117,7 +117,7 @@ async def test_experts_may_be_stacked_in_two_tensors_beside_a_prediction_head(tm
 
 
 @pytest.mark.parametrize(
-    "field", [{"linear_num_key_heads": 3}, {"linear_conv_kernel_dim": 9}, {"layer_types": ["mamba"] * 3}]
+    "field", [{"linear_num_key_heads": 3}, {"linear_conv_kernel_dim": 17}, {"layer_types": ["mamba"] * 3}]
 )
 async def test_a_config_that_cannot_run_is_refused_by_its_field(hybrid, tmp_path, field):
     with pytest.raises(ModelError, match=next(iter(field))):

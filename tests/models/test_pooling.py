@@ -1,6 +1,7 @@
 """`embed` and `rerank`, against sentence-transformers."""
 
 import asyncio
+import gc
 import json
 import tracemalloc
 
@@ -127,18 +128,27 @@ async def test_texts_are_packed_whole_and_without_padding(bert):
 
 
 async def test_a_long_feed_takes_no_more_memory_than_its_vectors(bert):
-    async def feed(count):
-        for number in range(count):
+    """Memory is read while nothing runs, after a collection. Garbage and free lists outweigh the vectors otherwise."""
+    held, leads = [], set()
+
+    async def feed():
+        for number in range(1501):
+            leads.add(number - engine.stats().finished)
+            if number in (300, 1500):
+                await until(lambda: engine.stats().finished == number)  # noqa: B023
+                await asyncio.sleep(0.05)  # for the last results to be taken
+                gc.collect()
+                held.append(tracemalloc.get_traced_memory()[0])
             yield f"{number} " + "dog " * 20
 
     async with AsyncEngine(bert, device="cpu", max_running=4) as engine:
-        peaks = []
-        for count in (300, 1500):
-            tracemalloc.start()
-            assert (await engine.embed(feed(count), dimensions=2)).shape == (count, 2)
-            peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.start()
+        try:
+            assert (await engine.embed(feed(), dimensions=2)).shape == (1501, 2)
+        finally:
             tracemalloc.stop()
-    assert peaks[1] < 1.5 * peaks[0]
+    assert (held[1] - held[0]) / 1200 < 32  # bytes for each text, of which its vector is 8
+    assert max(leads) < 100
 
 
 async def test_shapes_and_shortened_vectors(bert):

@@ -10,7 +10,7 @@ from ...errors import InvalidConfig
 from ...kernels.backend import BackendSpec, Numerics
 from ...kernels.native import library
 from ...kernels.native.backend import NativeSpec
-from ...kernels.ops import Recording
+from ...kernels.recording import Recording
 from ...kernels.reference.backend import ReferenceSpec
 from ...kernels.storage import CacheLayout
 from ...models.builder import Shard

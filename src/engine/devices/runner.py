@@ -16,7 +16,7 @@ from torch import Tensor
 from ...kernels import streams
 from ...kernels.backend import Backend, BackendSpec, HostWeights, LoadOptions, Packed
 from ...kernels.memory import view_of
-from ...kernels.ops import Recording
+from ...kernels.recording import Recording
 from ...kernels.step import UNUSED_DRAW, Draws, Limits, Sampled, Span
 from ...kernels.weights import Matrix, Vector
 from ...models.checkpoints.tensors import StoredTensor

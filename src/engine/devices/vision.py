@@ -8,6 +8,7 @@ import numpy
 
 from ...kernels import ops
 from ...kernels.backend import BackendSpec
+from ...kernels.recording import Recording
 from ...kernels.step import FIRST_AXIS, LAST_SEEN, TABLE_ROW, ImageTokens, Limits, Span, text_words
 from ...kernels.storage import pages_for
 from ...models.source import ModelSource
@@ -75,7 +76,7 @@ def _record(family: VisionFamily, tensors: Tensors, choice: Choice, tokens: int)
 
 
 class VisionRunner(Runner):
-    def __init__(self, plan: VisionPlan, decoder: ops.Recording) -> None:
+    def __init__(self, plan: VisionPlan, decoder: Recording) -> None:
         super().__init__(
             plan.spec, lambda tensors: _record(plan.family, tensors, plan.choice, plan.most_tokens).recording
         )

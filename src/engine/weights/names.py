@@ -6,7 +6,7 @@ model class has its own prefix, and transformers renames and stacks the experts 
 
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from ...errors import ModelError
 from ...models.checkpoints.tensors import StoredTensor
@@ -35,6 +35,7 @@ _OTHER_MODULES = re.compile(
     r".*(vis(ion|ual)|image|video|audio|projector|connector).*|mtp|pooler|cls|score|lm_head|v_head"
 )
 _BUFFERS = ("inv_freq", "position_ids", "token_type_ids")
+_FIXED_TABLES = ("tid2eid", "layer_multipliers", "ngram_heads_vocab_sizes", "ngram_heads_offsets")  # never trained
 _CURES = {
     r"\.lora_": "Call PEFT's merge_adapter(), and leave out the tensors with lora_ in their names.",
     r"\.trainable_tokens_": "After PEFT's merge_adapter(), leave out those with trainable_tokens_ in their names too.",
@@ -52,6 +53,17 @@ def _key(name: str) -> str:
     for old, new in _RENAMED.items():
         name = name.replace(old, new)
     return name
+
+
+def _parts_of(key: str) -> Iterator[str]:
+    """Yields the keys that the parts of a tensor would have, if it is one that transformers joins as it loads."""
+    if stacked := _STACKED.fullmatch(key):
+        layers = [f"{layer}_proj.weight" for layer in stacked[2].split("_")]
+        yield from (f"{stacked[1]}.{expert}.{layer}" for expert in itertools.count() for layer in layers)
+    elif key.endswith(".conv1d.weight"):
+        yield from (key.replace(".conv1d.", f".{name}_conv1d.") for name in "qkv")
+    elif key.endswith(".ngram_embedding.weight"):
+        yield from (key.replace(".weight", f".shard_{shard}.weight") for shard in itertools.count())
 
 
 def _top_module(name: str) -> str:
@@ -73,13 +85,12 @@ class TensorNames:
     def find(self, name: str) -> list[str]:
         """Returns the model's names for a tensor's consecutive parts. A tensor that the model never reads has none."""
         key = _key(name)
+        if key.endswith(_FIXED_TABLES):
+            return []
         if key in self._by_key:
             return [self._by_key[key]]
-        if stacked := _STACKED.fullmatch(key):
-            layers = [f"{layer}_proj.weight" for layer in stacked[2].split("_")]
-            keys = (f"{stacked[1]}.{expert}.{layer}" for expert in itertools.count() for layer in layers)
-            if parts := [self._by_key[each] for each in itertools.takewhile(self._by_key.__contains__, keys)]:
-                return parts
+        if parts := [self._by_key[each] for each in itertools.takewhile(self._by_key.__contains__, _parts_of(key))]:
+            return parts
         if self._is_unread(key):
             return []
         cure = next((cure for sign, cure in _CURES.items() if re.search(sign, name)), "")

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from ...errors import InvalidRequest, ModelError, describe
-from ...kernels.ops import Embed, Recording
+from ...kernels.ops import Embed
+from ...kernels.recording import Recording
 from ...kernels.weights import Matrix
 from ...models.checkpoints.stored import FLOATS
 from ...models.checkpoints.tensor_files import CheckpointFile, FileChanged
@@ -148,8 +149,9 @@ class Stager:
         return new
 
     def _take(self, name: str, tensor: Tensor, targets: list[str]) -> list[Spooled]:
-        """Several targets are the experts' layers that transformers stacks into one tensor."""
-        part = expected = self._checkpoint[targets[0]].shape
+        """Several targets are parts that transformers joins into one tensor, such as the experts' layers."""
+        part = self._checkpoint[targets[0]].shape
+        expected = (len(targets) * part[0], *part[1:]) if targets[1:] else part
         if len(part) == 2 and name.endswith("_proj"):
             layers = 2 if name.endswith("gate_up_proj") else 1
             expected = len(targets) // layers, layers * part[0], part[1]

@@ -7,7 +7,13 @@ from typing_extensions import assert_never
 from .. import ops
 from .fetching import Fetching
 
-_ENUMS = {"activation": ops.Activation, "by": ops.Lookup, "mode": ops.Pooling}
+_ENUMS = {
+    "activation": ops.Activation,
+    "by": ops.Lookup,
+    "mode": ops.Pooling,
+    "rule": ops.ScanRule,
+    "scoring": ops.Scoring,
+}
 
 
 def fields_of(op: ops.Kernel, fetching: Fetching, expert_scratch: dict[str, object]) -> dict[str, object]:
@@ -15,7 +21,9 @@ def fields_of(op: ops.Kernel, fetching: Fetching, expert_scratch: dict[str, obje
     own |= {name: get_args(kind).index(own[name]) for name, kind in _ENUMS.items() if name in own}
     match op:
         case ops.Embed():
-            return own
+            return own | {"lookups": op.indices.width if op.indices else 1}
+        case ops.HashNgrams():
+            return own | {"width": op.out.width, "longest": op.longest}
         case ops.EmbedBag() | ops.Affine():
             return own | {"width": op.out.width, "x_width": op.x.width}
         case ops.ReadRows():
@@ -36,6 +44,15 @@ def fields_of(op: ops.Kernel, fetching: Fetching, expert_scratch: dict[str, obje
             return own | {"out_width": op.out.width, "x_width": op.x.width}
         case ops.RopeTable():
             return own | {"count": op.frequencies.size}
+        case ops.Rotate():
+            return own | {"width": op.x.width, "pairs": op.angles.width // 2}
+        case ops.Mix():
+            streams = {"outputs": op.out.width // op.size, "inputs": op.x.width // op.size}
+            return own | streams | {"weights_width": op.weights.width if op.weights else 0}
+        case ops.StreamWeights():
+            return own | {"width": op.x.width}
+        case ops.Similarity():
+            return own | {"runs": op.out.width, "size": op.x.width // op.out.width, "floor": ops.SIMILARITY_FLOOR}
         case ops.Gate():
             sizes = {"gate_width": op.gate.width if op.gate else 0, "norm_size": op.norm.size if op.norm else 0}
             return own | sizes | {"width": op.x.width}
@@ -44,6 +61,12 @@ def fields_of(op: ops.Kernel, fetching: Fetching, expert_scratch: dict[str, obje
             return own | {"rotated_pairs": pairs, "qkv_width": op.qkv.width, "written_heads": op.written_heads}
         case ops.Attention():
             return own | {"qkv_width": op.qkv.width, "biases_a_head": op.biases_a_head}
+        case ops.Compress():
+            return own | {"size": op.out.width, "overlaps": op.overlaps}
+        case ops.Select():
+            return own | {"width": op.chosen.width, "heads": op.heads}
+        case ops.SparseAttention():
+            return own | {"qkv_width": op.qkv.width, "chosen_width": op.chosen.width if op.chosen else 0}
         case ops.Convolve():
             return own | {"channels": op.x.width, "taps": op.taps}
         case ops.Scan():

@@ -16,7 +16,7 @@ from ..backend import Backend, BackendSpec, HostWeights, LoadOptions, Packed
 from ..memory import TensorSpec, total_bytes, view_of, zeros
 from ..resources import Resources
 from ..step import Draws, Limits, Sampled, Span, input_rows
-from ..storage import BLOCK_TOKENS, Pages, State
+from ..storage import Pages, State
 from ..weights import MAX_ADAPTERS, MAX_RANKS, Matrix, Update, Vector
 from . import library
 from .arguments import fields_of
@@ -30,6 +30,7 @@ _STEP_PARTS = (
     "counts", "tokens", "positions", "token_spans", "images", "logit_rows", "spans", "adapter_tiles", "table_starts",
     "tables",
 )  # fmt: skip
+_STRETCH = 128  # the entries that attention sums at a time
 
 
 class NativeSpec(BackendSpec):
@@ -44,22 +45,29 @@ class NativeSpec(BackendSpec):
         return Panels(matrix, self.numerics.dtype).bytes
 
     def page_bytes(self, pages: Pages) -> int:
-        bits = self.cache_bits
+        return round_up(pages.kv_heads * pages.slots * self._entry_bytes(pages), 64)
+
+    def _entry_bytes(self, pages: Pages) -> int:
         elements = round_up(pages.key_size, 16) + round_up(pages.stored_value_size, 16)
-        scales = 0 if bits == 32 else 2 * 4
-        return pages.kv_heads * BLOCK_TOKENS * (elements * bits // 8 + scales)
+        return elements * self.cache_bits // 8 + (0 if self.cache_bits == 32 else 2 * 4)
 
     def pad_block(self, size: int) -> int:
         # Blocks a multiple of 4 KiB apart would all compete for the same sets in the CPU's caches.
         return size if size % 4096 else size + 128
 
     def workspace(self, limits: Limits) -> dict[str, TensorSpec]:
-        """Describes the step's inputs, and the scratch area that matmuls and sampling take turns to use."""
+        """Describes the step's inputs, and the scratch area that the kernels take turns to use."""
         inputs = max((Panels(m, self.numerics.dtype).input_bytes() for m in self.recording.parts(Matrix)), default=8)
-        sampling = 8 * self.numerics.threads * round_up(self.recording.logit_count, 32)
+        recorded = self.recording.every_op
+        for_each_thread = max(
+            [8 * round_up(self.recording.logit_count, 32)]
+            + [2 * 8 * op.budget for op in recorded if isinstance(op, ops.Select)]
+            + [_STRETCH * self._entry_bytes(op.pages) for op in recorded if isinstance(op, ops.SparseAttention)]
+        )
+        size = max(inputs * (limits.tokens + 1), self.numerics.threads * for_each_thread)
         return {
             "step": TensorSpec((self.step_layout(limits).size,), torch.int32),
-            "scratch": TensorSpec((max(inputs * (limits.tokens + 1), sampling),), torch.uint8),
+            "scratch": TensorSpec((size,), torch.uint8),
         }
 
     def expert_scratch(self, limits: Limits) -> dict[str, TensorSpec]:
@@ -105,9 +113,10 @@ class NativeBackend(Backend):
         self._expert_scratch: dict[str, object] = {
             name: zeros(*each, self.device) for name, each in spec.expert_scratch(limits).items()
         }
-        self._fetching = Fetching(self.recording.ops, spec.matrix_bytes)
         self._records: list[Record] = []  # keeps the segments' arguments alive
-        self._segments = [(self._compile(kernels), summed) for kernels, summed in self.recording.segments()]
+        fetching = Fetching(self.recording.ops, spec.matrix_bytes)
+        self._segments = [(self._compile(kernels, fetching), summed) for kernels, summed in self.recording.segments()]
+        self._head = [self._compile(each, Fetching(each, spec.matrix_bytes)) for each in self.recording.head or ()]
 
         rows, top = limits.logit_rows, limits.logit_rows * MAX_TOP_LOGPROBS
         self._tokens, self._top_tokens = (array("i", bytes(4 * size)) for size in (rows, top))
@@ -173,10 +182,10 @@ class NativeBackend(Backend):
         kernel = ctypes.c_void_p.from_buffer(getattr(self._library, f"headrace_{arguments.kind}"))
         return kernel.value or 0, arguments.address
 
-    def _compile(self, kernels: list[ops.Kernel]) -> "array[int]":
+    def _compile(self, kernels: list[ops.Kernel], fetching: Fetching) -> "array[int]":
         calls, last_cache_write = array("Q"), self.recording.last_cache_write()
         for op in kernels:
-            fields = fields_of(op, self._fetching, self._expert_scratch)
+            fields = fields_of(op, fetching, self._expert_scratch)
             values = {name: self._resolve(field) for name, field in fields.items()}
             self._records.append(Record(self._library, type(op).__name__, **values))
             calls.extend(self._call(self._records[-1]))
@@ -201,7 +210,7 @@ class NativeBackend(Backend):
             case list():
                 return array("Q", [self._matrices[matrix].address for matrix in field])
             case Pages():
-                return Record(self._library, "Pages", **self.places[field]._asdict(), **vars(field))
+                return Record(self._library, "Pages", **self.places[field]._asdict(), **vars(field), slots=field.slots)
             case Warming():
                 return Record(self._library, "Warming", **field._asdict() | {"pages": self._resolve(field.pages)})
             case State():
@@ -240,6 +249,11 @@ class NativeBackend(Backend):
         self._begin([span])
         self._pending += self._segments[stage][0]
         self.flush()
+
+    def forward_head(self, spans: list[Span], part: int) -> None:
+        self.flush()  # the step's inputs are about to be overwritten
+        self._begin(spans)
+        self._pending += self._head[part]
 
     def forward(self, spans: list[Span]) -> None:
         self._begin(spans)

@@ -1,7 +1,7 @@
 """Decides what each matmul prefetches while it computes: the next weight, and the next attention's KV pages."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ...sizes import MiB
@@ -22,7 +22,7 @@ class Warming(NamedTuple):
 
 
 class Fetching:
-    def __init__(self, recorded: list[ops.Kernel | ops.SumShards], bytes_of: Callable[[Matrix], int]) -> None:
+    def __init__(self, recorded: Sequence[ops.Kernel | ops.SumShards], bytes_of: Callable[[Matrix], int]) -> None:
         weights = [op.weight for op in recorded if isinstance(op, ops.Linear)]
         self.following = dict(itertools.pairwise(weights + weights[:1]))
         self.warming: dict[Matrix, Warming] = {}
@@ -34,7 +34,7 @@ class Fetching:
                     del recent[0]
             if isinstance(op, ops.Attention) and not op.pages.window:
                 self._divide(op.pages, recent)
-            if isinstance(op, ops.Attention | ops.Experts):
+            if isinstance(op, ops.Attention | ops.SparseAttention | ops.Experts):
                 recent = []
 
     def _divide(self, pages: Pages, weights: list[tuple[Matrix, int]]) -> None:

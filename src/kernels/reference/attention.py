@@ -36,16 +36,20 @@ class PagedLayer:
     def _first_page(self, span: Span) -> int:
         return PageGroup(self.pages.window, tables=1).first_page(span.start)
 
-    def _slots(self, span: Span, first: int, last: int) -> tuple[Tensor, Tensor]:
-        """Returns the block of each of these positions, and its index in the block."""
-        positions = torch.arange(first, last)
+    def _slots(self, span: Span, entries: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the block of each of these entries, and its slot in the block."""
+        positions = (entries.cpu() + 1) * self.pages.stride - 1
         blocks = torch.tensor(span.tables[self.table])[positions // BLOCK_TOKENS - self._first_page(span)]
-        return blocks.to(self.views.keys.device), (positions % BLOCK_TOKENS).to(self.views.keys.device)
+        slots = positions % BLOCK_TOKENS // self.pages.stride
+        return blocks.to(self.views.keys.device), slots.to(self.views.keys.device)
 
     def store(self, keys: Tensor, values: Tensor) -> None:
         """Writes the step's [tokens, kv_heads, size] keys and values."""
-        blocks, slots = map(torch.cat, zip(*(self._slots(span, span.start, span.end) for span in self.spans)))
-        sides = [(self.views.keys, keys.float()), (self.views.values, values.float())]
+        stride = self.pages.stride
+        places = (self._slots(span, torch.arange(span.start // stride, span.end // stride)) for span in self.spans)
+        blocks, slots = map(torch.cat, zip(*places))
+        writes = torch.cat([torch.arange(span.start + 1, span.end + 1) % stride == 0 for span in self.spans])
+        sides = [(self.views.keys, keys[writes].float()), (self.views.values, values[writes].float())]
         for side, (stored, new) in enumerate(sides[:1] if self.pages.latent else sides):
             if self.views.scales is not None:
                 scales = new.abs().amax(-1) / 127
@@ -53,9 +57,9 @@ class PagedLayer:
                 new = (new / scales.clamp_min(1e-30)[..., None]).round()
             stored[blocks, :, slots] = new.to(stored.dtype)
 
-    def _read(self, span: Span, first: int, last: int) -> list[Tensor]:
-        """Returns keys and values, each [kv_heads, positions, size]."""
-        blocks, slots = self._slots(span, first, last)
+    def read(self, span: Span, entries: Tensor) -> list[Tensor]:
+        """Returns keys and values, each [kv_heads, entries, size]."""
+        blocks, slots = self._slots(span, entries)
         sides = [stored[blocks, :, slots].float() for stored in (self.views.keys, self.views.values)]
         if self.views.scales is not None:
             sides = [each * self.views.scales[:, side][blocks, :, slots, None] for side, each in enumerate(sides)]
@@ -67,14 +71,14 @@ class PagedLayer:
         results = []
         sizes = [len(each.tokens) for each in self.spans]
         for span, rows, limits in zip(self.spans, queries.split_with_sizes(sizes), last_seen.split_with_sizes(sizes)):
-            end = int(span.images.words[LAST_SEEN, -1]) + 1 if span.images else span.end
+            end = max(span.end, int(span.images.words[LAST_SEEN, -1]) + 1) if span.images else span.end
             grouped = rows.float().unflatten(1, (self.pages.kv_heads, -1))
             peak = torch.full_like(grouped[..., :1], -1e30)
             total = torch.zeros_like(peak)
             result = grouped.new_zeros((*grouped.shape[:-1], self.pages.value_size))
             for first in range(self._first_page(span) * BLOCK_TOKENS, end, KEYS_AT_ONCE):
                 last = min(first + KEYS_AT_ONCE, end)
-                keys, values = self._read(span, first, last)
+                keys, values = self.read(span, torch.arange(first, last))
                 scores = torch.einsum("thgd,hkd->thgk", grouped, keys) * scale
                 distance = torch.arange(span.start, span.end)[:, None] - torch.arange(first, last)
                 distance = distance[:, None, None].to(queries.device)

@@ -14,21 +14,23 @@ from typing_extensions import assert_never
 from .. import ops
 from ..backend import Backend, LoadOptions, Numerics, Packed
 from ..findings import Finding
+from ..recording import Recording
 from ..resources import Resources
 from ..rowmajor import RowMajorBackend, RowMajorSpec
 from ..stacks import Stack
 from ..step import FIRST_AXIS, LAST_SEEN, TABLE_ROW, Draws, Limits, Sampled, Span, image_words, input_rows
 from ..storage import CacheLayout, Pages, State
 from ..weights import Matrix, Vector, pad_columns
+from . import sparse, streams
 from .attention import PagedLayer, Scoring
 from .eager import EagerStep, eager_scratch_bytes
-from .recurrent import convolve, delta_rule, mamba2
+from .recurrent import compress, convolve, delta_rule, hash_ngrams, mamba2
 from .routing import route
 
 
 class ReferenceSpec(RowMajorSpec):
     def __init__(
-        self, recording: ops.Recording, numerics: Numerics, layout: CacheLayout | None = None, fallback: str = ""
+        self, recording: Recording, numerics: Numerics, layout: CacheLayout | None = None, fallback: str = ""
     ) -> None:
         """`fallback` is the warning to report if this back end stands in for one that can't run."""
         super().__init__(recording, numerics, layout)
@@ -59,12 +61,16 @@ class ReferenceBackend(RowMajorBackend):
     def forward_stage(self, span: Span, stage: int) -> None:
         self._run_all([span], self._segments[stage][0])
 
+    def forward_head(self, spans: list[Span], part: int) -> None:
+        assert self.recording.head
+        self._run_all(spans, self.recording.head[part])
+
     def _run_all(self, spans: list[Span], recorded: Sequence[ops.Kernel | ops.SumShards]) -> None:
         self._step.begin(spans)
-        if self.recording.inputs:
+        if self.recording.has_token_words:
             self._image_words = torch.from_numpy(image_words(spans)).to(self.device, torch.long)
-            if rows := input_rows(spans):
-                self.buffers[self.recording.inputs][: sum(map(len, rows))] = torch.from_numpy(numpy.concatenate(rows))
+        if self.recording.inputs and (rows := input_rows(spans)):
+            self.buffers[self.recording.inputs][: sum(map(len, rows))] = torch.from_numpy(numpy.concatenate(rows))
         for op in recorded:
             self._run(op)
 
@@ -77,15 +83,22 @@ class ReferenceBackend(RowMajorBackend):
     def _rows(self, buffer: ops.Buffer) -> Tensor:
         return self.buffers[buffer][: len(self._step.logit_rows if buffer.per_logit_row else self._step.tokens)]
 
+    def _floats(self, buffer: ops.Buffer | None) -> Tensor | None:
+        return self._rows(buffer).float() if buffer else None
+
     def _vector(self, vector: Vector | None) -> Tensor | None:
         return self.vectors[vector] if vector else None
 
     def _run(self, op: ops.Kernel | ops.SumShards) -> None:
         match op:
             case ops.Embed():
-                entries = self._embedding_ids(op.by).clamp_max(op.table.rows - 1)
-                rows = self.stacks[op.table].rows(0, entries)[:, : op.out.width].float() * op.scale
-                self._rows(op.out).copy_(rows if op.by == "token" else self._rows(op.out) + rows)
+                entries = self._embedding_ids(op).clamp_max(op.table.rows - 1)
+                rows = self.stacks[op.table].rows(0, entries)[:, : op.table.columns].float() * op.scale
+                rows = rows.reshape(-1, op.out.width)
+                self._rows(op.out).copy_(rows if op.by in ("token", "index") else self._rows(op.out) + rows)
+            case ops.HashNgrams():
+                constants = self.vectors[op.constants].cpu().view(torch.int64).tolist()
+                self._rows(op.out).copy_(self._scan(op.state, partial(hash_ngrams, op, constants), self._step.tokens))
             case ops.EmbedBag():
                 indices, weights = self._rows(op.x)[:, op.column : op.column + 2 * op.count].chunk(2, dim=1)
                 entries = self.vectors[op.table].view(-1, op.out.width)[indices.long()]
@@ -123,6 +136,21 @@ class ReferenceBackend(RowMajorBackend):
                     positions = self._image_words[FIRST_AXIS + self.vectors[op.axes].long()].T
                 angles = positions.float() * self.vectors[op.frequencies]
                 self._rows(op.out).copy_(torch.cat([angles.cos(), angles.sin()], dim=1) * op.scale)
+            case ops.Rotate():
+                cos, sin = self._rows(op.angles)[:, None].chunk(2, dim=-1)
+                sin = -sin if op.inverse else sin
+                pairs = self._rows(op.x).unflatten(1, (-1, op.size))[..., op.first : op.first + op.angles.width]
+                even, odd = pairs[..., 0::2].float(), pairs[..., 1::2].float()
+                pairs.copy_(torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1).flatten(-2))
+            case ops.Mix():
+                mixed = streams.mix(op, self._rows(op.x).float(), self._floats(op.weights))
+                self._rows(op.out).copy_(self._rows(op.out) + mixed if op.add else mixed)
+            case ops.StreamWeights():
+                x = self._rows(op.x)
+                x.copy_(streams.stream_weights(op, x, self.vectors[op.scales], self.vectors[op.biases]))
+            case ops.Similarity():
+                x, y = self._rows(op.x).float(), self._rows(op.y).float()
+                self._rows(op.out).copy_(streams.similarity(x, y, op.out.width))
             case ops.Gate():
                 self._gate(op)
             case ops.WriteCache():
@@ -135,6 +163,20 @@ class ReferenceBackend(RowMajorBackend):
                 last_seen = self._image_words[LAST_SEEN] if op.whole_images else self._step.positions + ahead
                 attended = self._paged(op.pages).attend(queries, last_seen, Scoring(op.scale, behind, op.cap, *by_head))
                 self._rows(op.out).copy_(attended.flatten(1))
+            case ops.Compress():
+                x = self._rows(op.x).float()
+                inputs = x, self._rows(op.scores).float() if op.scores else torch.zeros_like(x), self._step.positions
+                self._rows(op.out).copy_(self._scan(op.state, partial(compress, op, self._vector(op.biases)), *inputs))
+            case ops.Select():
+                last_seen = (self._image_words[LAST_SEEN] if op.stops_at_last_seen else self._step.positions).tolist()
+                queries, weights = self._rows(op.queries), self._floats(op.weights)
+                self._rows(op.chosen).copy_(sparse.select(op, self._paged(op.pages), queries, weights, last_seen))
+            case ops.SparseAttention():
+                queries = self._rows(op.qkv)[:, : op.heads * op.pages.key_size].unflatten(1, (op.heads, -1))
+                layers = self._paged(op.pages), self._paged(op.recent) if op.recent else None
+                listed = self._rows(op.chosen) if op.chosen else None
+                attended = sparse.attend(*layers, queries.float() * op.scale, listed, self._vector(op.sinks))
+                self._rows(op.out).copy_(attended.flatten(1))
             case ops.Convolve():
                 weight = self.vectors[op.weight].view(op.taps, -1)
                 sums = self._scan(op.state, partial(convolve, weight), self._rows(op.x).float())
@@ -142,11 +184,12 @@ class ReferenceBackend(RowMajorBackend):
                     sums += self.vectors[op.bias]
                 self._rows(op.out).copy_(_activate(sums, False, op.activation, 0))
             case ops.Scan():
-                rule = partial(mamba2, self.vectors[op.skips]) if op.skips else partial(delta_rule)
+                rule = partial(mamba2, self.vectors[op.skips]) if op.skips else partial(delta_rule, op.floor)
                 rule = partial(rule, op.key_heads, self.vectors[op.rates], self.vectors[op.biases])
                 self._rows(op.out).copy_(self._scan(op.state, rule, self._rows(op.qkv), self._rows(op.gates)))
             case ops.Route():
-                chosen, shares = route(op, self._rows(op.scores), self._vector(op.bias), self._vector(op.scales))
+                bias, scales = self._vector(op.bias), self._vector(op.scales)
+                chosen, shares = route(op, self._rows(op.scores), bias, scales, self._floats(op.assigned))
                 self._rows(op.chosen).copy_(chosen)
                 self._rows(op.shares).copy_(shares)
             case ops.Experts():
@@ -156,8 +199,11 @@ class ReferenceBackend(RowMajorBackend):
             case _:
                 assert_never(op)
 
-    def _embedding_ids(self, by: ops.Lookup) -> Tensor:
-        match by:
+    def _embedding_ids(self, op: ops.Embed) -> Tensor:
+        match op.by:
+            case "index":
+                assert op.indices
+                return self._rows(op.indices).flatten().long()
             case "token":
                 return self._step.tokens
             case "position":
@@ -166,7 +212,7 @@ class ReferenceBackend(RowMajorBackend):
                 starts = [span.second_part for span in self._step.spans for _ in span.tokens]
                 return (self._step.positions >= torch.tensor(starts, device=self.device)).long()
             case _:
-                assert_never(by)
+                assert_never(op.by)
 
     def _read_rows(self, op: ops.ReadRows) -> None:
         out, at = self._rows(op.out), self._image_words[TABLE_ROW]
@@ -216,7 +262,8 @@ class ReferenceBackend(RowMajorBackend):
             x = _rms_norm(x.unflatten(1, (-1, op.group)), op.eps).flatten(1)
             x = x * self.vectors[op.norm].repeat(op.x.width // op.norm.size)
         if op.gate:
-            x = x * _activate(self._rows(op.gate).float(), False, op.activation, 0)
+            gates = _activate(self._rows(op.gate).float(), False, op.activation, 0)
+            x = (x.unflatten(1, (op.gate.width, -1)) * gates[..., None]).flatten(1)
         self._rows(op.out).copy_(self._rows(op.out) + x if op.add else x)
 
     def _write_cache(self, op: ops.WriteCache) -> None:
@@ -295,8 +342,8 @@ def _apply_rope(x: Tensor, angles: Tensor) -> Tensor:
 def _activate(y: Tensor, gated: bool, activation: ops.Activation, cap: float) -> Tensor:
     if gated:
         gate, value = y.chunk(2, dim=-1)
-        if activation == "clamped_swiglu":
-            value = value.clamp(-cap, cap) + 1
+        if activation in ("clamped_swiglu", "clamped_silu"):
+            value = value.clamp(-cap, cap) + (activation == "clamped_swiglu")
         return _activate(gate, False, activation, cap) * value
     match activation:
         case "none":
@@ -313,6 +360,8 @@ def _activate(y: Tensor, gated: bool, activation: ops.Activation, cap: float) ->
             return cap * (y / cap).tanh()
         case "relu2":
             return y.relu().square()
+        case "clamped_silu":
+            return functional.silu(y.clamp_max(cap))
         case "clamped_swiglu":
             return y.clamp_max(cap) * (ops.SWIGLU_SLOPE * y.clamp_max(cap)).sigmoid()
         case _:

@@ -4,11 +4,8 @@ A query tile holds consecutive tokens, for all query heads that share a KV head.
 prefill, and a short tile has few, for decode. The context is cut into splits at fixed positions, and a split into tiles
 of keys. Each split is summed from zero, tile by tile, and the splits are merged first to last. Either one program does
 all of that, or each split gets a program and `merge_splits` follows. The results are bit-identical either way.
-
-Exponentials are base 2, so the softmax max is in units of log2.
 """
 
-import math
 from typing import NamedTuple
 
 import triton
@@ -17,18 +14,10 @@ import triton.language as tl
 from . import attention_work as work
 from .common import BLOCK, at_offset, await_previous_kernel, dot, soft_cap
 from .fields import offsets_of
+from .softmax import EMPTY_MAX, LOG2_E, Softmax, empty_softmax, merge_softmax, normalize, row_sums
 
 _ITEM, _MERGE = offsets_of(work.Item), offsets_of(work.Merge)
 _SHORTEST_SPLIT, _SPLITS_PER_DOUBLING = tl.constexpr(work.SHORTEST_SPLIT), tl.constexpr(work.SPLITS_PER_DOUBLING)
-_EMPTY_MAX = tl.constexpr(-1e30)
-_BITS_OF_ONE = tl.constexpr(0x3F800000)
-_LOG2_E = tl.constexpr(math.log2(math.e))
-
-
-class _Softmax(NamedTuple):
-    max: tl.tensor  # [queries]
-    denominator: tl.tensor  # [queries]
-    accumulator: tl.tensor  # [queries, TILE_D], not yet divided
 
 
 class _Queries(NamedTuple):
@@ -57,41 +46,6 @@ def _split_end(position: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _empty(ROWS: tl.constexpr, TILE_D: tl.constexpr) -> _Softmax:
-    return _Softmax(
-        tl.full((ROWS,), _EMPTY_MAX, tl.float32), tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, TILE_D), tl.float32)
-    )
-
-
-@triton.jit
-def _merge(old: _Softmax, new: _Softmax) -> _Softmax:
-    highest = tl.maximum(old.max, new.max)
-    old_scale, new_scale = tl.exp2(old.max - highest), tl.exp2(new.max - highest)
-    denominator = tl.fma(old.denominator, old_scale, new.denominator * new_scale)
-    accumulator = tl.fma(old.accumulator, old_scale[:, None], new.accumulator * new_scale[:, None])
-    return _Softmax(highest, denominator, accumulator)
-
-
-@triton.jit
-def _normalize(softmax: _Softmax, sinks: tl.tensor, heads: tl.tensor) -> tl.tensor:
-    denominator = softmax.denominator
-    if sinks is not None:
-        denominator += tl.exp2(tl.minimum(tl.load(sinks + heads) * _LOG2_E - softmax.max, 120.0))
-    # IEEE division leaves the compiler no choice of approximation.
-    return softmax.accumulator * tl.div_rn(tl.full(denominator.shape, 1, tl.float32), denominator)[:, None]
-
-
-@triton.jit
-def _row_sums(weights: tl.tensor) -> tl.tensor:
-    """Sums weights in [0, 1] as integers, because the order of a float sum would depend on the tile's layout.
-
-    The mantissa of 1 + weight is the weight in fixed point.
-    """
-    ones = tl.full((), _BITS_OF_ONE, tl.int32) * weights.shape[1]
-    return (tl.sum((weights + 1).to(tl.int32, bitcast=True), 1) - ones).to(tl.float32) * 2.0**-23
-
-
-@triton.jit
 def _read_cache(
     entries: tl.tensor, entry_scales: tl.tensor, blocks: tl.tensor, head: tl.tensor, present: tl.tensor,
     SIZE: tl.constexpr, STRIDE: tl.constexpr, TILE_D: tl.constexpr, MASKED: tl.constexpr,
@@ -114,10 +68,10 @@ def _read_cache(
 
 @triton.jit
 def _add_keys(
-    softmax: _Softmax, queries: _Queries, cache: _Cache, head: tl.tensor, first: tl.tensor, end: tl.tensor,
+    softmax: Softmax, queries: _Queries, cache: _Cache, head: tl.tensor, first: tl.tensor, end: tl.tensor,
     scale: float, cap: float, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, FRONT: tl.constexpr,
     WINDOW: tl.constexpr, BIDIRECTIONAL: tl.constexpr, CAPPED: tl.constexpr, TILE_N: tl.constexpr, MASKED: tl.constexpr,
-) -> _Softmax:  # fmt: skip
+) -> Softmax:  # fmt: skip
     """Adds the TILE_N keys from position `first` to the softmax. Unless MASKED, every query attends to all of them."""
     TILE_D: tl.constexpr = queries.tile.shape[1]
     DTYPE: tl.constexpr = queries.tile.dtype
@@ -153,7 +107,7 @@ def _add_keys(
         if WINDOW > 0:
             visible &= (tl.abs(distance) if BIDIRECTIONAL else distance) < WINDOW
         scores = tl.where(visible, scores, float("-inf"))
-    log2_scale = scale * _LOG2_E
+    log2_scale = scale * LOG2_E
     highest = tl.maximum(softmax.max, tl.max(scores, 1) * log2_scale)
     weights, rescale = tl.exp2(tl.fma(scores, log2_scale, -highest[:, None])), tl.exp2(softmax.max - highest)
     if FRONT > 0:
@@ -164,7 +118,7 @@ def _add_keys(
             SIZE=VALUE_SIZE, STRIDE=VALUE_SIZE, TILE_D=TILE_D, MASKED=MASKED,
         )  # fmt: skip
     accumulator = dot(weights.to(DTYPE), values.to(DTYPE), softmax.accumulator * rescale[:, None])
-    return _Softmax(highest, tl.fma(softmax.denominator, rescale, _row_sums(weights)), accumulator)
+    return Softmax(highest, tl.fma(softmax.denominator, rescale, row_sums(weights)), accumulator)
 
 
 @triton.jit
@@ -217,11 +171,11 @@ def attention(
             begin = tl.maximum(begin, tl.maximum(first_position - WINDOW + 1, 0) // TILE_N * TILE_N)
             unmasked_begin = tl.cdiv(tl.maximum(first_position + tokens - WINDOW, 0), TILE_N) * TILE_N
 
-        merged = _empty(TILE_M, TILE_D)
+        merged = empty_softmax(TILE_M, TILE_D)
         if TALL:  # Prefill is compute-bound, so most key tiles skip the mask.
             while begin < end:
                 stop = tl.minimum(_split_end(begin), end)
-                split = _empty(TILE_M, TILE_D)
+                split = empty_softmax(TILE_M, TILE_D)
                 unmasked_stop = tl.where(begin < unmasked_begin, begin, tl.minimum(stop, unmasked_end))
                 for first in tl.range(begin, unmasked_stop, TILE_N, disable_licm=True):
                     split = _add_keys(
@@ -235,10 +189,10 @@ def attention(
                         KEY_SIZE=KEY_SIZE, VALUE_SIZE=VALUE_SIZE, FRONT=FRONT, WINDOW=WINDOW,
                         BIDIRECTIONAL=BIDIRECTIONAL, CAPPED=CAPPED, TILE_N=TILE_N, MASKED=True,
                     )  # fmt: skip
-                merged = _merge(merged, split)
+                merged = merge_softmax(merged, split)
                 begin = stop
         else:  # Decode is memory-bound, so a single loop keeps its loads in flight from one split into the next.
-            split = _empty(TILE_M, TILE_D)
+            split = empty_softmax(TILE_M, TILE_D)
             for first in tl.range(begin, end, TILE_N, disable_licm=True):
                 split = _add_keys(
                     split, queries, cache, head=kv_head // REPLICAS, first=first, end=end, scale=scale, cap=cap,
@@ -246,15 +200,15 @@ def attention(
                     BIDIRECTIONAL=BIDIRECTIONAL, CAPPED=CAPPED, TILE_N=TILE_N, MASKED=True,
                 )  # fmt: skip
                 if first + TILE_N >= tl.minimum(_split_end(first), end):
-                    merged = _merge(merged, split)
-                    split = _empty(TILE_M, TILE_D)
+                    merged = merge_softmax(merged, split)
+                    split = empty_softmax(TILE_M, TILE_D)
 
         # The rows are loaded again so that they take no registers during the loops.
         slot, first_row = tl.load(item + _ITEM.slot), tl.load(item + _ITEM.first_row, volatile=True)
         rows, valid = first_row + lanes // GROUP, lanes // GROUP < tl.load(item + _ITEM.tokens, volatile=True)
         if slot < 0:
             to = out + ((rows.to(tl.int64) * GROUP * KV_HEADS + heads) * VALUE_SIZE)[:, None] + elements
-            result = _normalize(merged, sinks, heads).to(out.dtype.element_ty)
+            result = normalize(merged, sinks, heads).to(out.dtype.element_ty)
             tl.store(to, result, mask=valid[:, None] & (elements < VALUE_SIZE))
         elif not TALL:  # Only short tiles get a program for each split.
             slot_rows = (slot * KV_HEADS + kv_head) * SLOT_ROWS + lanes
@@ -280,17 +234,17 @@ def merge_splits(
         valid = lanes // GROUP < tl.load(entry + _MERGE.tokens)
         first_slot = tl.load(entry + _MERGE.first_slot)
         end_slot = first_slot + tl.load(entry + _MERGE.slots)
-        merged = _empty(SLOT_ROWS, TILE_D)
+        merged = empty_softmax(SLOT_ROWS, TILE_D)
         for slot in range(first_slot, end_slot, 4):
             for more in tl.static_range(4):  # unrolled, so that the loads overlap
                 slot_rows = ((slot + more) * KV_HEADS + kv_head) * SLOT_ROWS + lanes
                 written = lanes < tl.where(slot + more < end_slot, GROUP * tl.load(entry + _MERGE.tokens), 0)
-                split = _Softmax(
-                    tl.load(statistics + 2 * slot_rows, mask=written, other=_EMPTY_MAX),
+                split = Softmax(
+                    tl.load(statistics + 2 * slot_rows, mask=written, other=EMPTY_MAX),
                     tl.load(statistics + 2 * slot_rows + 1, mask=written, other=0),
                     tl.load(accumulators + slot_rows[:, None] * TILE_D + elements, mask=written[:, None], other=0),
                 )
-                merged = _merge(merged, split)
+                merged = merge_softmax(merged, split)
         at = out + ((rows * KV_HEADS * GROUP + heads) * VALUE_SIZE)[:, None] + elements
-        result = _normalize(merged, sinks, heads).to(out.dtype.element_ty)
+        result = normalize(merged, sinks, heads).to(out.dtype.element_ty)
         tl.store(at, result, mask=valid[:, None] & (elements < VALUE_SIZE))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from .. import ops
 from ..step import LAST_SEEN, Limits, Span
+from ..storage import Pages
 from .tiles import largest_group, power_of_two
 
 SHORTEST_SPLIT = 256
@@ -46,13 +47,16 @@ class Heads(NamedTuple):
 
     @classmethod
     def of(cls, op: ops.Attention) -> "Heads":
+        window = op.reach + 1 if op.reach else op.pages.window
+        own = cls.reading(op.pages, op.heads)
+        return own._replace(window=window, bidirectional=op.bidirectional, whole_images=op.whole_images)
+
+    @classmethod
+    def reading(cls, pages: Pages, heads: int) -> "Heads":
         """A group of query heads that is too large for a tile counts as several groups that read the same KV head."""
-        pages = op.pages
         size = pages.value_size if pages.latent else max(pages.key_size, pages.value_size)
-        per_kv_head = op.heads // pages.kv_heads
-        group = max(count for count in range(1, largest_group(size) + 1) if per_kv_head % count == 0)
-        window = op.reach + 1 if op.reach else pages.window
-        return cls(op.heads // group, group, size, window, op.bidirectional, op.whole_images)
+        group = max(count for count in range(1, largest_group(size) + 1) if heads // pages.kv_heads % count == 0)
+        return cls(heads // group, group, size, pages.window)
 
 
 def split_end(position: int) -> int:
@@ -91,7 +95,7 @@ class WorkList:
                     tokens = min(self.tall_tokens, count - first)
                     end = self._end_of_keys(span, start + first + tokens)
                     tall.append((row + first, tokens, start + first, index, 0, end, -1))
-            elif span.images:
+            elif span.images and self.heads.whole_images:
                 short += (row, count, start, index, 0, self._end_of_keys(span, span.end), -1)
             elif splitting and 1 < len(splits := self._splits(span)) <= MAX_SLOTS - slots:
                 merges += Merge(row, count, slots, len(splits))

@@ -66,7 +66,11 @@ class TritonSpec(RowMajorSpec):
     def graph_bytes(self, limits: Limits) -> int:
         if self.device.type != "cuda":
             return 0
-        return len(buckets(limits.tokens, bool(self.recording.stages))) * len(self.recording.ops) * _GRAPH_BYTES_PER_OP
+        return (
+            len(buckets(limits.tokens, bool(self.recording.stages)))
+            * len(self.recording.every_op)
+            * _GRAPH_BYTES_PER_OP
+        )
 
     def placement(self, excess: int) -> Placement:
         return place(self.recording, self.matrix_bytes, excess)
@@ -120,7 +124,7 @@ class TritonBackend(RowMajorBackend):
         self.grow_cache(1 if options.grows_on_demand else limits.blocks)
         if not INTERPRETED:
             checkpoint = partial(options.progress, 0)
-            for op in {Heads.of(op): op for op in self.recording.ops if isinstance(op, Attention)}.values():
+            for op in {Heads.of(op): op for op in self.recording.every_op if isinstance(op, Attention)}.values():
                 TallTileCheck(launcher, op, self._upload_step).choose(self._self_test, checkpoint)
             self.copy_blocks([(limits.blocks - 1, limits.blocks - 1)])
             self._warm_up(False, checkpoint)
@@ -208,12 +212,13 @@ class TritonBackend(RowMajorBackend):
         return itertools.cycle([Staging(self.device, words) for _ in range(2)])
 
     def _calls(self, tokens: int, adapted: bool) -> list[list[Call]]:
-        """Returns the calls of each segment of the recording, for one bucket."""
+        """Returns the calls of each segment of the recording, and then of each pass of its draft head."""
         used = self._adapters if adapted else None
         segments = [self.launcher.calls(kernels, tokens, used) for kernels, _ in self._segments]
         for calls in segments if self.recording.stages else segments[:1]:
             calls.insert(0, self.launcher.find_blocks())
-        return segments
+        head = () if adapted else self.recording.head or ()  # its spans have no adapters
+        return segments + [[self.launcher.find_blocks(), *self.launcher.calls(kernels, tokens)] for kernels in head]
 
     def _upload(self, *parts: "array[int] | bytearray") -> Tensor:
         data, staging = memoryview(b"".join(parts)).cast("i"), next(self._others)
@@ -247,6 +252,9 @@ class TritonBackend(RowMajorBackend):
 
     def forward_stage(self, span: Span, stage: int) -> None:
         run_all(self._begin([span])[stage])
+
+    def forward_head(self, spans: list[Span], part: int) -> None:
+        run_all(self._begin(spans)[len(self._segments) + part])
 
     def forward(self, spans: list[Span]) -> None:
         for calls, (_, summed) in zip(self._begin(spans), self._segments):

@@ -48,6 +48,17 @@ def soft_cap(x: tl.tensor, cap: float) -> tl.tensor:
 
 
 @triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    return tl.where(x > 20, x, tl.log(1 + tl.exp(x)))
+
+
+@triton.jit
+def token_ids(ids: tl.tensor, last_sampled: tl.tensor) -> tl.tensor:
+    """An id of -1 - r stands for `last_sampled[r]`."""
+    return tl.maximum(tl.where(ids < 0, tl.load(last_sampled - 1 - ids, mask=ids < 0, other=0), ids), 0)
+
+
+@triton.jit
 def gelu(y: tl.tensor) -> tl.tensor:
     """Fits the log of the normal tail to within 1e-7, because `erf` needs more registers than a large tile leaves."""
     size = tl.minimum(tl.abs(y), 6.0)
@@ -73,6 +84,9 @@ def activate(y: tl.tensor, cap: float, ACTIVATION: tl.constexpr) -> tl.tensor:
     elif ACTIVATION == "clamped_swiglu":
         y = tl.where(y > cap, cap, y)
         y = y / (1 + tl.exp(tl.minimum(-_SLOPE * y, 80.0)))
+    elif ACTIVATION == "clamped_silu":
+        y = tl.where(y > cap, cap, y)
+        y = y / (1 + tl.exp(tl.minimum(-y, 80.0)))
     return y
 
 
@@ -81,4 +95,6 @@ def gated_value(value: tl.tensor, cap: float, ACTIVATION: tl.constexpr) -> tl.te
     """Returns the factor that multiplies the activated gate."""
     if ACTIVATION == "clamped_swiglu":
         value = tl.where(value > cap, cap, tl.where(value < -cap, -cap, value)) + 1
+    elif ACTIVATION == "clamped_silu":
+        value = tl.where(value > cap, cap, tl.where(value < -cap, -cap, value))
     return value

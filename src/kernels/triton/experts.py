@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .common import activate, program_rows
+from .common import activate, program_rows, softplus
 
 _EXCLUDED = tl.constexpr(-3e38)  # the score of an expert that is already chosen, or whose group is not
 
@@ -38,9 +38,9 @@ def _keep_top_groups(
 @triton.jit
 def route(
     topk_ids: tl.tensor, topk_weights: tl.tensor, logits: tl.tensor, bias: tl.tensor, scales: tl.tensor,
-    count: tl.tensor, eps: float, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, NORMALIZE: tl.constexpr,
-    SIGMOID: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, LEADERS: tl.constexpr, ROWS: tl.constexpr,
-    TILE: tl.constexpr,
+    assigned: tl.tensor, count: tl.tensor, eps: float, EXPERTS: tl.constexpr, TOP_K: tl.constexpr,
+    NORMALIZE: tl.constexpr, SCORING: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
+    LEADERS: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Picks topk_ids and topk_weights, both [tokens, TOP_K], from logits[tokens, EXPERTS], as `ops.Route` describes.
 
@@ -49,10 +49,20 @@ def route(
     rows, valid = program_rows(count, ROWS)
     experts = tl.arange(0, TILE)[None, :]
     row = tl.load(logits + rows[:, None] * EXPERTS + experts, mask=valid[:, None] & (experts < EXPERTS), other=-1e30)
-    weights = activate(row, 0.0, "sigmoid") if SIGMOID else tl.exp(row - tl.max(row, 1)[:, None])
+    if SCORING == "softmax":
+        weights = tl.exp(row - tl.max(row, 1)[:, None])
+    elif SCORING == "sigmoid":
+        weights = activate(row, 0.0, "sigmoid")
+    else:  # far below zero, adding 1 would round the exponential away
+        weights = tl.sqrt(tl.where(row < -9, tl.exp(row), softplus(row)))
     scores = weights
     if bias is not None:
         scores += tl.load(bias + experts, mask=experts < EXPERTS, other=0)
+    if assigned is not None:
+        scores = tl.load(
+            assigned + rows[:, None] * EXPERTS + experts, mask=valid[:, None] & (experts < EXPERTS), other=0
+        )
+        weights *= scores
     # A token with NaN logits still gets TOP_K different experts, and its weights carry the NaN on.
     scores = tl.where(experts < EXPERTS, tl.where(tl.abs(scores) < 1e30, scores, 1e30), _EXCLUDED)
     if TOP_GROUPS < GROUPS:
@@ -63,7 +73,7 @@ def route(
         choice = tl.where(best, k, choice)
     if NORMALIZE:
         weights /= tl.sum(tl.where(choice >= 0, weights, weights * 0), 1)[:, None] + eps
-    elif not SIGMOID:
+    elif SCORING == "softmax":
         weights /= tl.sum(weights, 1)[:, None]
     if scales is not None:
         weights *= tl.load(scales + experts, mask=experts < EXPERTS, other=0)

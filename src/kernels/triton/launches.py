@@ -9,37 +9,39 @@ from typing_extensions import assert_never
 
 from ...sizes import ceil_div
 from .. import ops
-from ..memory import zeros
 from ..rowmajor import RowMajorBackend
 from ..stacks import SLAB
-from ..step import FIRST_AXIS, LAST_SEEN, TABLE_ROW, Counts
-from ..storage import Pages, State
-from ..weights import Vector
-from . import attention, experts, images, recurrent, rowwise, sampling
+from ..step import FIRST_AXIS, LAST_SEEN, TABLE_ROW
+from . import attention, experts, images, recurrent, rowwise, sampling, sparse_launches, streams
 from .adapters import Adapters
 from .attention_work import Heads
 from .common import INTERPRETED
-from .launch import Call, Launch, launch_on
+from .launch import Call, Launch
 from .matmul_launches import Matmul, MatmulLauncher
 from .offload import Offload
-from .tiles import AttentionTiles, Target, attention_tiles, power_of_two, rows_per_program, sampling_runs, scan_tiles
-from .workspace import Workspace
+from .step_tensors import StepTensors
+from .tiles import (
+    AttentionTiles,
+    Target,
+    attention_tiles,
+    power_of_two,
+    rows_per_program,
+    sampling_runs,
+    scan_tiles,
+    warps_for_row,
+)
 
 _MAX_ROWS_WITHOUT_VENDOR = 128  # A small step gains more from a CUDA graph, which can't hold the vendor's matmul.
 _MAX_PROGRAMS = 65535  # along a grid's second or third axis
 
 
-class Launcher:
+class Launcher(StepTensors):
     def __init__(self, backend: RowMajorBackend, target: Target, offload: Offload) -> None:
+        super().__init__(backend, target)
         self._offload = offload
-        self.backend = backend
-        self.target = target
-        self.workspace = Workspace(backend.spec, backend.limits)
-        self.scratch = {name: zeros(*layout, backend.device) for name, layout in self.workspace.buffers.items()}
-        self._launch = partial(launch_on, target)
         self.matmuls = MatmulLauncher(target, self.scratch["split-K sums"])
         self.attention_tiles: dict[Heads, AttentionTiles] = {}
-        has_biases = any(isinstance(op, ops.Attention) and op.biases for op in backend.recording.ops)
+        has_biases = any(isinstance(op, ops.Attention) and op.biases for op in backend.recording.every_op)
         for heads in self.workspace.work_lists:
             itemsize, int8_cache = backend.numerics.dtype.itemsize, backend.numerics.int8_cache
             self.use_tiles(heads, attention_tiles(target, heads.size, heads.group, itemsize, int8_cache, has_biases))
@@ -49,7 +51,7 @@ class Launcher:
         self.workspace.work_lists[heads].tall_tokens = tiles.tall["TILE_M"] // heads.group
 
     def make_adapters(self) -> Adapters:
-        return Adapters(self.backend, self.target, self._step("adapter_tiles"), self._count("adapter_tiles"))
+        return Adapters(self.backend, self.target, self.step("adapter_tiles"), self.count("adapter_tiles"))
 
     def calls(self, kernels: list[ops.Kernel], tokens: int, adapters: Adapters | None = None) -> list[Call]:
         return [call for op in kernels for call in self._dispatch(op, tokens, adapters)]
@@ -58,6 +60,8 @@ class Launcher:
         match op:
             case ops.Embed():
                 return [self._embed(op, tokens)]
+            case ops.HashNgrams():
+                return [self._hash_ngrams(op, tokens)]
             case ops.EmbedBag() | ops.ReadRows() | ops.WriteRows() | ops.Affine():
                 return [self._image_op(op, tokens)]
             case ops.Norm():
@@ -74,12 +78,22 @@ class Launcher:
                 return [self._copy(op, tokens)]
             case ops.RopeTable():
                 return [self._rope_table(op, tokens)]
+            case ops.Rotate():
+                return [self._rotate(op, tokens)]
+            case ops.Mix() | ops.StreamWeights() | ops.Similarity():
+                return [self._stream_op(op, tokens)]
             case ops.Gate():
                 return [self._gate(op, tokens)]
             case ops.WriteCache():
                 return [self._write_cache(op, tokens)]
             case ops.Attention():
                 return self._attention(op, tokens)
+            case ops.Compress():
+                return [sparse_launches.compress(self, op, tokens)]
+            case ops.Select():
+                return sparse_launches.select(self, op, tokens)
+            case ops.SparseAttention():
+                return [sparse_launches.attend(self, op, tokens)]
             case ops.Convolve():
                 return [self._convolve(op, tokens)]
             case ops.Scan():
@@ -91,86 +105,47 @@ class Launcher:
             case _:
                 assert_never(op)
 
-    def _step(self, part: str) -> Tensor:
-        return self.scratch["step"][getattr(self.workspace.step, part) :]
-
-    def _image_words(self, word: int) -> Tensor:
-        return self._step("images")[word * self.workspace.step.image_stride :]
-
-    def _count(self, name: str) -> Tensor:
-        return self._step("counts")[Counts._fields.index(name) :]
-
-    def _table_starts(self, table: int) -> Tensor:
-        return self._step("table_starts")[table * self.workspace.step.table_stride :]
-
-    def _tensors(self, **parts: ops.Buffer | Vector | None) -> dict[str, Tensor | None]:
-        """Maps each named buffer or vector of the recording to its tensor."""
-        tensors: dict[str, Tensor | None] = dict.fromkeys(parts)
-        for name, part in parts.items():
-            if isinstance(part, Vector):
-                tensors[name] = self.backend.vectors[part]
-            elif part:
-                tensors[name] = self.backend.buffers[part]
-        return tensors
-
-    def _cache_arguments(self, pages: Pages) -> dict[str, Any]:
-        """Returns the arguments by which a kernel finds a layer's KV cache."""
-        keys, values, scales = self.backend.views[pages]
-        key_scales, value_scales = (None, None) if scales is None else scales.unbind(1)
-        return dict(
-            key_cache=keys, value_cache=values, key_scales=key_scales, value_scales=value_scales,
-            table_starts=self._table_starts(self.backend.places[pages].table), tables=self.scratch["tables"],
-            KEY_SIZE=pages.key_size, VALUE_SIZE=pages.value_size, LATENT=pages.latent,
-        )  # fmt: skip
-
-    def _state_arguments(self, state: State) -> dict[str, Any]:
-        """Returns the arguments by which a kernel finds a layer's recurrent state."""
-        table, start = self.backend.places[state]
-        return dict(
-            cache=self.backend.cache.view(torch.float32), spans=self._step("spans"), tables=self.scratch["tables"],
-            read_starts=self._table_starts(table), write_starts=self._table_starts(table + 1), state_start=start,
-            BLOCK_FLOATS=self.backend.layout.block_floats,
-        )  # fmt: skip
-
-    def _rows(self, out: ops.Buffer, tokens: int) -> tuple[int, Tensor]:
-        """Returns the most rows that `out` has in this bucket, and the tensor that holds a step's actual count."""
-        if out.per_logit_row:
-            return min(tokens, self.backend.limits.logit_rows), self._count("logit_rows")
-        return tokens, self._count("tokens")
-
-    def _over_tokens(self, kernel: Any, tokens: int, columns: int = 1, /, **arguments: Any) -> Launch:
-        """Launches a kernel that takes ROWS tokens per program, with `columns` programs along the second axis."""
-        rows = rows_per_program()
-        grid = (ceil_div(tokens, rows), columns)
-        return self._launch(kernel, grid, count=self._count("tokens"), ROWS=rows, **arguments)
-
     def _embed(self, op: ops.Embed, tokens: int) -> Call:
         stack, by_part = self.backend.stacks[op.table], op.by == "part"
         if stack in self._offload.splits and not self._offload.is_pinned:
             return partial(self._embed_on_host, op)
-        return self._over_tokens(
-            rowwise.embed, tokens, ceil_div(op.out.width, SLAB), **self._tensors(out=op.out),
-            **self.matmuls.weight_arguments(stack), ids=self._step("tokens" if op.by == "token" else "positions"),
-            last_sampled=self.scratch["sampled"], token_spans=self._step("token_spans") if by_part else None,
-            spans=self._step("spans") if by_part else None, scale=float(op.scale),
-            WIDTH=op.out.width, ENTRIES=op.table.rows, ADD=op.by != "token", num_warps=1,
+        lookups, width = op.out.width // op.table.columns, op.table.columns
+        return self.over_tokens(
+            rowwise.embed, tokens * lookups, ceil_div(width, SLAB), **self.tensors(out=op.out),
+            **self.matmuls.weight_arguments(stack), ids=self._embedding_ids(op), LOOKUPS=lookups,
+            last_sampled=self.scratch["sampled"], token_spans=self.step("token_spans") if by_part else None,
+            spans=self.step("spans") if by_part else None, scale=float(op.scale),
+            WIDTH=width, ENTRIES=op.table.rows, ADD=op.by in ("position", "part"), num_warps=1,
         )  # fmt: skip
+
+    def _embedding_ids(self, op: ops.Embed) -> Tensor:
+        if op.indices:
+            return self.backend.buffers[op.indices].flatten()
+        return self.step("tokens" if op.by == "token" else "positions")
 
     def _embed_on_host(self, op: ops.Embed) -> None:
         """The GPU can't read an offloaded table that is not pinned, so the host looks the tokens up."""
-        ids = self._step("tokens")[: int(self._count("tokens")[0])]
+        out = self.backend.buffers[op.out][: int(self.count("tokens")[0])].view(-1, op.table.columns)
+        ids = self._embedding_ids(op)[: len(out)]
         ids = torch.where(ids < 0, self.scratch["sampled"][0][(-1 - ids).clamp_min(0)], ids).clamp_min(0)
-        out = self.backend.buffers[op.out][: len(ids)]
-        rows = self.backend.stacks[op.table].rows(0, ids.cpu())[:, : op.out.width].to(out.device).float() * op.scale
+        rows = self.backend.stacks[op.table].rows(0, ids.cpu())[:, : op.table.columns].to(out.device).float() * op.scale
         out.copy_(rows)
+
+    def _hash_ngrams(self, op: ops.HashNgrams, tokens: int) -> Launch:
+        return self.over_tokens(
+            recurrent.hash_ngrams, tokens, **self.tensors(out=op.out), **self.state_arguments(op.state),
+            constants=self.backend.vectors[op.constants].view(torch.int64), ids=self.step("tokens"),
+            last_sampled=self.scratch["sampled"], token_spans=self.step("token_spans"), WIDTH=op.out.width,
+            LONGEST=op.longest, SEPARATOR=op.separator, TILE=power_of_two(op.out.width), num_warps=1,
+        )  # fmt: skip
 
     def _image_op(self, op: ops.EmbedBag | ops.ReadRows | ops.WriteRows | ops.Affine, tokens: int) -> Launch:
         width = op.table.width if isinstance(op, ops.WriteRows) else op.out.width
         parts = {name: part for name, part in vars(op).items() if not isinstance(part, int | float)}
 
         def launch(kernel: Any, **arguments: Any) -> Launch:
-            tensors = self._tensors(**parts)
-            return self._over_tokens(
+            tensors = self.tensors(**parts)
+            return self.over_tokens(
                 kernel, tokens, ceil_div(width, 1024), **tensors, **arguments, WIDTH=width, TILE=1024
             )
 
@@ -179,36 +154,36 @@ class Launcher:
                 return launch(images.embed_bag, X_WIDTH=op.x.width, COLUMN=op.column, TERMS=op.count)
             case ops.ReadRows():
                 return launch(
-                    images.read_rows, table_rows=self._image_words(TABLE_ROW), column=op.column, scale=float(op.scale),
+                    images.read_rows, table_rows=self.image_words(TABLE_ROW), column=op.column, scale=float(op.scale),
                     STRIDE=op.stride, TERMS=op.terms, ADD=op.add,
                 )  # fmt: skip
             case ops.WriteRows():
-                return launch(images.write_rows, table_rows=self._image_words(TABLE_ROW), X_WIDTH=op.x.width)
+                return launch(images.write_rows, table_rows=self.image_words(TABLE_ROW), X_WIDTH=op.x.width)
             case ops.Affine():
                 return launch(images.affine, X_WIDTH=op.x.width)
             case _:
                 assert_never(op)
 
     def _norm(self, op: ops.Norm, tokens: int) -> Launch:
-        rows, count = self._rows(op.out, tokens)
-        return self._launch(
+        rows, count = self.rows(op.out, tokens)
+        return self.launch(
             rowwise.norm, (ceil_div(rows, rows_per_program()),),
-            **self._tensors(out=op.out, x=op.x, delta=op.delta, weight=op.weight, bias=op.bias, rescale=op.rescale),
-            sources=self._step("logit_rows") if op.gathers else None, count=count, eps=float(op.eps),
+            **self.tensors(out=op.out, x=op.x, delta=op.delta, weight=op.weight, bias=op.bias, rescale=op.rescale),
+            sources=self.step("logit_rows") if op.gathers else None, count=count, eps=float(op.eps),
             delta_scale=float(op.delta_scale), WIDTH=op.out.width, CENTERED=op.centered, ROWS=rows_per_program(),
-            TILE=power_of_two(op.out.width), num_warps=_warps_for_row(op.out.width),
+            TILE=power_of_two(op.out.width), num_warps=warps_for_row(op.out.width),
         )  # fmt: skip
 
     def _pool(self, op: ops.Pool, tokens: int) -> Launch:
-        rows, count = self._rows(op.out, tokens)
-        return self._launch(
-            rowwise.pool, (rows, ceil_div(op.out.width, 128)), **self._tensors(out=op.out, x=op.x),
-            sources=self._step("logit_rows"), token_spans=self._step("token_spans"), spans=self._step("spans"),
+        rows, count = self.rows(op.out, tokens)
+        return self.launch(
+            rowwise.pool, (rows, ceil_div(op.out.width, 128)), **self.tensors(out=op.out, x=op.x),
+            sources=self.step("logit_rows"), token_spans=self.step("token_spans"), spans=self.step("spans"),
             count=count, WIDTH=op.out.width, MODE=op.mode, TOKENS=16, TILE=128,
         )  # fmt: skip
 
     def _matmul(self, op: ops.Linear | ops.HeadLinear, tokens: int) -> Matmul:
-        (rows, count), stacks = self._rows(op.out, tokens), self.backend.stacks
+        (rows, count), stacks = self.rows(op.out, tokens), self.backend.stacks
         out, x = self.backend.buffers[op.out], self.backend.buffers[op.x]
         if isinstance(op, ops.HeadLinear):
             return Matmul(out, x, stacks[op.weights[0]], count, rows)
@@ -235,40 +210,73 @@ class Launcher:
         return [*copies, *base, *adapters.launches(matmul), self.matmuls.epilogue(matmul, adapters.sums)]
 
     def _copy(self, op: ops.Copy, tokens: int) -> Launch:
-        return self._over_tokens(
-            rowwise.copy, tokens, ceil_div(op.runs * op.size, 1024), **self._tensors(out=op.out, x=op.x),
+        return self.over_tokens(
+            rowwise.copy, tokens, ceil_div(op.runs * op.size, 1024), **self.tensors(out=op.out, x=op.x),
             source=op.source, OUT_WIDTH=op.out.width, X_WIDTH=op.x.width, SIZE=op.size, START=op.start, RUNS=op.runs,
             STEP=op.step, TILE=1024,
         )  # fmt: skip
 
     def _rope_table(self, op: ops.RopeTable, tokens: int) -> Launch:
         pairs = op.frequencies.size
-        return self._over_tokens(
-            rowwise.rope_table, tokens, **self._tensors(out=op.out, frequencies=op.frequencies, axes=op.axes),
-            positions=self._image_words(FIRST_AXIS) if op.axes else self._step("positions"), scale=float(op.scale),
+        return self.over_tokens(
+            rowwise.rope_table, tokens, **self.tensors(out=op.out, frequencies=op.frequencies, axes=op.axes),
+            positions=self.image_words(FIRST_AXIS) if op.axes else self.step("positions"), scale=float(op.scale),
             PAIRS=pairs, AXIS_STRIDE=self.workspace.step.image_stride, TILE=power_of_two(pairs),
         )  # fmt: skip
 
+    def _rotate(self, op: ops.Rotate, tokens: int) -> Launch:
+        pairs = op.angles.width // 2
+        return self.over_tokens(
+            rowwise.rotate, tokens, op.x.width // op.size, **self.tensors(x=op.x, angles=op.angles),
+            sign=-1.0 if op.inverse else 1.0, WIDTH=op.x.width, SIZE=op.size, FIRST=op.first, PAIRS=pairs,
+            TILE=power_of_two(pairs), num_warps=1,
+        )  # fmt: skip
+
+    def _stream_op(self, op: ops.Mix | ops.StreamWeights | ops.Similarity, tokens: int) -> Launch:
+        match op:
+            case ops.Mix():
+                return self.over_tokens(
+                    streams.mix, tokens, ceil_div(op.out.width, 1024), scale=float(op.scale),
+                    **self.tensors(out=op.out, x=op.x, weights=op.weights), SIZE=op.size, INPUTS=op.x.width // op.size,
+                    OUTPUTS=op.out.width // op.size, WEIGHTS_WIDTH=op.weights.width if op.weights else 0,
+                    COLUMN=op.column, ADD=op.add, TILE=1024,
+                )  # fmt: skip
+            case ops.StreamWeights():
+                return self.over_tokens(
+                    streams.stream_weights, tokens, **self.tensors(x=op.x, scales=op.scales, biases=op.biases),
+                    eps=float(op.eps), WIDTH=op.x.width, STREAMS=op.streams, ITERATIONS=op.iterations,
+                    TILE=power_of_two(op.streams, 2), num_warps=1,
+                )  # fmt: skip
+            case ops.Similarity():
+                size = op.x.width // op.out.width
+                return self.over_tokens(
+                    streams.similarity, tokens, op.out.width, **self.tensors(out=op.out, x=op.x, y=op.y),
+                    RUNS=op.out.width, SIZE=size, TILE=power_of_two(size), num_warps=warps_for_row(size),
+                )  # fmt: skip
+            case _:
+                assert_never(op)
+
     def _gate(self, op: ops.Gate, tokens: int) -> Launch:
         size = op.group if op.norm else 1024
-        return self._over_tokens(
+        return self.over_tokens(
             rowwise.gate, tokens, ceil_div(op.out.width, size),
-            **self._tensors(out=op.out, x=op.x, gates=op.gate, weight=op.norm), eps=float(op.eps), WIDTH=op.out.width,
+            **self.tensors(out=op.out, x=op.x, gates=op.gate, weight=op.norm), eps=float(op.eps), WIDTH=op.out.width,
             GATE_WIDTH=op.gate.width if op.gate else 0, NORM_SIZE=op.norm.size if op.norm else 0, SIZE=size, ADD=op.add,
-            ACTIVATION=op.activation, TILE=power_of_two(size), num_warps=_warps_for_row(size) if op.norm else 4,
+            ACTIVATION=op.activation, TILE=power_of_two(size), num_warps=warps_for_row(size) if op.norm else 4,
         )  # fmt: skip
 
     def _write_cache(self, op: ops.WriteCache, tokens: int) -> Launch:
         # With an int8 KV cache, every token must run the same instructions, wherever it is in the step.
         rows = rows_per_program(1 if self.backend.numerics.int8_cache else 8)
-        key_norm = op.key_norm or op.query_norm
-        return self._launch(
+        query_norm, key_norm = op.query_norm or op.key_norm, op.key_norm or op.query_norm
+        return self.launch(
             rowwise.write_cache, (ceil_div(tokens, rows), op.heads + op.written_heads),
-            **self._tensors(qkv=op.qkv, rope=op.angles, query_norm=op.query_norm, key_norm=key_norm),
-            **self._cache_arguments(op.pages), positions=self._step("positions"), token_spans=self._step("token_spans"),
-            count=self._count("tokens"), eps=float(op.eps), growth=float(op.growth), HEADS=op.heads,
+            **self.tensors(qkv=op.qkv, rope=op.angles, query_norm=query_norm, key_norm=key_norm),
+            **self.cache_arguments(op.pages), positions=self.step("positions"), token_spans=self.step("token_spans"),
+            count=self.count("tokens"), eps=float(op.eps), growth=float(op.growth), HEADS=op.heads,
             KV_HEADS=op.pages.kv_heads, QKV_WIDTH=op.qkv.width, PAIRS=op.angles.width // 2 if op.angles else 0,
             NORMALIZES_VALUES=op.normalizes_values, PERIOD=op.period if op.growth else 0, ROWS=rows,
+            STRIDE=op.pages.stride, SLOTS=op.pages.slots,
             TILE=power_of_two(max(op.pages.key_size, op.pages.value_size)),
         )  # fmt: skip
 
@@ -277,7 +285,7 @@ class Launcher:
         layout, tiles = self.workspace.work_lists[heads], self.attention_tiles[heads]
         work, spans = self.scratch[layout.name], min(tokens, self.backend.limits.logit_rows)
         shared: dict[str, Any] = dict(
-            self._tensors(out=op.out, sinks=op.sinks), accumulators=self.scratch["partials"],
+            self.tensors(out=op.out, sinks=op.sinks), accumulators=self.scratch["partials"],
             statistics=self.scratch["sums"], KV_HEADS=heads.kv_heads, GROUP=heads.group, SLOT_ROWS=layout.slot_rows,
         )  # fmt: skip
 
@@ -286,19 +294,19 @@ class Launcher:
             return heads.kv_heads, 1 if INTERPRETED else min(programs, _MAX_PROGRAMS)
 
         def attend(programs: int, count: int, items: int, tall: bool) -> Launch:
-            return self._launch(
-                attention.attention, grid(programs), **shared, **self._cache_arguments(op.pages),
-                **self._tensors(qkv=op.qkv, slopes=op.slopes, biases=op.biases), count=work[count:], items=work[items:],
+            return self.launch(
+                attention.attention, grid(programs), **shared, **self.cache_arguments(op.pages),
+                **self.tensors(qkv=op.qkv, slopes=op.slopes, biases=op.biases), count=work[count:], items=work[items:],
                 scale=float(op.scale), cap=float(op.cap), BIDIRECTIONAL=op.bidirectional, BIASES=op.biases_a_head,
                 REPLICAS=heads.kv_heads // op.pages.kv_heads, QKV_WIDTH=op.qkv.width, WINDOW=heads.window,
                 CAPPED=bool(op.cap), TALL=tall and tiles.tall != tiles.short, **(tiles.tall if tall else tiles.short),
                 TILE_FRONT=power_of_two(op.pages.key_size - heads.size),
-                last_seen=self._image_words(LAST_SEEN) if op.whole_images else None,
+                last_seen=self.image_words(LAST_SEEN) if op.whole_images else None,
             )  # fmt: skip
 
         short_programs = spans + ceil_div(3 * self.target.multiprocessors, heads.kv_heads)
         decode = attend(short_programs, layout.short_count, layout.short, tall=False)
-        merge = self._launch(
+        merge = self.launch(
             attention.merge_splits, grid(min(spans, 32)), **shared, count=work[layout.merge_count :],
             merges=work[layout.merges :], VALUE_SIZE=op.pages.value_size, TILE_D=tiles.short["TILE_D"],
             num_warps=8 if heads.size > 256 else 4,
@@ -309,34 +317,36 @@ class Launcher:
         return [prefill, decode, merge]
 
     def _convolve(self, op: ops.Convolve, tokens: int) -> Launch:
-        return self._over_tokens(
-            recurrent.convolve, tokens, ceil_div(op.x.width, 512), **self._state_arguments(op.state),
-            **self._tensors(out=op.out, x=op.x, weight=op.weight, bias=op.bias), token_spans=self._step("token_spans"),
+        return self.over_tokens(
+            recurrent.convolve, tokens, ceil_div(op.x.width, 512), **self.state_arguments(op.state),
+            **self.tensors(out=op.out, x=op.x, weight=op.weight, bias=op.bias), token_spans=self.step("token_spans"),
             CHANNELS=op.x.width, TAPS=op.taps, ACTIVATION=op.activation, TILE=512,
         )  # fmt: skip
 
     def _scan(self, op: ops.Scan, tokens: int) -> list[Call]:
         heads, key_size, value_size = op.state.shape
-        shared: dict[str, Any] = self._tensors(qkv=op.qkv, gates=op.gates)
+        shared: dict[str, Any] = self.tensors(qkv=op.qkv, gates=op.gates)
         shared.update(HEADS=heads, KEY_HEADS=op.key_heads, KEY_SIZE=key_size, QKV_WIDTH=op.qkv.width)
-        prepare = self._over_tokens(
-            recurrent.prepare_scan, tokens, 1 if op.skips else 2 * op.key_heads, **shared,
-            **self._tensors(rates=op.rates, biases=op.biases),
-            DELTA=not op.skips, TILE=power_of_two(key_size), TILE_HEADS=power_of_two(heads), num_warps=1,
+        shared.update(GATES_WIDTH=op.gates.width, RULE=op.rule)
+        prepare = self.over_tokens(
+            recurrent.prepare_scan, tokens, 1 if op.rule == "mamba2" else 2 * op.key_heads, **shared,
+            **self.tensors(rates=op.rates, biases=op.biases), floor=float(op.floor), FLOORED=bool(op.floor),
+            TILE=power_of_two(key_size), TILE_HEADS=power_of_two(heads), num_warps=1,
         )  # fmt: skip
         tiles = scan_tiles(key_size, value_size)
         grid = (ceil_div(value_size, tiles["TILE_V"]), heads, min(tokens, self.backend.limits.logit_rows))
-        scan = self._launch(
-            recurrent.scan, grid, **shared, **self._tensors(out=op.out, skips=op.skips),
-            **self._state_arguments(op.state), span_count=self._count("spans"), VALUE_SIZE=value_size, **tiles,
+        scan = self.launch(
+            recurrent.scan, grid, **shared, **self.tensors(out=op.out, skips=op.skips),
+            **self.state_arguments(op.state), span_count=self.count("spans"), VALUE_SIZE=value_size, **tiles,
         )  # fmt: skip
         return [prepare, scan]
 
     def _route(self, op: ops.Route, tokens: int) -> Launch:
-        return self._over_tokens(
-            experts.route, tokens, **self._tensors(topk_ids=op.chosen, topk_weights=op.shares, logits=op.scores),
-            **self._tensors(bias=op.bias, scales=op.scales), eps=float(op.eps), EXPERTS=op.scores.width,
-            TOP_K=op.chosen.width, NORMALIZE=op.normalize, SIGMOID=op.sigmoid, GROUPS=op.groups,
+        return self.over_tokens(
+            experts.route, tokens, **self.tensors(topk_ids=op.chosen, topk_weights=op.shares, logits=op.scores),
+            **self.tensors(bias=op.bias, scales=op.scales, assigned=op.assigned), eps=float(op.eps),
+            EXPERTS=op.scores.width,
+            TOP_K=op.chosen.width, NORMALIZE=op.normalize, SCORING=op.scoring, GROUPS=op.groups,
             TOP_GROUPS=op.top_groups, LEADERS=op.group_leaders, TILE=power_of_two(op.scores.width), num_warps=1,
         )  # fmt: skip
 
@@ -344,31 +354,31 @@ class Launcher:
         up_stack, down_stack = self.backend.stacks[op.up[0]], self.backend.stacks[op.down[0]]
         expert_rows, counts = self.scratch["expert rows"], self.scratch["expert counts"]
         x, hidden, results = self.backend.buffers[op.x], self.scratch["hidden"], self.scratch["results"]
-        group = self._launch(
+        group = self.launch(
             experts.group_by_expert, (len(op.up),), expert_rows=expert_rows, expert_counts=counts,
-            uses=self._offload.uses.get(up_stack), **self._tensors(topk_ids=op.chosen), count=self._count("tokens"),
+            uses=self._offload.uses.get(up_stack), **self.tensors(topk_ids=op.chosen), count=self.count("tokens"),
             TOP_K=op.top_k, EXPERT_STRIDE=expert_rows.shape[1], TILE=1024,
         )  # fmt: skip
         average = ceil_div(tokens * op.top_k, len(op.up))
         grouped = partial(Matmul, counts=counts, rows=tokens, expert_rows=expert_rows, rows_per_expert=average)
         up = grouped(out=hidden, x=x, stack=up_stack, activation=op.activation, cap=op.cap, top_k=op.top_k)
         down = grouped(out=results, x=hidden, stack=down_stack)
-        combine = self._over_tokens(
-            experts.combine, tokens, ceil_div(op.out.width, 1024), **self._tensors(out=op.out, topk_weights=op.shares),
+        combine = self.over_tokens(
+            experts.combine, tokens, ceil_div(op.out.width, 1024), **self.tensors(out=op.out, topk_weights=op.shares),
             results=results, WIDTH=op.out.width, TOP_K=op.top_k, TILE=1024,
         )  # fmt: skip
         return [group, *self._multiply(up, tokens), *self._multiply(down, tokens), combine]
 
     def find_blocks(self) -> Launch:
         """This launch must come first in every step."""
-        return self._launch(
-            rowwise.find_blocks, (1 if INTERPRETED else 32,), tables=self.scratch["tables"], ids=self._step("tables"),
-            block_offsets=self.scratch["block offsets"], count=self._count("table_entries"), TILE=1024,
+        return self.launch(
+            rowwise.find_blocks, (1 if INTERPRETED else 32,), tables=self.scratch["tables"], ids=self.step("tables"),
+            block_offsets=self.scratch["block offsets"], count=self.count("table_entries"), TILE=1024,
         )  # fmt: skip
 
     def copy_blocks(self, pairs: Tensor, count: int) -> Launch:
         cache, tile = self.backend.cache.view(torch.int32), 2048 * rows_per_program()
-        return self._launch(
+        return self.launch(
             rowwise.copy_blocks, (count, ceil_div(cache.shape[1], tile)), cache=cache, pairs=pairs,
             block_offsets=self.scratch["block offsets"], WORDS=cache.shape[1], TILE=tile,
         )  # fmt: skip
@@ -382,14 +392,10 @@ class Launcher:
         shared.update(runs=scratch["runs"], tiles=scratch["tiles"])
         tiles = ceil_div(vocabulary, sizes["RUN"] * sizes["TILE_RUNS"])
         warps = 16 if sizes["RUNS"] > 4096 else 8  # With fewer warps, each thread has more registers.
-        sample = self._launch(
+        sample = self.launch(
             sampling.sample, (rows,), **shared, sampled=tokens, logprobs=logprobs, top_tokens=tokens[top:],
             top_logprobs=logprobs[top:], best_runs=scratch["best runs"], num_warps=warps, num_stages=1,
             TILE=min(power_of_two(vocabulary), 2048 * rows_per_program()),
             **self.target.registers(min(255, 2048 // warps)),
         )  # fmt: skip
-        return [self._launch(sampling.summarize_logits, (tiles, rows), **shared), sample]
-
-
-def _warps_for_row(width: int) -> int:
-    return min(16, max(1, power_of_two(width) // 512))
+        return [self.launch(sampling.summarize_logits, (tiles, rows), **shared), sample]

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from ..ops import UNIT_LENGTH_EPS
 from ..step import SpanHeader
-from .common import activate, at_offset, program_rows
+from .common import activate, at_offset, program_rows, softplus, token_ids
 from .fields import offsets_of
 
 _SPAN = offsets_of(SpanHeader)
@@ -62,34 +62,51 @@ def convolve(
 
 @triton.jit
 def prepare_scan(
-    qkv: tl.tensor, gates: tl.tensor, rates: tl.tensor, biases: tl.tensor, count: tl.tensor,
+    qkv: tl.tensor, gates: tl.tensor, rates: tl.tensor, biases: tl.tensor, count: tl.tensor, floor: float,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, QKV_WIDTH: tl.constexpr,
-    DELTA: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr, TILE_HEADS: tl.constexpr,
+    GATES_WIDTH: tl.constexpr, RULE: tl.constexpr, FLOORED: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Does the part of `ops.Scan` that needs no state, in place. The grid is (token tiles, query and key heads).
 
-    For the DELTA rule, it normalizes each query and key, summing a head as one tile. The programs of head 0 also turn
-    gates[tokens, 2, HEADS] into each head's update strength and decay.
+    For a delta rule, it normalizes each query and key, summing a head as one tile. The programs of head 0 also turn
+    the gates into each head's update strength and decay. Decays by channel are left to the program of their head.
     """
     rows, valid = program_rows(count, ROWS)
     head = tl.program_id(1)
-    if DELTA:
+    if RULE != "mamba2":
         elements = tl.arange(0, TILE)[None, :]
         at, mask = qkv + rows[:, None] * QKV_WIDTH + head * KEY_SIZE + elements, valid[:, None] & (elements < KEY_SIZE)
         tile = tl.load(at, mask=mask, other=0)
         scale = tl.rsqrt(tl.sum(tile * tile, 1) + _EPS) * tl.where(head < KEY_HEADS, KEY_SIZE**-0.5, 1.0)
         tl.debug_barrier()
         tl.store(at, tile * scale[:, None], mask=mask)
+    row = gates + rows[:, None] * GATES_WIDTH
+    if RULE == "channel_delta":  # noqa: SIM102
+        if head < HEADS:
+            channels = head * KEY_SIZE + elements
+            a = tl.load(row + HEADS + channels, mask=mask, other=0) + tl.load(
+                biases + channels, mask=elements < KEY_SIZE
+            )
+            rate = tl.load(rates + head)
+            decays = tl.exp(floor * activate(rate * a, 0.0, "sigmoid") if FLOORED else -rate * softplus(a))
+            tl.debug_barrier()
+            tl.store(row + HEADS + channels, decays, mask=mask)
     if head == 0:
         heads = tl.arange(0, TILE_HEADS)[None, :]
-        strengths, present = gates + rows[:, None] * (2 * HEADS) + heads, valid[:, None] & (heads < HEADS)
-        strength = activate(tl.load(strengths, mask=present, other=0), 0.0, "sigmoid")
-        a = tl.load(strengths + HEADS, mask=present, other=0) + tl.load(biases + heads, mask=heads < HEADS, other=0)
-        softplus = tl.where(a > 20, a, tl.log(1 + tl.exp(a)))
-        decay = tl.exp(-tl.load(rates + heads, mask=heads < HEADS, other=0) * softplus)
-        tl.debug_barrier()
-        tl.store(strengths, strength if DELTA else softplus, mask=present)
-        tl.store(strengths + HEADS, decay, mask=present)
+        present = valid[:, None] & (heads < HEADS)
+        strength = activate(tl.load(row + heads, mask=present, other=0), 0.0, "sigmoid")
+        if RULE != "channel_delta":
+            biased = tl.load(row + HEADS + heads, mask=present, other=0) + tl.load(biases + heads, mask=heads < HEADS)
+            step = softplus(biased)
+            decay = tl.exp(-tl.load(rates + heads, mask=heads < HEADS, other=0) * step)
+            tl.debug_barrier()
+            tl.store(row + HEADS + heads, decay, mask=present)
+            if RULE == "mamba2":
+                strength = step
+        else:
+            tl.debug_barrier()
+        tl.store(row + heads, strength, mask=present)
 
 
 @triton.jit
@@ -97,10 +114,10 @@ def scan(
     out: tl.tensor, qkv: tl.tensor, gates: tl.tensor, skips: tl.tensor, span_count: tl.tensor, cache: tl.tensor,
     spans: tl.tensor, read_starts: tl.tensor, write_starts: tl.tensor, tables: tl.tensor, state_start: int,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
-    QKV_WIDTH: tl.constexpr, BLOCK_FLOATS: tl.constexpr, TILE_V: tl.constexpr,
-    TILE_K: tl.constexpr,
+    QKV_WIDTH: tl.constexpr, GATES_WIDTH: tl.constexpr, RULE: tl.constexpr, BLOCK_FLOATS: tl.constexpr,
+    TILE_V: tl.constexpr, TILE_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Runs the gated delta rule, or Mamba-2 if there are `skips`, and writes out[tokens, HEADS, VALUE_SIZE].
+    """Runs a rule of `ops.Scan`, and writes out[tokens, HEADS, VALUE_SIZE].
 
     The grid is (value tiles, HEADS, spans), and the state is stored as [HEADS, VALUE_SIZE, KEY_SIZE]. A program keeps
     TILE_V rows of it in registers through all of a span's tokens, and sums each row as one tile. Every token runs the
@@ -120,11 +137,15 @@ def scan(
         value_at = 2 * KEY_HEADS * KEY_SIZE + head * VALUE_SIZE + values
         for token in range(tl.load(header + _SPAN.rows)):
             row = (first_row + token).to(tl.int64)
-            inputs, head_gates = qkv + row * QKV_WIDTH, gates + row * (2 * HEADS) + head
+            inputs, head_gates = qkv + row * QKV_WIDTH, gates + row * GATES_WIDTH + head
             query = tl.load(inputs + query_at, mask=keys < KEY_SIZE, other=0)[None, :]
             key = tl.load(inputs + KEY_HEADS * KEY_SIZE + query_at, mask=keys < KEY_SIZE, other=0)[None, :]
             value = tl.load(inputs + value_at, mask=values < VALUE_SIZE, other=0)
-            state *= tl.load(head_gates + HEADS)
+            if RULE == "channel_delta":
+                decays = gates + row * GATES_WIDTH + HEADS + head * KEY_SIZE + keys
+                state *= tl.load(decays, mask=keys < KEY_SIZE, other=0)[None, :]
+            else:
+                state *= tl.load(head_gates + HEADS)
             change = value - tl.sum(state * key, 1) if skips is None else value
             state += (change * tl.load(head_gates))[:, None] * key
             result = tl.sum(state * query, 1)
@@ -135,3 +156,93 @@ def scan(
             if token + 1 == state_rows:
                 table = tables + tl.load(write_starts + span)
                 tl.store(_state_at(cache, table, indices, mask, BLOCK_FLOATS), state, mask=mask)
+
+
+@triton.jit
+def hash_ngrams(
+    out: tl.tensor, constants: tl.tensor, ids: tl.tensor, last_sampled: tl.tensor, token_spans: tl.tensor,
+    count: tl.tensor, cache: tl.tensor, spans: tl.tensor, read_starts: tl.tensor, write_starts: tl.tensor,
+    tables: tl.tensor, state_start: int, WIDTH: tl.constexpr, LONGEST: tl.constexpr, SEPARATOR: tl.constexpr,
+    BLOCK_FLOATS: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Writes out[tokens, WIDTH], as `ops.HashNgrams` describes."""
+    rows, valid = program_rows(count, ROWS)
+    span = tl.load(token_spans + rows, mask=valid, other=0)
+    header = spans + span * _SPAN.WORDS
+    in_span = rows.to(tl.int32) - tl.load(header + _SPAN.first_row)
+    continues = tl.load(header + _SPAN.first_position) > 0
+    writes = valid & (in_span + 1 == tl.load(header + _SPAN.state_rows))
+    read, write = tables + tl.load(read_starts + span), tables + tl.load(write_starts + span)
+    columns = tl.arange(0, TILE)[None, :]
+    table = constants + LONGEST + 3 * columns
+    lengths = tl.load(table, mask=columns < WIDTH, other=0)
+    hashes, is_separated = tl.zeros((ROWS, TILE), tl.int64), rows < 0
+    for back in tl.static_range(LONGEST):
+        in_state = valid & continues & (back > in_span)
+        stored = _state_at(cache, read, state_start + LONGEST - 1 + in_span - back, in_state, BLOCK_FLOATS)
+        recent = token_ids(tl.load(ids + rows - back, mask=valid & (back <= in_span), other=0), last_sampled)
+        token = tl.where(back > in_span, tl.load(stored, mask=in_state, other=0).to(tl.int32) - 1, recent)
+        if back < LONGEST - 1:
+            index = tl.full((ROWS,), LONGEST - 2 - back, tl.int32) + state_start
+            tl.store(_state_at(cache, write, index, writes, BLOCK_FLOATS), (token + 1).to(tl.float32), mask=writes)
+        if back > 0:
+            is_separated |= (token < 0) | (token == SEPARATOR)
+        term = tl.where(is_separated, SEPARATOR, token).to(tl.int64) * tl.load(constants + back)
+        hashes ^= tl.where(back < lengths, term[:, None], 0)
+    sizes, offsets = (
+        tl.load(table + 1, mask=columns < WIDTH, other=1),
+        tl.load(table + 2, mask=columns < WIDTH, other=0),
+    )
+    mask = valid[:, None] & (columns < WIDTH)
+    tl.store(out + rows[:, None] * WIDTH + columns, (offsets + hashes % sizes).to(tl.int32), mask=mask)
+
+
+@triton.jit
+def compress(
+    out: tl.tensor, x: tl.tensor, scores: tl.tensor, biases: tl.tensor, span_count: tl.tensor, cache: tl.tensor,
+    spans: tl.tensor, read_starts: tl.tensor, write_starts: tl.tensor, tables: tl.tensor, state_start: int,
+    SIZE: tl.constexpr, STRIDE: tl.constexpr, GROUPS: tl.constexpr, BLOCK_FLOATS: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Takes TILE channels of `ops.Compress` through a span, a token at a time. The grid is (channel tiles, spans).
+
+    Row 0 of a tile is this group's running softmax. Where GROUPS overlap, row 1 is the next group's.
+    """
+    span = tl.program_id(1)
+    if span < tl.load(span_count):
+        header = spans + span * _SPAN.WORDS
+        first_row, first_position = tl.load(header + _SPAN.first_row), tl.load(header + _SPAN.first_position)
+        groups, channels = tl.arange(0, GROUPS)[:, None], tl.program_id(0) * TILE + tl.arange(0, TILE)[None, :]
+        mask, indices = (groups < GROUPS) & (channels < SIZE), state_start + groups * (3 * SIZE) + channels
+        columns = (GROUPS - 1 - groups) * SIZE + channels
+        read, write = tables + tl.load(read_starts + span), tables + tl.load(write_starts + span)
+        kept = mask & (tl.broadcast_to(first_position, (GROUPS, TILE)) > 0)
+        peak = tl.load(_state_at(cache, read, indices, kept, BLOCK_FLOATS), mask=kept, other=-1e30)
+        total = tl.load(_state_at(cache, read, indices + SIZE, kept, BLOCK_FLOATS), mask=kept, other=0)
+        pooled = tl.load(_state_at(cache, read, indices + 2 * SIZE, kept, BLOCK_FLOATS), mask=kept, other=0)
+        for token in range(tl.load(header + _SPAN.rows)):
+            row, slot = (first_row + token).to(tl.int64), (first_position + token) % STRIDE
+            if slot == 0:
+                peak, total, pooled = _next_group(peak, -1e30), _next_group(total, 0.0), _next_group(pooled, 0.0)
+            score = tl.zeros((GROUPS, TILE), tl.float32)
+            if scores is not None:
+                score += tl.load(scores + row * (GROUPS * SIZE) + columns, mask=mask, other=0)
+            if biases is not None:
+                score += tl.load(biases + slot * (GROUPS * SIZE) + columns, mask=mask, other=0)
+            highest = tl.maximum(peak, score)
+            decay, weight = tl.exp(peak - highest), tl.exp(score - highest)
+            value = tl.load(x + row * (GROUPS * SIZE) + columns, mask=mask, other=0)
+            peak, total, pooled = highest, total * decay + weight, pooled * decay + weight * value
+            to = out + row * SIZE + channels + 0 * groups
+            tl.store(to, (pooled / total).to(out.dtype.element_ty), mask=mask & (groups == 0))
+            if token + 1 == tl.load(header + _SPAN.state_rows):
+                tl.store(_state_at(cache, write, indices, mask, BLOCK_FLOATS), peak, mask=mask)
+                tl.store(_state_at(cache, write, indices + SIZE, mask, BLOCK_FLOATS), total, mask=mask)
+                tl.store(_state_at(cache, write, indices + 2 * SIZE, mask, BLOCK_FLOATS), pooled, mask=mask)
+
+
+@triton.jit
+def _next_group(tile: tl.tensor, empty: float) -> tl.tensor:
+    """Moves a tile's second row, if it has one, to its first, and empties the last."""
+    groups = tl.arange(0, tile.shape[0])[:, None]
+    second = tl.sum(tl.where(groups == 1, tile, 0), 0)[None, :]
+    return tl.where(groups == tile.shape[0] - 1, empty, second)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ..step import SpanHeader
-from .common import BLOCK, activate, at_offset, await_previous_kernel, program_rows
+from .common import BLOCK, activate, at_offset, await_previous_kernel, program_rows, token_ids
 from .dequantize import QUARTER, SLAB, Quantized, read_quarter, read_slab
 from .fields import offsets_of
 
@@ -20,20 +20,20 @@ def embed(
     factors: tl.tensor, offset_factors: tl.tensor, levels: tl.tensor, ids: tl.tensor, last_sampled: tl.tensor,
     token_spans: tl.tensor, spans: tl.tensor, count: tl.tensor, scale: float,
     WIDTH: tl.constexpr, ENTRIES: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
-    CODEBOOK: tl.constexpr, SCALES: tl.constexpr, ZERO: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr,
+    CODEBOOK: tl.constexpr, SCALES: tl.constexpr, ZERO: tl.constexpr, ADD: tl.constexpr, LOOKUPS: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Looks up out[tokens, WIDTH] in an [ENTRIES, K] table. The grid is (token tiles, slabs of columns).
+    """Looks up out[tokens * LOOKUPS, WIDTH] in an [ENTRIES, K] table. The grid is (row tiles, slabs of columns).
 
-    An id of -1 - r stands for `last_sampled[r]`. With `spans`, the table is of token types and the ids are positions:
-    those in a pair's second text get entry 1.
+    With `spans`, the table is of token types and the ids are positions: those in a pair's second text get entry 1.
     """
-    rows, valid = program_rows(count, ROWS)
+    rows = program_rows(count, ROWS)[0]
+    valid = rows < tl.load(count) * LOOKUPS
     wanted = tl.load(ids + rows, mask=valid, other=0)
     if spans is not None:
         header = spans + _SPAN.WORDS * tl.load(token_spans + rows, mask=valid, other=0)
         wanted = tl.where(wanted < tl.load(header + _SPAN.second_part), 0, min(1, ENTRIES - 1))
-    wanted = tl.maximum(tl.where(wanted < 0, tl.load(last_sampled - 1 - wanted, mask=wanted < 0, other=0), wanted), 0)
-    wanted, slab = wanted.to(tl.int64), tl.program_id(1).to(tl.int64)
+    wanted, slab = token_ids(wanted, last_sampled).to(tl.int64), tl.program_id(1).to(tl.int64)
     if BITS > 0:
         table = Quantized(
             codes=values, two_bits=two_bits, one_bit=one_bit, scales=scales, shifts=shifts, factors=factors,
@@ -158,6 +158,24 @@ def rope_table(
 
 
 @triton.jit
+def rotate(
+    x: tl.tensor, angles: tl.tensor, count: tl.tensor, sign: float,
+    WIDTH: tl.constexpr, SIZE: tl.constexpr, FIRST: tl.constexpr, PAIRS: tl.constexpr, ROWS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Rotates neighbouring elements of x[tokens, WIDTH] in place. The grid is (token tiles, heads of SIZE)."""
+    rows, valid = program_rows(count, ROWS)
+    pairs = tl.arange(0, TILE)[None, :]
+    at, mask = x + rows[:, None] * WIDTH + tl.program_id(1) * SIZE + FIRST + 2 * pairs, valid[:, None] & (pairs < PAIRS)
+    even, odd = tl.load(at, mask=mask).to(tl.float32), tl.load(at + 1, mask=mask).to(tl.float32)
+    cosines = angles + rows[:, None] * (2 * PAIRS) + pairs
+    cos, sin = tl.load(cosines, mask=mask), tl.load(cosines + PAIRS, mask=mask) * sign
+    tl.debug_barrier()
+    tl.store(at, (even * cos - odd * sin).to(x.dtype.element_ty), mask=mask)
+    tl.store(at + 1, (odd * cos + even * sin).to(x.dtype.element_ty), mask=mask)
+
+
+@triton.jit
 def gate(
     out: tl.tensor, x: tl.tensor, gates: tl.tensor, weight: tl.tensor, count: tl.tensor, eps: float,
     WIDTH: tl.constexpr, GATE_WIDTH: tl.constexpr, NORM_SIZE: tl.constexpr, SIZE: tl.constexpr,
@@ -176,7 +194,7 @@ def gate(
         tile *= tl.rsqrt(tl.sum(tile * tile, 1) / SIZE + eps)[:, None]
         tile *= tl.load(weight + columns % NORM_SIZE, mask=elements < SIZE, other=0)
     if gates is not None:
-        gate_values = tl.load(gates + rows[:, None] * GATE_WIDTH + columns % GATE_WIDTH, mask=mask, other=0)
+        gate_values = tl.load(gates + rows[:, None] * GATE_WIDTH + columns // (WIDTH // GATE_WIDTH), mask=mask, other=0)
         tile *= activate(gate_values.to(tl.float32), 0.0, ACTIVATION)
     if ADD:
         tile += tl.load(out + indices, mask=mask, other=0)
@@ -207,12 +225,12 @@ def write_cache(
     table_starts: tl.tensor, tables: tl.tensor, count: tl.tensor, eps: float, growth: float,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, LATENT: tl.constexpr,
     QKV_WIDTH: tl.constexpr, PAIRS: tl.constexpr, NORMALIZES_VALUES: tl.constexpr, PERIOD: tl.constexpr,
-    ROWS: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
+    STRIDE: tl.constexpr, SLOTS: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Applies the QK norm and RoPE, to queries in place and to keys on their way into the KV cache.
 
     The grid is (token tiles, query heads and then key heads), and a key's program also writes its value. A cache block
-    is [KV_HEADS, BLOCK, size]. A head is one tile, so its sums have a fixed order.
+    is [KV_HEADS, SLOTS, size]. A head is one tile, so its sums have a fixed order.
     """
     await_previous_kernel(PDL)
     rows, valid = program_rows(count, ROWS)
@@ -239,9 +257,11 @@ def write_cache(
             tile *= (1 + growth * tl.log(1 + (position // PERIOD).to(tl.float32)))[:, None]
         tl.store(start + elements, tile.to(qkv.dtype.element_ty), mask=mask)
     else:
+        if STRIDE > 1:
+            valid &= (position + 1) % STRIDE == 0
         table = tables + tl.load(table_starts + tl.load(token_spans + rows, mask=valid, other=0), mask=valid, other=0)
         blocks = tl.load(table + position // BLOCK, mask=valid, other=0)
-        slots = (head - HEADS) * BLOCK + position % BLOCK
+        slots = (head - HEADS) * SLOTS + position % BLOCK // STRIDE
         _store_entries(key_cache, key_scales, tile, blocks, slots, valid, KEY_SIZE, TILE)
         if not LATENT:
             source = row + (HEADS + KV_HEADS) * KEY_SIZE + (head - HEADS) * VALUE_SIZE + elements

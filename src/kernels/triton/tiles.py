@@ -28,6 +28,8 @@ _PACKED_TILES = [
     (128, 128, SLAB, 8, 3), (64, 128, SLAB, 8, 3), (64, 64, SLAB, 4, 4), (32, 64, SLAB, 4, 4), (16, 64, SLAB, 4, 3)
 ]  # fmt: skip
 
+INDEX_PROGRAMS = 256
+
 
 @dataclass(frozen=True)
 class Target:
@@ -228,6 +230,16 @@ def attention_tiles(
     return AttentionTiles(short, tile(32, keys, 4, 5) if target.has_tensor_memory else tile(128, keys, 8, 5))
 
 
+def index_list_size(budget: int) -> int:
+    """Returns the room in an indexer's list. It takes as many new entries as it keeps, or more, between two cuts."""
+    return power_of_two(2 * budget, 64 if INTERPRETED else 1024)
+
+
+def index_parts(tokens: int) -> int:
+    """Returns the number of programs that score each token's entries, so that a small step still fills the GPU."""
+    return max(1, min(16, 8 // tokens if INTERPRETED else INDEX_PROGRAMS // tokens))
+
+
 def scan_tiles(key_size: int, value_size: int) -> Tile:
     """A scan is sequential over tokens, so a long span is fastest with many programs: one warp per four state rows."""
     return {"TILE_V": power_of_two(value_size) if INTERPRETED else 4, "TILE_K": power_of_two(key_size), "num_warps": 1}
@@ -238,3 +250,7 @@ def sampling_runs(vocabulary: int) -> Tile:
     run = power_of_two(ceil_div(vocabulary, 8192), 32)
     runs = power_of_two(ceil_div(vocabulary, run), 128)
     return {"VOCAB": vocabulary, "RUN": run, "RUNS": runs, "TILE_RUNS": max(64, runs // 2) if INTERPRETED else 64}
+
+
+def warps_for_row(width: int) -> int:
+    return min(16, max(1, power_of_two(width) // 512))

@@ -10,16 +10,16 @@ from ..memory import TensorSpec
 from ..step import Limits
 from .attention_work import MAX_SLOTS, Heads, WorkList
 from .sampling import BEST_RUNS
-from .tiles import MAX_PARALLEL_K_ROWS, max_split_k_sums, power_of_two, sampling_runs
+from .tiles import INDEX_PROGRAMS, MAX_PARALLEL_K_ROWS, index_list_size, max_split_k_sums, power_of_two, sampling_runs
 
 
 class Workspace:
     def __init__(self, spec: BackendSpec, limits: Limits) -> None:
         recording, dtype = spec.recording, spec.numerics.dtype
-        linears = [op for op in recording.ops if isinstance(op, ops.Linear)]
+        linears = [op for op in recording.every_op if isinstance(op, ops.Linear)]
         self.step = spec.step_layout(limits)
         self.top_start = round_up(limits.logit_rows, 4)
-        kinds = dict.fromkeys(Heads.of(op) for op in recording.ops if isinstance(op, ops.Attention))
+        kinds = dict.fromkeys(Heads.of(op) for op in recording.every_op if isinstance(op, ops.Attention))
         self.work_lists = {heads: WorkList(heads, limits) for heads in kinds}
         lists = self.work_lists.values()
         slots = max((MAX_SLOTS * each.heads.kv_heads * each.slot_rows for each in lists), default=1)
@@ -42,6 +42,10 @@ class Workspace:
         if not spec.numerics.deterministic:
             widest = max(op.weight.rows for op in linears if not op.out.per_logit_row)
             buffers["vendor sums"] = ((limits.tokens * widest,), dtype)
+        if budgets := [op.budget for op in recording.every_op if isinstance(op, ops.Select)]:
+            programs = max(limits.tokens, INDEX_PROGRAMS)
+            buffers["index lists"] = ((programs, 2, index_list_size(max(budgets))), torch.int32)
+            buffers["index lengths"] = ((programs,), torch.int32)
         if sizes := recording.expert_sizes():
             assignments = limits.tokens * sizes.top_k
             buffers |= {

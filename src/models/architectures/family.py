@@ -1,5 +1,6 @@
 """A `Family` describes an architecture. The helpers here read config fields that most families share."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +9,8 @@ from ..builder import Builder
 from ..config import ModelConfig
 
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+# In a family whose attention is sparse, configs name such a layer in all these ways.
+SPARSE_ATTENTION = ("full_attention", "indexed_attention", "deepseek_sparse_attention", "qwen_sparse_attention")
 
 
 @dataclass(frozen=True)
@@ -15,12 +18,14 @@ class Family:
     """A family has a function that records its forward pass, and the rules for reading its config.
 
     `defaults` are transformers' values for fields that config.json omits. `aliases` maps the family's own field names
-    to the usual ones.
+    to the usual ones. `renames` are regex substitutions, which turn the published names of tensors into those that
+    transformers holds them under, since adapters and trainers use those.
     """
 
     record: Callable[[Builder], None]
     defaults: dict[str, Any]
     aliases: dict[str, str] = field(default_factory=dict)
+    renames: dict[str, str] = field(default_factory=dict)
     overflows_float16: bool = False
     is_encoder: bool = False
     first_position: Callable[[ModelConfig], int] = lambda config: 0  # earlier position embeddings are reserved
@@ -30,6 +35,11 @@ class Family:
         if fields.get("rope_scaling"):  # this older field also overrides the default rope_parameters
             completed.pop("rope_parameters", None)
         return completed | fields
+
+    def held_name(self, name: str) -> str:
+        for published, held in self.renames.items():
+            name = re.sub(published, held, name)
+        return name
 
 
 def defaults(*sizes: int, context: int, **others: Any) -> dict[str, Any]:

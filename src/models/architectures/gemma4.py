@@ -3,11 +3,14 @@
 The small models add per-layer embeddings. In the MoE models, the experts run in parallel with the dense MLP.
 """
 
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 
 from ...kernels import ops
 from ...kernels.ops import Buffer
+from ...kernels.recording import DraftHead
 from ...kernels.storage import Pages
+from ...kernels.weights import Vector
 from ..builder import Builder
 from ..checkpoints.matrices import whole
 from ..checkpoints.stored import Projection
@@ -100,17 +103,14 @@ def _add_layer_input(model: Builder, prefix: str, inputs: Buffer, layer: int) ->
     model.norm_output(f"{prefix}.post_per_layer_input_norm")
 
 
-def record(model: Builder) -> None:
+def _decoder(model: Builder, first_shared: int, pages: dict[str, Pages]) -> None:
+    """`pages` has the latest KV cache of each kind of layer, which the layers from `first_shared` on read."""
     config = model.config
     config.expect("use_bidirectional_attention", False, "vision")
     kinds = [*layer_types(model, _FULL, _SLIDING, lambda layer: (layer + 1) % 6 != 0)[:-1], _FULL]
-    first_shared = model.layers - config.count("num_kv_shared_layers", 0)
-    if first_shared <= 0 or set(kinds[:first_shared]) != set(kinds):
+    if first_shared < 0 or not {*kinds[:first_shared], *pages} >= set(kinds):
         raise config.error("num_kv_shared_layers", "it must leave a layer of each kind to share with")
     rope = cache(lambda kind, size: rope_for_layer_type(model, kind, size))
-    pages: dict[str, Pages] = {}
-
-    model.embed("model.embed_tokens", model.width**0.5)
     input_size = config.count("hidden_size_per_layer_input", 0)
     inputs = _layer_inputs(model, input_size) if input_size else None
     for layer, kind in enumerate(kinds):
@@ -120,6 +120,8 @@ def record(model: Builder) -> None:
         scores = ScoreOptions(rope(kind, own.count("head_dim")), window, scale=1.0, whole_images=whole_images)
         x = model.norm(f"{prefix}.input_layernorm")
         weights = _attention_weights(model, f"{prefix}.self_attn", own, kind, shares_kv)
+        if shares_kv and (pages[kind].key_size != own.count("head_dim") or model.heads % pages[kind].kv_heads):
+            raise own.error("head_dim", "its heads must match those of the KV cache that it shares")
         pages[kind] = attention(model, x, weights, scores, pages[kind] if shares_kv else None)
         model.norm_output(f"{prefix}.post_attention_layernorm")
 
@@ -131,7 +133,42 @@ def record(model: Builder) -> None:
         if inputs:
             _add_layer_input(model, prefix, inputs, layer)
         model.rescale(f"{prefix}.layer_scalar")
-    model.head("model.norm", config.number("final_logit_softcapping", 0))
+
+
+def record(model: Builder) -> None:
+    pages: dict[str, Pages] = {}
+    model.embed("model.embed_tokens", model.width**0.5)
+    _decoder(model, model.layers - model.config.count("num_kv_shared_layers", 0), pages)
+    model.head("model.norm", model.config.number("final_logit_softcapping", 0))
+    model.record_assistant = partial(_record_assistant, model, pages)
+
+
+def _record_assistant(model: Builder, pages: dict[str, Pages], assistant: Builder) -> None:
+    """An assistant is a small Gemma 4 that attends to the model's KV cache, and has none of its own.
+
+    It reads a token's embedding and the hidden state before it. Every draft is rotated as the first would be.
+    """
+    config, latest, width = assistant.config, model.lm_head.x, model.width
+    for field, size in (("backbone_hidden_size", width), ("vocab_size", model.vocabulary)):
+        if config.count(field) != size:
+            raise config.error(field, f"{model.config.model} has {size}. Use that model's own assistant")
+    hidden, joined = Buffer(width), Buffer(2 * width)
+    for op in (model.embedding, ops.ReadRows(hidden, latest, width)):
+        assistant.record(op)
+    for start, part in ((0, model.embedding.out), (width, hidden)):
+        assistant.record(ops.Copy(joined, part, width, start=start))
+    projection = assistant.matrix("pre_projection", assistant.width, 2 * width)
+    assistant.restart(assistant.linear("stream", joined, projection, fp32=True))
+    _decoder(assistant, 0, dict(pages))
+    last = assistant.norm_into(Buffer(assistant.width, per_logit_row=True), "model.norm")
+    assistant.record(ops.Linear(latest, last, assistant.matrix("post_projection", width, assistant.width)))
+    head = "lm_head" if assistant.has("lm_head.weight") else "model.embed_tokens"
+    assistant.record(ops.Linear(model.lm_head.out, last, assistant.table(head, assistant.width)))
+    ((draft, _),) = assistant.recording.segments()
+    for op in draft:
+        if isinstance(op, ops.RopeTable):
+            op.axes = Vector.full(op.frequencies.size, 0)
+    model.recording.head = DraftHead([], draft)
 
 
 GEMMA4 = Family(
@@ -151,4 +188,9 @@ GEMMA4 = Family(
     },
     aliases={"num_experts": "num_local_experts", "top_k_experts": "num_experts_per_tok"},
     overflows_float16=True,
+)
+GEMMA4_UNIFIED = replace(
+    GEMMA4,
+    defaults=GEMMA4.defaults
+    | {"max_position_embeddings": 262144, "sliding_window": 1024, "hidden_size_per_layer_input": 0},
 )

@@ -5,7 +5,7 @@ from ..builder import Builder
 from ..layers.attention import ScoreOptions, attention, attention_weights
 from ..layers.experts import sigmoid_route
 from ..layers.positions import rope_settings, rope_table
-from . import deepseek, llama
+from . import deepseek
 from .family import Family, defaults
 
 
@@ -16,9 +16,7 @@ def record(model: Builder) -> None:
     def attend(x: Buffer, layer: int, prefix: str) -> None:
         attention(model, x, attention_weights(model, prefix, bias, head_norms=head_norms), scores)
 
-    model.embed("model.embed_tokens")
-    llama.decoder(model, attend, deepseek.dense_then_sparse(model, sigmoid_route))
-    model.head("model.norm")
+    deepseek.decoder(model, attend, deepseek.dense_then_sparse(model, sigmoid_route))
 
 
 GLM4_MOE = Family(

@@ -1,7 +1,7 @@
 """Granite is Llama with four scalar multipliers. Granite 4 has Mamba-2 in most layers, and may have experts."""
 
 from ...kernels.ops import Buffer
-from ..builder import Builder
+from ..builder import Block, Builder
 from ..checkpoints.stored import Projection
 from ..layers.attention import ScoreOptions
 from ..layers.convolution import count_taps
@@ -15,12 +15,12 @@ from .family import Family, defaults
 _MAMBA, _ATTENTION = ("mamba", "linear_attention"), ("attention", "full_attention")
 
 
-def _attention(model: Builder, uses_rope: bool) -> llama.Block:
+def _attention(model: Builder, uses_rope: bool) -> Block:
     scores = ScoreOptions(full_rope(model) if uses_rope else None, scale=model.config.number("attention_multiplier"))
     return llama.plain_attention(model, lambda layer: scores)
 
 
-def _decoder(model: Builder, attend: llama.Block, mlp_block: llama.Block) -> None:
+def _decoder(model: Builder, attend: Block, mlp_block: Block) -> None:
     config = model.config
     model.delta_scale = config.number("residual_multiplier")
     model.embed("model.embed_tokens", config.number("embedding_multiplier"))

@@ -36,7 +36,9 @@ def _experts(model: Builder, x: Buffer, prefix: str) -> None:
     if config.get("use_expert_bias"):
         bias = model.matrices.vector(f"{prefix}.expert_bias", config.count("num_local_experts"))
     normalize, scales = bool(config.get("norm_topk_prob")), routed_scales(model)
-    choice = route(model, x, f"{prefix}.gate", normalize=normalize, sigmoid=True, bias=bias, scales=scales, eps=1e-6)
+    choice = route(
+        model, x, f"{prefix}.gate", normalize=normalize, scoring="sigmoid", bias=bias, scales=scales, eps=1e-6
+    )
     weights = expert_weights(model, f"{prefix}.experts", config.count("moe_intermediate_size"), NUMBERED_NAMES)
     model.end_block(experts(model, x, choice, weights, "silu"))
 

@@ -1,25 +1,25 @@
 """This file defines Llama and Mistral. CodeLlama, DeepSeek-Coder and SmolLM use the Llama architecture."""
 
 from collections.abc import Callable
-from typing import TypeAlias
 
-from ...kernels.ops import Buffer
-from ..builder import Builder
+from ..builder import Block, Builder
 from ..layers.attention import ScoreOptions, attention, attention_weights
 from ..layers.mlp import mlp, mlp_weights
 from ..layers.positions import full_rope
 from .family import Family, defaults, windows
 
-Block: TypeAlias = Callable[[Buffer, int, str], object]  # takes the input, the layer's index and its weight prefix
-
 
 def decoder(model: Builder, attend: Block, mlp_block: Block) -> None:
     """Records Llama's stack of pre-norm layers. Other families pass their own attention and MLP blocks."""
     for layer in range(model.layers):
-        prefix = f"model.layers.{layer}"
-        attend(model.norm(f"{prefix}.input_layernorm"), layer, f"{prefix}.self_attn")
-        mlp_block(model.norm(f"{prefix}.post_attention_layernorm"), layer, prefix)
+        decoder_layer(model, attend, mlp_block, layer)
         model.read_image_features(layer + 1)
+
+
+def decoder_layer(model: Builder, attend: Block, mlp_block: Block, layer: int) -> None:
+    prefix = f"model.layers.{layer}"
+    attend(model.norm(f"{prefix}.input_layernorm"), layer, f"{prefix}.self_attn")
+    mlp_block(model.norm(f"{prefix}.post_attention_layernorm"), layer, prefix)
 
 
 def gated_mlp(model: Builder) -> Block:

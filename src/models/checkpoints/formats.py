@@ -1,6 +1,6 @@
 """This module detects each layer's format from its tensors, or from the config when planning without weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -17,9 +17,13 @@ from .tensors import StoredTensor
 
 
 class Formats:
-    def __init__(self, config: ModelConfig, tensors: dict[str, StoredTensor]) -> None:
+    def __init__(
+        self, config: ModelConfig, tensors: dict[str, StoredTensor], stored_names: Mapping[str, str] | None = None
+    ) -> None:
+        """`stored_names` has the files' names for layers that were renamed, since a quantization config uses those."""
         self.tensors = Tensors(config.model, tensors)
         self.scheme = read_scheme(config)
+        self._stored_names = stored_names or {}
 
     def open(self, layer: Projection, usually_quantized: bool) -> Stored:
         tensors, scheme, name = self.tensors, self.scheme, layer.weight_name
@@ -30,8 +34,9 @@ class Formats:
             assert isinstance(stored, GgmlTensor)
             return stored.layer()
         dtype, packed = tensors.dtype(name), tensors.dtype(f"{name}_packed")
+        stored_name = self._stored_names.get(layer.name, layer.name)
         if dtype in small_floats.FP8_DTYPES:
-            layout = scheme.stored(layer.name)
+            layout = scheme.stored(stored_name)
             return small_floats.fp8(tensors, layer, layout.block if layout else None)
         if f"{layer.name}_blocks" in tensors:
             return small_floats.stacked_mxfp4(tensors, layer)
@@ -40,9 +45,11 @@ class Formats:
                 return small_floats.bitsandbytes(tensors, layer, state)
         if torch.uint8 in (dtype, packed) and scheme.method in ("modelopt", "compressed-tensors"):
             return small_floats.fp4(tensors, layer)
+        if dtype in (torch.uint8, torch.int8) and scheme.method == "fp8":  # DeepSeek V4's experts
+            return small_floats.fp4(tensors, layer)
         has_words = f"{layer.name}.qweight" in tensors
         if has_words or packed or dtype == torch.int8:
-            layout = scheme.stored(layer.name)
+            layout = scheme.stored(stored_name)
             if not (layout and layout.encoding.is_plain):
                 raise ModelError(
                     f"{layer.name} of {tensors.model} is stored as integers, which its quantization_config does not "

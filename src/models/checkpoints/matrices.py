@@ -69,7 +69,7 @@ class Matrices:
             tensors.take(name, *shape)
         return Vector(math.prod(shape), lambda: (tensors.all[name].read().flatten().float() + offset) * scale)
 
-    def exponentials(self, name: str, size: int) -> Vector:
+    def exponentials(self, name: str, size: int | tuple[int, ...]) -> Vector:
         """Reads a small vector that is stored as its logarithms."""
         logarithms, stored = self.vector(name, size), self.formats.tensors.all
 
@@ -77,7 +77,7 @@ class Matrices:
             tensor = stored[name]
             return tensor.of().flatten() if isinstance(tensor, Logarithms) else each(exp, logarithms.read())
 
-        return Vector(size, read)
+        return Vector(logarithms.size, read)
 
     def group_by_format(self, pieces: list[Piece]) -> list[list[Piece]]:
         """Splits the pieces into consecutive groups of one format, each of which can be joined without dequantizing."""

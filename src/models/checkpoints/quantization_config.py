@@ -69,6 +69,8 @@ def find_quantization_config(files: ModelFiles, config: ModelConfig) -> dict[str
     name = "quantization_config" if config.get("quantization_config") else "compression_config"
     own = _usual_spelling(config.section(name))
     method = own.get("quant_method")
+    if method == "fp8" and config.get("expert_dtype"):
+        return {"expert_dtype": config.get("expert_dtype")} | own
     # Only a few old checkpoints have nothing but quantize_config.json, so the hub is not asked for it on every start.
     if method in ("gptq", "awq") or (not method and files.find("quantize_config.json", download=False)):
         beside = {"quant_method": "gptq"} | _usual_spelling(_file(files, "quantize_config.json"))
@@ -142,9 +144,18 @@ def _awq_or_gptq(settings: ModelConfig) -> Scheme:
 
 
 def _fp8(settings: ModelConfig) -> Scheme:
-    settings.expect("expert_dtype", "fp8")
+    """DeepSeek V4 has its experts in MXFP4, or in NVFP4 where ModelOpt has converted them, and FP8 elsewhere."""
+    settings.expect("expert_dtype", "fp8", "fp4")
+    settings.expect("moe_quant_algo", "NVFP4")
     rules = [(_globs(settings, "modules_to_convert"), Layout(FP8))]
     layout = Layout(FP8, _block_size(settings, "weight_block_size"))
+    is_expert = re.compile(r"\.experts\.").search
+    if settings.get("moe_quant_algo"):  # ModelOpt's fields are about the experts alone, and their tensors show it all
+        for name in f"{_HARMLESS_MODELOPT} quant_algo quantized_layers group_size ignore".split():
+            settings.get(name)
+        return Scheme("fp8", layout, [(is_expert, Layout(NVFP4))])
+    if settings.get("expert_dtype") == "fp4":
+        rules.append((is_expert, Layout(MXFP4)))
     return Scheme(settings.get("quant_method"), layout, rules, _left_out(settings))
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import replace
 
 import torch
@@ -15,12 +16,16 @@ from .tensors import StoredTensor
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 _BYTES = (torch.uint8,)
+_EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
 
 
 def fp8(tensors: Tensors, layer: Projection, block: tuple[int, int] | None) -> Stored:
     """Opens an FP8 layer, whose scales may be per tensor, per row or per block."""
     weight, name = tensors.weight(layer, FP8_DTYPES), f"{layer.weight_name}_scale"
-    scales = tensors.of_layer(layer, f"{name}_inv" if f"{name}_inv" in tensors else name).read().float()
+    if (whole_table := re.sub(r"\.shard_\d+\.", ".", name)) != name and whole_table in tensors:
+        name, block = whole_table, None  # the shards of Qwen4's n-gram table share one scale
+    stored_name = f"{name}_inv" if f"{name}_inv" in tensors else name
+    scales = tensors.of_layer(layer, stored_name, dtypes=(*FLOATS, torch.float8_e8m0fnu)).read().float()
     if layer.transposed and len(scales) > 1:
         scales = scales.T
     if scales.shape[1] == 1 and len(shape := tensors.all.get(name, tensors.all[layer.weight_name]).shape) == 4:
@@ -64,10 +69,11 @@ def fp4(tensors: Tensors, layer: Projection) -> Stored:
     """Opens an NVFP4 or MXFP4 layer. ModelOpt multiplies by its global scale, and compressed-tensors divides."""
     name = layer.weight_name
     packed_name = f"{name}_packed" if f"{name}_packed" in tensors else name
-    packed = tensors.take(packed_name, layer.rows, layer.columns // 2, dtypes=_BYTES)
-    encoding = MXFP4 if tensors.dtype(f"{name}_scale") == torch.uint8 else NVFP4
+    packed = tensors.take(packed_name, layer.rows, layer.columns // 2, dtypes=(torch.uint8, torch.int8))
+    packed = replace(packed, dtype=torch.uint8)
+    encoding = MXFP4 if tensors.dtype(f"{name}_scale") in _EXPONENTS else NVFP4
     groups = (layer.rows, layer.columns // encoding.group)
-    scales = tensors.take(f"{name}_scale", *groups, dtypes=(torch.uint8, torch.float8_e4m3fn))
+    scales = tensors.take(f"{name}_scale", *groups, dtypes=(*_EXPONENTS, torch.float8_e4m3fn))
     factor = None
     if f"{name}_global_scale" in tensors:
         factor = 1 / tensors.take(f"{name}_global_scale").read().float().view(1, 1)

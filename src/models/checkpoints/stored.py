@@ -24,12 +24,13 @@ class Projection:
     bias: bool = False
     transposed: bool = False  # stored [columns, rows], as GPT-2 does
     unit_rows: bool = False  # each row is scaled to length 1, as Baichuan2's head is
+    is_bare: bool = False  # its weight is a plain parameter, which has exactly this name
     stack: int = 0  # how many experts share the 3-D tensor that has exactly this name
     index: int = 0  # this expert's index in that tensor
 
     @property
     def weight_name(self) -> str:
-        return self.name if self.stack else f"{self.name}.weight"
+        return self.name if self.stack or self.is_bare else f"{self.name}.weight"
 
 
 @dataclass

@@ -1,7 +1,8 @@
 """The sizes that both ways of running a model through transformers have in common."""
 
 from ...kernels.backend import BackendSpec, Numerics
-from ...kernels.ops import Buffer, Recording
+from ...kernels.ops import Buffer
+from ...kernels.recording import Recording
 from ...kernels.rowmajor import page_bytes
 from ...kernels.storage import Pages
 from ...kernels.weights import Matrix

@@ -18,7 +18,7 @@ class AttentionWeights(NamedTuple):
     keys: list[Piece]
     values: list[Piece]
     output: Projection
-    gates: list[Piece] | None = None  # each head's output is multiplied by the sigmoid of its gate
+    gates: list[Piece] | None = None  # each head's output is multiplied by the sigmoid of its gate, or gates
     query_norm: Vector | None = None  # applied to each head separately
     key_norm: Vector | None = None
     normalizes_values: bool = False
@@ -40,6 +40,7 @@ class ScoreOptions(NamedTuple):
     reach: int = 0
     biases: Vector | None = None
     whole_images: bool = False
+    chosen: Buffer | None = None  # the positions that an indexer has chosen, for sparse attention
 
 
 def attention_weights(
@@ -78,7 +79,7 @@ def attention(
     heads, kv_heads = model.shard.heads(len(weights.queries), len(weights.keys))
     own, own_kv = slice(heads.start, heads.stop), slice(kv_heads.start, kv_heads.stop)
     size = model.config.at_most("head_dim", len(weights.keys[0].rows), ops.MAX_HEAD)
-    pages = shared or Pages(len(kv_heads), size, size, scores.window)
+    pages = shared or Pages(len(kv_heads), size, size, scores.window, sparse=bool(scores.chosen))
     if scores.bidirectional:  # no later step reads these pages, so all layers reuse the first one's
         pages = next((op.pages for op in model.recording.ops if isinstance(op, ops.Attention)), pages)
     if shared:
@@ -98,11 +99,12 @@ def attention(
         for vector in (scores.slopes, scores.sinks, scores.biases)
     )
     attended = model.buffer("attended", len(heads) * size)
-    attend = ops.Attention(
-        attended, qkv, pages, len(heads), scale=scores.scale or size**-0.5, cap=scores.cap, slopes=slopes, sinks=sinks,
+    scale = scores.scale or size**-0.5
+    dense = ops.Attention(
+        attended, qkv, pages, len(heads), scale, cap=scores.cap, slopes=slopes, sinks=sinks,
         bidirectional=scores.bidirectional, reach=scores.reach, biases=biases, whole_images=scores.whole_images,
     )  # fmt: skip
-    model.record(attend)
+    model.record(ops.SparseAttention(attended, qkv, pages, len(heads), scale, scores.chosen) if pages.sparse else dense)
     if weights.gates:
         gated = model.buffer("gated", attended.width)
         model.record(ops.Gate(gated, attended, model.linear("gate", x, join(weights.gates[own])), "sigmoid"))

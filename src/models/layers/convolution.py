@@ -19,20 +19,35 @@ def count_taps(config: ModelConfig, field: str) -> int:
 
 
 def convolve(
-    model: Builder, x: Buffer, prefix: str, shape: tuple[int, int], own: list[range], activation: Activation, bias: bool
+    model: Builder,
+    x: Buffer,
+    layers: list[str],
+    shape: tuple[int, int],
+    own: list[range],
+    activation: Activation,
+    bias: bool = False,
+    dilation: int = 1,
 ) -> Buffer:
-    """Records the convolution. `shape` is the stored (channels, kernel size), and `own` lists the channels in `x`."""
-    channels, taps = shape
+    """Records the convolution. The stored `layers` have equal parts of `shape`, which is (channels, kernel size).
 
-    def picked(stored: Vector) -> Vector:
+    `own` lists the channels in `x`. A dilated kernel becomes a longer one with zeros in it.
+    """
+    channels, taps = shape[0], (shape[1] - 1) * dilation + 1
+
+    def picked(name: str, rest: tuple[int, ...], length: int) -> Vector:
+        parts = [model.matrices.vector(f"{layer}.{name}", (channels // len(layers), *rest)) for layer in layers]
+
         def read() -> torch.Tensor:
-            by_channel = stored.read().view(channels, -1)
-            return torch.cat([by_channel[run.start : run.stop] for run in own]).T.flatten()
+            by_channel, spread = (
+                torch.cat([part.read() for part in parts]).view(channels, -1),
+                torch.zeros(length, x.width),
+            )
+            spread[::dilation] = torch.cat([by_channel[run.start : run.stop] for run in own]).T
+            return spread.flatten()
 
-        return Vector(stored.size // channels * x.width, read)
+        return Vector(length * x.width, read)
 
-    weight = picked(model.matrices.vector(f"{prefix}.weight", (channels, 1, taps)))
-    biases = picked(model.matrices.vector(f"{prefix}.bias", channels)) if bias else None
+    weight, biases = picked("weight", (1, shape[1]), taps), picked("bias", (), 1) if bias else None
     out = model.buffer("mixed", x.width, fp32=True)
     model.record(ops.Convolve(out, x, State((taps - 1, x.width)), weight, activation, biases))
     return out
@@ -47,7 +62,7 @@ def gated_convolution(model: Builder, x: Buffer, prefix: str, taps: int, bias: b
     gated_input = join([before, values])
     gated_input.gated = True
     mixed = convolve(
-        model, model.linear("unmixed", x, gated_input), f"{prefix}.conv", (width, taps), [own], "none", bias
+        model, model.linear("unmixed", x, gated_input), [f"{prefix}.conv"], (width, taps), [own], "none", bias
     )
     gated = model.buffer("gated", len(own))
     model.record(ops.Gate(gated, mixed, model.linear("gate", x, join([after]))))

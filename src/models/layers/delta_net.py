@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-from ...errors import InvalidConfig
 from ...kernels import ops
-from ...kernels.ops import Buffer
+from ...kernels.ops import Activation, Buffer
 from ...kernels.storage import State
 from ...kernels.weights import Vector
 from ..builder import Builder
@@ -48,13 +47,11 @@ class KeyHead(NamedTuple):
     decays: Piece
 
 
-def delta_net(model: Builder, x: Buffer, prefix: str, sizes: DeltaNetSizes, key_heads: list[KeyHead]) -> None:
-    if sizes.key_heads < model.shard.ranks:
-        raise InvalidConfig(
-            f"tensor_parallel={model.shard.ranks} is more than the model's {sizes.key_heads} linear key heads."
-        )
+def delta_net(
+    model: Builder, x: Buffer, prefix: str, sizes: DeltaNetSizes, key_heads: list[KeyHead], gate: Activation = "silu"
+) -> None:
     matrices = model.matrices
-    own = model.shard.of(sizes.key_heads)
+    own = model.shard.at_least_one(sizes.key_heads, "linear key heads")
     heads = elements_of(own, sizes.group)
     queries, keys, values, gates, strengths, decays = map(list, zip(*key_heads[own.start : own.stop]))
 
@@ -67,7 +64,7 @@ def delta_net(model: Builder, x: Buffer, prefix: str, sizes: DeltaNetSizes, key_
         elements_of(heads, sizes.value_size, 2 * key_width),
     ]
     shape = (2 * key_width + value_width, sizes.taps)
-    mixed = convolve(model, projected, f"{prefix}.conv1d", shape, channels, model.activation("hidden_act"), bias=False)
+    mixed = convolve(model, projected, [f"{prefix}.conv1d"], shape, channels, model.activation("hidden_act"))
 
     # Errors in the decay compound over thousands of tokens, so we never quantize its projection.
     controls = model.linear("controls", x, matrices.join(strengths + decays, role="small"), fp32=True)
@@ -78,7 +75,7 @@ def delta_net(model: Builder, x: Buffer, prefix: str, sizes: DeltaNetSizes, key_
     gated = model.buffer("gated", scanned.width)
     norm = matrices.vector(f"{prefix}.norm.weight", sizes.value_size)
     gate_logits = model.linear("gate", x, matrices.join(gates))
-    model.record(ops.Gate(gated, scanned, gate_logits, "silu", norm, sizes.value_size, model.eps))
+    model.record(ops.Gate(gated, scanned, gate_logits, gate, norm, sizes.value_size, model.eps))
     model.end_block(project_heads(model, gated, Projection(f"{prefix}.out_proj", model.width, value_width), heads))
 
 

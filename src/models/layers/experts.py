@@ -10,9 +10,10 @@ from ...kernels.weights import Vector
 from ..builder import Builder
 from ..checkpoints.matrices import whole
 from ..checkpoints.stored import Projection
-from .mlp import USUAL_NAMES, MlpWeights, feed_forward, mlp_matrices, mlp_weights
+from .mlp import NUMBERED_NAMES, USUAL_NAMES, MlpWeights, feed_forward, mlp_matrices, mlp_weights
 
 ExpertWeights: TypeAlias = Callable[[int], MlpWeights]
+_WEIGHTS = ("weight", "weight_packed", "qweight")
 
 
 def route(model: Builder, x: Buffer, router: str, router_bias: bool = False, **rule: Any) -> ops.Route:
@@ -45,7 +46,7 @@ def sigmoid_route(model: Builder, x: Buffer, router: str) -> ops.Route:
         x,
         router,
         normalize=bool(config.get("norm_topk_prob")),
-        sigmoid=True,
+        scoring="sigmoid",
         bias=model.matrices.vector(f"{router}.e_score_correction_bias", config.count("num_local_experts")),
         scales=routed_scales(model),
         eps=1e-20,
@@ -84,6 +85,12 @@ def expert_weights(
     return stacked_experts(model, *layers)
 
 
+def spelled_names(model: Builder, prefix: str, published: tuple[str, ...]) -> tuple[str, ...]:
+    """Returns the names of an expert's layers, which some tools save in the other spelling."""
+    other = NUMBERED_NAMES if published == USUAL_NAMES else USUAL_NAMES
+    return other if any(model.has(f"{prefix}.0.{other[0]}.{each}") for each in _WEIGHTS) else published
+
+
 def experts(
     model: Builder, x: Buffer, choice: ops.Route, weights: ExpertWeights, activation: Activation, cap: float = 0.0
 ) -> Buffer:
@@ -98,11 +105,17 @@ def experts(
 
 
 def add_shared_expert(
-    model: Builder, out: Buffer, x: Buffer, weights: MlpWeights, activation: Activation, gate: str = ""
+    model: Builder,
+    out: Buffer,
+    x: Buffer,
+    weights: MlpWeights,
+    activation: Activation,
+    gate: str = "",
+    cap: float = 0.0,
 ) -> None:
     """Adds the shared expert's output to `out`, multiplied by the sigmoid of the layer `gate` if one is named."""
     gate_logits = None
     if gate:
         gate_weight = model.matrices.join([whole(Projection(gate, 1, model.width))], role="small")
         gate_logits = model.linear("shared gate", x, gate_weight, fp32=True)
-    model.record(ops.Gate(out, feed_forward(model, x, weights, activation), gate_logits, "sigmoid", add=True))
+    model.record(ops.Gate(out, feed_forward(model, x, weights, activation, cap), gate_logits, "sigmoid", add=True))

@@ -43,7 +43,7 @@ def mamba2(model: Builder, x: Buffer, prefix: str, layer: Mamba2) -> None:
     channels = [elements_of(groups, layer.key_size, inner + keys), elements_of(groups, layer.key_size, inner), own]
     projected = model.linear("unmixed", x, join([mixed_rows.part(run) for run in channels]))
     shape = (len(mixed_rows.rows), layer.taps)
-    mixed = convolve(model, projected, f"{prefix}.conv1d", shape, channels, layer.activation, layer.convolution_bias)
+    mixed = convolve(model, projected, [f"{prefix}.conv1d"], shape, channels, layer.activation, layer.convolution_bias)
 
     # Errors in the decay compound over thousands of tokens, so we never quantize its projection.
     controls = model.linear("controls", x, join([steps.part(heads)] * 2, role="small"), fp32=True)
@@ -51,7 +51,7 @@ def mamba2(model: Builder, x: Buffer, prefix: str, layer: Mamba2) -> None:
     state = State((len(heads), config.at_most("ssm_state_size", layer.key_size, ops.MAX_SCAN_KEY), layer.head_size))
     rates, biases = decay_rule(model, prefix, layer.heads, heads)
     skips = model.matrices.vector(f"{prefix}.D", layer.heads).part(heads)
-    model.record(ops.Scan(scanned, mixed, controls, state, len(groups), rates, biases, skips))
+    model.record(ops.Scan(scanned, mixed, controls, state, len(groups), rates, biases, "mamba2", skips))
 
     opened, normed = model.buffer("opened", len(own), fp32=True), model.buffer("gated", len(own))
     model.record(ops.Gate(opened, scanned, model.linear("gate", x, join([gates.part(own)])), "silu"))

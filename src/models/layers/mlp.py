@@ -46,11 +46,12 @@ def mlp_matrices(model: Builder, weights: MlpWeights, role: Role = "layer") -> t
     return up, model.matrices.join([weights.down], own, role)
 
 
-def feed_forward(model: Builder, x: Buffer, weights: MlpWeights, activation: Activation) -> Buffer:
+def feed_forward(model: Builder, x: Buffer, weights: MlpWeights, activation: Activation, cap: float = 0.0) -> Buffer:
     """Records an MLP, and returns this rank's partial output."""
-    if len(model.matrices.group_by_format(weights.up)) == 1:
+    if cap or len(model.matrices.group_by_format(weights.up)) == 1:  # only a matmul can clamp
         up, down = mlp_matrices(model, weights)
-        hidden = model.linear("hidden", x, up, activation)
+        hidden = model.buffer("hidden", up.outputs)
+        model.record(ops.Linear(hidden, x, up, activation, cap))
     else:  # one matrix has one format, so joining the gate and up projections would widen both
         own, join = _own_columns(model, weights), model.matrices.join
         gates, values = (
@@ -61,5 +62,5 @@ def feed_forward(model: Builder, x: Buffer, weights: MlpWeights, activation: Act
     return model.linear("delta", hidden, down, fp32=True)
 
 
-def mlp(model: Builder, x: Buffer, weights: MlpWeights, activation: Activation) -> None:
-    model.end_block(feed_forward(model, x, weights, activation))
+def mlp(model: Builder, x: Buffer, weights: MlpWeights, activation: Activation, cap: float = 0.0) -> None:
+    model.end_block(feed_forward(model, x, weights, activation, cap))

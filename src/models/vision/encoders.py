@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ...errors import ModelError
-from ...kernels.ops import Recording
+from ...kernels.recording import Recording
 from ..checkpoints.formats import Formats
 from ..checkpoints.leftovers import is_spare
 from ..checkpoints.matrices import Matrices
@@ -31,6 +31,9 @@ VISION_FAMILIES: dict[str, type[VisionFamily]] = {
     "qwen3_5_moe": Qwen35,
     "qwen3_vl": Qwen3Vl,
     "qwen3_vl_moe": Qwen3Vl,
+    "qwen4": Qwen35,
+    "qwen4_exp": Qwen35,
+    "qwen4_moe": Qwen35,
     "smolvlm": SmolVlm,
 }
 

@@ -98,6 +98,14 @@ def _costs(spec: BackendSpec) -> _Costs:
             case ops.Attention():
                 each = 2 * op.heads * (op.pages.key_size + op.pages.value_size)
                 costs.attention.append(_Attention(each, op.pages.window or sys.maxsize, every_token_counts))
+            case ops.Select():
+                each = 2 * op.queries.width // op.pages.stride
+                costs.attention.append(_Attention(each, sys.maxsize, every_token_counts))
+            case ops.SparseAttention():
+                each = 2 * op.heads * (op.pages.key_size + op.pages.value_size)
+                seen = op.chosen.width * op.pages.stride if op.chosen else sys.maxsize
+                costs.attention.append(_Attention(each // op.pages.stride, seen, every_token_counts))
+                costs.attention += [_Attention(each, op.recent.window, every_token_counts)] if op.recent else []
             case ops.Scan():
                 costs.per_token += (5 if op.skips else 7) * op.state.floats
             case ops.Linear():
@@ -108,6 +116,7 @@ def _costs(spec: BackendSpec) -> _Costs:
                 add_matmuls(op.out, op.up[: op.top_k] + op.down[: op.top_k])
             case (
                 ops.Embed() | ops.Norm() | ops.Pool() | ops.Copy() | ops.RopeTable() | ops.Gate()
+                | ops.HashNgrams() | ops.Rotate() | ops.Mix() | ops.StreamWeights() | ops.Similarity() | ops.Compress()
                 | ops.WriteCache() | ops.Convolve() | ops.Route() | ops.SumShards()
                 | ops.EmbedBag() | ops.ReadRows() | ops.WriteRows() | ops.Affine()
             ):  # fmt: skip

@@ -3,7 +3,9 @@
 
 #include "functions.h"
 
-enum Activation : int64_t { NONE, SILU, GELU_TANH, SIGMOID, SOFT_CAP, RELU2, CLAMPED_SWIGLU, GELU, ACTIVATIONS };
+enum Activation : int64_t {
+    NONE, SILU, GELU_TANH, SIGMOID, SOFT_CAP, RELU2, CLAMPED_SWIGLU, GELU, CLAMPED_SILU, ACTIVATIONS
+};
 
 // Both clamps propagate NaN.
 INLINE Floats at_most(Floats y, float limit) { return y > limit ? splat(limit) : y; }
@@ -29,11 +31,13 @@ INLINE Floats activate(Floats y, Activation activation, float cap) {
         case SOFT_CAP: return soft_cap(y, cap);
         case RELU2: return at_least(y, 0) * at_least(y, 0);
         case CLAMPED_SWIGLU: return at_most(y, cap) / (1 + exponential(-1.702f * at_most(y, cap)));
+        case CLAMPED_SILU: return at_most(y, cap) / (1 + exponential(-at_most(y, cap)));
         default: return y;
     }
 }
 
 // Returns the factor that multiplies an activated gate.
 INLINE Floats gated_value(Floats value, Activation activation, float cap) {
+    if (activation == CLAMPED_SILU) return at_least(at_most(value, cap), -cap);
     return activation == CLAMPED_SWIGLU ? at_least(at_most(value, cap), -cap) + 1 : value;
 }

@@ -205,6 +205,32 @@ class AttentionTask {
         for (; first < value_size; first += LANES) blend_latents<1>(first);
     }
 
+    Query& begin_query(int64_t row, int64_t token, int64_t head) {
+        const Pages& layer = pages.layer;
+        alignas(64) float padded[MAX_HEAD];
+        pad_head(op.qkv + token * op.qkv_width + head * layer.key_size, layer.key_size, padded);
+        Query& q = query[row] = Query{};
+        q.peak = -1e30f;
+        q.scale = to_inputs(padded, key_size, inputs + row * key_size) * float(op.scale);
+        q.slope = op.slopes ? op.slopes[head] : 0;
+        q.sink = op.sinks ? op.sinks[head] : 0;
+        q.out = op.out + (token * op.heads + head) * layer.value_size;
+        std::fill_n(results + row * value_size, value_size, 0.0f);
+        return q;
+    }
+
+    void write_results() {
+        const int64_t size = pages.layer.value_size;
+        for (int64_t row = 0; row < count; row++) {
+            const Query& q = query[row];
+            float sunk = op.sinks ? exponential(q.sink - (reshaped ? q.peak : q.peak * q.scale)) : 0;
+            float inverse = 1 / (q.total.total() + sunk);
+            for (int64_t i = 0; i < size; i += LANES) {
+                store_some(q.out + i, load(results + row * value_size + i) * inverse, size - i);
+            }
+        }
+    }
+
 public:
     AttentionTask(const Attention& op, const PagesAs<F>& pages) : op(op), pages(pages) {}
 
@@ -220,20 +246,12 @@ public:
         for (int64_t row = 0; row < count; row++) {
             int64_t token = step.spans[span].first_row + (first + row) / group;
             int64_t head = kv_head * group + (first + row) % group;
-            alignas(64) float padded[MAX_HEAD];
-            pad_head(op.qkv + token * op.qkv_width + head * layer.key_size, layer.key_size, padded);
-            Query& q = query[row] = Query{};
-            q.peak = -1e30f;
-            q.scale = to_inputs(padded, key_size, inputs + row * key_size) * float(op.scale);
-            q.slope = op.slopes ? op.slopes[head] : 0;
-            q.sink = op.sinks ? op.sinks[head] : 0;
+            Query& q = begin_query(row, token, head);
             q.position = step.positions[token];
             q.oldest = std::max<int64_t>(0, q.position - behind);
             q.newest = op.whole_images ? step.image_word(LAST_SEEN, token) : std::min(last, q.position + ahead);
             if (op.biases) q.biases = op.biases + head * op.biases_a_head + op.biases_a_head / 2 - q.position;
-            q.out = op.out + (token * op.heads + head) * layer.value_size;
         }
-        std::fill_n(results, count * value_size, 0.0f);
 
         int64_t end = query[count - 1].newest + 1, last_page = (end - 1) / BLOCK_TOKENS;
         int64_t begin = query[0].oldest / STRETCH * STRETCH;
@@ -250,15 +268,26 @@ public:
             }
             sum_stretch();
         }
+        write_results();
+    }
 
-        for (int64_t row = 0; row < count; row++) {
-            const Query& q = query[row];
-            float sunk = op.sinks ? exponential(q.sink - (reshaped ? q.peak : q.peak * q.scale)) : 0;
-            float inverse = 1 / (q.total.total() + sunk);
-            for (int64_t i = 0; i < layer.value_size; i += LANES) {
-                store_some(q.out + i, load(results + row * value_size + i) * inverse, layer.value_size - i);
+    // Runs some heads of one token over a list of sparse entries, each stretch of which is first copied to `room`.
+    template <class EntryAt>
+    void run_over(int64_t token, int64_t first_head, int64_t heads, int64_t entries, EntryAt entry_at, uint8_t* room) {
+        constexpr int LEAD = 4;
+        count = heads;
+        for (int64_t row = 0; row < count; row++) begin_query(row, token, first_head + row).newest = entries - 1;
+        for (int i = 0; i < 2 * BLOCKS; i++) page[i] = room + i % BLOCKS * pages.bytes;
+        for (start = 0; start < entries; start += STRETCH) {
+            visible = std::min<int64_t>(STRETCH, entries - start);
+            for (int64_t i = 0; i < visible; i++) {
+                const uint8_t* later = entry_at(std::min(start + i + LEAD, entries - 1));
+                for (int64_t line = 0; line < pages.entry_bytes; line += 64) prefetch(uintptr_t(later + line));
+                pages.insert(entry_at(start + i), room + i / BLOCK_TOKENS * pages.bytes, i % BLOCK_TOKENS);
             }
+            sum_stretch();
         }
+        write_results();
     }
 };
 

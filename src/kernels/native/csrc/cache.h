@@ -3,6 +3,9 @@
 // A layer's part of a block has a page for each KV head. With head sizes padded to 16, and P values in a lane, a page
 // holds keys [key_size / P][16 tokens][P], then values [16 / P][value_size][P], and for integer formats 16 key scales
 // and 16 value scales. An MLA (latent) value is the end of its key, and is not stored again.
+//
+// Reading one token of that would touch the whole page. So a sparse page holds one entry after another: its key, its
+// value and their two scales.
 #pragma once
 
 #include "rowwise.h"
@@ -12,7 +15,9 @@ constexpr int STRETCH = 128;  // how many positions attention sums at a time
 constexpr float VALUE_LIMIT = 5789;  // STORED_LENGTH / sqrt(STRETCH)
 
 struct Pages {
-    int64_t table, offset, kv_heads, key_size, value_size, window, latent;
+    int64_t table, offset, kv_heads, key_size, value_size, window, latent, sparse, stride, slots;
+
+    int64_t last_position_of(int64_t entry) const { return (entry + 1) * stride - 1; }
 };
 
 INLINE void pad_head(const float* head, int64_t size, float* padded) {
@@ -28,10 +33,19 @@ struct PagesAs {
     const int64_t values = BLOCK_TOKENS * key_size * F::BITS / 8;
     const int64_t scales = values + (layer.latent ? 0 : BLOCK_TOKENS * value_size * F::BITS / 8);
     const int64_t bytes = scales + (IS_FLOAT<F> ? 0 : 2 * BLOCK_TOKENS * sizeof(float));
+    const int64_t entry_bytes = bytes / BLOCK_TOKENS;  // in an entry, the offsets are as much smaller
 
     uint8_t* at(int64_t span, int64_t page, int64_t head) const {
         return step.block(layer.table, span, page) + layer.offset + head * bytes;
     }
+
+    // Returns the entry of a sparse page that the token at `position` writes.
+    uint8_t* entry_at(int64_t span, int64_t position, int64_t head) const {
+        const int64_t slot = head * layer.slots + uint32_t(position % BLOCK_TOKENS) / uint32_t(layer.stride);
+        return step.block(layer.table, span, position / BLOCK_TOKENS) + layer.offset + slot * entry_bytes;
+    }
+
+    float key_scale_of(const uint8_t* entry) const { return IS_FLOAT<F> ? 1 : load<float>(entry + scales / BLOCK_TOKENS); }
 
     // Returns the smallest scale that can't overflow. Keys are summed over their elements, and values over a stretch.
     float least_scale(const float* head, int64_t size, bool is_value) const {
@@ -58,28 +72,46 @@ struct PagesAs {
         }
     }
 
-    void write(uint8_t* page, int slot, const float* head, bool is_value) const {
-        using Stored = typename F::Stored;
-        constexpr int P = F::PER_LANE;
-        const int64_t size = is_value ? value_size : key_size;
-        alignas(64) float padded[MAX_HEAD];
-        alignas(64) Stored stored[MAX_HEAD];
-        pad_head(head, is_value ? layer.value_size : layer.key_size, padded);
-        if constexpr (IS_FLOAT<F>) {
-            std::copy_n(padded, size, stored);
-        } else {
-            float scale = quantize(padded, size, least_scale(padded, size, is_value), stored);
-            if (!is_value) store(page + scales + slot * sizeof(float), scale);
-            if (is_value || layer.latent) store(page + scales + (BLOCK_TOKENS + slot) * sizeof(float), scale);
-        }
-        if (is_value) {
-            Stored* first = reinterpret_cast<Stored*>(page + values) + slot / P * size * P + slot % P;
-            for (int64_t i = 0; i < size; i++) first[i * P] = stored[i];
-        } else {
-            for (int64_t i = 0; i < size / P; i++) {
-                std::memcpy(page + (i * BLOCK_TOKENS + slot) * LANE_BYTES<F>, stored + i * P, LANE_BYTES<F>);
+    // Converts a token's key and value to an entry.
+    void encode(const float* key, const float* value, uint8_t* entry) const {
+        for (int is_value = 0; is_value < (layer.latent ? 1 : 2); is_value++) {
+            const int64_t size = is_value ? value_size : key_size;
+            auto* stored = reinterpret_cast<typename F::Stored*>(entry + (is_value ? values / BLOCK_TOKENS : 0));
+            alignas(64) float padded[MAX_HEAD];
+            pad_head(is_value ? value : key, is_value ? layer.value_size : layer.key_size, padded);
+            if constexpr (IS_FLOAT<F>) {
+                std::copy_n(padded, size, stored);
+            } else {
+                float scale = quantize(padded, size, least_scale(padded, size, is_value), stored);
+                if (!is_value) store(entry + scales / BLOCK_TOKENS, scale);
+                if (is_value || layer.latent) store(entry + scales / BLOCK_TOKENS + sizeof(float), scale);
             }
         }
+    }
+
+    // Puts an entry in a slot of a page that is not sparse.
+    void insert(const uint8_t* entry, uint8_t* page, int slot) const {
+        using Stored = typename F::Stored;
+        constexpr int P = F::PER_LANE;
+        for (int64_t i = 0, lanes = key_size / P; i < lanes; i++) {
+            std::memcpy(page + (i * BLOCK_TOKENS + slot) * LANE_BYTES<F>, entry + i * LANE_BYTES<F>, LANE_BYTES<F>);
+        }
+        const uint8_t* value = entry + values / BLOCK_TOKENS;
+        Stored* first = reinterpret_cast<Stored*>(page + values) + slot / P * value_size * P + slot % P;
+        for (int64_t i = 0, size = layer.latent ? 0 : value_size; i < size; i++) {
+            first[i * P] = load<Stored>(value + i * sizeof(Stored));
+        }
+        for (int side = 0; !IS_FLOAT<F> && side < 2; side++) {
+            store(page + scales + (side * BLOCK_TOKENS + slot) * sizeof(float),
+                  load<float>(entry + scales / BLOCK_TOKENS + side * sizeof(float)));
+        }
+    }
+
+    void write(int64_t span, int64_t position, int64_t head, const float* key, const float* value) const {
+        if (layer.sparse) return encode(key, value, entry_at(span, position, head));
+        alignas(64) uint8_t entry[2 * (MAX_HEAD + 1) * sizeof(float)];
+        encode(key, value, entry);
+        insert(entry, at(span, position / BLOCK_TOKENS, head), position % BLOCK_TOKENS);
     }
 };
 
@@ -128,13 +160,10 @@ inline void write_cache(const Step& step, const WriteCache& op) {
                 float factor = 1 + float(op.growth) * float(logarithm(1 + position / op.period));
                 for (int64_t i = 0; i < op.heads * size; i++) qkv[i] *= factor;
             }
-            for (int64_t head = 0; head < op.written_heads; head++) {
-                uint8_t* page = pages.at(step.token_spans[row], position / BLOCK_TOKENS, head);
-                pages.write(page, position % BLOCK_TOKENS, qkv + (op.heads + head) * size, false);
-                if (layer.latent) continue;
-                float* value = qkv + heads * size + head * layer.value_size;
-                if (op.normalizes_values) normalize(value, layer.value_size, nullptr, op.eps);
-                pages.write(page, position % BLOCK_TOKENS, value, true);
+            for (int64_t head = 0; (position + 1) % layer.stride == 0 && head < op.written_heads; head++) {
+                float* value = layer.latent ? nullptr : qkv + heads * size + head * layer.value_size;
+                if (value && op.normalizes_values) normalize(value, layer.value_size, nullptr, op.eps);
+                pages.write(step.token_spans[row], position, head, qkv + (op.heads + head) * size, value);
             }
         });
     });

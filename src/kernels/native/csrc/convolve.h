@@ -5,7 +5,7 @@
 #include "activation.h"
 #include "state.h"
 
-constexpr int MAX_TAPS = 8;
+constexpr int MAX_TAPS = 16;
 
 struct Convolve {
     float* out;

@@ -6,12 +6,15 @@
 
 constexpr int MAX_EXPERTS = 4096;
 
+enum Scoring : int64_t { BY_SOFTMAX, BY_SIGMOID, BY_SQRT_SOFTPLUS };
+
 struct Route {
     int32_t* chosen;
     float* shares;
     float* scores;  // [tokens, experts], overwritten
-    const float *bias, *scales;
-    int64_t experts, top_k, normalize, sigmoid, groups, top_groups, group_leaders;
+    const float *bias, *scales, *assigned;
+    int64_t experts, top_k, normalize, groups, top_groups, group_leaders;
+    Scoring scoring;
     double eps;
 };
 
@@ -43,14 +46,16 @@ inline void route(const Step& step, const Route& op) {
         float *weights = op.scores + row * op.experts, *shares = op.shares + row * op.top_k;
         int32_t* chosen = op.chosen + row * op.top_k;
         float peak = *std::max_element(weights, weights + op.experts), total = 0, taken = 0, ranks[MAX_EXPERTS];
-        for (int64_t e = 0; e < op.experts; e += LANES) {
+        for (int64_t e = 0; op.scoring != BY_SQRT_SOFTPLUS && e < op.experts; e += LANES) {
             Floats score = load_some(weights + e, op.experts - e);
-            store_some(weights + e, op.sigmoid ? activate(score, SIGMOID, 0) : exponential(score - peak),
+            store_some(weights + e, op.scoring == BY_SIGMOID ? activate(score, SIGMOID, 0) : exponential(score - peak),
                        op.experts - e);
         }
         for (int64_t e = 0; e < op.experts; e++) {
+            if (op.scoring == BY_SQRT_SOFTPLUS) weights[e] = std::sqrt(softplus(weights[e]));
             total += weights[e];
             ranks[e] = op.bias ? weights[e] + op.bias[e] : weights[e];
+            if (op.assigned) weights[e] *= ranks[e] = op.assigned[row * op.experts + e];
             // NaN scores must still choose top_k distinct experts, so that the NaN reaches the output.
             if (!std::isfinite(ranks[e])) ranks[e] = 1e30f;
         }
@@ -59,7 +64,7 @@ inline void route(const Step& step, const Route& op) {
             chosen[k] = take_best(ranks, op.experts);
             taken += shares[k] = weights[chosen[k]];
         }
-        if (op.sigmoid) total = 1;
+        if (op.scoring != BY_SOFTMAX) total = 1;
         for (int64_t k = 0; k < op.top_k; k++) {
             shares[k] /= op.normalize ? taken + float(op.eps) : total;
             if (op.scales) shares[k] *= op.scales[chosen[k]];

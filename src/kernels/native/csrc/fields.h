@@ -4,14 +4,18 @@
 #include <cstddef>
 #include <string>
 
-#include "attention.h"
+#include "compress.h"
 #include "convolve.h"
 #include "drop_rows.h"
 #include "experts.h"
 #include "gate.h"
 #include "images.h"
+#include "ngrams.h"
 #include "sampling.h"
 #include "scan.h"
+#include "select.h"
+#include "sparse_attention.h"
+#include "streams.h"
 
 // Returns a type's format character in Python's struct module.
 template <class T>
@@ -56,9 +60,11 @@ inline std::string describe_structs() {
     STRUCT(Encoding, F(bits) F(group) F(codebook) F(scales) F(shift) F(has_factors) F(level_bits) F(zero) F(unit)
                      F(table) F(levels))
     STRUCT(Pack, F(matrix) F(first_row) F(rows) F(values) F(scales) F(shifts) F(factors) F(offset_factors))
-    STRUCT(Pages, F(table) F(offset) F(kv_heads) F(key_size) F(value_size) F(window) F(latent))
+    STRUCT(Pages, F(table) F(offset) F(kv_heads) F(key_size) F(value_size) F(window) F(latent) F(sparse) F(stride)
+                  F(slots))
     STRUCT(State, F(table) F(offset))
-    STRUCT(Embed, F(out) F(table) F(scale) F(by))
+    STRUCT(Embed, F(out) F(table) F(scale) F(by) F(indices) F(lookups))
+    STRUCT(HashNgrams, F(out) F(state) F(constants) F(width) F(longest) F(separator))
     STRUCT(EmbedBag, F(out) F(x) F(table) F(column) F(count) F(width) F(x_width))
     STRUCT(ReadRows, F(out) F(table) F(stride) F(column) F(terms) F(add) F(width) F(scale))
     STRUCT(WriteRows, F(table) F(x) F(width) F(x_width))
@@ -71,16 +77,25 @@ inline std::string describe_structs() {
     STRUCT(HeadLinear, F(out) F(x) F(weights) F(heads))
     STRUCT(Copy, F(out) F(x) F(out_width) F(x_width) F(size) F(source) F(start) F(runs) F(step))
     STRUCT(RopeTable, F(out) F(frequencies) F(axes) F(count) F(scale))
+    STRUCT(Rotate, F(x) F(angles) F(width) F(pairs) F(size) F(first) F(inverse))
+    STRUCT(Mix, F(out) F(x) F(weights) F(size) F(outputs) F(inputs) F(weights_width) F(column) F(add) F(scale))
+    STRUCT(StreamWeights, F(x) F(scales) F(biases) F(width) F(streams) F(iterations) F(eps))
+    STRUCT(Similarity, F(out) F(x) F(y) F(runs) F(size) F(floor))
     STRUCT(Gate, F(out) F(x) F(gate) F(norm) F(width) F(gate_width) F(norm_size) F(group) F(add) F(activation) F(eps))
     STRUCT(WriteCache, F(qkv) F(pages) F(qkv_width) F(heads) F(written_heads) F(angles) F(rotated_pairs) F(query_norm)
                        F(key_norm) F(eps) F(normalizes_values) F(growth) F(period))
     STRUCT(Attention, F(out) F(qkv) F(pages) F(qkv_width) F(heads) F(scale) F(cap) F(slopes) F(sinks)
                       F(bidirectional) F(reach) F(biases) F(biases_a_head) F(whole_images))
+    STRUCT(Compress, F(out) F(x) F(scores) F(biases) F(state) F(size) F(stride) F(overlaps))
+    STRUCT(Select, F(chosen) F(queries) F(weights) F(pages) F(width) F(heads) F(budget) F(expands)
+                   F(stops_at_last_seen))
+    STRUCT(SparseAttention, F(out) F(qkv) F(sinks) F(pages) F(recent) F(chosen) F(qkv_width) F(chosen_width) F(heads)
+                            F(scale))
     STRUCT(Convolve, F(out) F(x) F(weight) F(bias) F(state) F(channels) F(taps) F(activation))
     STRUCT(Scan, F(out) F(qkv) F(gates) F(state) F(rates) F(biases) F(skips) F(heads) F(key_heads) F(key_size)
-                 F(value_size) F(eps))
-    STRUCT(Route, F(chosen) F(shares) F(scores) F(bias) F(scales) F(experts) F(top_k) F(normalize) F(sigmoid) F(groups)
-                  F(top_groups) F(group_leaders) F(eps))
+                 F(value_size) F(rule) F(eps) F(floor))
+    STRUCT(Route, F(chosen) F(shares) F(scores) F(bias) F(scales) F(experts) F(top_k) F(normalize) F(scoring) F(groups)
+                  F(top_groups) F(group_leaders) F(eps) F(assigned))
     STRUCT(Experts, F(out) F(x) F(chosen) F(shares) F(up) F(down) F(count) F(top_k) F(activation) F(cap) F(hidden)
                     F(result) F(member_shares) F(members))
     STRUCT(DropRows, F(buffers) F(widths) F(count))

@@ -20,6 +20,8 @@ INLINE Floats exponential(Floats x) {
 
 INLINE float exponential(float x) { return exponential(splat(x))[0]; }
 
+INLINE float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
+
 // Returns 2^x for x <= 0, in half the instructions of `exponential`: exactly 1 at 0, 0 far below it, and NaN for NaN.
 // Both forms split x at the nearest integer, with ties to even, and give the same bits.
 INLINE Floats power_of_two(Floats x) {

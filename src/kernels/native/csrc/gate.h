@@ -13,7 +13,8 @@ struct Gate {
 };
 
 inline void gate(const Step& step, const Gate& op) {
-    int64_t size = op.norm ? op.group : op.width;
+    const int64_t served = op.gate ? op.width / op.gate_width : 1;  // the columns for which one gate serves
+    const int64_t size = op.norm ? op.group : served > 1 ? served : op.width;
     step.team->for_rows(step.rows(), 2 * op.width, [&](int64_t row) {
         const float *x = op.x + row * op.width, *gates = op.gate ? op.gate + row * op.gate_width : nullptr;
         float* out = op.out + row * op.width;
@@ -23,7 +24,7 @@ inline void gate(const Step& step, const Gate& op) {
                 Floats y = load_some(x + first + i, size - i);
                 if (op.norm) y = y * inverse * load_some(op.norm + first % op.norm_size + i, size - i);
                 if (gates) {
-                    Floats opening = op.gate_width == 1 ? splat(*gates) : load_some(gates + first + i, size - i);
+                    Floats opening = served > 1 ? splat(gates[first / served]) : load_some(gates + first + i, size - i);
                     y *= activate(opening, op.activation, 0);
                 }
                 if (op.add) y += load_some(out + first + i, size - i);

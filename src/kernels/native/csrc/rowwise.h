@@ -4,13 +4,15 @@
 #include "coded.h"
 #include "step.h"
 
-enum Lookup : int64_t { BY_TOKEN, BY_POSITION, BY_PART };
+enum Lookup : int64_t { BY_TOKEN, BY_POSITION, BY_PART, BY_INDEX };
 
 struct Embed {
     float* out;
     const Matrix* table;
     double scale;
     Lookup by;
+    const int32_t* indices;
+    int64_t lookups;  // for each token
 };
 
 // Calls body(k, weight) for each weight of one row.
@@ -38,12 +40,10 @@ void read_row(const Matrix& table, int64_t row, Body body) {
 }
 
 inline void embed(const Step& step, const Embed& op) {
-    step.team->for_rows(step.rows(), 8 * op.table->columns, [&](int64_t row) {
+    step.team->for_rows(step.rows() * op.lookups, 8 * op.table->columns, [&](int64_t row) {
         float* out = op.out + row * op.table->columns;
-        if (op.by == BY_TOKEN) {
-            int32_t id =
-                step.tokens[row] < 0 ? std::max(step.last_sampled[-1 - step.tokens[row]], 0) : step.tokens[row];
-            return read_row(*op.table, id,
+        if (op.by == BY_TOKEN || op.by == BY_INDEX) {
+            return read_row(*op.table, op.indices ? op.indices[row] : step.token(row),
                             [out, scale = float(op.scale)](int64_t k, float value) { out[k] = value * scale; });
         }
         int32_t entry = step.positions[row];
@@ -139,6 +139,27 @@ inline void rope_table(const Step& step, const RopeTable& op) {
             Rotation turn = rotation(float(position) * op.frequencies[i]);
             out[i] = turn.cosine * float(op.scale);
             out[op.count + i] = turn.sine * float(op.scale);
+        }
+    });
+}
+
+struct Rotate {
+    float* x;
+    const float* angles;
+    int64_t width, pairs, size, first, inverse;
+};
+
+inline void rotate_neighbours(const Step& step, const Rotate& op) {
+    step.team->for_rows(step.rows(), op.width, [&](int64_t row) {
+        const float *cosines = op.angles + row * 2 * op.pairs, *sines = cosines + op.pairs;
+        const float sign = op.inverse ? -1 : 1;
+        for (int64_t start = op.first; start < op.width; start += op.size) {
+            float* x = op.x + row * op.width + start;
+            for (int64_t i = 0; i < op.pairs; i++) {
+                const float even = x[2 * i], odd = x[2 * i + 1], sine = sines[i] * sign;
+                x[2 * i] = even * cosines[i] + odd * -sine;
+                x[2 * i + 1] = odd * cosines[i] + even * sine;
+            }
         }
     });
 }

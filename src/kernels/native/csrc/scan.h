@@ -1,4 +1,4 @@
-// This kernel runs the gated delta rule or Mamba-2, a token at a time. Sums run over the key's elements, first to last.
+// This kernel runs a delta rule or Mamba-2, a token at a time. Sums run over the key's elements, first to last.
 //
 // The columns of a head's state are independent, so the state is cut into strips that fit in L1, and stored as
 // [heads][strips][key_size][a strip's columns]. A task takes one strip through all of a span's tokens.
@@ -7,13 +7,18 @@
 #include "cache.h"
 #include "state.h"
 
+enum ScanRule : int64_t { DELTA_RULE, CHANNEL_DELTA_RULE, MAMBA2 };
+
 struct Scan {
     float *out, *qkv, *gates;
     const State* state;
     const float *rates, *biases, *skips;  // only Mamba-2 has skips
     int64_t heads, key_heads, key_size, value_size;
-    double eps;
+    ScanRule rule;
+    double eps, floor;
 
+    int64_t decays() const { return rule == CHANNEL_DELTA_RULE ? key_size : 1; }  // for each head
+    int64_t gates_width() const { return heads * (1 + decays()); }
     int64_t qkv_width() const { return 2 * key_heads * key_size + heads * value_size; }
 };
 
@@ -22,43 +27,53 @@ constexpr int STRIP_VECTORS = 4, STRIP = STRIP_VECTORS * LANES;
 
 // Normalizes a token's queries and keys (delta rule only), and turns its gates into strengths and decays, in place.
 inline void prepare_token(const Scan& op, int64_t row) {
-    for (int64_t head = 0; !op.skips && head < 2 * op.key_heads; head++) {
+    for (int64_t head = 0; op.rule != MAMBA2 && head < 2 * op.key_heads; head++) {
         float* x = op.qkv + row * op.qkv_width() + head * op.key_size;
         float scale = 1 / std::sqrt(sum_of_squares(x, op.key_size) + float(op.eps));
         if (head < op.key_heads) scale /= std::sqrt(float(op.key_size));
         for (int64_t i = 0; i < op.key_size; i++) x[i] *= scale;
     }
-    float *strengths = op.gates + row * 2 * op.heads, *decays = strengths + op.heads;
+    float *strengths = op.gates + row * op.gates_width(), *decays = strengths + op.heads;
     for (int64_t head = 0; head < op.heads; head++) {
-        float interval = softplus(decays[head] + op.biases[head]);
-        strengths[head] = op.skips ? interval : 1 / (1 + exponential(-strengths[head]));
-        decays[head] = exponential(-op.rates[head] * interval);
+        float interval = 0;
+        for (int64_t i = head * op.decays(); i < (head + 1) * op.decays(); i++) {
+            const float biased = decays[i] + op.biases[i];
+            if (op.floor) {
+                decays[i] = exponential(float(op.floor) * sigmoid(op.rates[head] * biased));
+            } else {
+                interval = softplus(biased);
+                decays[i] = exponential(-op.rates[head] * interval);
+            }
+        }
+        strengths[head] = op.rule == MAMBA2 ? interval : sigmoid(strengths[head]);
     }
 }
 
 // For each token, one pass over the strip updates it, multiplies it by that token's query, and for the delta rule
-// multiplies it by the next token's key.
-template <int V, bool DELTA>
+// multiplies it by the next token's key. Where each row has its own decay, that key is multiplied by the next decays.
+template <int V, ScanRule RULE>
 void scan_strip(const Step& step, const Scan& op, int64_t span, int64_t head, int64_t column) {
+    constexpr bool DELTA = RULE != MAMBA2, BY_CHANNEL = RULE == CHANNEL_DELTA_RULE;
     const SpanHeader& header = step.spans[span];
     const int64_t size = op.key_size, width = op.qkv_width(), columns = op.value_size - column;
     const int64_t first = (head * round_up(op.value_size, 16) + column) * size;
     const float* query = op.qkv + header.first_row * width + head / (op.heads / op.key_heads) * size;
     const float* key = query + op.key_heads * size;
+    const float* decays = op.gates + header.first_row * op.gates_width() + op.heads + head * op.decays();
     alignas(64) float strip[MAX_SCAN_KEY * V * LANES];
     op.state->read(step, span, first, size * V * LANES, strip);
 
     Floats recalled[V] = {};
     for (int64_t i = 0; DELTA && i < size; i++) {
-        UNROLL for (int v = 0; v < V; v++) {
-            recalled[v] = multiply_add(splat(key[i]), load(strip + (i * V + v) * LANES), recalled[v]);
-        }
+        Floats k = splat(BY_CHANNEL ? key[i] * decays[i] : key[i]);
+        UNROLL for (int v = 0; v < V; v++) recalled[v] = multiply_add(k, load(strip + (i * V + v) * LANES), recalled[v]);
     }
-    for (int64_t token = 0; token < header.rows; token++, query += width, key += width) {
+    for (int64_t token = 0; token < header.rows; token++, query += width, key += width, decays += op.gates_width()) {
         int64_t row = header.first_row + token;
         const float* value = op.qkv + row * width + 2 * op.key_heads * size + head * op.value_size + column;
         const float* next_key = token + 1 < header.rows ? key + width : key;
-        float strength = op.gates[row * 2 * op.heads + head], decay = op.gates[(row * 2 + 1) * op.heads + head];
+        const float* next_decays = token + 1 < header.rows ? decays + op.gates_width() : decays;
+        const float strength = op.gates[row * op.gates_width() + head], decay = BY_CHANNEL ? 1 : *decays;
         Floats change[V], result[V] = {};
         UNROLL for (int v = 0; v < V; v++) {
             Floats own = load_some(value + v * LANES, columns - v * LANES);
@@ -67,9 +82,10 @@ void scan_strip(const Step& step, const Scan& op, int64_t span, int64_t head, in
             recalled[v] = Floats{};
         }
         for (int64_t i = 0; i < size; i++) {
-            Floats k = splat(key[i]), q = splat(query[i]), next_k = splat(next_key[i]);
+            Floats k = splat(key[i]), q = splat(query[i]), kept = splat(BY_CHANNEL ? decays[i] : decay);
+            Floats next_k = splat(BY_CHANNEL ? next_key[i] * next_decays[i] : next_key[i]);
             UNROLL for (int v = 0; v < V; v++) {
-                Floats updated = multiply_add(k, change[v], load(strip + (i * V + v) * LANES) * decay);
+                Floats updated = multiply_add(k, change[v], load(strip + (i * V + v) * LANES) * kept);
                 store(strip + (i * V + v) * LANES, updated);
                 result[v] = multiply_add(q, updated, result[v]);
                 if (DELTA) recalled[v] = multiply_add(next_k, updated, recalled[v]);
@@ -88,7 +104,9 @@ inline void scan(const Step& step, const Scan& op) {
     step.team->run(op.heads * spans * strips, 1, [&](int64_t task, int64_t, int) {
         int64_t column = task % strips * STRIP;
         with_constant<STRIP_VECTORS>((padded - column) / LANES, [&](auto vectors) {
-            auto take_strip = op.skips ? scan_strip<vectors(), false> : scan_strip<vectors(), true>;
+            auto take_strip = op.rule == MAMBA2       ? scan_strip<vectors(), MAMBA2>
+                              : op.rule == DELTA_RULE ? scan_strip<vectors(), DELTA_RULE>
+                                                      : scan_strip<vectors(), CHANNEL_DELTA_RULE>;
             take_strip(step, op, task / strips % spans, task / strips / spans, column);
         });
     });

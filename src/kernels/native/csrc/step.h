@@ -47,6 +47,10 @@ struct Step {
 
     const SpanHeader& span_of(int64_t row) const { return spans[token_spans[row]]; }
 
+    int32_t token(int64_t row) const {
+        return tokens[row] < 0 ? std::max(last_sampled[-1 - tokens[row]], 0) : tokens[row];
+    }
+
     int32_t image_word(int64_t word, int64_t row) const { return images[word * image_stride + row]; }
 
     uint8_t* block(int64_t table, int64_t span, int64_t index) const {
