@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -49,6 +50,16 @@ def _quantized(method: str, layer: str, outputs: int, inputs: int, generator: to
     return {f"{layer}.{name}": part for name, part in parts.items()}
 
 
+def _mtp_head(outline: Any) -> list[tuple[str, Tensor]]:
+    """Qwen3.5's head is a layer like the model's last, with a projection and three norms."""
+    width = outline.config.hidden_size
+    norms = [
+        (f"mtp.{name}.weight", torch.empty(width)) for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+    ]
+    layer = outline.model.layers[-1].named_parameters("mtp.layers.0")
+    return [*norms, ("mtp.fc.weight", torch.empty(width, 2 * width, device="meta")), *layer]
+
+
 def make(name: str, folder: Path, tokenizer_from: Path | None = None, **changes: object) -> Path:
     index = folder / "model.safetensors.index.json"
     if index.exists():
@@ -67,6 +78,7 @@ def make(name: str, folder: Path, tokenizer_from: Path | None = None, **changes:
         save_tokenizer(folder)
     parameters, places, shards = list(outline.named_parameters()), {}, 16
     parameters += [(key, buffer) for key, buffer in outline.named_buffers() if key.endswith("layer_scalar")]
+    parameters += _mtp_head(outline) if getattr(config, "mtp_num_hidden_layers", 0) else []
     generator = torch.Generator("cuda" if torch.cuda.is_available() else "cpu").manual_seed(0)
     method = getattr(config, "quantization_config", {}).get("quant_method")
     dtype = torch.float16 if method in ("awq", "gptq") else torch.bfloat16

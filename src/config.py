@@ -127,15 +127,16 @@ class EngineConfig(Options):
     kv_dtype: Literal["int8"] | None = option(None, NUMERICS, '`"int8"` quantizes the KV cache', "`dtype`")
     deterministic: bool = option(True, NUMERICS, "Off allows a GPU vendor's matmul, which is not batch-invariant", "On")
     tensor_parallel: int = option(1, NUMERICS, "The number of devices to split the model over", "1", ge=1, le=64)
-    speculation: Literal["auto", "ngram", "off"] = option(
+    speculation: Literal["auto", "ngram", "mtp", "off"] = option(
         "auto",
         RESOURCES,
-        '[Speculative decoding](applications.md#speculation): `"ngram"` always drafts tokens, `"auto"` drafts while'
-        ' that is faster, and `"off"` never does. The output is the same.',
+        '[Speculative decoding](applications.md#speculation): `"auto"` drafts tokens while that is faster, `"ngram"`'
+        ' always drafts by lookup, `"mtp"` always with the model\'s own head, and `"off"` never.'
+        " The output is the same.",
         '`"auto"`',
     )
     draft_model: TextOrPath | None = option(
-        None, RESOURCES, "A smaller model with the same tokenizer, which drafts tokens where no n-gram matches"
+        None, RESOURCES, "A smaller model with the same tokenizer, or a Gemma 4 model's assistant, to draft tokens"
     )
     images: Literal["auto", "off"] = option(
         "auto",

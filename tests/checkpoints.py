@@ -65,11 +65,11 @@ def model_class(config):
     return transformers.AutoModelForCausalLM
 
 
-def save_random_model(config, folder):
+def save_random_model(config, folder, maker=None):
     """Weights are large enough that a mistake in any part moves the log-probabilities."""
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
-        model = model_class(config).from_config(config)
+        model = (maker or model_class(config)).from_config(config)
         for parameter in model.parameters():
             if parameter.ndim == 1:
                 parameter.add_(0.3 * torch.randn_like(parameter))

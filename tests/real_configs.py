@@ -67,6 +67,7 @@ CONFIGS = {
     "gemma-2-9b": _config("gemma2", 256000, 3584, 14336, 42, 16, 8, context=8192),
     "gemma-3-27b": _config("gemma3_text", 262208, 5376, 21504, 62, 32, 16, context=131072, **_GEMMA3),
     "qwen3.5-0.8b": _config("qwen3_5_text", 248320, 1024, 3584, 24, 8, 2, context=262144, **_QWEN_SMALL),
+    "qwen3.5-4b": _config("qwen3_5_text", 248320, 2560, 9216, 32, 16, 4, context=262144, tie_word_embeddings=True),
     "qwen3.5-27b": _config("qwen3_5_text", 248320, 5120, 17408, 64, 24, 4, context=262144, linear_num_value_heads=48),
     "qwen3.5-35b-a3b": _config("qwen3_5_moe_text", 248320, 2048, None, 40, 16, 2, context=262144),
     "mpnet-base": _config("mpnet", 30527, 768, 3072, 12, 12, context=514),

@@ -16,7 +16,17 @@ from tests.support import run_python
 
 ROOT = Path(__file__).parents[1]
 # From the top down. Each may import only those after it.
-ENGINE_PACKAGES = ["runtime", "prompts", "images", "jobs", "requests", "weights", "devices", "scheduling"]
+ENGINE_PACKAGES = [
+    "runtime",
+    "prompts",
+    "images",
+    "speculation",
+    "jobs",
+    "requests",
+    "weights",
+    "devices",
+    "scheduling",
+]
 LAYERS = ["sdk", *(f"engine.{package}" for package in ENGINE_PACKAGES), "models", "kernels"]
 
 

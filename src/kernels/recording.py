@@ -73,6 +73,7 @@ class Recording:
     inputs: Buffer | None = None
     stages: list[int] = field(default_factory=list)  # the index of each stage's first op
     head: DraftHead | None = None
+    needs_every_row: bool = False  # whether a draft head, on this rank or another, reads every token's hidden state
 
     @property
     def every_op(self) -> list[Kernel | SumShards]:
@@ -109,9 +110,9 @@ class Recording:
 
         The result is None if every row matters to the end.
         """
-        if self.bidirectional or self.stages or any(isinstance(op, Pool) for op in self.ops):
+        if self.needs_every_row or self.bidirectional or self.stages or any(isinstance(op, Pool) for op in self.ops):
             return None
-        return None if self.head and self.head.follow else last_write(self.ops)
+        return last_write(self.ops)
 
     def buffers_across(self, cut: Kernel) -> list[Buffer]:
         """Lists the per-token buffers that are used both up to `cut` and after it."""

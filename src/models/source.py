@@ -4,7 +4,7 @@ import contextlib
 import copy
 import math
 from functools import cached_property
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 import torch
 
@@ -13,6 +13,8 @@ from ..kernels.recording import Recording
 from . import lora
 from .architectures import ENCODERS, FAMILIES
 from .architectures.family import Family
+from .architectures.gemma4 import ASSISTANT
+from .assistant import Assistant
 from .builder import Builder, Shard
 from .checkpoints.formats import Formats
 from .checkpoints.leftovers import first_stray, is_spare
@@ -31,7 +33,6 @@ from .vision.names import vision_tensors
 from .wrappers import decoder_tensors, encoder_tensors, is_bare, text_fields, text_name, text_tensors
 
 FLOAT_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-_ASSISTANTS = {"gemma4_assistant": "gemma4_text", "gemma4_unified_assistant": "gemma4_unified_text"}
 _MANY_TENSORS = 5000
 _BITS = {None: 0, "int8": 8, "int4": 4}
 # Config fields by which other families, forks and training tools change the arithmetic, with their harmless values.
@@ -73,6 +74,8 @@ class ModelSource:
         self.tensors: dict[str, StoredTensor] = {}  # the text model's tensors, and the vision encoder's
         self.module_tensors: dict[str, StoredTensor] = {}  # the tensors of sentence-transformers modules
         self.used: set[str] = set()  # the names of the tensors that the first rank reads
+        self.has_mtp_head = False  # this is known once the model has been recorded
+        self.assistant: Assistant | None = None
         self._wrapped = self._is_pooling_refused = False
         self.pooling: Pooling | None = None
         self.why_no_pooling = f"{self.files.name} has no modules.json to say how a text becomes a vector."
@@ -253,23 +256,24 @@ class ModelSource:
         context: int,
         shard: Shard,
         images: bool = False,
-        head: "DraftHeadSource" = None,
+        draft_head: bool = False,
     ) -> Recording:
-        """`head` is the source of a draft head, which only rank 0 records. A ModelError says if it has none."""
+        """A `draft_head` is the assistant if the model has taken one, and otherwise the checkpoint's own."""
         assert self.family
         formats = Formats(self.config, self.tensors, self._stored_layers())
         matrices = Matrices(formats, dtype, _BITS[quantization])
         inputs = self.vision.inputs if images else None
         builder = Builder(self.config, matrices, shard, context, self.pooling, self.generates, inputs)
         _build(self.family, builder)
-        if head == "mtp" and shard.rank == 0:
-            if not (builder.record_mtp_head and self.generates):
-                raise ModelError(f"{self.files.name} has no multi-token prediction head that headrace can run.")
-            builder.record_mtp_head()
-        elif isinstance(head, ModelSource):
-            if not builder.record_assistant:
-                raise ModelError(f"{head.files.name} is an assistant for Gemma 4, and {self.files.name} is not that.")
-            builder.record_assistant(head._assistant_builder(dtype, quantization, context))
+        self.has_mtp_head = bool(builder.record_mtp_head and self.generates)
+        if draft_head and self.assistant:
+            self.assistant.record(builder)
+        elif draft_head and not self.has_mtp_head:
+            raise ModelError(f"{self.files.name} has no multi-token prediction head that headrace can run.")
+        elif draft_head and builder.record_mtp_head:
+            builder.recording.needs_every_row = True
+            if shard.rank == 0:
+                builder.record_mtp_head()
         used = formats.tensors.used
         # Only the first rank reads the final norm and the heads.
         if shard.rank == 0 and (name := first_stray(self.tensors, used, builder.layers, self.generates)):
@@ -280,14 +284,11 @@ class ModelSource:
         self.used = used
         return builder.recording
 
-    @property
-    def is_assistant(self) -> bool:
-        return self.model_type in _ASSISTANTS
-
-    def _assistant_builder(self, dtype: torch.dtype, quantization: str | None, context: int) -> Builder:
-        fields = self.config.fields | self.config.section("text_config").fields | {"hidden_size_per_layer_input": 0}
-        config = ModelConfig(self.config.model, FAMILIES[_ASSISTANTS[self.model_type]].complete(fields))
-        return Builder(config, Matrices(Formats(config, self.tensors), dtype, _BITS[quantization]), Shard(), context)
+    def take_assistant(self, assistant: "ModelSource") -> None:
+        """An assistant's tensors become a part of this model's. Call this again once either's have been fetched."""
+        self.assistant = Assistant.of(assistant.config)
+        if self.tensors:
+            self.tensors = self.tensors | {f"{ASSISTANT}.{name}": tensor for name, tensor in assistant.tensors.items()}
 
     def with_tensors(self, tensors: dict[str, StoredTensor]) -> "ModelSource":
         other = copy.copy(self)
@@ -296,10 +297,6 @@ class ModelSource:
 
     def is_spare(self, name: str) -> bool:
         return is_spare(name, self.tensors[name])
-
-
-# A checkpoint's own multi-token prediction head, or a Gemma 4 assistant.
-DraftHeadSource: TypeAlias = Literal["mtp"] | ModelSource | None
 
 
 def _build(family: Family, builder: Builder) -> None:

@@ -208,7 +208,7 @@ class Session:
 
     async def draft_model_has_failed(self) -> bool:
         drafter = (await self._loaded()).loop.drafter
-        return bool(drafter and drafter.model and (drafter.model.has_failed or drafter.model.has_given_nan))
+        return bool(drafter and any(proposer.has_failed for proposer in drafter.proposers))
 
     async def sleep(self) -> None:
         maintenance = (await self._loaded()).maintenance

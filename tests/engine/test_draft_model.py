@@ -7,7 +7,8 @@ import pytest
 
 import headrace
 from headrace import AsyncEngine, InsufficientMemory, InvalidConfig, ModelError
-from headrace.engine.jobs import drafts
+from headrace.engine.speculation.drafter import Drafter
+from headrace.engine.speculation.model import ModelProposer
 from tests.checkpoints import BACKENDS, random_prompts, save_random, variant
 from tests.support import bits, start_together, step_loop
 
@@ -52,7 +53,7 @@ async def test_a_model_that_drafts_for_itself_saves_steps(tiny, options):
 
 async def test_it_reads_each_token_about_once_and_sleeps_with_the_engine(tiny):
     async with AsyncEngine(tiny, device="cpu", draft_model=tiny, speculation="ngram") as engine:
-        runner, (prompt,) = step_loop(engine).drafter.model.runner, random_prompts(1, 700, 700)
+        runner, (prompt,) = step_loop(engine).drafter.proposers[-1].model.runner, random_prompts(1, 700, 700)
         with mock.patch.object(runner, "launch", wraps=runner.launch) as launch:
             expected = await engine.generate(prompt, **SAMPLING, temperature=0)
         assert 700 < sum(len(span.tokens) for call in launch.call_args_list for span in call.args[0].spans) < 800
@@ -75,15 +76,14 @@ async def test_one_that_fails_or_knows_other_tokens_harms_no_request(tiny, tmp_p
 
 
 def test_a_kind_of_draft_that_always_loses_costs_under_three_percent():
-    drafter = drafts.Drafter(cautious=True, model=mock.Mock(has_failed=False, guess=lambda wanted: {}))
+    model = mock.Mock(has_failed=False, **{"guess.return_value": {}})
+    drafter = Drafter([ModelProposer(is_cautious=True, model=model)])
     job = mock.Mock(sequence=mock.Mock(tokens=[1, 2], prompt_length=1, limit=10**6))
-    step = mock.Mock(tokens=1, batch=[mock.Mock(sequence=job.sequence, span=mock.Mock(start=5))])
-    with mock.patch.object(drafts.time, "perf_counter", side_effect=range(10**6)) as clock:  # a guess costs a step
-        for _ in range(2000):
-            if drafter.active(1) and drafter.may_guess:
-                drafter.guess([job])
-            drafter.account(step, 1, seconds=1)
-    assert 10 < clock.call_count / 2 < 60
+    step = mock.Mock(tokens=1, batch=[mock.Mock(sequence=job.sequence, span=mock.Mock(start=5), drafts=[])])
+    for _ in range(2000):
+        guesses = drafter.begin([job.sequence], {job.sequence: job}, is_idle=True)
+        drafter.account(step, 1, seconds=2 if guesses else 1)  # a guess costs a step
+    assert 10 < model.guess.call_count < 60
 
 
 def test_it_is_in_the_plan(tiny):

@@ -137,7 +137,10 @@ MODELS = {
         "qwen4_moe_text",
         QWEN4 | EXPERTS | NGRAMS | {"output_gate_type": "sigmoid", "intermediate_size": ...},
     ),
-    "gemma4_unified": ("gemma4_unified_text", GEMMA4 | {"layer_types": [SLIDING, FULL], "attention_k_eq_v": True, "tie_word_embeddings": False}),
+    "gemma4_unified": (
+        "gemma4_unified_text",
+        GEMMA4 | {"layer_types": [SLIDING, FULL], "attention_k_eq_v": True, "tie_word_embeddings": False},
+    ),
     "minimax_m2": (
         "minimax_m2",
         {"head_dim": 32, "rotary_dim": 16, "num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 32},

@@ -31,9 +31,10 @@ class Choice:
     trust_remote_code: bool
     fallback: str | None = None  # the warning, if the back end that was wanted can't run
     images: bool = False  # whether the decoder is recorded to take a vision encoder's features
+    draft_head: bool = False
 
     def record(self, source: ModelSource, shard: Shard) -> Recording:
-        return source.record(self.numerics.dtype, self.quantization, self.context, shard, self.images)
+        return source.record(self.numerics.dtype, self.quantization, self.context, shard, self.images, self.draft_head)
 
     def make(self, source: ModelSource, shard: Shard, layout: CacheLayout | None = None) -> BackendSpec:
         numerics = replace(self.numerics, device=hardware.rank_devices(self.numerics.device, shard.ranks)[shard.rank])

@@ -33,6 +33,7 @@ _SMALLEST_CACHE = 256  # tokens
 _ENCODER_STEPS = 2  # an encoder's steps are this many times larger, since no stream waits on them
 _COMFORTABLE_CACHE = 2048  # steps shrink to leave room for this many tokens
 _OFFLOADING_CACHE = 8192  # weights are offloaded to make room for this many tokens
+_CONTEXT_KEPT = 0.9  # the share of the context that a draft head must leave, unless it was asked for
 _VISION_SHARE = 4  # a vision encoder's scratch takes at most this part of what the weights leave
 
 
@@ -78,14 +79,16 @@ def make_blueprint(
     source: ModelSource, draft: ModelSource | None, config: EngineConfig, starting: bool, fallback: str | None = None
 ) -> Blueprint:
     """Unless the engine is `starting`, a memory limit is trusted as given, so it may describe other hardware."""
-    choice = choose(source, config, fallback)
+    choice = _choose(source, config, fallback)
     rooms, host_room = _rooms(choice, config, starting), _host_room(config, starting)
 
     def within(room: int) -> Blueprint:
-        def blueprint(images: bool) -> Blueprint:
-            return _Planner(source, draft, config, replace(choice, images=images), room, host_room).blueprint()
+        def blueprint(chosen: Choice) -> Blueprint:
+            return _Planner(source, draft, config, chosen, room, host_room).blueprint()
 
-        return _with_images_if_they_fit(blueprint, source, config)
+        made = _with_images_if_they_fit(lambda images: blueprint(replace(choice, images=images)), source, config)
+        may_add_head = config.speculation == "auto" and source.has_mtp_head and not (draft or choice.draft_head)
+        return _with_head_if_it_fits(blueprint, made) if may_add_head else made
 
     for room in rooms[:-1]:
         with contextlib.suppress(_Shortfall):
@@ -96,6 +99,31 @@ def make_blueprint(
     except _Shortfall as shortfall:
         options = _options_that_fit(source.for_estimates(), draft, config, rooms[-1], shortfall)
         raise InsufficientMemory(f"{shortfall} These would fit:\n" + "\n".join(f"  {o}" for o in options)) from None
+
+
+def _choose(source: ModelSource, config: EngineConfig, fallback: str | None = None) -> Choice:
+    """Chooses a back end, with the draft head if the options ask for one."""
+    has_assistant = bool(source.assistant and config.draft_model)
+    if (config.speculation == "mtp" or has_assistant) and not source.family:
+        raise InvalidConfig(f"{source.why_transformers} That path takes no draft head.")
+    if config.speculation == "mtp" and config.draft_model and not has_assistant:
+        raise InvalidConfig('speculation="mtp" drafts with the model\'s own head. Leave out that, or draft_model.')
+    return replace(choose(source, config, fallback), draft_head=config.speculation == "mtp" or has_assistant)
+
+
+def _with_head_if_it_fits(blueprint: Callable[[Choice], Blueprint], plain: Blueprint) -> Blueprint:
+    """A head only saves time. So it never stops a model from starting, offloads weights, or takes much context."""
+    reason = "There is too little memory for it."
+    try:
+        drafting = blueprint(replace(plain.choice, draft_head=True))
+        if not drafting.excess_bytes and drafting.plan.max_context >= _CONTEXT_KEPT * plain.plan.max_context:
+            return replace(drafting, why_no_images=plain.why_no_images)
+    except ModelError as error:
+        reason = str(error)
+    except _Shortfall:
+        pass
+    plain.plan.notes.append(f"The multi-token prediction head is left out. {reason}")
+    return plain
 
 
 def _with_images_if_they_fit(
@@ -409,7 +437,7 @@ def _options_that_fit(
         trial = config.model_copy(update={"memory_limit": room, "offload": "off", **changes})
         with contextlib.suppress(_Shortfall, HeadraceError):
             plan = (
-                _Planner(source, draft if trial.draft_model else None, trial, choose(source, trial), room, 0)
+                _Planner(source, draft if trial.draft_model else None, trial, _choose(source, trial), room, 0)
                 .blueprint()
                 .plan
             )
@@ -421,6 +449,7 @@ def _options_that_fit(
     if asked := [name for name in ("max_context", "kv_cache_tokens") if getattr(config, name)]:
         options += [fits(dict.fromkeys(asked, max(shortfall.tokens, BLOCK_TOKENS))), fits({"kv_dtype": "int8"})]
     options += [fits({name: None}) for name in ("swap_space", "draft_model") if getattr(config, name)]
+    options += [fits({"speculation": "auto"})] if config.speculation == "mtp" else []
     on_host = choose(source, config).numerics.device.type == "cpu"
     more = [] if on_host else [{"tensor_parallel": n} for n in (2, 4, 8, 16) if n > config.tensor_parallel]
     for quantization in (None, "int8", "int4"):

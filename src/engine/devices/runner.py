@@ -16,7 +16,7 @@ from torch import Tensor
 from ...kernels import streams
 from ...kernels.backend import Backend, BackendSpec, HostWeights, LoadOptions, Packed
 from ...kernels.memory import view_of
-from ...kernels.recording import Recording
+from ...kernels.recording import DRAFT, FOLLOW, Recording
 from ...kernels.step import UNUSED_DRAW, Draws, Limits, Sampled, Span
 from ...kernels.weights import Matrix, Vector
 from ...models.checkpoints.tensors import StoredTensor
@@ -198,6 +198,16 @@ class Runner:
             handle.sampled = self.backend.sample(draws)
         if draws.wants_pooled or (draws.rows and not self.spec.recording.logits):
             handle.pooled = self.backend.pooled(len(draws))
+
+    def follow(self, spans: list[Span]) -> None:
+        """Has the draft head write its KV cache for the step that was just sampled."""
+        self.backend.forward_head(spans, FOLLOW)
+        self.backend.flush()
+
+    def draft(self, spans: list[Span], draws: Draws) -> list[int]:
+        """Has the draft head sample one token for each span. No step may be uncollected."""
+        self.backend.forward_head(spans, DRAFT)
+        return self.backend.sample(draws)().tokens
 
     def collect(self, handle: Handle) -> Sampled:
         sampled = handle.sampled()._replace(pooled=handle.pooled())

@@ -3,7 +3,8 @@
 import gc
 import logging
 import tempfile
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from ...config import EngineConfig
 from ...errors import HeadraceError, InsufficientMemory, InvalidConfig, ModelError, describe, is_out_of_memory
 from ...kernels.backend import KernelError
 from ...memory_plan import MemoryPlan
+from ...models.assistant import TEXT_TYPES
 from ...models.builder import Shard
 from ...models.files import ModelFiles
 from ...models.gguf.files import GgufFiles
@@ -28,13 +30,17 @@ from ..devices.triton_support import explain_failure
 from ..devices.vision import VisionRunner
 from ..images.encoder import ImageEncoder
 from ..images.placement import ImagePlacer
-from ..jobs.drafts import Drafter
 from ..prompts.encoding import PromptEncoder
 from ..prompts.preparer import ModelTraits, Preparer
 from ..scheduling.blocks import BlockPool
 from ..scheduling.cache import Cache
 from ..scheduling.scheduler import Scheduler
 from ..scheduling.swap_policy import SwapPolicy
+from ..speculation.drafter import Drafter
+from ..speculation.head import HeadProposer
+from ..speculation.model import ModelProposer
+from ..speculation.ngrams import NgramProposer
+from ..speculation.proposer import Proposer
 from ..weights.spool import Spool
 from ..weights.store import WeightStore
 from .block_identity import settings_digest
@@ -49,24 +55,35 @@ logger = logging.getLogger("headrace")
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model")
 
 
-def explain(model: str, error: Exception) -> HeadraceError:
-    """Returns the error to raise for a failure to start."""
-    if is_out_of_memory(error):
-        return InsufficientMemory(
-            f"Memory ran out while {model} loaded ({describe(error)}). Something else may be using it: set a lower "
-            "memory_limit, or use quantization."
-        )
-    return ModelError(f"{model} could not be loaded ({describe(error)}).")
-
-
-def make_plan(model: str, config: EngineConfig) -> MemoryPlan:
+@contextmanager
+def explained(model: str) -> Iterator[None]:
+    """Turns any failure to start into one of our errors."""
     try:
-        source = ModelSource(model, config.revision, gguf_file=config.gguf_file)
-        return make_blueprint(source, _draft_source(config, progress=False), config, starting=False).plan
+        yield
     except HeadraceError:
         raise
     except Exception as error:
-        raise explain(model, error) from error
+        if is_out_of_memory(error):
+            raise InsufficientMemory(
+                f"Memory ran out while {model} loaded ({describe(error)}). Something else may be using it: set a lower "
+                "memory_limit, or use quantization."
+            ) from error
+        raise ModelError(f"{model} could not be loaded ({describe(error)}).") from error
+
+
+def make_plan(model: str, config: EngineConfig) -> MemoryPlan:
+    with explained(model):
+        source = ModelSource(model, config.revision, gguf_file=config.gguf_file)
+        return _blueprint(source, _draft_source(config, progress=False), config, starting=False).plan
+
+
+def _blueprint(
+    source: ModelSource, draft: ModelSource | None, config: EngineConfig, starting: bool, fallback: str | None = None
+) -> Blueprint:
+    if draft and draft.model_type in TEXT_TYPES:
+        source.take_assistant(draft)
+        draft = None
+    return make_blueprint(source, draft, config, starting, fallback)
 
 
 def load(model: str, config: EngineConfig, wiring: Wiring, resources: ExitStack) -> Loaded:
@@ -95,7 +112,7 @@ def _load(model: str, config: EngineConfig, wiring: Wiring, resources: ExitStack
     source = ModelSource(model, config.revision, progress, config.gguf_file)
     draft = _draft_source(config, progress)
     # A model that cannot fit is refused here, before any weights are downloaded.
-    blueprint = make_blueprint(source, draft, config, starting=True, fallback=fallback)
+    blueprint = _blueprint(source, draft, config, starting=True, fallback=fallback)
     swap_dir, prefix_files = _swap_dir(config), _prefix_files(source, config)
     tokenizer = _tokenizer(source, config, progress)
     if blueprint.draft:
@@ -104,7 +121,7 @@ def _load(model: str, config: EngineConfig, wiring: Wiring, resources: ExitStack
     has_fetched = _fetch_weights(source, draft)
     with ACCOUNT.lock:
         if has_fetched or ACCOUNT.promised(blueprint.plan.device).total:
-            blueprint = make_blueprint(source, draft, config, starting=True, fallback=fallback)
+            blueprint = _blueprint(source, draft, config, starting=True, fallback=fallback)
         budget = CacheBudget(config, blueprint)
         claim = _claim(blueprint, budget, resources)
     plan = blueprint.plan
@@ -149,8 +166,7 @@ def _load(model: str, config: EngineConfig, wiring: Wiring, resources: ExitStack
     limits = blueprint.limits
     scheduler = Scheduler(_cache(config, blueprint), plan.max_running, plan.max_step_tokens, limits.logit_rows)
     scheduler.cache.pool.size = runner.blocks_held
-    speculates = config.speculation != "off" and blueprint.spec.reuses_pages
-    drafter = Drafter(config.speculation == "auto", draft_model) if speculates else None
+    drafter = _drafter(config, blueprint, runner, draft_model)
     swap_policy = SwapPolicy(by_cost=config.preemption == "auto")
     encoder = _image_encoder(vision, config, wiring, resources) if vision else None
     disk = None
@@ -173,10 +189,10 @@ def _load(model: str, config: EngineConfig, wiring: Wiring, resources: ExitStack
 def pull(model: str, config: EngineConfig) -> None:
     """Downloads all that a start with these options reads. The model need not fit on this machine."""
     progress = on_terminal() if config.progress is None else config.progress
-    try:
+    with explained(model):
         source = ModelSource(model, config.revision, progress, config.gguf_file)
         tokenizer, draft = _tokenizer(source, config, progress), _draft_source(config, progress)
-        if draft:
+        if draft and draft.model_type not in TEXT_TYPES:
             Tokenizer(draft.tokenizer_files or draft.files, draft.model_type, None, config.trust_remote_code)
         if config.images != "off":
             with suppress(ModelError):  # it starts without images
@@ -184,10 +200,6 @@ def pull(model: str, config: EngineConfig) -> None:
         _fetch_weights(source, draft)
         for address in (config.adapters or {}).values():
             source.open_adapter(address)
-    except HeadraceError:
-        raise
-    except Exception as error:
-        raise explain(model, error) from error
 
 
 def _tokenizer(source: ModelSource, config: EngineConfig, progress: bool) -> Tokenizer:
@@ -256,6 +268,20 @@ def _describe(source: ModelSource, blueprint: Blueprint, encoder: PromptEncoder)
 def _draft_source(config: EngineConfig, progress: bool) -> ModelSource | None:
     is_used = config.draft_model and config.speculation != "off"
     return ModelSource(str(config.draft_model), progress=progress) if is_used else None
+
+
+def _drafter(config: EngineConfig, blueprint: Blueprint, runner: Runner, model: DraftModel | None) -> Drafter | None:
+    if config.speculation == "off" or not blueprint.spec.reuses_pages:
+        return None
+    is_cautious, has_head = config.speculation == "auto", blueprint.choice.draft_head
+    proposers: list[Proposer] = []
+    if config.speculation != "mtp":  # a head drafts better than any but a long match
+        proposers.append(NgramProposer(is_cautious, shortest_match=8 if has_head else 2))
+    if has_head:
+        proposers.append(HeadProposer(is_cautious, runner, blueprint.limits.logit_rows))
+    if model:
+        proposers.append(ModelProposer(is_cautious, model))
+    return Drafter(proposers)
 
 
 def _cache(config: EngineConfig, blueprint: Blueprint) -> Cache:

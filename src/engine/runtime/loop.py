@@ -19,7 +19,6 @@ from ...kernels.step import UNUSED_DRAW, Draws, Sampled
 from ...kernels.storage import BLOCK_TOKENS
 from ...results import Stats
 from ...sizes import round_up
-from ..jobs.drafts import Drafter
 from ..jobs.protocol import Finished, Job
 from ..requests.admission import OpenRequests
 from ..requests.signals import Signal, wake_waiters
@@ -27,6 +26,7 @@ from ..requests.ticket import Call, Ticket
 from ..scheduling.scheduler import Scheduler
 from ..scheduling.sequence import Schedule, Sequence
 from ..scheduling.swap_policy import SwapPolicy
+from ..speculation.drafter import Drafter
 from .cache_size import CacheGrowth
 from .disk_cache import DiskCache
 
@@ -57,6 +57,7 @@ class _Flight:
     """A step that has been launched and not yet collected."""
 
     schedule: Schedule
+    begun: float
     handle: "Handle | None" = None
 
 
@@ -105,6 +106,7 @@ class StepLoop:
         self._holders: set[Call] = set()  # calls that hold the weights and have begun
         self._full_budget = scheduler.max_tokens
         self._regrow_at = 0
+        self._collected_at = 0.0
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
 
     def run(self) -> None:
@@ -169,14 +171,12 @@ class StepLoop:
             self._collect(flight)
 
     def step(self) -> None:
-        scheduler = self.scheduler
+        scheduler, drafter, begun = self.scheduler, self.drafter, time.perf_counter()
         if hopeless := self._cache_growth.grow(self._was_short):
             return self._end(self.jobs[hopeless[0]], hopeless[1])
         spent = self._encode_images() if self._jobs_with_images else 0
-        drafting = self.drafter is not None and self.drafter.active(len(scheduler.running))
+        drafting = bool(drafter and drafter.begin(scheduler.running, self.jobs, is_idle=not self._flights))
         alone = self._suspects[-1] if self._suspects else None
-        if drafting and self.drafter and self.drafter.may_guess and not self._flights:
-            self.drafter.guess([self.jobs[sequence] for sequence in scheduler.running])
         scheduler.prefer_swap = self._swap_policy.prefers_swap(scheduler.steps)
         schedule = scheduler.schedule(self._propose if drafting else None, alone, spent)
         self._was_short = schedule.short_of_blocks
@@ -184,14 +184,18 @@ class StepLoop:
         is_expecting = (self.encoder and self.encoder.is_waiting) or (self.disk and self.disk.is_fetching)
         self._awaits_worker = bool(is_expecting and not (schedule or previous))
         if schedule:
-            self._flights.append(flight := _Flight(schedule))
+            self._flights.append(flight := _Flight(schedule, begun))
             self._note_starts(schedule)
+            if drafter:
+                drafter.complete(schedule)
             flight.handle = handle = self.runner.launch(schedule.work)
         for earlier in previous:
             self._collect(earlier)
         if schedule:
             self.runner.sample(handle, self._draws(schedule))
-            if not self.runner.runs_ahead or alone or (drafting and self._expects_drafts(schedule)):
+            if drafter:
+                drafter.follow(schedule)
+            if not self.runner.runs_ahead or alone or (drafter and drafter.foresees_drafts(schedule, self.jobs)):
                 self._collect(flight)
         if alone:
             self._suspects.pop()
@@ -211,12 +215,6 @@ class StepLoop:
     def _propose(self, sequence: Sequence, most: int) -> list[int]:
         job = self.jobs.get(sequence)
         return self.drafter.propose(job, most) if job and self.drafter else []
-
-    def _expects_drafts(self, schedule: Schedule) -> bool:
-        """Drafts need the newest tokens, so the engine does not run a step ahead while they are likely."""
-        if self.drafter and self.drafter.may_guess:
-            return True
-        return any(scheduled.drafts or self._propose(scheduled.sequence, 1) for scheduled in schedule.batch)
 
     def _note_starts(self, schedule: Schedule) -> None:
         for scheduled in schedule.batch:
@@ -254,7 +252,9 @@ class StepLoop:
         else:
             self._swap_policy.observe(schedule, seconds, handle.swap_seconds, self.scheduler.steps)
         if self.drafter:
-            self.drafter.account(schedule, self._generated_tokens - generated_before, seconds)
+            # A step that was launched ahead is not charged for its wait behind the one before.
+            since, self._collected_at = max(flight.begun, self._collected_at), time.perf_counter()
+            self.drafter.account(schedule, self._generated_tokens - generated_before, self._collected_at - since)
 
     def _take_all(self, schedule: Schedule, sampled: Sampled, now: float) -> None:
         """Gives each job its sampled tokens, and ends those that have finished."""
@@ -391,6 +391,8 @@ class StepLoop:
         if not schedules:
             raise error  # from the scheduler itself
         self._flights.clear()
+        if self.drafter:
+            self.drafter.abandon()
         self.scheduler.abandon(schedules)
         self.runner.check(error)
         sequences = dict.fromkeys(scheduled.sequence for each in schedules for scheduled in each.batch)

@@ -39,7 +39,7 @@ class Maintenance:
         self._loop = loop
         self._weights = weights
         self._budget = budget
-        self._draft_model = loop.drafter.model if loop.drafter else None
+        self._proposers = loop.drafter.proposers if loop.drafter else []
         self._pending_updates: set[Change] = set()
         self._adapter_scratch = 0  # it stays allocated once an adapter has needed it
 
@@ -57,16 +57,16 @@ class Maintenance:
             self._weights.sleep()
         finally:
             self._note_blocks_held()
-        if self._draft_model:
-            self._draft_model.sleep()
+        for proposer in self._proposers:
+            proposer.sleep()
         wake_waiters([each.signal for each in self._pending_updates])
 
     def wake(self) -> None:
         if not self._weights.asleep:
             return
         self._weights.wake()
-        if self._draft_model:
-            self._draft_model.wake()
+        for proposer in self._proposers:
+            proposer.wake()
         self._note_blocks_held()
 
     def clear_cache(self) -> Callable[[], None] | None:

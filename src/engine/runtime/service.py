@@ -220,12 +220,8 @@ class Service:
     def _load(self, wiring: "Wiring", resources: ExitStack) -> "Loaded":
         from . import loading
 
-        try:
+        with loading.explained(self.model):
             return loading.load(self.model, self.config, wiring, resources)
-        except HeadraceError:
-            raise
-        except Exception as error:
-            raise loading.explain(self.model, error) from error
 
     def _load_and_run(self, resources: ExitStack) -> None:
         from .loaded import Wiring

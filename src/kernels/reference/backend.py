@@ -168,9 +168,9 @@ class ReferenceBackend(RowMajorBackend):
                 inputs = x, self._rows(op.scores).float() if op.scores else torch.zeros_like(x), self._step.positions
                 self._rows(op.out).copy_(self._scan(op.state, partial(compress, op, self._vector(op.biases)), *inputs))
             case ops.Select():
-                last_seen = (self._image_words[LAST_SEEN] if op.stops_at_last_seen else self._step.positions).tolist()
-                queries, weights = self._rows(op.queries), self._floats(op.weights)
-                self._rows(op.chosen).copy_(sparse.select(op, self._paged(op.pages), queries, weights, last_seen))
+                last_seen = self._image_words[LAST_SEEN] if op.stops_at_last_seen else self._step.positions
+                scoring = self._rows(op.queries), self._floats(op.weights), last_seen.tolist()
+                self._rows(op.chosen).copy_(sparse.select(op, self._paged(op.pages), *scoring))
             case ops.SparseAttention():
                 queries = self._rows(op.qkv)[:, : op.heads * op.pages.key_size].unflatten(1, (op.heads, -1))
                 layers = self._paged(op.pages), self._paged(op.recent) if op.recent else None

@@ -11,7 +11,9 @@ def mix(op: Mix, x: Tensor, weights: Tensor | None) -> Tensor:
     weights = (
         x.new_ones(len(x), inputs * outputs) if weights is None else weights[:, op.column :][:, : inputs * outputs]
     )
-    return (op.scale * weights.unflatten(1, (inputs, outputs)).mT @ x.unflatten(1, (inputs, op.size))).flatten(1)
+    return (
+        torch.bmm(weights.unflatten(1, (inputs, outputs)).mT, x.unflatten(1, (inputs, op.size))).flatten(1) * op.scale
+    )
 
 
 def stream_weights(op: StreamWeights, x: Tensor, scales: Tensor, biases: Tensor) -> Tensor:
@@ -30,4 +32,4 @@ def stream_weights(op: StreamWeights, x: Tensor, scales: Tensor, biases: Tensor)
 
 def similarity(x: Tensor, y: Tensor, runs: int) -> Tensor:
     dots = (x * y).unflatten(1, (runs, -1)).sum(-1) * (x.shape[1] // runs) ** -0.5
-    return (dots.sign() * dots.abs().clamp_min(SIMILARITY_FLOOR).sqrt()).sigmoid()
+    return torch.sigmoid(dots.sign() * dots.abs().clamp_min(SIMILARITY_FLOOR).sqrt())

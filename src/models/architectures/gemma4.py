@@ -22,6 +22,7 @@ from ..layers.positions import rope_for_layer_type
 from .family import Family, defaults, layer_types
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
+ASSISTANT = "mtp"  # the prefix of an assistant's tensors, once they are among the model's
 
 
 def _layer_config(config: ModelConfig, layer: int, kind: str) -> ModelConfig:
@@ -103,7 +104,7 @@ def _add_layer_input(model: Builder, prefix: str, inputs: Buffer, layer: int) ->
     model.norm_output(f"{prefix}.post_per_layer_input_norm")
 
 
-def _decoder(model: Builder, first_shared: int, pages: dict[str, Pages]) -> None:
+def _decoder(model: Builder, root: str, first_shared: int, pages: dict[str, Pages]) -> None:
     """`pages` has the latest KV cache of each kind of layer, which the layers from `first_shared` on read."""
     config = model.config
     config.expect("use_bidirectional_attention", False, "vision")
@@ -114,7 +115,7 @@ def _decoder(model: Builder, first_shared: int, pages: dict[str, Pages]) -> None
     input_size = config.count("hidden_size_per_layer_input", 0)
     inputs = _layer_inputs(model, input_size) if input_size else None
     for layer, kind in enumerate(kinds):
-        prefix, own, shares_kv = f"model.layers.{layer}", _layer_config(config, layer, kind), layer >= first_shared
+        prefix, own, shares_kv = f"{root}.layers.{layer}", _layer_config(config, layer, kind), layer >= first_shared
         window = config.count("sliding_window") if kind == _SLIDING else 0
         whole_images = bool(model.images and model.images.both_ways) and kind == _SLIDING
         scores = ScoreOptions(rope(kind, own.count("head_dim")), window, scale=1.0, whole_images=whole_images)
@@ -138,7 +139,7 @@ def _decoder(model: Builder, first_shared: int, pages: dict[str, Pages]) -> None
 def record(model: Builder) -> None:
     pages: dict[str, Pages] = {}
     model.embed("model.embed_tokens", model.width**0.5)
-    _decoder(model, model.layers - model.config.count("num_kv_shared_layers", 0), pages)
+    _decoder(model, "model", model.layers - model.config.count("num_kv_shared_layers", 0), pages)
     model.head("model.norm", model.config.number("final_logit_softcapping", 0))
     model.record_assistant = partial(_record_assistant, model, pages)
 
@@ -153,17 +154,17 @@ def _record_assistant(model: Builder, pages: dict[str, Pages], assistant: Builde
         if config.count(field) != size:
             raise config.error(field, f"{model.config.model} has {size}. Use that model's own assistant")
     hidden, joined = Buffer(width), Buffer(2 * width)
-    for op in (model.embedding, ops.ReadRows(hidden, latest, width)):
-        assistant.record(op)
+    assistant.record(model.embedding)
+    assistant.record(ops.ReadRows(hidden, latest, width))
     for start, part in ((0, model.embedding.out), (width, hidden)):
         assistant.record(ops.Copy(joined, part, width, start=start))
-    projection = assistant.matrix("pre_projection", assistant.width, 2 * width)
+    projection = assistant.matrix(f"{ASSISTANT}.pre_projection", assistant.width, 2 * width)
     assistant.restart(assistant.linear("stream", joined, projection, fp32=True))
-    _decoder(assistant, 0, dict(pages))
-    last = assistant.norm_into(Buffer(assistant.width, per_logit_row=True), "model.norm")
-    assistant.record(ops.Linear(latest, last, assistant.matrix("post_projection", width, assistant.width)))
-    head = "lm_head" if assistant.has("lm_head.weight") else "model.embed_tokens"
-    assistant.record(ops.Linear(model.lm_head.out, last, assistant.table(head, assistant.width)))
+    _decoder(assistant, f"{ASSISTANT}.model", 0, dict(pages))
+    last = assistant.norm_into(Buffer(assistant.width, per_logit_row=True), f"{ASSISTANT}.model.norm")
+    assistant.record(ops.Linear(latest, last, assistant.matrix(f"{ASSISTANT}.post_projection", width, assistant.width)))
+    head = "lm_head" if assistant.has(f"{ASSISTANT}.lm_head.weight") else "model.embed_tokens"
+    assistant.record(ops.Linear(model.lm_head.out, last, assistant.table(f"{ASSISTANT}.{head}", assistant.width)))
     ((draft, _),) = assistant.recording.segments()
     for op in draft:
         if isinstance(op, ops.RopeTable):
