@@ -14,7 +14,7 @@ Parsed = TypeVar("Parsed", default=Any)
 TextOrPath: TypeAlias = str | os.PathLike[str]
 ReplyFormatName = Literal[
     "hermes", "qwen_xml", "glm", "gemma4", "gpt_oss", "mistral", "mistral_call_id", "mistral_array", "llama3",
-    "deepseek", "deepseek_r1", "kimi", "phi4_mini", "lfm",
+    "deepseek", "deepseek_r1", "deepseek_v32", "deepseek_v4", "minimax", "kimi", "phi4_mini", "lfm",
 ]  # fmt: skip
 
 

@@ -22,7 +22,8 @@ from tests.small_configs import small_config
 OURS, BATCHED, LAST_RESORT = "Our kernels", "Batched through transformers", "A request at a time"
 REFUSED, WRONG, UNBUILT = "Refused", "Wrong", "Not built or run by transformers at this size"
 OUTCOMES = (OURS, BATCHED, LAST_RESORT, REFUSED, WRONG, UNBUILT)
-TYPES = sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *WRAPPERS})
+OTHER_WRAPPERS = ("mistral4", "mistral_large4", "step3p7")  # transformers lists them only as image-to-text models
+TYPES = sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *WRAPPERS, *OTHER_WRAPPERS})
 _MOST_PARAMETERS = 150_000_000
 _DOC = Path(__file__).parents[1] / "docs" / "models.md"
 

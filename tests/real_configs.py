@@ -45,6 +45,7 @@ _NEMOTRON = {
     "moe_intermediate_size": 1856,
     "moe_shared_expert_intermediate_size": 3712,
 }
+_NGRAMS = {"ple_layer_ids": [1], "eos_token_id": 248044}
 CONFIGS = {
     "gemma-4-e2b": _config(
         "gemma4_text", 262144, 1536, 6144, 35, 8, 1, context=131072, layer_types=7 * _GEMMA4_KINDS, **_GEMMA4_E2B
@@ -70,6 +71,12 @@ CONFIGS = {
     "qwen3.5-4b": _config("qwen3_5_text", 248320, 2560, 9216, 32, 16, 4, context=262144, tie_word_embeddings=True),
     "qwen3.5-27b": _config("qwen3_5_text", 248320, 5120, 17408, 64, 24, 4, context=262144, linear_num_value_heads=48),
     "qwen3.5-35b-a3b": _config("qwen3_5_moe_text", 248320, 2048, None, 40, 16, 2, context=262144),
+    "deepseek-v3.2": _config("deepseek_v32", 129280, 7168, 18432, 61, 128, 128, context=163840),
+    "deepseek-v4-flash": _config("deepseek_v4", 129280, 4096, 2048, 43, 64, 1, context=1048576),
+    "qwen4-moe": _config("qwen4_moe_text", 248320, 2048, None, 40, 16, 2, context=32768, **_NGRAMS),
+    "glm-5": _config("glm_moe_dsa", 154880, 6144, 12288, 78, 64, 64, context=202752),
+    "kimi-linear": _config("kimi_linear", 163840, 2304, 9216, 27, 32, 32, context=1048576),
+    "minimax-m2": _config("minimax_m2", 200064, 3072, 1536, 62, 48, 8, context=196608, head_dim=128),
     "mpnet-base": _config("mpnet", 30527, 768, 3072, 12, 12, context=514),
     "phi-3-mini": _config("phi3", 32064, 3072, 8192, 32, 32, 32, context=4096, sliding_window=2047),
     "baichuan2-7b": _config("baichuan", 125696, 4096, 11008, 32, 32, context=4096),

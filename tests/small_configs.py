@@ -35,6 +35,7 @@ _MULTIMODAL_ROTARY = {"rope_parameters": {"rope_type": "default", "rope_theta": 
 _OWN = {
     "bamba": _MAMBA | {"attn_layer_indices": [1]},
     "deepseek_v2": {"num_experts_per_tok": 2},
+    "deepseek_v4": {"o_groups": 2},
     "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "gemma3n_text": _SHARING,
     "granitemoehybrid": _MAMBA | {"layer_types": ["mamba", "attention"] * 2},
@@ -44,12 +45,14 @@ _OWN = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"head_dim": 8},
     "ministral": {"head_dim": 16},
+    "mistral4": {"qk_nope_head_dim": 8},
     "nemotron": {"num_key_value_heads": 2},
     "qwen2_vl_text": _MULTIMODAL_ROTARY,
     "qwen2_5_vl_text": _MULTIMODAL_ROTARY,
     "qwen4_exp_text": {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 16}
     | {"indexer_compress_ratio": 4, "ple_embed_dim": 64, "ngram_vocab_size_base": 512, "split_ngram_parts": 2},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2, "num_hidden_layers": 2},
+    "step3p5": {"sliding_window": 16},
     "xlm": {"causal": True},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"attention_hidden_size": 128, "attention_head_dim": 32, "mamba_dt_rank": 4},

@@ -1,6 +1,7 @@
 """One reply in each family's spelling: it reasons, and calls a tool twice or once."""
 
 import json
+import re
 
 from headrace.engine.jobs.replies.formats import FORMATS
 
@@ -39,6 +40,14 @@ _OBJECTS = [f'{{"name": "note", "arguments": {_JSON}}}', '{"name": "now", "argum
 _THINK, _MISTRAL = "<think>\nHm.\n</think>\n\n", "[THINK]Hm.[/THINK]"
 _BEGIN, _SEP, _END = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
 _KIMI = "<|tool_call_begin|>functions.{}<|tool_call_argument_begin|>{}<|tool_call_end|>"
+_MINIMAX = "".join(f'<parameter name="{key}">{value}</parameter>\n' for key, value in _BARE.items())
+_DSML = "".join(
+    f'<｜DSML｜parameter name="{key}" string="true">{value}</｜DSML｜parameter>\n'
+    if isinstance(value, str)
+    else f'<｜DSML｜parameter name="{key}" string="false">{json.dumps(value)}</｜DSML｜parameter>\n'
+    for key, value in ARGUMENTS.items()
+)
+_INVOKES = '<{0}{1}>\n<{0}invoke name="note">\n{2}</{0}invoke>\n<{0}invoke name="now">\n</{0}invoke>\n</{0}{1}>'
 
 REPLIES = {
     "hermes": _THINK + "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in _OBJECTS),
@@ -58,11 +67,16 @@ REPLIES = {
     f"{_BEGIN}now{_SEP}{{}}{_END}<｜tool▁calls▁end｜>",
     "deepseek_r1": f"{_THINK}<｜tool▁calls▁begin｜>{_BEGIN}function{_SEP}note\n```json\n{_JSON}\n```{_END}\n"
     f"{_BEGIN}function{_SEP}now\n```json\n{{}}\n```{_END}<｜tool▁calls▁end｜>",
+    "deepseek_v32": _THINK + _INVOKES.format("｜DSML｜", "function_calls", _DSML),
+    "deepseek_v4": _THINK + _INVOKES.format("｜DSML｜", "tool_calls", _DSML),
+    "minimax": _THINK + _INVOKES.format("", "minimax:tool_call", _MINIMAX),
     "kimi": f"{_THINK}<|tool_calls_section_begin|>{_KIMI.format('note:0', _JSON)}{_KIMI.format('now:1', '{}')}"
     "<|tool_calls_section_end|>",
     "phi4_mini": f"{_THINK}<|tool_call|>[{', '.join(_OBJECTS)}]<|/tool_call|>",
     "lfm": f"{_THINK}<|tool_call_start|>[note({_PYTHON}), now()]<|tool_call_end|>",
 }
+_MARKER = r"｜DSML｜|</?minimax:\w+>|<[|｜](?!DSML)[^<>]+>|<\w+\|>|\[/?[A-Z_]+\]|</?arg_\w+>"
+MARKERS = {*re.findall(_MARKER, "".join(REPLIES.values())), "<|return|>"}  # which are tokens in the real tokenizers
 
 
 def left_open(name):

@@ -108,7 +108,10 @@ def test_a_call_in_the_familys_own_spelling_is_allowed_and_read_back(walker, nam
             assert grammar_of(walker, name, parameters).after(text), text
 
 
-@pytest.mark.parametrize("name", sorted(FORMATS.keys() - {"gemma4", "qwen_xml", "glm", "gpt_oss"}))
+WRITTEN_BY_TEMPLATES = {"gemma4", "qwen_xml", "glm", "gpt_oss", "minimax", "deepseek_v32", "deepseek_v4"}
+
+
+@pytest.mark.parametrize("name", sorted(FORMATS.keys() - WRITTEN_BY_TEMPLATES))
 def test_a_call_that_is_written_into_a_prompt_is_read_back(name):
     for key, value in zip(KEYS, VALUES * 2):
         arguments = {key: value, "in": {key: value}}

@@ -242,7 +242,11 @@ def test_a_plan_counts_and_shows_a_requests_state(plan, device, places):
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize(
-    "name", ["gemma-4-e2b", "gemma-4-26b-a4b", "gpt-oss-20b", "deepseek-v3", "glm-4.7-flash", "nemotron-3-nano"]
+    "name",
+    [
+        *("gemma-4-e2b", "gemma-4-26b-a4b", "gpt-oss-20b", "deepseek-v3.2", "glm-4.7-flash", "nemotron-3-nano"),
+        *("deepseek-v4-flash", "glm-5", "kimi-linear", "minimax-m2"),
+    ],
 )
 def test_planned_weights_are_what_transformers_shapes_come_to(plan, name, device):
     with torch.device("meta"):

@@ -54,6 +54,10 @@ SETUPS = {
     "deepseek-v3": {"ranks": 2, "format": {"quant_method": "fp8"}},
     "glm-4.7-flash": {"int8_cache": True, "adapted": True},
     "nemotron-3-nano": {},
+    "qwen4-moe": {"head": "mtp"},
+    "deepseek-v3.2": {"int8_cache": True},
+    "deepseek-v4-flash": {"format": {"quant_method": "fp8", "expert_dtype": "fp4"}},
+    "kimi-linear": {},
     "llama-3.2-3b": {"dtype": torch.float32},
     "mpnet-base": {},
     "qwen3-vl-8b": {},
@@ -62,6 +66,11 @@ SETUPS = {
     "gemma-3-4b-encoder": {"quantization": "int8"},
     "gemma-4-e2b-seeing-encoder": {},
     "llama-3.2-1b-gguf": {"types": ("Q6_K", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q5_0", "Q5_1", "IQ4_XS", "IQ2_XS")},
+}
+OWN_LAYERS = {  # one of each kind
+    "qwen4-moe": {"mtp_num_hidden_layers": 1},
+    "deepseek-v4-flash": {"compress_ratios": [4, 128], "num_hash_layers": 1},
+    "kimi-linear": {"layer_types": ["linear_attention", "full_attention"]},
 }
 LIMITS = Limits(tokens=2048, logit_rows=256, context=4096, blocks=20_000)
 LARGEST_LIMITS = Limits(tokens=65536, logit_rows=4096, context=4096, blocks=20_000)
@@ -78,9 +87,11 @@ def recording_of(name, setup, folder):
     else:
         config = CONFIGS[name.removesuffix("-gguf")] | ({} if "layers" in name else few)
         config |= {"quantization_config": setup["format"]} if "format" in setup else {}
+        config |= OWN_LAYERS.get(name, {})
         (folder / "config.json").write_text(json.dumps(config))
     shard = Shard(0, setup["ranks"])
-    return ModelSource(str(folder)).record(setup["dtype"], setup["quantization"], 4096, shard, name in SEEING)
+    source = ModelSource(str(folder))
+    return source.record(setup["dtype"], setup["quantization"], 4096, shard, name in SEEING, setup.get("head"))
 
 
 def launcher_for(name, target, limits=LIMITS):

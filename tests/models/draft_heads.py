@@ -19,7 +19,7 @@ ASSISTED = {"gemma4": next(iter(families.MODELS)), "gemma4_unified": "gemma4_uni
 
 
 def _parts(name):
-    """Returns the prefix of a layer like the head's, the head's prefix, and the shapes or sources of its other parts."""
+    """Returns the prefix of a layer like the head's, the head's prefix, and its other parts' shapes or sources."""
     square, joining = (WIDTH, WIDTH), (WIDTH, 2 * WIDTH)
     qwen = {"mtp.pre_fc_norm_embedding.weight": (WIDTH,), "mtp.pre_fc_norm_hidden.weight": (WIDTH,)}
     if name.startswith("qwen3"):

@@ -12,9 +12,9 @@ from tests.small_configs import small_config
 from tests.support import bits
 
 EXPECTED = {
-    census.OURS: ["mistral3", "qwen3_vl", "qwen3_vl_moe", "qwen2_5_vl", "gemma4", "llava", "idefics3", "kimi_k25"],
+    census.OURS: ["mistral3", "qwen3_vl", "qwen3_vl_moe", "qwen2_5_vl", "gemma4", "llava", "lfm3_vl", "kimi_k25"],
     census.BATCHED: ["cohere2", "phi"],
-    census.LAST_RESORT: ["qwen4_exp_text", "deepseek_v4", "glm_moe_dsa", "llama4", "jamba", "blenderbot"],
+    census.LAST_RESORT: ["mistral4", "mistral_large4", "step3p7", "llama4", "jamba", "blenderbot"],
 }
 
 

@@ -1,5 +1,6 @@
 """Gemma 4, gpt-oss, DeepSeek, Nemotron-H, Granite, LFM2 and their kin, against transformers."""
 
+import copy
 import json
 import re
 
@@ -18,7 +19,8 @@ from tests.support import bits, start_together
 
 # Between them, these have every kind of layer.
 UNLIKE = [*list(MODELS)[:2], "gpt_oss", "deepseek_v3", "nemotron_h", "granite4", "lfm2_moe", "olmo3"]
-UNLIKE += ["qwen4_moe", "deepseek_v32", "kimi_linear", "deepseek_v4", "glm5_next"]
+SPARSE = ["qwen4_moe", "deepseek_v32", "deepseek_v4", "glm5_next"]
+UNLIKE += [*SPARSE, "kimi_linear"]
 NEVER_QUANTIZED = (
     r"\.gate\.|router|conv1d|conv\.conv|kv_b_proj|_bias|expert_gate|in_proj_[ab]\.|inject|\.(f_[ab]|b)_proj|A_log|hc_.*fn"
     r"|weights_proj|kpool|compressor"
@@ -56,6 +58,53 @@ async def test_load_changes_no_bit(saved, name):
             start_together(engine, len(prompts))
             results.append(await engine.generate_many(prompts, max_tokens=60, ignore_eos=True, logprobs=True, seed=1))
     assert bits(results[0]) == bits(results[1]) and any(each.preemptions for each in results[1])
+
+
+@pytest.mark.parametrize("name", [*SPARSE, "kimi_linear"])
+async def test_a_swap_or_a_prefix_hit_changes_no_bit(saved, name):
+    prompts = [PROMPT[:cut] + own for cut, own in zip((140, 131, 70, 128), random_prompts(4, 5, 30))]
+    sampling = {"max_tokens": 70, "ignore_eos": True, "logprobs": True, "temperature": 0}
+    async with AsyncEngine(saved(name), device="cpu", prefix_cache=False, max_running=1) as engine:
+        alone = await engine.generate_many(prompts, **sampling)
+    async with AsyncEngine(saved(name), device="cpu") as engine:
+        hits = [await engine.generate(prompt, **sampling) for prompt in prompts * 2]
+    assert bits(hits) == bits(alone * 2) and all(each.usage.cached_tokens for each in hits[4:])
+    async with AsyncEngine(saved(name), device="cpu", kv_cache_tokens=256, preemption="swap") as engine:
+        start_together(engine, 6)
+        crowded = await engine.generate_many(others := random_prompts(6, 10, 170), **sampling)
+        assert engine.stats().swap_outs
+        assert bits(crowded) == bits([await engine.generate(prompt, **sampling) for prompt in others])
+
+
+@pytest.mark.parametrize("name", [*SPARSE, "kimi_linear", "minimax_m2"])
+async def test_its_weights_are_updated_from_transformers_state(saved, name):
+    trained = copy.deepcopy(oracle(saved(name)))
+    with torch.no_grad():
+        for number, parameter in enumerate(trained.parameters()):
+            parameter += 0.02 * torch.randn(parameter.shape, generator=torch.Generator().manual_seed(number))
+        expected = picked(trained(torch.tensor([PROMPT[:50]]), use_cache=False).logits[0].log_softmax(-1), PROMPT[:50])
+    async with AsyncEngine(saved(name), device="cpu", dtype="float32") as engine:
+        await engine.update_weights(trained.state_dict())
+        result = await engine.generate(PROMPT[:50], max_tokens=1, prompt_logprobs=True)
+    assert (torch.tensor(result.prompt_logprobs[1:]) - expected).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("name", [*SPARSE, "kimi_linear"])
+async def test_an_adapter_matches_peft(saved, name, tmp_path):
+    import peft
+
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(0)
+        settings = peft.LoraConfig(
+            r=4, target_modules=r".*attn\.(q_proj|q_b_proj|o_proj|o_b_proj)", init_lora_weights=False
+        )
+        tuned = peft.get_peft_model(copy.deepcopy(oracle(saved(name))), settings)
+        expected = picked(tuned(torch.tensor([PROMPT[:50]]), use_cache=False).logits[0].log_softmax(-1), PROMPT[:50])
+    tuned.save_pretrained(tmp_path)
+    async with AsyncEngine(saved(name), device="cpu", dtype="float32") as engine:
+        await engine.load_adapter("tuned", tmp_path)
+        result = await engine.generate(PROMPT[:50], max_tokens=1, prompt_logprobs=True, adapter="tuned")
+    assert (torch.tensor(result.prompt_logprobs[1:]) - expected).abs().max() < 1e-3
 
 
 @pytest.mark.parametrize("name", UNLIKE)

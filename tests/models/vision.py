@@ -48,6 +48,7 @@ _HYBRID = {
     "linear_num_key_heads": 2, "linear_num_value_heads": 4, "head_dim": 32,
     "rope_parameters": _MROPE | {"partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]},
 }  # fmt: skip
+_SPARSE = {"hc_count": 2, "hc_lowrank": 32, "indexer_n_heads": 16, "indexer_head_dim": 24, "indexer_budget": 12}
 _WINDOWS = {"num_hidden_layers": 3, "layer_types": ["sliding_attention"] * 2 + ["full_attention"], "sliding_window": 24}
 _GEMMA4_TEXT = _TEXT | _WINDOWS | {"global_head_dim": 32, "vocab_size_per_layer_input": checkpoints.VOCABULARY}
 _GEMMA4 = _SIGLIP | {"num_key_value_heads": 1, "head_dim": 16, "position_embedding_size": 256, "pooling_kernel_size": 2}
@@ -90,6 +91,7 @@ CASES = {
         deepstack_visual_indexes=[1],
     ),
     "qwen3_5": _qwen("qwen3_5", _HYBRID),
+    "qwen4": _qwen("qwen4", _HYBRID | _SPARSE),
     "gemma3": _case(
         "gemma3",
         _TEXT | _WINDOWS,

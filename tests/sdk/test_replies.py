@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import json
 import math
-import re
 from typing import Literal
 
 import jsonschema
@@ -16,7 +15,7 @@ import headrace
 from headrace import AsyncEngine
 from headrace.engine.jobs.replies.formats import FORMATS
 from tests.checkpoints import CHATML, save_random, variant
-from tests.engine.replies import NOTE, NOW, PARAMETERS, REPLIES, calls_in
+from tests.engine.replies import MARKERS, NOTE, NOW, PARAMETERS, REPLIES, calls_in
 from tests.support import bits, saying, scripted
 
 ASK = [{"role": "user", "content": "Go."}]
@@ -34,8 +33,7 @@ def marked(tmp_path_factory):
     """A model for which every family's markers are control tokens."""
     folder = save_random("llama", tmp_path_factory.mktemp("marked"), vocab_size=384, max_position_embeddings=4096)
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    markers = re.findall(r"<[|｜][^<>]+>|<\w+\|>|\[/?[A-Z_]+\]|</?arg_\w+>", "".join(REPLIES.values()))
-    tokenizer.add_special_tokens(sorted({*markers, "<|return|>"}))
+    tokenizer.add_special_tokens(sorted(MARKERS))
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder
 

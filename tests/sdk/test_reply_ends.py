@@ -21,7 +21,7 @@ from headrace.engine.jobs.scoring import predicted_positions
 from headrace.sdk.protocols.openai.calls import PartReader
 from headrace.sdk.protocols.openai.tools import Tools
 from tests.checkpoints import CHATML, save_random
-from tests.engine.replies import NOTE, NOW, REPLIES, calls_in, left_open
+from tests.engine.replies import MARKERS, NOTE, NOW, REPLIES, calls_in, left_open
 from tests.support import bits, start_together
 
 ASK = [{"role": "user", "content": "Go."}]
@@ -41,8 +41,7 @@ def add_special_tokens(folder, texts):
 def marked(tmp_path_factory):
     """A model for which every family's markers are special tokens."""
     folder = save_random("llama", tmp_path_factory.mktemp("marked"), vocab_size=384, max_position_embeddings=4096)
-    markers = re.findall(r"<[|｜][^<>]+>|<\w+\|>|\[/?[A-Z_]+\]|</?arg_\w+>", "".join(REPLIES.values()))
-    return add_special_tokens(folder, {*markers, "<|return|>"})
+    return add_special_tokens(folder, MARKERS)
 
 
 @pytest.fixture
@@ -126,9 +125,9 @@ async def test_a_call_that_is_cut_off_before_its_arguments_is_never_content_over
 
         for said, content, names in await asyncio.gather(*map(cut_at, range(1, len(ids) + 1))):
             if FORMATS[name].calls[0].openings[name == "llama3"] in said:
-                is_named = re.search(
-                    r"note(:0<|\n```json)" if name in ("kimi", "deepseek_r1") else "note.", said, re.DOTALL
-                )
+                usual = '">' if "invoke" in reply else "."
+                after_name = r"(:0<|\n```json)" if name in ("kimi", "deepseek_r1") else usual
+                is_named = re.search(f"note{after_name}", said, re.DOTALL)
                 assert (content, names) == ("", ["note"] if is_named else []), said
 
 

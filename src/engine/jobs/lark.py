@@ -77,6 +77,9 @@ class Lark:
     def any_text_then(self, marker: str) -> str:
         if marker in self._special:
             return f"/(?s:.+)/? {self.text(marker)}"
+        if special := self._splitter.search(marker):  # the text runs up to that token, and so has what precedes it
+            text = self.terminal(f"/(?s:.*)/ {quote(marker[: special.start()])}")
+            return f"{text} {self.text(marker[special.start() :])}"
         return self.rule("/(?s:.*)/", f"[suffix={quote(marker)}]")
 
     def json(self, schema: Any, root: Mapping[str, Any] | None = None) -> str:

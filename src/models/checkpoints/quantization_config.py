@@ -6,6 +6,7 @@ quantized, which kernels to use, or something that the tensors themselves show.
 """
 
 import fnmatch
+import itertools
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -281,7 +282,17 @@ def _glob(name: str) -> str:
 
 
 def _globs(settings: ModelConfig, field: str) -> Matcher:
-    return _regex(settings, field, map(_glob, _names(settings, field)))
+    """A config may list thousands of plain names, and one regex of them all is slow."""
+    names = _names(settings, field)
+    plain = {name for name in names if re.fullmatch(r"[\w.]+", name)}
+    fits_pattern = _regex(settings, field, (_glob(name) for name in names if name not in plain))
+
+    def matches(layer: str) -> object:
+        parts = layer.split(".")
+        runs = (".".join(parts[start:end]) for start, end in itertools.combinations(range(len(parts) + 1), 2))
+        return not plain.isdisjoint(runs) or fits_pattern(layer)
+
+    return matches
 
 
 def _regex(settings: ModelConfig, field: str, patterns: Iterable[str]) -> Matcher:

@@ -45,6 +45,8 @@ def judge(outline: Outline) -> Verdict:
         return Verdict("its rope_parameters would change with the batch")
     if not empty._supports_attention_backend and not empty._can_set_attn_implementation():
         return Verdict("it does not use transformers' attention interface")
+    if text.model_type in transformers.CONFIG_MAPPING and type(text) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return Verdict("transformers can't build its text model alone")
     try:
         model = _miniature(outline)
     except Exception as error:

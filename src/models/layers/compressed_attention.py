@@ -28,7 +28,7 @@ def compressed_attention(model: Builder, x: Buffer, prefix: str, rope: Buffer, c
     config, join = model.config, model.matrices.join
     size, groups = config.at_most("head_dim", model.head_size, ops.MAX_HEAD), config.count("o_groups")
     if model.heads % groups:
-        raise config.error("o_groups", f"it must divide the {model.heads} attention heads")
+        raise config.unimplemented("o_groups", f"only divisors of the {model.heads} attention heads")
     if size % 2:
         raise config.unimplemented("head_dim", "only even sizes")
     own_groups = model.shard.at_least_one(groups, "groups of attention heads")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from .calls import CallSyntax
 from .json_calls import BARE, Harmony, Mistral, Objects, Section
 from .literal_calls import Gemma, Python
-from .tagged_calls import Tags
+from .tagged_calls import FlaggedTags, Invocations, Tags
 
 
 class Reasoning(NamedTuple):
@@ -55,6 +55,13 @@ def _deepseek(begin: str, middle: str, end: str) -> ReplyFormat:
     return ReplyFormat((Section(("<｜tool▁calls▁begin｜>",), *call, "<｜tool▁calls▁end｜>"), _HERMES))
 
 
+def _invocations(kind: type[Tags], namespace: str, block: str, key_end: str) -> ReplyFormat:
+    name = (f'<{namespace}invoke name="', '">\n')
+    argument = (f'<{namespace}parameter name="', key_end, f"</{namespace}parameter>\n")
+    call = kind((), *name, *argument, f"</{namespace}invoke>")
+    return ReplyFormat((Invocations((f"<{namespace}{block}>",), call, f"</{namespace}{block}>"),))
+
+
 _HERMES = Objects(("<tool_call>",), "</tool_call>")
 _LLAMA = Objects((BARE, "<|python_tag|>"), key="parameters")
 _XML = Tags(
@@ -96,6 +103,9 @@ FORMATS = {
     "llama3": ReplyFormat((_LLAMA, _HERMES, Mistral("array")), ends=("<|eom_id|>", "<|eot_id|>")),
     "deepseek": _deepseek("", "<｜tool▁sep｜>", ""),
     "deepseek_r1": _deepseek("function<｜tool▁sep｜>", "\n```json\n", "\n```"),
+    "deepseek_v32": _invocations(FlaggedTags, "｜DSML｜", "function_calls", '" string="'),
+    "deepseek_v4": _invocations(FlaggedTags, "｜DSML｜", "tool_calls", '" string="'),
+    "minimax": _invocations(Tags, "", "minimax:tool_call", '">'),
     "kimi": ReplyFormat((_KIMI,)),
     "phi4_mini": ReplyFormat((Objects(("<|tool_call|>",), "<|/tool_call|>", listed=True), _HERMES), ends=("<|end|>",)),
     "lfm": ReplyFormat((Python(),)),
@@ -108,6 +118,9 @@ _SIGNS = [
     ("gemma4", "<|tool_call>"),
     ("glm", "<arg_key>"),
     ("qwen_xml", "<function=", "<parameter="),
+    ("minimax", "<minimax:tool_call>"),
+    ("deepseek_v32", "｜DSML｜", "function_calls>"),
+    ("deepseek_v4", "｜DSML｜"),
     ("kimi", "<|tool_calls_section_begin|>"),
     ("deepseek_r1", "<｜tool▁calls▁begin｜>", "```json"),
     ("deepseek", "<｜tool▁calls▁begin｜>"),

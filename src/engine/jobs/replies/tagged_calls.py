@@ -1,6 +1,6 @@
-"""These tool call syntaxes have a tag for each argument: the XML of Qwen3-Coder, Qwen3.5 and Nemotron, and GLM's.
+"""These tool call syntaxes have a tag for each argument: Qwen's XML, and those of GLM, MiniMax and DeepSeek V3.2.
 
-Strings are written without quotes, so only the tool's schema can tell "3" from 3.
+Strings are written without quotes, so in most of them only the tool's schema can tell "3" from 3.
 """
 
 import ast
@@ -113,8 +113,9 @@ class Tags(CallSyntax):
             yield from reader.space()
             yield from reader.accept(closing)
 
-    def _read_argument(self, reader: Reader, sink: Sink, parameters: Schema) -> Reading[str]:
-        first, *others = re.findall(r"[^>]*>", self.key_end)
+    def _read_key(self, reader: Reader, parameters: Schema) -> Reading[tuple[str, list[Schema]]]:
+        """Returns an argument's name, and what its value may be."""
+        first, *others = re.findall(r"[^>]*>", self.key_end) or [self.key_end]
         properties = parameters.get("properties")
         properties = properties if isinstance(properties, Mapping) else {}
         # Nothing is escaped, so only the schema can tell that a key has the tag's end in it, or whitespace around it.
@@ -126,8 +127,11 @@ class Tags(CallSyntax):
             yield from reader.expect(tag)
         if self.key_end.endswith("\n"):
             yield from reader.accept("\n")
+        return key, alternatives(properties.get(key), parameters)
+
+    def _read_argument(self, reader: Reader, sink: Sink, parameters: Schema) -> Reading[str]:
+        key, options = yield from self._read_key(reader, parameters)
         sink.add_arguments(f"{to_json(key)}: ")
-        options = alternatives(properties.get(key), parameters)
         if all(option.get("type") == "string" for option in options):
             sink.add_arguments('"')
             tag = yield from self._read_value(reader, lambda text: sink.add_arguments(inside_json_string(text)))
@@ -161,19 +165,21 @@ class Tags(CallSyntax):
 
     def _arguments(self, lark: Lark, parameters: Schema) -> str:
         start = f"{self._gap} {lark.text(self.key_start)}"
-        middle = f" {self._gap} ".join(map(lark.text, re.findall(r"[^>]*>\n?", self.key_end)))
         fields = fields_of(parameters)
         if fields is None:
-            return f"({start} /[^<>\\n]{{1,256}}/ {middle} {lark.any_text_then(self.value_end)})*"
+            return f"({start} /[^<>{self.key_end[0]}\\n]{{1,256}}/ {self._after_key(lark, {}, parameters)})*"
         members = [
-            Member(f"{start} {quote(name)} {middle} {self._value(lark, schema, parameters)}", required)
+            Member(f"{start} {quote(name)} {self._after_key(lark, schema, parameters)}", required)
             for name, schema, required in fields
         ]
         return lark.members(members, separator="")
 
-    def _value(self, lark: Lark, schema: Any, root: Schema) -> str:
-        options = alternatives(schema, root)
-        strings = [option for option in options if option.get("type") in ("string", None)]
+    def _after_key(self, lark: Lark, schema: Any, root: Schema) -> str:
+        middle = f" {self._gap} ".join(map(lark.text, re.findall(r"[^>]*>\n?", self.key_end)))
+        return f"{middle} {self._value(lark, alternatives(schema, root), root)}"
+
+    def _value(self, lark: Lark, options: list[Schema], root: Schema) -> str:
+        strings = list(filter(_may_be_string, options))
         if any("const" not in option and not bare_string_regex(option) for option in strings):
             return lark.any_text_then(self.value_end)
         values = [lark.terminal(bare_string_regex(option)) for option in strings if "const" not in option]
@@ -184,6 +190,53 @@ class Tags(CallSyntax):
             if option["type"] in _AS_PYTHON_WRITES and ("const" not in option or option["const"] is None):
                 values.append(_AS_PYTHON_WRITES[option["type"]])
         return f"{either(values)} {lark.text(self.value_end)}"
+
+
+class FlaggedTags(Tags):
+    """Here `key_end` is followed by `true">` for a string, and by `false">` for JSON."""
+
+    def _read_key(self, reader: Reader, parameters: Schema) -> Reading[tuple[str, list[Schema]]]:
+        key, options = yield from super()._read_key(reader, parameters)
+        if (yield from reader.expect('true">', 'false">')) == 'true">':
+            return key, [{"type": "string"}] if any(map(_may_be_string, options)) else options
+        return key, [option for option in options if option.get("type") != "string"] or options
+
+    def _after_key(self, lark: Lark, schema: Any, root: Schema) -> str:
+        options = alternatives(schema, root)
+        strings = list(filter(_may_be_string, options))
+        values = [f"""{quote(self.key_end + 'true">')} {self._value(lark, strings, root)}"""] if strings else []
+        if others := [lark.json(option, root) for option in options if option.get("type") != "string"]:
+            values.append(f"""{quote(self.key_end + 'false">')} {either(others)} {lark.text(self.value_end)}""")
+        return either(values)
+
+
+@dataclass(frozen=True)
+class Invocations(CallSyntax):
+    """In this syntax one block encloses the calls, each on lines of its own."""
+
+    openings: tuple[str, ...]
+    call: Tags
+    closing: str
+
+    @property
+    def markers(self) -> tuple[str, ...]:  # type: ignore[override]
+        return (*self.call.markers, self.closing)
+
+    def read(self, reader: Reader, sink: Sink, opening: str) -> Reading[None]:
+        while True:
+            yield from self.call.read(reader, sink, opening)
+            yield from reader.space()
+            if not (yield from reader.peek(self.call.name_start)):
+                yield from reader.accept(self.closing)
+                return
+
+    def grammar(self, lark: Lark, tools: Mapping[str, Schema], several: bool) -> str:
+        call = lark.rule(f'{self.call.grammar(lark, tools, several)} "\\n"')
+        return f'"\\n" {call}{"+" if several else ""} {lark.text(self.closing)}'
+
+
+def _may_be_string(option: Schema) -> bool:
+    return option.get("type") in ("string", None)
 
 
 def bare_string_regex(schema: Schema) -> str:
