@@ -12,6 +12,7 @@ class Effects:
     applies_to_embedding: bool
     is_constraint: bool  # an output constraint, of which a request may have only one
     is_slow_to_prepare: bool  # compiled or tokenized for each request, so that other requests must not wait behind it
+    is_python_only: bool = False  # it is, or asks for, a Python object, so no file, flag or HTTP request may have it
 
 
 # Speed, memory, queueing and display, which leave the answer bit-identical.
@@ -24,6 +25,7 @@ ANY_ANSWER = replace(RESOURCES, changes_answer=True, job_entry="options")  # a g
 GENERATION = replace(ANY_ANSWER, applies_to_embedding=False)
 COMPILED = replace(GENERATION, is_slow_to_prepare=True)
 CONSTRAINT = replace(COMPILED, is_constraint=True)
+PYTHON_ONLY = replace(GENERATION, job_entry=None, is_python_only=True)
 SEED = replace(GENERATION, job_entry="seed")
 ISOLATION = replace(RESOURCES, job_entry="options")  # which requests may share the prefix cache
 

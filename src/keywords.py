@@ -78,6 +78,8 @@ class SamplingOptions(TypedDict, Generic[Parsed], total=False):
     logprobs: bool
     prompt_logprobs: bool
     top_logprobs: int
+    hidden_states: Literal["last", "all"] | None
+    logits_processors: Iterable[Callable[[list[int], Any], Any]] | None
     priority: int | None
     timeout: float | None
     truncate: bool

@@ -2,14 +2,14 @@
 
 import hashlib
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeAlias
 
 from pydantic import BeforeValidator, Field, field_serializer, model_validator
 from typing_extensions import Unpack
 
-from .effects import ANY_ANSWER, COMPILED, CONSTRAINT, GENERATION, ISOLATION, RESOURCES, SEED
+from .effects import ANY_ANSWER, COMPILED, CONSTRAINT, GENERATION, ISOLATION, PYTHON_ONLY, RESOURCES, SEED
 from .errors import HeadraceError, InvalidRequest
 from .keywords import SamplingOptions
 from .validation import Options, declarations, given_options, is_free_form, option
@@ -24,7 +24,7 @@ StopString = Annotated[str, Field(min_length=1, max_length=1024)]
 def _as_sequence(value: Any) -> Any:
     if value is None:
         return ()
-    return (value,) if isinstance(value, str) else value
+    return (value,) if isinstance(value, str) or callable(value) else value
 
 
 _OneOrMany = BeforeValidator(_as_sequence)
@@ -152,6 +152,17 @@ with warnings.catch_warnings():
             ge=0,
             le=MAX_TOP_LOGPROBS,
         )
+        hidden_states: Literal["last", "all"] | None = option(
+            None,
+            PYTHON_ONLY,
+            'Report the [final hidden state](training.md#hidden-states) of the prompt\'s `"last"` token, or of `"all"`',
+        )
+        logits_processors: Annotated[tuple[Callable[..., object], ...], _OneOrMany] = option(
+            (),
+            PYTHON_ONLY,
+            "[Functions that change the logits](training.md#logits-processors) before each token is drawn",
+            max_length=256,
+        )
         priority: int | None = option(
             None, RESOURCES, "A lower number runs first", "0, or 10 in `map`, `generate_many` and batch files"
         )
@@ -251,6 +262,7 @@ _DECLARED = declarations(SamplingParams)
 _CONSTRAINTS = [name for name, each in _DECLARED.items() if each.effects.is_constraint]
 _SLOW_TO_PREPARE = [name for name, each in _DECLARED.items() if each.effects.is_slow_to_prepare]
 EMBEDDING_OPTIONS = frozenset(name for name, each in _DECLARED.items() if each.effects.applies_to_embedding)
+_PYTHON_ONLY = [name for name, each in _DECLARED.items() if each.effects.is_python_only]
 NEUTRAL_VALUES = {name: each.neutral for name, each in _DECLARED.items() if each.neutral is not None}
 FREE_FORM_OPTIONS = [name for name, field in SamplingParams.model_fields.items() if is_free_form(field.annotation)]
 
@@ -258,6 +270,12 @@ FREE_FORM_OPTIONS = [name for name, field in SamplingParams.model_fields.items()
 def constraints_in(params: SamplingParams) -> list[str]:
     """Returns the names of the output constraints that are set."""
     return [name for name in _CONSTRAINTS if getattr(params, name) is not None]
+
+
+def refuse_python_only(options: Mapping[str, Any], place: str) -> None:
+    for name in _PYTHON_ONLY:
+        if options.get(name):
+            raise InvalidRequest(f"{name} can't be used in {place}. It is for calls from Python, such as generate().")
 
 
 def with_unlisted_salt(params: SamplingParams) -> SamplingParams:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any, Generic, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias
 
 import msgspec
 from pydantic import BaseModel
@@ -15,6 +15,10 @@ from .params import SamplingParams, with_unlisted_salt
 from .tool_functions import Functions, bind, call_async, call_blocking
 from .validation import given_options
 
+if TYPE_CHECKING:
+    import numpy
+    from numpy.typing import NDArray
+
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "error"]
 
 
@@ -25,6 +29,8 @@ def _plain(value: Any) -> Any:
         return value.model_dump(mode="json")
     if isinstance(value, BaseException):
         return describe(value)
+    if hasattr(value, "tolist"):  # an array
+        return value.tolist()
     return getattr(value, "__name__", None) or repr(value)
 
 
@@ -117,6 +123,8 @@ class Completion(Result, Generic[Parsed], kw_only=True):
     prompt_logprobs: list[float | None] | None = None
     top_logprobs: list[dict[int, float]] | None = None
     prompt_top_logprobs: list[dict[int, float] | None] | None = None
+    hidden_states: "NDArray[numpy.float32] | None" = None
+    weights_version: int | None = None  # None if the request never began
     params: SamplingParams | None = None
     timings: Timings = msgspec.field(default_factory=Timings)
     preemptions: int = 0

@@ -59,8 +59,10 @@ def test_retrieval_agent():
 
 @pytest.mark.hub
 def test_the_reward_rises():
-    first, *_, last = map(float, re.findall(r"reward (\S+)", example("reinforce.py", "3")))
+    printed = example("reinforce.py", "6")
+    first, *_, last = map(float, re.findall(r"reward (\S+)", printed))
     assert last > first + 0.1
+    assert max(map(float, re.findall(r"within (\S+)", printed))) < 1e-3
 
 
 @pytest.mark.hub

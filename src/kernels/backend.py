@@ -212,6 +212,14 @@ class Backend(ABC):
         vectors = self.buffers[self.recording.pooled][:rows].cpu().numpy().copy()
         return lambda: vectors
 
+    def copy_rows(self, buffer: Buffer, rows: list[int]) -> NDArray[numpy.float32]:
+        """Waits for the last forward pass, and returns these rows of a buffer."""
+        self.flush()
+        tensor = self.buffers[buffer]
+        if tensor.is_cpu and tensor.dtype == torch.float32:  # torch would start its own threads for the copy
+            return tensor.numpy()[rows]
+        return tensor[rows].float().cpu().numpy()
+
     @property
     def logits(self) -> Tensor:
         assert self.recording.logits

@@ -73,6 +73,8 @@ class Recording:
     inputs: Buffer | None = None
     stages: list[int] = field(default_factory=list)  # the index of each stage's first op
     head: DraftHead | None = None
+    states: Buffer | None = None  # what the LM head reads: the final hidden states, times `states_scale`
+    states_scale: float = 1.0
     needs_every_row: bool = False  # whether a draft head, on this rank or another, reads every token's hidden state
 
     @property

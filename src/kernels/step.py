@@ -2,11 +2,12 @@
 
 import struct
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import attrgetter
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import NamedTuple, TypeAlias
 
 import msgspec
 import numpy
@@ -285,6 +286,7 @@ def _packing(fields: type) -> struct.Struct:
 DRAW, ADJUSTMENT = _packing(Draw), _packing(Adjustment)
 UNUSED_DRAW = DRAW.pack(*Draw())
 NOT_FINITE, NOTHING_ALLOWED = -1, -2  # in place of a token
+NORMALIZER = -2  # in place of a target. Its logprob is that of a logit of 0, so adding any token's logit gives its own.
 
 
 def mask_bytes(vocabulary: int) -> int:
@@ -301,9 +303,14 @@ class Draws:
         self.masks = bytearray()
         self.wants_top = False
         self.wants_pooled = False
+        self.wanted_logits: list[int] = []  # the rows whose logits are copied to the host
+        self.wanted_states: list[int] = []  # the same, for final hidden states
 
     def __len__(self) -> int:
         return len(self.rows) // DRAW.size
+
+
+Rows: TypeAlias = Mapping[int, NDArray[numpy.float32]]
 
 
 class Sampled(NamedTuple):
@@ -314,3 +321,5 @@ class Sampled(NamedTuple):
     top_tokens: list[int]
     top_logprobs: list[float]
     pooled: NDArray[numpy.float32] | None = None
+    logits: Rows = MappingProxyType({})
+    states: Rows = MappingProxyType({})

@@ -290,6 +290,7 @@ class Builder:
         if self.shard.rank == 0 and self.recording.logits:
             weight = self._table if self._tied() and not unit_rows else self.table("lm_head", self.width, unit_rows)
             self.lm_head = self._record_logits(self.recording.logits, weight)
+            self.recording.states, self.recording.states_scale = self.lm_head.x, scale
 
     def logits_of(self, tokens: Sequence[int]) -> Buffer:
         """Records the LM head for just these tokens of the vocabulary."""

@@ -85,10 +85,14 @@ class Lora:
     @classmethod
     def open(cls, files: ModelFiles) -> "Lora":
         config = ModelConfig(files.name, read_json(files.require(CONFIG)), CONFIG)
-        _check_config(config)
+        check_config(config)
         path = next(filter(None, map(files.find, WEIGHTS)), None) or files.require(WEIGHTS[0])
+        return cls.of(config, open_file(path))
+
+    @classmethod
+    def of(cls, config: ModelConfig, tensors: dict[str, StoredTensor]) -> "Lora":
         text, vision, copies = {}, {}, {}
-        for name, tensor in open_file(path).items():
+        for name, tensor in tensors.items():
             if _FOR_TRAINING.search(name):
                 continue
             if vision_name(name):
@@ -100,10 +104,10 @@ class Lora:
             else:
                 text[name] = tensor
         if not (pairs := _pairs(text, config)):
-            raise ModelError(f"The adapter {files.name} updates no layer of a text model.")
+            raise ModelError(f"The adapter {config.model} updates no layer of a text model.")
         base, revision = str(config.get("base_model_name_or_path", "")), config.get("revision")
         config.refuse_unread(_HARMLESS)
-        return cls(files.name, base, revision, pairs, copies, config, vision)
+        return cls(config.model, base, revision, pairs, copies, config, vision)
 
     def for_vision(self) -> "Lora":
         """Returns the part that updates the vision encoder. It is checked only here, since text doesn't need it."""
@@ -218,7 +222,7 @@ def _update(matrix: Matrix, layer: str, pair: _Pair) -> Update:
     return Update(down.T, up.T) if first.turned else Update(up, down)
 
 
-def _check_config(config: ModelConfig) -> None:
+def check_config(config: ModelConfig) -> None:
     config.expect("peft_type", "LORA")
     config.expect("bias", "none")
     for name, meaning in _UNIMPLEMENTED.items():

@@ -26,6 +26,7 @@ from .files import ModelFiles, read_json
 from .gguf.files import GgufFiles, open_files
 from .gguf.names import usual_tensors
 from .layers.pooling import end_decoder
+from .peft_models import copy_of_adapter
 from .pooling import Pooling, read_pooling
 from .vision.encoders import open_vision
 from .vision.family import VisionFamily
@@ -163,11 +164,11 @@ class ModelSource:
             if not files.find("modules.json"):
                 self._pooling_files = self.files
 
-    def open_adapter(self, address: str) -> lora.Lora:
+    def open_adapter(self, address: "str | torch.nn.Module") -> lora.Lora:
         """An adapter for a shallower model may fit all of its layers, so its base's config is compared if cached."""
         if not self.family:
             raise ModelError(f"{self.why_transformers} That path takes no adapters.")
-        adapter = lora.Lora.open(ModelFiles(address))
+        adapter = lora.Lora.open(ModelFiles(address)) if isinstance(address, str) else copy_of_adapter(address)
         base: dict[str, Any] = {}
         with contextlib.suppress(ModelError):
             path = ModelFiles(adapter.base).find("config.json", download=False) if adapter.base else None

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     import numpy
     from numpy.typing import NDArray
     from torch import Tensor
+    from torch.nn import Module
 
 _Self = TypeVar("_Self", bound="Engine")
 
@@ -112,8 +113,8 @@ class Engine:
     def wake(self) -> None:
         run_blocking(self._engine.wake())
 
-    def load_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
-        run_blocking(self._engine.load_adapter(name, source))
+    def load_adapter(self, name: str, source: "str | os.PathLike[str] | Module", *, replace: bool = False) -> None:
+        run_blocking(self._engine.load_adapter(name, source, replace=replace))
 
     def unload_adapter(self, name: str) -> None:
         run_blocking(self._engine.unload_adapter(name))

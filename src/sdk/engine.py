@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     import numpy
     from numpy.typing import NDArray
     from torch import Tensor
+    from torch.nn import Module
 
 _Self = TypeVar("_Self", bound="AsyncEngine")
 
@@ -107,13 +108,20 @@ class AsyncEngine:
         """Loads the weights and allocates the KV cache again. If that fails, the engine is still asleep."""
         await self.session.wake()
 
-    async def load_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
-        """Loads a PEFT LoRA from a folder or the hub. Requests then name it as their `adapter`."""
+    async def load_adapter(
+        self, name: str, source: "str | os.PathLike[str] | Module", *, replace: bool = False
+    ) -> None:
+        """Loads a LoRA from a folder, the hub or a `PeftModel`, which is copied. Requests name it as their `adapter`.
+
+        With `replace`, it takes the place of any adapter of that name. Open requests finish on the old one.
+        """
         if not isinstance(name, str) or not name:
             raise InvalidConfig(f"An adapter's name must be a string that is not empty, not {name!r}.")
-        if not isinstance(source, str | os.PathLike) or not os.fspath(source):
-            raise InvalidConfig(f"An adapter's source must be a hub name or a folder, not {source!r}.")
-        await self.session.load_adapter(name, os.fspath(source))
+        source = os.fspath(source) if isinstance(source, os.PathLike) else source
+        if not (isinstance(source, str) and source) and not hasattr(source, "peft_config"):
+            got = repr(source) if isinstance(source, str | None) else f"a {type(source).__name__}"
+            raise InvalidConfig(f"An adapter's source must be a hub name, a folder or a PeftModel, not {got}.")
+        await self.session.load_adapter(name, source, replace)
 
     async def unload_adapter(self, name: str) -> None:
         """Unloads an adapter. New requests can't name it, and this returns when those that did have ended."""

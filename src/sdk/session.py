@@ -24,6 +24,8 @@ from .parking import ParkingSpot
 from .waiting import wait_until
 
 if TYPE_CHECKING:
+    from torch.nn import Module
+
     from ..engine.runtime.loaded import Loaded, ModelInfo
     from ..kernels.backend import Backend
     from ..models.tokenizers.tokenizer import Tokenizer
@@ -224,12 +226,13 @@ class Session:
         if wait_for_disk := await self.between_steps((await self._loaded()).maintenance.clear_cache):
             await self.aside(wait_for_disk, size=0, slow=True)
 
-    async def load_adapter(self, name: str, source: str) -> None:
+    async def load_adapter(self, name: str, source: "str | Module", replace: bool) -> None:
         """If the wait is cancelled before the step thread gets to the adapter, it is not loaded."""
         loaded, is_awaited = await self._loaded(), True
         packed = await self.aside(partial(loaded.weights.pack_adapter, source), size=0, slow=True)
         try:
-            await self.between_steps(lambda: loaded.maintenance.add_adapter(name, packed) if is_awaited else None)
+            add = partial(loaded.maintenance.add_adapter, name, packed, replace)
+            await self.between_steps(lambda: add() if is_awaited else None)
         finally:
             is_awaited = False
 

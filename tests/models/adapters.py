@@ -14,7 +14,7 @@ def base_model(folder):
     return maker.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
-def save_adapter(base, folder, seed=0, **settings):
+def random_adapter(base, seed=0, **settings):
     settings = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", **settings}
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
@@ -22,7 +22,11 @@ def save_adapter(base, folder, seed=0, **settings):
         for name, parameter in model.named_parameters():
             if "lora_B" in name:
                 parameter.normal_(std=0.15)
-    model.save_pretrained(folder, save_embedding_layers=False)
+    return model
+
+
+def save_adapter(base, folder, seed=0, **settings):
+    random_adapter(base, seed, **settings).save_pretrained(folder, save_embedding_layers=False)
     return folder
 
 

@@ -17,7 +17,7 @@ from ...kernels import streams
 from ...kernels.backend import Backend, BackendSpec, HostWeights, LoadOptions, Packed
 from ...kernels.memory import view_of
 from ...kernels.recording import DRAFT, FOLLOW, Recording
-from ...kernels.step import UNUSED_DRAW, Draws, Limits, Sampled, Span
+from ...kernels.step import UNUSED_DRAW, Draws, Limits, Rows, Sampled, Span
 from ...kernels.weights import Matrix, Vector
 from ...models.checkpoints.tensors import StoredTensor
 from ...models.lora import Lora
@@ -35,6 +35,8 @@ class Handle:
     started: float = field(default_factory=time.perf_counter)
     sampled: Callable[[], Sampled] = lambda: Sampled([], [], [], [])
     pooled: Callable[[], NDArray[numpy.float32] | None] = lambda: None
+    logits: Rows = field(default_factory=dict)
+    states: Rows = field(default_factory=dict)
     swapped: Callable[[], None] = lambda: None
     swap_error: Exception | None = None
     swap_seconds: float = 0.0
@@ -194,10 +196,15 @@ class Runner:
         return handle
 
     def sample(self, handle: Handle, draws: Draws) -> None:
-        if draws.rows and self.spec.recording.logits:
+        recording = self.spec.recording
+        if draws.rows and recording.logits:
             handle.sampled = self.backend.sample(draws)
-        if draws.wants_pooled or (draws.rows and not self.spec.recording.logits):
+        if draws.wants_pooled or (draws.rows and not recording.logits):
             handle.pooled = self.backend.pooled(len(draws))
+        if (rows := draws.wanted_logits) and recording.logits:
+            handle.logits = dict(zip(rows, self.backend.copy_rows(recording.logits, rows)))
+        if (rows := draws.wanted_states) and recording.states:
+            handle.states = dict(zip(rows, self.backend.copy_rows(recording.states, rows) / recording.states_scale))
 
     def follow(self, spans: list[Span]) -> None:
         """Has the draft head write its KV cache for the step that was just sampled."""
@@ -210,7 +217,7 @@ class Runner:
         return self.backend.sample(draws)().tokens
 
     def collect(self, handle: Handle) -> Sampled:
-        sampled = handle.sampled()._replace(pooled=handle.pooled())
+        sampled = handle.sampled()._replace(pooled=handle.pooled(), logits=handle.logits, states=handle.states)
         waiting_since = time.perf_counter()
         handle.swapped()
         handle.swap_seconds += time.perf_counter() - waiting_since

@@ -14,6 +14,7 @@ from ..requests.ticket import Ticket
 from ..scheduling.images import PromptImages
 from ..scheduling.sequence import ScheduledSequence
 from .constraints import Constraints
+from .hidden_states import PromptStates
 from .protocol import Finished
 from .replies.parser import ReplyParser
 from .sampler import Sampler
@@ -48,15 +49,18 @@ class Prepared:
 class Generation:
     __slots__ = (
         "_draws_plainly", "_end_tokens", "_follows_text", "_ids", "_is_streamed", "_last_start", "_needs_only_ids",
-        "_prepared", "_prompt_scores", "_stop_reason", "_stop_took_text", "_stops", "_tokenizer", "_transcript",
-        "_wants_logprobs", "finish_reason", "finished", "params", "sampler", "sequence", "ticket",
+        "_prepared", "_prompt_scores", "_states", "_stop_reason", "_stop_took_text", "_stops", "_tokenizer",
+        "_transcript", "_wants_logprobs", "finish_reason", "finished", "params", "sampler", "sequence", "ticket",
     )  # fmt: skip
 
     def __init__(self, ticket: Ticket[Completion[Any]], prepared: Prepared, tokenizer: Tokenizer) -> None:
         params = self.params = prepared.params
         score_from = 1 if params.prompt_logprobs else None
         self.ticket, ticket.begun = ticket, prepared.begun
-        self.sequence = ticket.sequence(prepared.prompt, prepared.limit, score_from, prepared.images)
+        wants_all_states = params.hidden_states == "all"
+        first_row = 1 if wants_all_states else score_from
+        self.sequence = ticket.sequence(prepared.prompt, prepared.limit, first_row, prepared.images)
+        self._states = PromptStates(len(prepared.prompt), wants_all_states) if params.hidden_states else None
         self.sampler = Sampler(params, prepared.prompt, prepared.end_tokens, prepared.token_filter)
         self.finished = False
         self.finish_reason: FinishReason | None = None
@@ -97,11 +101,16 @@ class Generation:
             return self.sampler.add_draw(draws, scheduled.span.start + 1, None)
         known, limit = len(self.sequence.tokens), self.sequence.limit
         for position in predicted_positions(scheduled):
+            if self._states:
+                self._states.ask(draws, position)
             if known <= position < limit:
-                constraints = self._prepared.constraints
-                self.sampler.add_draw(draws, position, constraints.mask() if constraints else None)
+                self._add_draw(draws, position)
             else:
                 self._prompt_scores.add_draw(draws, position)
+
+    def _add_draw(self, draws: Draws, position: int) -> None:
+        constraints = self._prepared.constraints
+        self.sampler.add_draw(draws, position, constraints.mask() if constraints else None)
 
     def take(self, scheduled: ScheduledSequence, sampled: Sampled) -> list[int]:
         """The new tokens end at a stop, or after the first draft token that was rejected."""
@@ -116,23 +125,30 @@ class Generation:
         known, limit = len(self.sequence.tokens), self.sequence.limit
         new: list[int] = []
         for row, position in enumerate(predicted_positions(scheduled), scheduled.row):
-            token = sampled.tokens[row]
-            check_finite(token, position)
+            check_finite(sampled.tokens[row], position)
+            if self._states:
+                self._states.take(position, sampled, row)
             if position < known:
                 self._prompt_scores.take(position, sampled, row)
                 continue
             if position >= limit:
                 self._reach_limit()
                 break
-            if token == NOTHING_ALLOWED:
-                raise RequestFailed("No token is allowed: the options that each forbid some together forbid all.")
-            new.append(token)
-            self._emit(token, sampled, row, position + 1 == limit)
-            if self.finish_reason or len(new) > len(scheduled.drafts) or token != scheduled.drafts[len(new) - 1]:
+            if (taken := self._take_token(position, sampled, row)) is None:
+                break
+            new.append(taken)
+            if self.finish_reason or len(new) > len(scheduled.drafts) or taken != scheduled.drafts[len(new) - 1]:
                 break
             if self._mask_may_change:  # the later rows were sampled without the mask
                 break
         return new
+
+    def _take_token(self, position: int, sampled: Sampled, row: int) -> int | None:
+        """Returns the token at this position, or None if it is still to be drawn."""
+        if (token := sampled.tokens[row]) == NOTHING_ALLOWED:
+            raise RequestFailed("No token is allowed: the options that each forbid some together forbid all.")
+        self._emit(token, sampled, row, position + 1 == self.sequence.limit)
+        return token
 
     def _finish(self, reason: FinishReason, stop_reason: str | int) -> None:
         self.finished = True
@@ -227,6 +243,8 @@ class Generation:
             top_logprobs=transcript.tops if params.top_logprobs else None,
             prompt_logprobs=self._prompt_scores.logprobs or None,
             prompt_top_logprobs=self._prompt_scores.tops if params.prompt_logprobs and params.top_logprobs else None,
+            hidden_states=self._states.result() if self._states else None,
+            weights_version=self.ticket.weights_version,
             timings=self.ticket.timings(),
             preemptions=sequence.preemptions,
             error=error,

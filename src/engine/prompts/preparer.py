@@ -11,6 +11,7 @@ from ...params import NEUTRAL_VALUES, SamplingParams, constraints_in, merge
 from ...validation import given_options
 from ..jobs.bad_words import BadWords, Spellings, forbidden_texts
 from ..jobs.generation import Generation, Prepared
+from ..jobs.logits_processors import Drawn, ProcessedGeneration
 from ..jobs.protocol import Job
 from ..jobs.scoring import Scoring
 from ..jobs.token_filter import TokenFilter
@@ -39,12 +40,14 @@ class ModelTraits(NamedTuple):
     is_encoder: bool = False
     pooling: "Pooling | None" = None
     why_no_pooling: str = ""
+    why_no_states: str = ""
 
     @classmethod
     def of(cls, source: "ModelSource") -> "ModelTraits":
         return cls(
             source.files.name, source.files.json("generation_config.json"), source.config.get("eos_token_id"),
             source.generates, source.is_encoder, source.pooling, source.why_no_pooling,
+            "" if source.family else source.why_transformers,
         )  # fmt: skip
 
 
@@ -112,8 +115,10 @@ class Preparer:
         shown = [tool.shown for tool in read_tools(task.params)]
         return self.encoder.encode(task.prompt, task.params, shown, datetime.now(), must_fit=False).ids
 
-    def prepare(self, ticket: Ticket[Any]) -> Job:
+    def prepare(self, ticket: Ticket[Any], draw_aside: Callable[[Callable[[], Drawn]], None]) -> Job:
         match task := ticket.task:
+            case GenerateTask() if task.params.logits_processors:
+                return ProcessedGeneration(ticket, self._prepare_generation(task), self.encoder.tokenizer, draw_aside)
             case GenerateTask():
                 return Generation(ticket, self._prepare_generation(task), self.encoder.tokenizer)
             case ScoreTask():
@@ -169,6 +174,7 @@ class Preparer:
         if params.max_tokens is not None:
             limit = min(limit, len(encoded.ids) + params.max_tokens)
         prepared = Prepared(params, encoded.ids, limit, self._end_tokens(params, bool(encoded.chat)), encoded.truncated)
+        self._check_outputs(params, encoded)
         prepared.stops = params.stop
         prepared.images = encoded.images
         if encoded.chat:
@@ -181,6 +187,12 @@ class Preparer:
             self._replies.for_text(prepared, given)
         prepared.token_filter = self._token_filter(prepared)
         return prepared
+
+    def _check_outputs(self, params: SamplingParams, encoded: Encoded) -> None:
+        if params.hidden_states and (reason := self._source.why_no_states):
+            raise InvalidRequest(f"hidden_states needs a model that runs on headrace's own kernels. {reason}")
+        if params.hidden_states == "all" and encoded.images and encoded.images.both_ways:
+            raise InvalidRequest(f'With images, {self._source.name} gives only hidden_states="last".')
 
     def _end_tokens(self, params: SamplingParams, is_chat: bool) -> frozenset[int]:
         if params.ignore_eos:

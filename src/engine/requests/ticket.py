@@ -55,7 +55,7 @@ class Call:
 class Ticket(Generic[Result]):
     __slots__ = (
         "__weakref__", "abandoned", "accepted", "adapter", "begun", "call", "created", "first_token", "last_token",
-        "observer", "rank", "result", "signal", "started", "task", "tokens",
+        "observer", "rank", "result", "signal", "started", "task", "tokens", "weights_version",
     )  # fmt: skip
 
     def __init__(self, task: Task[Result], call: Call | None = None, streamed: bool = False) -> None:
@@ -69,6 +69,7 @@ class Ticket(Generic[Result]):
         self.observer: Callable[[Result], None] | None = None  # is told the result first, and never on the step thread
         self.created = time.monotonic()
         self.started: float | None = None  # the time of its first step
+        self.weights_version: int | None = None  # as of that step
         self.first_token: float | None = None
         self.last_token = 0.0
         self.accepted = False  # the request is valid, and in the queue

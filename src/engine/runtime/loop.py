@@ -19,6 +19,7 @@ from ...kernels.step import UNUSED_DRAW, Draws, Sampled
 from ...kernels.storage import BLOCK_TOKENS
 from ...results import Stats
 from ...sizes import round_up
+from ..jobs.logits_processors import Drawn
 from ..jobs.protocol import Finished, Job
 from ..requests.admission import OpenRequests
 from ..requests.signals import Signal, wake_waiters
@@ -46,8 +47,8 @@ class Command:
 
 
 # A message is a job to run, a ticket that has a timeout or was abandoned, a call that no longer holds the weights, a
-# command, an error that ends the engine, or None to stop.
-Message: TypeAlias = Job | Ticket[Any] | Call | Command | Exception | None
+# token that was drawn aside, a command, an error that ends the engine, or None to stop.
+Message: TypeAlias = Job | Ticket[Any] | Call | Drawn | Command | Exception | None
 _STEPS_BEFORE_REGROWTH = 256
 _MESSAGES_A_STEP = 4096
 
@@ -82,7 +83,7 @@ class StepLoop:
         self.disk = disk
         if disk:
             scheduler.awaits_disk = disk.is_awaited_by
-        self._awaits_worker = False  # nothing can run until another thread has decoded an image or read a prefix
+        self._awaits_worker = False  # nothing can run until another thread has an image, a prefix or a token ready
         self.runner = runner
         self.scheduler = scheduler
         self._weights = weights
@@ -181,8 +182,7 @@ class StepLoop:
         schedule = scheduler.schedule(self._propose if drafting else None, alone, spent)
         self._was_short = schedule.short_of_blocks
         previous = list(self._flights)
-        is_expecting = (self.encoder and self.encoder.is_waiting) or (self.disk and self.disk.is_fetching)
-        self._awaits_worker = bool(is_expecting and not (schedule or previous))
+        self._awaits_worker = not (schedule or previous) and self._expects_worker()
         if schedule:
             self._flights.append(flight := _Flight(schedule, begun))
             self._note_starts(schedule)
@@ -202,6 +202,11 @@ class StepLoop:
         if scheduler.max_tokens < self._full_budget and scheduler.steps >= self._regrow_at:
             self._set_budget(2 * scheduler.max_tokens)
 
+    def _expects_worker(self) -> bool:
+        if (self.encoder and self.encoder.is_waiting) or (self.disk and self.disk.is_fetching):
+            return True
+        return any(each.draws_aside and each.computed == len(each.tokens) for each in self.scheduler.running)
+
     def _encode_images(self) -> int:
         """Gives the vision encoder up to half of a step's budget, and returns what it spent."""
         assert self.encoder
@@ -220,6 +225,7 @@ class StepLoop:
         for scheduled in schedule.batch:
             if not scheduled.decodes and (ticket := self.jobs[scheduled.sequence].ticket).started is None:
                 ticket.started = time.monotonic()
+                ticket.weights_version = ticket.adapter.version if ticket.adapter else self._weights.version
                 self._prompt_tokens += scheduled.sequence.prompt_length
                 self._cached_tokens += scheduled.sequence.cached or 0
                 self._requests.leave_queue(ticket)
@@ -274,14 +280,31 @@ class StepLoop:
             if not scheduled.decodes:  # a plain decode has no drafts, and never yields a request's first token
                 if scheduled.drafts and self.drafter:
                     self.drafter.judge(job, len(scheduled.drafts), len(new) - 1)
-                if new and ticket.first_token is None:
-                    ticket.first_token = now
-                    self.latencies.first_token.observe(now - ticket.created)
+                if new:
+                    self._note_first_token(ticket, now)
             if job.finished:
                 self._end(job)
         for count, tickets in by_count.items():
             if count:
                 self._note_tokens(tickets, count, now)
+
+    def _take_drawn(self, drawn: Drawn) -> None:
+        job, now = drawn.job, time.monotonic()
+        if job.sequence not in self.jobs:
+            return
+        try:
+            job.sequence.tokens.append(job.take_drawn(drawn.outcome))
+        except Exception as error:
+            return self._end(job, _failed(error))
+        self._note_first_token(job.ticket, now)
+        self._note_tokens([job.ticket], 1, now)
+        if job.finished:
+            self._end(job)
+
+    def _note_first_token(self, ticket: Ticket[Any], now: float) -> None:
+        if ticket.first_token is None:
+            ticket.first_token = now
+            self.latencies.first_token.observe(now - ticket.created)
 
     def _note_tokens(self, tickets: list[Ticket[Any]], count: int, now: float) -> None:
         """Records that each of the tickets has `count` new tokens, and marks their streams to be woken."""
@@ -348,6 +371,8 @@ class StepLoop:
                     self._tell_callers()
                     message.run()
                     self._run_after_begun()
+                elif isinstance(message, Drawn):
+                    self._take_drawn(message)
                 elif isinstance(message, Call):
                     message.holds_weights = False
                     self._holders.discard(message)

@@ -116,20 +116,24 @@ class Maintenance:
         """Requests that have begun can't end while the engine sleeps, and so nor can an update that waits for them."""
         return self._weights.asleep and self._loop.has_begun_requests
 
-    def add_adapter(self, name: str, adapter: "PackedAdapter") -> None:
-        self._weights.check_may_add(name)
+    def add_adapter(self, name: str, adapter: "PackedAdapter", replace: bool = False) -> None:
+        self._weights.check_may_add(name, replace)
         scratch = self._budget.adapter_scratch_bytes
         try:
             self._make_room(scratch + self._weights.adapter_bytes + adapter.bytes)
             self._adapter_scratch = scratch
-            self._weights.add_adapter(name, adapter)
+            self._weights.add_adapter(name, adapter, self._removal(Change()))
         except Exception:
             self._make_room(self._adapter_scratch + self._weights.adapter_bytes)
             raise
 
     def withdraw_adapter(self, name: str) -> Change:
         """Any thread may call this."""
-        change = Change()
+        self._weights.adapters.withdraw(name, self._removal(change := Change()))
+        return change
+
+    def _removal(self, change: Change) -> Callable[[Adapter], None]:
+        """Returns what a withdrawn adapter calls when it is idle."""
 
         def finish() -> None:
             change.is_done = True
@@ -143,8 +147,7 @@ class Maintenance:
         def on_idle(adapter: Adapter) -> None:
             self._loop.inbox.put(Command(finish if adapter.holds else partial(remove, adapter)))
 
-        self._weights.adapters.withdraw(name, on_idle)
-        return change
+        return on_idle
 
     def _make_room(self, adapter_bytes: int) -> None:
         loop, budget = self._loop, self._budget

@@ -25,6 +25,7 @@ from .thread_pool import ThreadPool
 from .tracing import trace
 
 if TYPE_CHECKING:
+    from ..jobs.logits_processors import Drawn
     from ..jobs.protocol import Finished
     from .loaded import Loaded, Wiring
     from .loop import Message
@@ -38,6 +39,7 @@ class Service:
     _quick_lane: ThreadPool
     _slow_lane: ThreadPool
     _validators: ThreadPool
+    _processors: ThreadPool
 
     def __init__(self, model: str, config: EngineConfig) -> None:
         self.model = model
@@ -169,7 +171,7 @@ class Service:
         if ticket.abandoned:
             return self._inbox.put(ticket)  # the loop may have heard of it before it was open
         try:
-            job = loaded.preparer.prepare(ticket)
+            job = loaded.preparer.prepare(ticket, self._draw_aside)
         except BaseException as error:  # a panic in a Rust library is no Exception
             wake_waiters(self.requests.close(ticket, ticket.failure(for_the_caller(error))))
         else:
@@ -177,6 +179,9 @@ class Service:
             ticket.accepted = True
             if ticket.tokens is not None:  # only a stream's caller may wait for its acceptance
                 wake_waiters([ticket.signal])
+
+    def _draw_aside(self, draw: "Callable[[], Drawn]") -> None:
+        self._processors.run(lambda: self._inbox.put(draw()))
 
     def _validate(self, ticket: Ticket[Any], finished: "Finished") -> None:
         def validate_and_close() -> None:
@@ -232,6 +237,7 @@ class Service:
         self._quick_lane = resources.enter_context(closing(ThreadPool("headrace-prepare", most=1)))
         self._slow_lane = resources.enter_context(closing(ThreadPool("headrace-prepare-large", 4, exit_patience=30)))
         self._validators = resources.enter_context(closing(ThreadPool("headrace-validate", most=64)))
+        self._processors = resources.enter_context(closing(ThreadPool("headrace-logits", 1024, exit_patience=1)))
         self.loaded = loaded
         self.plan = loaded.plan
         self.latencies = loaded.loop.latencies

@@ -37,7 +37,7 @@ class PromptImages:
         self.spans = spans
         self.end = spans[-1].end
         self.rope_shift = 0  # for all text after the last image
-        self._both_ways = both_ways
+        self.both_ways = both_ways
         self._filler = filler
         self._identities = numpy.zeros(self.end, numpy.int64)
         parts, done = [], 0
@@ -77,16 +77,16 @@ class PromptImages:
     def first_logit(self, start: int, wanted: int) -> int:
         """Within an image that attends both ways, a position has seen the token that it would predict. So only the
         last gets logits."""
-        within = next(self.between(start, start + 1), None) if self._both_ways else None
+        within = next(self.between(start, start + 1), None) if self.both_ways else None
         return max(wanted, within.end - 1) if within else wanted
 
     def cut(self, start: int, end: int, first_logit: int, is_encoded: Callable[[ImageSpan], bool]) -> int:
         """Returns where a span should end: before an image that is not encoded yet, and never in one that attends both
         ways. That may be past `end`, or at `start`."""
         for span in self.between(start, end):
-            if not is_encoded(span) or (self._both_ways and first_logit < span.end - 1):
+            if not is_encoded(span) or (self.both_ways and first_logit < span.end - 1):
                 return max(start, span.start)
-            if self._both_ways:
+            if self.both_ways:
                 end = max(end, span.end)
         return end
 

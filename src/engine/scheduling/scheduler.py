@@ -132,8 +132,8 @@ class Scheduler:
             self.recomputed_tokens += min(end, sequence.furthest) - span.start
         if end > sequence.furthest:
             sequence.furthest = end
-        if confirmed > sequence.first_logit:
-            sequence.first_logit = confirmed
+        # While a token is being drawn aside, a prefix hit must still leave one to compute.
+        sequence.first_logit = max(sequence.first_logit, min(confirmed, len(sequence.tokens) - 1))
         if scheduled.drafts:
             sequence.scheduled = end
 
@@ -209,7 +209,7 @@ class Scheduler:
             sequence = running[index]
             start, known = sequence.scheduled, len(sequence.tokens)
             end = start + 1
-            if end < known or start < sequence.prompt_length or end >= sequence.limit:
+            if end < known or start < sequence.prompt_length or end >= sequence.limit or sequence.draws_aside:
                 break
             if sequence.status is not _RUNNING or (tables := cache.grow_for_decode(sequence, start)) is None:
                 break
@@ -257,7 +257,7 @@ class Scheduler:
             tokens = sequence.tokens[start:end]
             # Even a span that needs no logits gets a row, so that NaN is noticed before its blocks are shared.
             rows = max(1, end - first_logit)
-        elif known + 1 < sequence.limit:
+        elif known + 1 < sequence.limit and not sequence.draws_aside:
             end = start + 1
             tokens = [-1 - sequence.sampled_row]
             rows = 1

@@ -28,9 +28,9 @@ class Sequence:
     """
 
     __slots__ = (
-        "adapter", "cached", "computed", "first_logit", "furthest", "images", "in_flight", "indivisible", "keys",
-        "limit", "may_recur", "preemptions", "prompt_length", "rank", "rope_shift", "sampled_row", "scheduled",
-        "second_part", "status", "tokens",
+        "adapter", "cached", "computed", "draws_aside", "first_logit", "furthest", "images", "in_flight",
+        "indivisible", "keys", "limit", "may_recur", "preemptions", "prompt_length", "rank", "rope_shift",
+        "sampled_row", "scheduled", "second_part", "status", "tokens",
     )  # fmt: skip
 
     def __init__(self, prompt: list[int], limit: int, salt: object = None, score_from: int | None = None) -> None:
@@ -40,6 +40,7 @@ class Sequence:
         # The first position whose logits are still needed. A prefix cache hit can't extend past it.
         self.first_logit = (len(prompt) if score_from is None else score_from) - 1
         self.indivisible = False  # the prompt can't be chunked, and must be one span
+        self.draws_aside = False  # its tokens are drawn outside the step, and join `tokens` at any later time
         self.second_part = NO_SECOND_PART
         self.images: PromptImages | None = None
         self.rope_shift = 0

@@ -21,6 +21,7 @@ class VisionPart(NamedTuple):
 class Adapter:
     slot: int  # the number by which the back end knows it
     digest: str  # of its updates to the decoder
+    version: int  # of the weights with this adapter on them
     vision: VisionPart = field(default_factory=VisionPart)
     users: set[object] = field(default_factory=set)
     holds: "set[AdapterHold]" = field(default_factory=set)
@@ -54,8 +55,13 @@ class AdapterTable:
     def names(self) -> list[str]:
         return [name for name in self._named.copy() if name != OWN_ADAPTER]
 
-    def add(self, name: str, adapter: Adapter) -> None:
-        self._named[name] = adapter
+    @locked
+    def add(self, name: str, adapter: Adapter, on_idle: Callable[[Adapter], None]) -> None:
+        """Any adapter that had the name is withdrawn in the same instant, with `on_idle`."""
+        replaced, self._named[name] = self._named.get(name), adapter
+        if replaced:
+            replaced.on_idle = on_idle
+            _tell_if_idle(replaced)
 
     def find(self, name: str | None) -> Adapter | None:
         adapter = self._named.get(name or OWN_ADAPTER)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn import Module
 
 from ...errors import InsufficientMemory, InvalidConfig, ModelError, describe, is_out_of_memory
 from ...kernels.backend import Packed
@@ -72,7 +73,8 @@ class WeightStore:
     def __init__(
         self, source: ModelSource, runner: Runner, vision: VisionRunner | None, spool: Spool, adapters: AdapterTable
     ) -> None:
-        self.version = 0  # every update raises it
+        self.version = 0  # every update raises it, and each adapter's
+        self._versions = itertools.count(1)  # no two sets of weights, with or without an adapter, share one
         self.asleep = False
         self.adapters = adapters
         self._source = source
@@ -82,7 +84,7 @@ class WeightStore:
         if vision:
             source.used = source.used | vision.plan.recorded.used
         self._spooled: dict[str, Spooled] = {}  # the tensors that are read from the spool
-        self._adapter_bytes: dict[int, int] = {}  # by slot
+        self._adapter_bytes: dict[Adapter, int] = {}
         self._is_on_host = False  # while asleep, the weights wait in host memory and not in their files
         # Of all multimodal wrappers, only Gemma 3's has always been sampled as its text model.
         is_text_sampled = source.model_type == "gemma3_text"
@@ -231,15 +233,17 @@ class WeightStore:
         self._spooled = spooled
         self._files = _files_of(tensor for name, tensor in tensors.items() if name not in vectors)
         source.tensors = tensors
-        self.version += 1
+        self.version = next(self._versions)
+        for adapter in self._adapter_bytes:
+            adapter.version = next(self._versions)
 
     @property
     def adapter_bytes(self) -> int:
         return sum(self._adapter_bytes.values())
 
-    def pack_adapter(self, adapter: Lora | str) -> PackedAdapter:
+    def pack_adapter(self, adapter: Lora | str | Module) -> PackedAdapter:
         """Reads an adapter into host memory, and changes nothing."""
-        lora = self._source.open_adapter(adapter) if isinstance(adapter, str) else adapter
+        lora = adapter if isinstance(adapter, Lora) else self._source.open_adapter(adapter)
         spec = self._runner.spec
         size = spec.adapter_bytes(lora.ranks(spec.recording, self._source.files.name))
         vision, vision_packed = VisionPart(), {}
@@ -253,14 +257,16 @@ class WeightStore:
                 vision = VisionPart(problem=str(error))
         return PackedAdapter(lora, self._runner.pack(lora), lora.digest(), size, vision, vision_packed)
 
-    def check_may_add(self, name: str) -> None:
-        if name in self.adapters.digests():
-            raise InvalidConfig(f"An adapter named {name!r} is loaded. Unload it first, or choose another name.")
+    def check_may_add(self, name: str, replace: bool) -> None:
+        if name in self.adapters.digests() and not replace:
+            raise InvalidConfig(f"An adapter named {name!r} is loaded. Pass replace=True, or choose another name.")
         if len(self._adapter_bytes) >= MAX_ADAPTERS:
             raise InvalidConfig(f"At most {MAX_ADAPTERS} adapters can be loaded at once. Unload one.")
 
-    def add_adapter(self, name: str, adapter: PackedAdapter) -> None:
-        slot = next(slot for slot in itertools.count(1) if slot not in self._adapter_bytes)
+    def add_adapter(self, name: str, adapter: PackedAdapter, on_idle: Callable[[Adapter], None]) -> None:
+        """`on_idle` is for the adapter that this one replaces, if any."""
+        taken = {each.slot for each in self._adapter_bytes}
+        slot = next(slot for slot in itertools.count(1) if slot not in taken)
         try:
             self._runner.set_adapter(slot, adapter.lora, adapter.packed)
             if self._vision:
@@ -272,12 +278,13 @@ class WeightStore:
                     f"Memory ran out while {adapter.lora.name} loaded ({describe(error)})."
                 ) from error
             raise
-        self._adapter_bytes[slot] = adapter.bytes
-        self.adapters.add(name, Adapter(slot, adapter.digest, adapter.vision))
+        added = Adapter(slot, adapter.digest, next(self._versions), adapter.vision)
+        self._adapter_bytes[added] = adapter.bytes
+        self.adapters.add(name, added, on_idle)
 
     def remove_adapter(self, adapter: Adapter) -> None:
         """The adapter must have been withdrawn from the table, and have no users left."""
-        del self._adapter_bytes[adapter.slot]
+        del self._adapter_bytes[adapter]
         self._clear_slot(adapter.slot)
 
     def _clear_slot(self, slot: int) -> None:

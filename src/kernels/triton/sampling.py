@@ -26,6 +26,7 @@ class Header(NamedTuple):
     masks: int
 
 
+_NORMALIZER = tl.constexpr(step.NORMALIZER)
 _TOP, _BEST_RUNS = tl.constexpr(MAX_TOP_LOGPROBS), tl.constexpr(BEST_RUNS)
 _HEADER = offsets_of(Header)
 _DRAW = offsets_of(step.Draw)
@@ -203,7 +204,8 @@ def sample(
 
     if (tl.load(draw + _DRAW.top_count) >= 0) & (token >= 0):
         scored = tl.load(draw + _DRAW.target)
-        tl.store(logprobs + index, tl.load(raw + tl.where(scored >= 0, scored, token)) - log_total)
+        logit = tl.load(raw + tl.where(scored >= 0, scored, token), mask=scored != _NORMALIZER, other=0)
+        tl.store(logprobs + index, logit - log_total)
         below, after = tl.full((), float("inf"), tl.float32), tl.full((), -1, tl.int32)
         for nth in range(tl.load(draw + _DRAW.top_count)):
             below, after = best_after(raw, below, after, VOCAB, TILE)

@@ -151,3 +151,12 @@ class FileRegion:
 
     def read(self, part: Rectangle) -> NDArray[np.uint8]:
         return _read(self.descriptor, part._replace(offset=self.start + part.offset))
+
+
+class InMemory:
+    """Stands in for the file of a tensor that has none, and so must have its own `load`."""
+
+    path = "the model"  # as error messages name it
+
+    def read(self, part: Rectangle) -> NDArray[np.uint8]:
+        raise AssertionError("a tensor in memory is read by its load")

@@ -22,7 +22,7 @@ from torch import Tensor
 from ...errors import ModelError, describe
 from ...sizes import MiB
 from ..files import ModelFiles, check_content, read_json
-from .tensor_files import CheckpointFile, FileRegion, Rectangle
+from .tensor_files import CheckpointFile, FileRegion, InMemory, Rectangle
 
 DTYPES = {
     "F64": torch.float64,
@@ -54,7 +54,7 @@ class _Bands(threading.local):
     def __init__(self) -> None:
         self._kept: dict[tuple[object, Rectangle], NDArray[np.uint8]] = {}
 
-    def read(self, file: CheckpointFile | FileRegion, part: Rectangle) -> NDArray[np.uint8]:
+    def read(self, file: CheckpointFile | FileRegion | InMemory, part: Rectangle) -> NDArray[np.uint8]:
         width, pieces = max(1, _BAND_BYTES // part.rows), []
         for left in range(part.left // width * width, part.right, width):
             band = part._replace(left=left, right=min(left + width, part.stride))
@@ -80,7 +80,7 @@ def release_buffers() -> None:
 
 @dataclass
 class StoredTensor:
-    file: CheckpointFile | FileRegion
+    file: CheckpointFile | FileRegion | InMemory
     dtype: torch.dtype
     shape: tuple[int, ...]
     offset: int = 0

@@ -93,7 +93,7 @@ def _flag_settings(annotation: Any, from_file: bool) -> dict[str, Any]:
 def _add_options(parser: argparse.ArgumentParser, options: type[BaseModel], title: str) -> None:
     group = parser.add_argument_group(title)
     for name, declared in declarations(options).items():
-        if parser.get_default("command") not in declared.not_in_commands:
+        if parser.get_default("command") not in declared.not_in_commands and not declared.effects.is_python_only:
             settings = _flag_settings(options.model_fields[name].annotation, declared.from_file)
             settings["help"] = _help(declared, repeats=settings.get("action") == "append")
             group.add_argument("--" + name.replace("_", "-"), default=argparse.SUPPRESS, **settings)

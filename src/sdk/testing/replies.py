@@ -90,10 +90,12 @@ class _ScriptedGeneration(Generation):
 
 class ScriptedPreparer(Preparer):
     def __init__(self, encoder: PromptEncoder, reply_to: Callable[[Ticket[Any]], Any]) -> None:
-        super().__init__(ModelTraits("scripted", {}, why_no_pooling="A scripted engine only generates."), encoder)
+        reason = "A scripted engine only generates."
+        super().__init__(ModelTraits("scripted", {}, why_no_pooling=reason, why_no_states=reason), encoder)
         self._reply_to = reply_to
 
-    def prepare(self, ticket: Ticket[Any]) -> Job:
+    def prepare(self, ticket: Ticket[Any], draw_aside: object) -> Job:
+        """The script decides the tokens, so logits processors are not called."""
         assert isinstance(ticket.task, GenerateTask)
         prepared, tokenizer = self._prepare_generation(ticket.task), self.encoder.tokenizer
         try:

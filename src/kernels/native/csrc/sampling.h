@@ -6,6 +6,7 @@
 #include "step.h"
 
 constexpr int MAX_TOP_LOGPROBS = 20;
+constexpr int32_t NORMALIZER = -2;  // in place of a target
 constexpr int32_t NOT_FINITE = -1, NOTHING_ALLOWED = -2;
 
 struct Draw {
@@ -172,7 +173,8 @@ inline void sample_row(const Sample& op, int64_t row, float* scratch) {
     float log_total = peak + logarithm(sum_vectors(0, count, [&](int64_t i) INLINED {
                           return exponential(load_some(logits + i, count - i, -INFINITY) - peak);
                       }));
-    op.logprobs[row] = logits[draw.target >= 0 ? draw.target : std::max(token, 0)] - log_total;
+    const float scored = draw.target == NORMALIZER ? 0 : logits[draw.target >= 0 ? draw.target : std::max(token, 0)];
+    op.logprobs[row] = scored - log_total;
     if (draw.top_count) {
         report_likeliest(logits, count, log_total, op.top_tokens + row * MAX_TOP_LOGPROBS,
                          op.top_logprobs + row * MAX_TOP_LOGPROBS);

@@ -6,6 +6,7 @@ from typing import TypeVar
 from msgspec import Struct
 
 from ....errors import InvalidRequest
+from ....params import refuse_python_only
 from ..bodies import Json, convert
 
 _Fields = TypeVar("_Fields", bound=Struct)
@@ -29,5 +30,6 @@ def split_fields(body: Json, kind: type[_Fields], advice: Mapping[str, str]) -> 
     if len(longest := max(body, key=len, default="")) > _MAX_NAME_LENGTH:
         raise InvalidRequest(f"Unknown field {longest[:80]!r}.")
     others = {name: value for name, value in body.items() if value is not None and name not in _IGNORED}
+    refuse_python_only(others, "a request body")
     declared = {name: others.pop(name) for name in kind.__struct_fields__ if name in others}
     return convert(declared, kind, advice=advice), others
