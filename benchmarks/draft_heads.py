@@ -20,7 +20,7 @@ from benchmarks.interleaved import seconds, spread
 from benchmarks.peers import WORK
 from headrace import Engine
 from headrace.engine.speculation.payoff import DraftCount
-from headrace.kernels.ops import MAX_DRAFTS
+from headrace.kernels.step import MAX_DRAFTS
 from tests.checkpoints import random_prompts
 from tests.support import step_loop
 

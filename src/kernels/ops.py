@@ -10,6 +10,7 @@ token and position, never on the batch, the chunk or the number of threads.
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from .step import MAX_DRAFTS
 from .storage import Pages, State
 from .weights import Matrix, Vector
 
@@ -27,7 +28,6 @@ MAX_TAPS = 16  # the longest convolution kernel
 MAX_NGRAM = 8
 MAX_STREAMS = 8
 MAX_INDEX_HEADS, MAX_INDEX_KEY, MAX_INDEX_BUDGET = 64, 256, 4096
-MAX_DRAFTS = 4  # that a draft head proposes in one step
 
 
 @dataclass(eq=False)

@@ -18,6 +18,7 @@ from .storage import CacheLayout
 
 NO_SECOND_PART = 2**31 - 1
 ADAPTER_TILE = 16
+MAX_DRAFTS = 4  # that a draft head proposes in one step, and that a recurrent state is saved after
 TABLE_ROW, LAST_SEEN, FIRST_AXIS = range(3)
 IMAGE_WORDS = FIRST_AXIS + 3
 
@@ -50,6 +51,9 @@ class Span(msgspec.Struct, gc=False):
     `CacheLayout` lists, and a sliding window's tables begin at its `first_page`. The last `drafts` tokens are
     speculative. `second_part` is the position at which a pair's second text begins. `adapter` is a LoRA slot, or 0 for
     none. A span without `images` is text, whose rotary positions are its positions plus `rope_shift`.
+
+    A recurrent state is written as of `state_end`, and again after each of the first `draft_states` drafts. The table
+    that is written has those slots end to end.
     """
 
     start: int
@@ -61,6 +65,7 @@ class Span(msgspec.Struct, gc=False):
     second_part: int = NO_SECOND_PART
     rope_shift: int = 0
     images: ImageTokens | None = None
+    draft_states: int = 0
 
     @property
     def end(self) -> int:
@@ -68,7 +73,7 @@ class Span(msgspec.Struct, gc=False):
 
     @property
     def state_end(self) -> int:
-        """The number of tokens in the recurrent state that the step writes. It omits drafts, which may be rejected."""
+        """The number of tokens in the first recurrent state that the step writes."""
         return self.end - self.drafts
 
 
@@ -94,7 +99,8 @@ class SpanHeader(NamedTuple):
     first_row: int
     rows: int
     first_position: int
-    state_rows: int  # the state is written after this many rows
+    state_rows: int  # the first state is written after this many rows
+    states: int  # how many are written, one for each row from there on
     second_part: int
 
 
@@ -116,7 +122,7 @@ def _by_token(spans: list[Span]) -> "tuple[array[int], ...]":
     headers: list[int] = []
     for index, span in enumerate(spans):
         row, count = len(positions), len(span.tokens)
-        headers += (row, count, span.start, count - span.drafts, span.second_part)  # a SpanHeader
+        headers += (row, count, span.start, count - span.drafts, 1 + span.draft_states, span.second_part)
         positions += range(span.start, span.start + count)
         token_spans += [index] * count
         logit_rows += range(row + count - span.logit_rows, row + count)
@@ -233,7 +239,7 @@ class StepLayout:
         """Does what `_by_token` does, far faster, for the usual decode step in which every span is one token."""
         positions = _words([span.start for span in spans])
         rows = self._rows[: len(spans)]
-        headers = _words(SpanHeader(0, 1, 0, 1, NO_SECOND_PART)) * len(spans)
+        headers = _words(SpanHeader(0, 1, 0, 1, 1, NO_SECOND_PART)) * len(spans)
         headers[_FIRST_ROW :: len(SpanHeader._fields)] = rows
         headers[_FIRST_POSITION :: len(SpanHeader._fields)] = positions
         return positions, rows, rows, headers

@@ -220,8 +220,11 @@ class Simulation:
             digests.append(chain(digests[-1], token if token >= 0 else self.sampled[-1 - token]))
         for (table, position), block, slot in self.slots_of(span, span.start, span.end):
             self.memory[block][slot] = digests[position - span.start + 1] + table
-        for number, block in enumerate(write):
-            self.memory[block] = [(number, digests[span.state_end - span.start])] * BLOCK_TOKENS
+        for index, block in enumerate(write):
+            drafts, number = divmod(index, self.layout.state_blocks)
+            self.memory[block] = [(number, digests[span.state_end - span.start + drafts])] * BLOCK_TOKENS
+        if span.drafts and write:
+            self.seen["states after drafts" if span.draft_states else "drafts without states"] += 1
         return [next_token(digest) for digest in digests[-span.logit_rows :]]
 
     def collect(self, schedule, sampled, swapped):

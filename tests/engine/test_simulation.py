@@ -11,6 +11,7 @@ from tests.engine.simulation import Contest, simulate
 
 EVENTS = ["preemptions", "swap_outs", "failed swaps", "failed steps", "copies", "cached_tokens", "accepted drafts"]
 EVENTS += ["resumed snapshots", "spans past a window", "cancelled", "finished", "passed by a tenant"]
+EVENTS += ["states after drafts", "drafts without states"]
 
 
 def test_invariants_hold_under_load_and_faults():

@@ -200,6 +200,22 @@ def test_drafts_get_their_logits_and_leave_the_state_as_it_was_before_them(kerne
 
 
 @pytest.mark.parametrize("kernels", [*KERNELS, "reference"])
+@pytest.mark.parametrize("case", ["delta rule", "sparse compressed", "streams"])
+def test_a_span_goes_on_from_the_state_after_any_kept_draft(kernels, case, dot_as_on_a_gpu):
+    (tokens,) = sequences([10])
+    with closing(open_backend(kernels, CASES[case])) as backend:
+        plain, drafting, *lenders = place(backend, [tokens, tokens, [], []])
+        expected = step(backend, [plain.span(0, 10, rows=3)])
+        span, kept = drafting.span(0, 9, rows=4, drafts=3), [each.states[0] for each in lenders]
+        span.tables[-1], span.draft_states = span.tables[-1] + kept[0] + kept[1], 2
+        step(backend, [span])
+        for drafts, slot in enumerate(kept, 1):
+            drafting.states = [lenders[0].states[1], slot]
+            resumed = step(backend, [drafting.span(6 + drafts, 10, rows=2)])
+            torch.testing.assert_close(resumed, expected[1:], atol=1e-5 if kernels == "reference" else 0, rtol=0)
+
+
+@pytest.mark.parametrize("kernels", [*KERNELS, "reference"])
 def test_a_copied_block_and_a_token_still_on_the_device_stand_in_for_the_originals(kernels):
     with closing(open_backend(kernels)) as backend:
         original, copy = (each.span(0, 9, rows=2) for each in place(backend, sequences([9, 9])))

@@ -75,6 +75,7 @@ MODELS = {
     "qwen3_next": _pinned(save_hybrid, "qwen3_next"),
     "gemma4": _pinned(save_family, "gemma4 with experts and keys as values"),
     **{name: _pinned(save_family, name) for name in ("gpt_oss", "deepseek_v3", "nemotron_h", "ministral3")},
+    **{name: _pinned(save_family, name) for name in ("qwen4_moe", "deepseek_v4", "glm5_next")},
     **{name: _pinned(save_pooled, name) for name in ("bert", "mpnet")},
 }
 SIXTEEN = {"dtype": "bfloat16"}

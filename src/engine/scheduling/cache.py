@@ -8,7 +8,7 @@ from array import array
 from collections.abc import Iterable
 from operator import attrgetter
 
-from ...kernels.step import Span
+from ...kernels.step import MAX_DRAFTS, Span
 from ...kernels.storage import BLOCK_TOKENS, CacheLayout, pages_for
 from .blocks import BlockPool, Content, Extent, SwapSlots
 from .prefixes import Match, find_prefix
@@ -214,6 +214,18 @@ class Cache:
             work.copies += [pair for source, own in allocation.copies for pair in zip(source.blocks, own.blocks)]
         return tables
 
+    def keep_draft_states(self, sequence: Sequence, span: Span, blocks: int, others: int) -> None:
+        """Has a span save its state after each draft, so that accepted drafts need not be computed again.
+
+        This borrows at most `blocks` blocks, less a state for each of `others`. No other span of the sequence may be
+        in flight, since it would not know which state to read.
+        """
+        if self._states:
+            states, size = self.allocations[sequence].states, self.layout.state_blocks
+            span.draft_states = max(0, min(span.drafts, MAX_DRAFTS, blocks // size - others))
+            states.after_drafts = [self.pool.allocate(size) for _ in range(span.draft_states)]
+            span.tables[-1] = span.tables[-1] + array("i", _blocks(states.after_drafts))
+
     def grow_for_decode(self, sequence: Sequence, position: int) -> "list[array[int]] | None":
         """This is the fast path of `grow` for one decode token. It may allocate, and returns None if `grow` must
         run."""
@@ -237,7 +249,7 @@ class Cache:
     def commit(self, sequence: Sequence, span: Span, confirmed: int) -> None:
         """Records that a span succeeded, and that its tokens before position `confirmed` were accepted."""
         allocation = self.allocations[sequence]
-        sequence.computed = min(confirmed, span.state_end) if self._states else confirmed
+        sequence.computed = min(confirmed, span.state_end + span.draft_states) if self._states else confirmed
         if allocation.copies:
             self.pool.release(source for source, _ in allocation.copies)
             allocation.copies = []
@@ -249,12 +261,14 @@ class Cache:
                 if behind := table.trim(sequence.computed):
                     self.pool.release(behind, sequence.may_recur)
         if self._states:
-            self._commit_state(sequence)
+            self._commit_state(sequence, sequence.computed - span.state_end)
 
-    def _commit_state(self, sequence: Sequence) -> None:
+    def _commit_state(self, sequence: Sequence, accepted: int) -> None:
         states = self.allocations[sequence].states
-        old = states.committed
-        states.committed = states.pending.popleft()
+        old, written = states.committed, [states.pending.popleft(), *states.after_drafts]
+        states.committed, states.after_drafts = written.pop(accepted), []
+        if written:
+            self.pool.release(written)
         if old:
             self._recycle(sequence, old)
         if snapshots := self._snapshots.get(sequence):
@@ -271,6 +285,8 @@ class Cache:
     def rewind(self, sequence: Sequence) -> None:
         """Undoes the sequence's spans in flight."""
         states = self.allocations[sequence].states
+        self.pool.release(states.after_drafts)
+        states.after_drafts = []
         while states.pending:
             self._recycle(sequence, states.pending.pop())
         sequence.scheduled = sequence.computed

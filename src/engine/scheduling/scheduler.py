@@ -278,6 +278,8 @@ class Scheduler:
             start, tokens + drafts, tables, rows + len(drafts), len(drafts), sequence.adapter, sequence.second_part
         )
         span.rope_shift = sequence.rope_shift
+        if drafts and not (step.short_of_blocks or self.waiting):
+            cache.keep_draft_states(sequence, span, cache.pool.free - unserved * cache.layout.page_tables, unserved - 1)
         if images and start < images.end:
             span.images = images.tokens(start, end, lambda image: self.features[sequence.feature_key(image)])
         step.work.spans.append(span)

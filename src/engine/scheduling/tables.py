@@ -48,9 +48,11 @@ class StateSlots:
     committed: Extent | None = None  # the state after the computed tokens
     pending: deque[Extent] = field(default_factory=deque)  # being written by steps in flight
     spare: list[Extent] = field(default_factory=list)
+    after_drafts: list[Extent] = field(default_factory=list)  # borrowed for one step, which writes one for each draft
 
     def __iter__(self) -> Iterator[Extent]:
         yield from self.spare
+        yield from self.after_drafts
         yield from self.pending
         if self.committed:
             yield self.committed

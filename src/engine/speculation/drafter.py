@@ -56,7 +56,7 @@ class Drafter:
         self._authors[job].judge(job, drafted, accepted)
 
     def account(self, step: Schedule, new_tokens: int, seconds: float) -> None:
-        """A hybrid model computes accepted drafts again in the next step, which is charged to their proposer too."""
+        """A hybrid model may compute accepted drafts again in the next step, which is charged to their proposer."""
         if batch := step.batch:
             reads_prompt = any(each.span.start + 1 < each.sequence.prompt_length for each in batch)
             most_drafts = max(len(each.drafts) for each in batch) if self._working else 0

@@ -135,4 +135,4 @@ def _with_successors(scheduled: ScheduledSequence) -> Span:
     tokens = scheduled.sequence.tokens[span.start + 1 : span.end + 1]
     end_row = scheduled.row + span.logit_rows
     tokens += [-1 - row for row in range(end_row - len(span.tokens) + len(tokens), end_row)]
-    return Span(span.start, tokens, span.tables, span.logit_rows, span.drafts)
+    return Span(span.start, tokens, span.tables, span.logit_rows, span.drafts, draft_states=span.draft_states)

@@ -1,6 +1,6 @@
 """These classes measure whether drafts save time. They have no clock, and are told what each step cost."""
 
-from ...kernels.ops import MAX_DRAFTS
+from ...kernels.step import MAX_DRAFTS
 from ..jobs.protocol import Job
 from ..scheduling.sequence import MOST_DRAFTED
 from .proposer import StepReport

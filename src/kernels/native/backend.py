@@ -139,6 +139,7 @@ class NativeBackend(Backend):
             cache=self.cache,
             block_bytes=self.layout.block_bytes,
             block_floats=self.layout.block_floats,
+            state_blocks=self.layout.state_blocks,
             cache_bits=spec.cache_bits,
             scratch=workspace["scratch"],
             team=None,  # each replay is given one

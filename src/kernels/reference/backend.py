@@ -291,15 +291,14 @@ class ReferenceBackend(RowMajorBackend):
         outputs = []
         row = 0
         for span in self._step.spans:
-            read, write = (torch.tensor(span.tables[at], device=self.device)[entries] for at in (table, table + 1))
-            before = floats[read, within] if span.start else floats.new_zeros(state.shape)
-            first_draft, end = row + span.state_end - span.start, row + len(span.tokens)
-            known_outputs, after = advance(before, *(each[row:first_draft] for each in inputs))
-            floats[write, within] = after
-            outputs.append(known_outputs)
-            if span.drafts:
-                outputs.append(advance(after, *(each[first_draft:end] for each in inputs))[0])
-            row = end
+            read, write = (torch.tensor(span.tables[at], device=self.device) for at in (table, table + 1))
+            current = floats[read[entries], within] if span.start else floats.new_zeros(state.shape)
+            for slot, count in enumerate([span.state_end - span.start] + [1] * span.drafts):
+                own_outputs, current = advance(current, *(each[row : row + count] for each in inputs))
+                outputs.append(own_outputs)
+                row += count
+                if slot <= span.draft_states:
+                    floats[write[entries + slot * self.layout.state_blocks], within] = current
         return torch.cat(outputs)
 
     def _experts(self, op: ops.Experts) -> None:

@@ -24,11 +24,18 @@ def _state_at(
 
 
 @triton.jit
+def _slot_after(header: tl.tensor, token: tl.tensor, STATE_BLOCKS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns whether the state after this token of a span is written, and where its slot starts in the table."""
+    slot = token + 1 - tl.load(header + _SPAN.state_rows)
+    return (slot >= 0) & (slot < tl.load(header + _SPAN.states)), slot * STATE_BLOCKS
+
+
+@triton.jit
 def convolve(
     out: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor, token_spans: tl.tensor, count: tl.tensor,
     cache: tl.tensor, spans: tl.tensor, read_starts: tl.tensor, write_starts: tl.tensor, tables: tl.tensor,
     state_start: int, CHANNELS: tl.constexpr, TAPS: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK_FLOATS: tl.constexpr,
-    ROWS: tl.constexpr, TILE: tl.constexpr,
+    STATE_BLOCKS: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """The causal depthwise convolution of x[tokens, CHANNELS] by weight[TAPS, CHANNELS], summed oldest tap first.
 
@@ -41,8 +48,9 @@ def convolve(
     header = spans + span * _SPAN.WORDS
     in_span = rows.to(tl.int32)[:, None] - tl.load(header + _SPAN.first_row)
     continues = tl.load(header + _SPAN.first_position) > 0
-    writes = mask & (in_span + 1 == tl.load(header + _SPAN.state_rows))
-    read, write = tables + tl.load(read_starts + span), tables + tl.load(write_starts + span)
+    is_kept, slot = _slot_after(header, in_span, STATE_BLOCKS)
+    writes = mask & is_kept
+    read, write = tables + tl.load(read_starts + span), tables + tl.load(write_starts + span) + slot
     total = tl.zeros((ROWS, TILE), tl.float32)
     for tap in tl.static_range(TAPS):
         back = TAPS - 1 - tap
@@ -115,7 +123,7 @@ def scan(
     spans: tl.tensor, read_starts: tl.tensor, write_starts: tl.tensor, tables: tl.tensor, state_start: int,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
     QKV_WIDTH: tl.constexpr, GATES_WIDTH: tl.constexpr, RULE: tl.constexpr, BLOCK_FLOATS: tl.constexpr,
-    TILE_V: tl.constexpr, TILE_K: tl.constexpr,
+    STATE_BLOCKS: tl.constexpr, TILE_V: tl.constexpr, TILE_K: tl.constexpr,
 ) -> None:  # fmt: skip
     """Runs a rule of `ops.Scan`, and writes out[tokens, HEADS, VALUE_SIZE].
 
@@ -126,7 +134,7 @@ def scan(
     head, span = tl.program_id(1), tl.program_id(2)
     if span < tl.load(span_count):
         header = spans + span * _SPAN.WORDS
-        first_row, state_rows = tl.load(header + _SPAN.first_row), tl.load(header + _SPAN.state_rows)
+        first_row = tl.load(header + _SPAN.first_row)
         values, keys = tl.program_id(0) * TILE_V + tl.arange(0, TILE_V), tl.arange(0, TILE_K)
         indices = state_start + (head * VALUE_SIZE + values[:, None]) * KEY_SIZE + keys[None, :]
         mask = (values[:, None] < VALUE_SIZE) & (keys[None, :] < KEY_SIZE)
@@ -153,8 +161,9 @@ def scan(
                 result += tl.load(skips + head) * value
             to = out + (row * HEADS + head) * VALUE_SIZE + values
             tl.store(to, result.to(out.dtype.element_ty), mask=values < VALUE_SIZE)
-            if token + 1 == state_rows:
-                table = tables + tl.load(write_starts + span)
+            is_kept, slot = _slot_after(header, token, STATE_BLOCKS)
+            if is_kept:
+                table = tables + tl.load(write_starts + span) + slot
                 tl.store(_state_at(cache, table, indices, mask, BLOCK_FLOATS), state, mask=mask)
 
 
@@ -163,7 +172,7 @@ def hash_ngrams(
     out: tl.tensor, constants: tl.tensor, ids: tl.tensor, last_sampled: tl.tensor, token_spans: tl.tensor,
     count: tl.tensor, cache: tl.tensor, spans: tl.tensor, read_starts: tl.tensor, write_starts: tl.tensor,
     tables: tl.tensor, state_start: int, WIDTH: tl.constexpr, LONGEST: tl.constexpr, SEPARATOR: tl.constexpr,
-    BLOCK_FLOATS: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
+    BLOCK_FLOATS: tl.constexpr, STATE_BLOCKS: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes out[tokens, WIDTH], as `ops.HashNgrams` describes."""
     rows, valid = program_rows(count, ROWS)
@@ -171,8 +180,9 @@ def hash_ngrams(
     header = spans + span * _SPAN.WORDS
     in_span = rows.to(tl.int32) - tl.load(header + _SPAN.first_row)
     continues = tl.load(header + _SPAN.first_position) > 0
-    writes = valid & (in_span + 1 == tl.load(header + _SPAN.state_rows))
-    read, write = tables + tl.load(read_starts + span), tables + tl.load(write_starts + span)
+    is_kept, slot = _slot_after(header, in_span, STATE_BLOCKS)
+    writes = valid & is_kept
+    read, write = tables + tl.load(read_starts + span), tables + tl.load(write_starts + span) + slot
     columns = tl.arange(0, TILE)[None, :]
     table = constants + LONGEST + 3 * columns
     lengths = tl.load(table, mask=columns < WIDTH, other=0)
@@ -201,7 +211,8 @@ def hash_ngrams(
 def compress(
     out: tl.tensor, x: tl.tensor, scores: tl.tensor, biases: tl.tensor, span_count: tl.tensor, cache: tl.tensor,
     spans: tl.tensor, read_starts: tl.tensor, write_starts: tl.tensor, tables: tl.tensor, state_start: int,
-    SIZE: tl.constexpr, STRIDE: tl.constexpr, GROUPS: tl.constexpr, BLOCK_FLOATS: tl.constexpr, TILE: tl.constexpr,
+    SIZE: tl.constexpr, STRIDE: tl.constexpr, GROUPS: tl.constexpr, BLOCK_FLOATS: tl.constexpr,
+    STATE_BLOCKS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Takes TILE channels of `ops.Compress` through a span, a token at a time. The grid is (channel tiles, spans).
 
@@ -234,10 +245,11 @@ def compress(
             peak, total, pooled = highest, total * decay + weight, pooled * decay + weight * value
             to = out + row * SIZE + channels + 0 * groups
             tl.store(to, (pooled / total).to(out.dtype.element_ty), mask=mask & (groups == 0))
-            if token + 1 == tl.load(header + _SPAN.state_rows):
-                tl.store(_state_at(cache, write, indices, mask, BLOCK_FLOATS), peak, mask=mask)
-                tl.store(_state_at(cache, write, indices + SIZE, mask, BLOCK_FLOATS), total, mask=mask)
-                tl.store(_state_at(cache, write, indices + 2 * SIZE, mask, BLOCK_FLOATS), pooled, mask=mask)
+            is_kept, kept_at = _slot_after(header, token, STATE_BLOCKS)
+            if is_kept:
+                tl.store(_state_at(cache, write + kept_at, indices, mask, BLOCK_FLOATS), peak, mask=mask)
+                tl.store(_state_at(cache, write + kept_at, indices + SIZE, mask, BLOCK_FLOATS), total, mask=mask)
+                tl.store(_state_at(cache, write + kept_at, indices + 2 * SIZE, mask, BLOCK_FLOATS), pooled, mask=mask)
 
 
 @triton.jit

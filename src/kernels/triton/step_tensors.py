@@ -65,6 +65,7 @@ class StepTensors:
             cache=self.backend.cache.view(torch.float32), spans=self.step("spans"), tables=self.scratch["tables"],
             read_starts=self.table_starts(table), write_starts=self.table_starts(table + 1), state_start=start,
             BLOCK_FLOATS=self.backend.layout.block_floats,
+            STATE_BLOCKS=self.backend.layout.state_blocks,
         )  # fmt: skip
 
     def rows(self, out: ops.Buffer, tokens: int) -> tuple[int, Tensor]:

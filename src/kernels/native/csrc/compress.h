@@ -52,8 +52,8 @@ inline void compress_channels(const Step& step, const Compress& op, int64_t span
                 if (group == 0) store_some(op.out + row * op.size + first + i, pooled, left);
             }
         }
-        for (int64_t i = 0; token + 1 == header.state_rows && i < 3 * groups; i++) {
-            op.state->write(step, span, i * padded + first, 16, running[i / 3].parts[i % 3]);
+        for (int64_t i = 0, kept = header.state_slot(token); kept >= 0 && i < 3 * groups; i++) {
+            op.state->write(step, span, kept, i * padded + first, 16, running[i / 3].parts[i % 3]);
         }
     }
 }

@@ -37,10 +37,11 @@ inline void convolve_part(const Step& step, const Convolve& op, int64_t row, int
         if (op.bias) sum += load_some(op.bias + first + i, count - i);
         store_some(op.out + row * op.channels + first + i, activate(sum, op.activation, 0), count - i);
     }
-    if (own + 1 != step.spans[span].state_rows) return;
+    const int64_t slot = step.spans[span].state_slot(own);
+    if (slot < 0) return;
     for (int64_t tap = 1; tap < op.taps; tap++) {
         for (int64_t i = 0; i < padded; i += LANES) store(earlier[tap] + i, load_some(inputs[tap] + i, count - i));
-        op.state->write(step, span, (tap - 1) * stride + first, padded, earlier[tap]);
+        op.state->write(step, span, slot, (tap - 1) * stride + first, padded, earlier[tap]);
     }
 }
 

@@ -50,9 +50,10 @@ struct Field {
 inline std::string describe_structs() {
     std::string text;
     STRUCT(Counts, F(tokens) F(spans) F(logit_rows) F(table_entries) F(adapter_tiles))
-    STRUCT(SpanHeader, F(first_row) F(rows) F(first_position) F(state_rows) F(second_part))
+    STRUCT(SpanHeader, F(first_row) F(rows) F(first_position) F(state_rows) F(states) F(second_part))
     STRUCT(Step, F(counts) F(tokens) F(positions) F(token_spans) F(logit_rows) F(spans) F(table_starts) F(tables)
                  F(table_stride) F(last_sampled) F(cache) F(block_bytes) F(block_floats) F(cache_bits) F(scratch)
+                 F(state_blocks)
                  F(team) F(adapter_tiles) F(adapters) F(narrowed) F(images) F(image_stride))
     STRUCT(Update, F(down) F(up) F(slices) F(ranks) F(item_bytes))
     STRUCT(Matrix, F(data) F(panel_bytes) F(chunk_bytes) F(bits) F(outputs) F(columns) F(depth) F(gated)

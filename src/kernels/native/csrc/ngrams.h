@@ -18,7 +18,8 @@ inline void hash_ngrams(const Step& step, const HashNgrams& op) {
         uint64_t hashes[16], hash = 0;
         bool is_separated = false;
         for (int64_t back = 0; back < op.longest; back++) {
-            const int64_t token = back <= own ? step.token(row - back) : int64_t(before[op.longest - 1 + own - back]) - 1;
+            const int64_t token =
+                back <= own ? step.token(row - back) : int64_t(before[op.longest - 1 + own - back]) - 1;
             if (back < op.longest - 1) after[op.longest - 2 - back] = token + 1;
             is_separated |= back && (token < 0 || token == op.separator);
             hashes[back] = hash ^= uint64_t(is_separated ? op.separator : token) * op.constants[back];
@@ -27,6 +28,7 @@ inline void hash_ngrams(const Step& step, const HashNgrams& op) {
             const int64_t* table = op.constants + op.longest + 3 * column;
             op.out[row * op.width + column] = table[2] + hashes[table[0] - 1] % table[1];
         }
-        if (own + 1 == step.spans[span].state_rows) op.state->write(step, span, 0, 16, after);
+        const int64_t slot = step.spans[span].state_slot(own);
+        if (slot >= 0) op.state->write(step, span, slot, 0, 16, after);
     });
 }

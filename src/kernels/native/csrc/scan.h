@@ -93,7 +93,8 @@ void scan_strip(const Step& step, const Scan& op, int64_t span, int64_t head, in
         }
         float* out = op.out + (row * op.heads + head) * op.value_size + column;
         UNROLL for (int v = 0; v < V; v++) store_some(out + v * LANES, result[v], columns - v * LANES);
-        if (token + 1 == header.state_rows) op.state->write(step, span, first, size * V * LANES, strip);
+        const int64_t slot = header.state_slot(token);
+        if (slot >= 0) op.state->write(step, span, slot, first, size * V * LANES, strip);
     }
 }
 

@@ -29,7 +29,8 @@ struct State {
     }
 
     // A state is not read again until the next step, so the stores bypass the CPU's caches.
-    void write(const Step& step, int64_t span, int64_t first, int64_t count, const float* from) const {
+    void write(const Step& step, int64_t span, int64_t slot, int64_t first, int64_t count, const float* from) const {
+        first += slot * step.state_blocks * step.block_floats;
         for_pieces(step, table + 1, span, first, count, [&](float* stored, int64_t done, int64_t size) {
             for (int64_t i = 0; i < size; i += LANES) store_uncached(stored + i, load(from + done + i));
         });

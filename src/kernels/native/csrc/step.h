@@ -11,7 +11,13 @@ struct Counts {
 };
 
 struct SpanHeader {
-    int32_t first_row, rows, first_position, state_rows, second_part;
+    int32_t first_row, rows, first_position, state_rows, states, second_part;
+
+    // Returns the slot that takes the recurrent state after this token of the span, or -1 if none does.
+    int64_t state_slot(int64_t token) const {
+        const int64_t slot = token + 1 - state_rows;
+        return 0 <= slot && slot < states ? slot : -1;
+    }
 };
 
 constexpr int ADAPTER_TILE = 16;
@@ -39,7 +45,7 @@ struct Step {
 
     const int32_t* last_sampled;
     uint8_t* cache;
-    int64_t block_bytes, block_floats, cache_bits;
+    int64_t block_bytes, block_floats, state_blocks, cache_bits;
     uint8_t* scratch;  // each kernel may use this until it returns
     Team* team;
 
