@@ -1,6 +1,7 @@
 """How one layer's attention in a decode step grows with the context, at real dimensions with a random KV cache.
 
-Each figure is the time of a step that runs the layer's ops up to that one, less that of a step which stops before it.
+Each figure is the time of a step that writes the KV cache and runs one op, less that of a step that only writes. Other
+memory is read before each step, as a model's weights would be.
 """
 
 import json
@@ -14,6 +15,7 @@ from functools import partial
 from itertools import count, islice
 from pathlib import Path
 
+import numpy
 import torch
 
 from benchmarks.interleaved import seconds
@@ -30,7 +32,7 @@ from headrace.models.builder import Shard
 from headrace.models.source import ModelSource
 from tests.real_configs import CONFIGS
 
-CONTEXTS, CHUNK, ROUNDS = (2048, 8192, 32768, 131072), 2048, 15
+CONTEXTS, CHUNK, ROUNDS = (2048, 8192, 32768, 131072), 2048, 9
 ONE_LAYER = {
     "num_hidden_layers": 1,
     "full_attention_interval": 1,
@@ -51,37 +53,48 @@ def layer_ops(name: str) -> tuple[list[ops.WriteCache], ops.Select, ops.SparseAt
 
 
 def step_at(backend: Backend) -> Callable[[int], None]:
-    """Fills the KV cache, and returns a function that decodes the last token of a context."""
-    blocks, generator = count(), torch.Generator().manual_seed(0)
-    tables = [array("i", islice(blocks, pages_for(CONTEXTS[-1]))) for _ in range(backend.layout.tables)]
+    """Fills the KV cache with copies of one chunk, and returns a function that decodes the last token of a context."""
+    blocks, generator, pages = count(), torch.Generator().manual_seed(0), pages_for(CONTEXTS[-1])
+    tables = [array("i", islice(blocks, pages)) for _ in range(backend.layout.tables)]
 
     def run(start: int, end: int) -> None:
         backend.forward([Span(start, [0] * (end - start), [table[: pages_for(end)] for table in tables], 1)])
         backend.flush()
 
-    for start in range(0, CONTEXTS[-1], CHUNK):
-        for buffer in backend.buffers.values():
-            if buffer.is_floating_point():
-                buffer[:, -2048:].normal_(generator=generator)  # the keys and values come last
-        run(start, start + CHUNK)
+    for buffer in backend.buffers.values():
+        if buffer.is_floating_point():
+            buffer[:, -2048:].normal_(generator=generator)  # the keys and values come last
+            buffer[0].normal_(generator=generator)
+    run(0, CHUNK)
+    chunks = backend.cache.view(len(tables), -1, pages_for(CHUNK), backend.layout.block_bytes)
+    chunks[:, 1:] = chunks[:, :1]
     return lambda context: run(context - 1, context)
 
 
 def measure(name: str) -> None:
     writes, select, attention = layer_ops(name)
     numerics = Numerics(torch.device("cpu"), torch.bfloat16, cpu_variant=start_variant(None), threads=usable_cores())
+    other_memory = numpy.ones(2**25)
+
+    def milliseconds(step: Callable[[int], None], context: int) -> float:
+        other_memory.sum()
+        return 1000 * seconds(partial(step, context))
+
     with ExitStack() as stack:
-        steps = []
-        for own in ([], [select], [select, attention], [replace(attention, chosen=None)]):
+        backends = []
+        for own in ([], [select], [attention], [replace(attention, chosen=None)]):
             spec = NativeSpec(Recording(None, [*writes, *own]), numerics)
             limits = Limits(CHUNK, 1, CONTEXTS[-1], spec.layout.tables * pages_for(CONTEXTS[-1]))
-            steps.append(step_at(stack.enter_context(closing(spec.load(LoadOptions(limits))))))
+            backends.append(stack.enter_context(closing(spec.load(LoadOptions(limits)))))
+        steps = list(map(step_at, backends))
         for context in CONTEXTS:
-            rounds = [[1000 * seconds(partial(step, context)) for step in steps] for _ in range(ROUNDS)]
-            writing, indexing, sparse, dense = map(statistics.median, zip(*rounds))
+            steps[1](context)
+            backends[2].buffers[select.chosen][0] = backends[1].buffers[select.chosen][0]
+            rounds = [[milliseconds(step, context) for step in steps] for _ in range(ROUNDS)]
+            writing, *others = map(statistics.median, zip(*rounds))
+            indexing, sparse, dense = (each - writing for each in others)
             print(
-                f"{name} at {context:,} tokens: attention {sparse - indexing:.2f} ms, indexer {indexing - writing:.2f} "
-                f"ms, and attention to every token {dense - writing:.2f} ms",
+                f"{name} at {context:,}: attention {sparse:.1f} ms, indexer {indexing:.1f}, dense {dense:.1f}",
                 flush=True,
             )
 

@@ -45,7 +45,9 @@ struct PagesAs {
         return step.block(layer.table, span, position / BLOCK_TOKENS) + layer.offset + slot * entry_bytes;
     }
 
-    float key_scale_of(const uint8_t* entry) const { return IS_FLOAT<F> ? 1 : load<float>(entry + scales / BLOCK_TOKENS); }
+    float key_scale_of(const uint8_t* entry) const {
+        return IS_FLOAT<F> ? 1 : load<float>(entry + scales / BLOCK_TOKENS);
+    }
 
     // Returns the smallest scale that can't overflow. Keys are summed over their elements, and values over a stretch.
     float least_scale(const float* head, int64_t size, bool is_value) const {

@@ -1,4 +1,4 @@
-// This kernel pools groups of tokens with a running softmax, a token at a time. A task takes 16 channels through a span.
+// This kernel pools groups of tokens with a running softmax, a token at a time. A task is 16 channels of a span.
 #pragma once
 
 #include "state.h"
@@ -34,7 +34,9 @@ inline void compress_channels(const Step& step, const Compress& op, int64_t span
     const SpanHeader& header = step.spans[span];
     const int64_t groups = 1 + op.overlaps, width = groups * op.size, padded = round_up(op.size, 16);
     RunningSoftmax running[2];  // this group's, and the next one's
-    for (int64_t i = 0; i < 3 * groups; i++) op.state->read(step, span, i * padded + first, 16, running[i / 3].parts[i % 3]);
+    for (int64_t i = 0; i < 3 * groups; i++) {
+        op.state->read(step, span, i * padded + first, 16, running[i / 3].parts[i % 3]);
+    }
     for (int64_t token = 0; token < header.rows; token++) {
         const int64_t row = header.first_row + token, position = header.first_position + token;
         const int64_t slot = position % op.stride;

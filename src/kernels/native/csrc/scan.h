@@ -66,7 +66,9 @@ void scan_strip(const Step& step, const Scan& op, int64_t span, int64_t head, in
     Floats recalled[V] = {};
     for (int64_t i = 0; DELTA && i < size; i++) {
         Floats k = splat(BY_CHANNEL ? key[i] * decays[i] : key[i]);
-        UNROLL for (int v = 0; v < V; v++) recalled[v] = multiply_add(k, load(strip + (i * V + v) * LANES), recalled[v]);
+        UNROLL for (int v = 0; v < V; v++) {
+            recalled[v] = multiply_add(k, load(strip + (i * V + v) * LANES), recalled[v]);
+        }
     }
     for (int64_t token = 0; token < header.rows; token++, query += width, key += width, decays += op.gates_width()) {
         int64_t row = header.first_row + token;

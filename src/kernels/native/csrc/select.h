@@ -14,7 +14,7 @@ struct Select {
     int64_t width, heads, budget, expands, stops_at_last_seen;
 };
 
-// Keeps the best `budget` ranks that it is offered, in room for twice as many. A rank is a score above an entry's number.
+// Keeps the best `budget` ranks it is offered, in room for twice as many. A rank is a score above an entry's number.
 struct BestRanks {
     uint64_t* ranks;
     int64_t budget, count = 0;
@@ -41,7 +41,8 @@ struct BestRanks {
 
 // Offers the entries in [begin, end). Here the queries take the register tile's lanes, and the entries its rows.
 template <class F>
-void score_entries(const Select& op, const PagesAs<F>& pages, int64_t row, int64_t begin, int64_t end, BestRanks& best) {
+void score_entries(const Select& op, const PagesAs<F>& pages, int64_t row, int64_t begin, int64_t end,
+                   BestRanks& best) {
     using Tile = std::conditional_t<IS_FLOAT<F>, Float32, Pairs16>;
     using Input = typename Tile::Input;
     constexpr int P = Tile::PER_LANE, PARTS = 16 / LANES, R = LANES == 4 ? 2 : 4;
@@ -65,7 +66,9 @@ void score_entries(const Select& op, const PagesAs<F>& pages, int64_t row, int64
         for (int64_t head = 0; head < heads; head += 16) {
             typename Tile::Lanes dots[R][PARTS] = {};
             const uint8_t* lanes[PARTS];
-            UNROLL for (int v = 0; v < PARTS; v++) lanes[v] = reinterpret_cast<uint8_t*>(queries + (head + v * LANES) * P);
+            UNROLL for (int v = 0; v < PARTS; v++) {
+                lanes[v] = reinterpret_cast<uint8_t*>(queries + (head + v * LANES) * P);
+            }
             accumulate<Tile>(dots, lanes, heads * LANE_BYTES<Tile>, keys[0], MAX_INDEX_KEY, size / P, [](int64_t) {});
             UNROLL for (int r = 0; r < R; r++) {
                 UNROLL for (int v = 0; v < PARTS; v++) {
@@ -105,7 +108,9 @@ inline void select_entries(const Step& step, const Select& op) {
             const int64_t row = task / parts, part = task % parts, own = parts > 1 ? task : thread;
             const int64_t count = candidates_of(step, op, row);
             BestRanks best = {reinterpret_cast<uint64_t*>(step.scratch) + own * 2 * op.budget, op.budget};
-            if (count > op.budget) score_entries(op, pages, row, count * part / parts, count * (part + 1) / parts, best);
+            if (count > op.budget) {
+                score_entries(op, pages, row, count * part / parts, count * (part + 1) / parts, best);
+            }
             if (parts == 1) list_chosen(step, op, row, best);
             found[own] = best;
         });
