@@ -35,7 +35,7 @@ OTHERS = (
     r"its_batch\[mpnet-triton",
     r"mixed_precision\[triton",
     r"stand_in\[(batch_invariance(-75|-120| bfloat16)|the_self_test|the_doctor|offload dense|swap experts)",
-    r"stand_in\[(a_feature_is_faulty|images gemma3)",
+    r"stand_in\[(a_feature_is_faulty|images gemma3|draft_head|logits_and_states)",
     r"stand_in\[(batch_invariance float16|offloaded_embeddings|captures_are_refused Graph|a_capture_is_spoiled)",
     r"stand_in\[(a_step_fails|closing_in_the_middle|modules_are_refused all)",
     r"a_batch_job_loses_no_row\[1\]",

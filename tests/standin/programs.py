@@ -23,7 +23,7 @@ _ROUNDED = {
     "addf": "{0} + {1}", "subf": "{0} - {1}", "mulf": "{0} * {1}", "divf": "{0} / {1}", "precise_divf": "{0} / {1}",
     "fma": "wide({0}) * {1} + {2}", "rsqrt": "wide({0}) ** -0.5", "shrui": "unsigned({0}) >> unsigned({1})",
     "divui": "unsigned({0}) // unsigned({1})", "remui": "unsigned({0}) % unsigned({1})",
-    **{name: f"np.{name}(wide({{0}}))" for name in ("exp", "exp2", "log", "sin", "cos")},
+    **{name: f"np.{name}(wide({{0}}))" for name in ("exp", "exp2", "log", "sin", "cos", "sqrt")},
     **dict.fromkeys(("extsi", "trunci", "extf", "truncf", "sitofp", "fptosi", "fp_to_fp"), "{0}"),
     **dict.fromkeys(("extui", "uitofp"), "unsigned({0})"),
 }  # fmt: skip

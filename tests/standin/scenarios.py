@@ -21,6 +21,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from headrace import Engine, EngineClosed, InvalidConfig, plan
+from headrace.engine.speculation.payoff import DraftCount
 from headrace.sdk.cli.commands import main
 from tests.standin.card import Refusal
 from tests.standin.process import card
@@ -203,6 +204,29 @@ def draft_model():
         assert engine.stats().accepted_tokens >= 8
     assert not warnings()
     assert_right(found)
+
+
+def draft_head():
+    """The model has sparse attention, streams, n-grams and a recurrent state. Few tokens are allowed, so drafts hit."""
+    narrow = {"allowed_token_ids": [5, 6], "temperature": 5, "max_tokens": 8}
+    with start("with a head", speculation="mtp") as engine:
+        with mock.patch.object(DraftCount, "choose", return_value=0):
+            plain = answers(engine, (30, 9), **narrow)
+        with mock.patch.object(DraftCount, "choose", return_value=2):
+            assert bits(answers(engine, (30, 9), **narrow)) == bits(plain) and engine.stats().accepted_tokens
+    assert not warnings()
+    assert_right(plain, "with a head", tolerance=0.2)
+
+
+def logits_and_states_on_the_host():
+    with start() as engine:
+        plain = answers(engine, (20, 9), hidden_states="all")
+        streams = [engine.submit(prompts(20)[0], **SAMPLING, logits_processors=lambda ids, logits: logits)]
+        found = finished([*streams, engine.submit(prompts(9)[0], **SAMPLING, hidden_states="last")])
+    assert bits(found) == bits(plain) and found[1].hidden_states.tolist() == plain[1].hidden_states[-1].tolist()
+    with Engine(MODELS / "dense", device="cpu", backend="reference", dtype="float32") as reference:
+        expected = reference.generate(prompts(20)[0], max_tokens=0, hidden_states="all").hidden_states
+    assert abs(plain[0].hidden_states - expected).max() < 0.05 and not warnings()
 
 
 def images(model):

@@ -8,6 +8,7 @@ import torch
 
 from tests import checkpoints
 from tests.models.adapters import save_adapter
+from tests.models.draft_heads import save_with_head
 from tests.models.hybrids import save_hybrid
 from tests.models.vision import save_vision_model
 from tests.standin import libcuda, process
@@ -34,6 +35,8 @@ ON_SM_90 = [
     "offload dense refused",
     "offloaded_embeddings_keep_graphs",
     "two_engines",
+    "draft_head",
+    "logits_and_states_on_the_host",
     "a_capture_is_spoiled_by_another_thread",
     "captures_are_refused StreamBeginCapture",
     "captures_are_refused GraphInstantiateWithFlags 4",
@@ -77,6 +80,7 @@ def models(tmp_path_factory):
     save_hybrid("qwen3_5_text", made("hybrids")).rename(folder / "hybrid")
     for name in ("qwen3_vl", "gemma3"):
         save_vision_model(name, made(name))
+    save_with_head("qwen4_moe", folder)
     save_adapter(dense, folder / "adapter")
     return folder
 
