@@ -34,6 +34,13 @@ class _UnlistedSalt(str):
     """A result's cache salt. It still isolates a request that reuses the result's options, but is never serialized."""
 
 
+class _LocalFunctions(tuple[Callable[..., object], ...]):
+    """A result's logits processors. They can seldom be pickled, and must not stop the result from being."""
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return tuple, ()
+
+
 with warnings.catch_warnings():
     # `schema` hides a method that pydantic has deprecated.
     warnings.filterwarnings("ignore", 'Field name "schema"')
@@ -278,11 +285,13 @@ def refuse_python_only(options: Mapping[str, Any], place: str) -> None:
             raise InvalidRequest(f"{name} can't be used in {place}. It is for calls from Python, such as generate().")
 
 
-def with_unlisted_salt(params: SamplingParams) -> SamplingParams:
+def as_reported(params: SamplingParams) -> SamplingParams:
     """Returns the options as a result reports them. Whoever knows a salt can probe its owner's cached prompts."""
-    if params.cache_salt is None:
-        return params
-    return params.model_copy(update={"cache_salt": _UnlistedSalt(params.cache_salt)})
+    if params.cache_salt is not None:
+        params = params.model_copy(update={"cache_salt": _UnlistedSalt(params.cache_salt)})
+    if params.logits_processors:
+        params = params.model_copy(update={"logits_processors": _LocalFunctions(params.logits_processors)})
+    return params
 
 
 def is_slow_to_prepare(params: SamplingParams) -> bool:

@@ -11,7 +11,7 @@ from pydantic_core import core_schema
 from .content import content_of
 from .errors import describe
 from .keywords import Parsed
-from .params import SamplingParams, with_unlisted_salt
+from .params import SamplingParams, as_reported
 from .tool_functions import Functions, bind, call_async, call_blocking
 from .validation import given_options
 
@@ -139,7 +139,15 @@ class Completion(Result, Generic[Parsed], kw_only=True):
 
     def __post_init__(self) -> None:
         if self.params is not None:
-            self.params = with_unlisted_salt(self.params)
+            self.params = as_reported(self.params)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Completion) and self._comparable() == other._comparable()
+
+    def _comparable(self) -> dict[str, Any]:
+        """Comparing two arrays gives an array, so they become lists."""
+        states = None if self.hidden_states is None else self.hidden_states.tolist()
+        return msgspec.structs.asdict(self) | {"hidden_states": states}
 
     @property
     def message(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Copies the LoRA adapter of a model that is being trained with PEFT."""
 
 import json
+import re
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,11 +14,14 @@ from .checkpoints.tensors import StoredTensor
 from .config import ModelConfig
 from .lora import Lora, check_config
 
+_WRAPPERS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+
 
 def copy_of_adapter(model: Any) -> Lora:
     """Takes a `PeftModel`, or a model of transformers' with `add_adapter`. The copy is of the active adapter."""
     import peft
 
+    model = getattr(model, "module", model)  # DDP's
     active = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
     if len(active) != 1:
         raise ModelError(f"The model has {len(active)} active adapters. Choose one with its set_adapter().")
@@ -26,10 +30,10 @@ def copy_of_adapter(model: Any) -> Lora:
     config = ModelConfig(f"{name!r} in memory", fields, "The LoraConfig")
     check_config(config)
     state = peft.get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
-    adapter = Lora.of(config, {key: _copy(key, tensor) for key, tensor in state.items()})
+    adapter = Lora.of(config, {_WRAPPERS.sub("", key): _copy(key, tensor) for key, tensor in state.items()})
     # A trainer may have changed a layer's scale since it was configured.
     scales = {
-        layer.removeprefix("base_model.model."): module.scaling[name]
+        _WRAPPERS.sub("", layer).removeprefix("base_model.model."): module.scaling[name]
         for layer, module in model.named_modules()
         if isinstance(module, peft.tuners.lora.LoraLayer) and name in module.scaling
     }

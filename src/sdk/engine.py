@@ -118,7 +118,7 @@ class AsyncEngine:
         if not isinstance(name, str) or not name:
             raise InvalidConfig(f"An adapter's name must be a string that is not empty, not {name!r}.")
         source = os.fspath(source) if isinstance(source, os.PathLike) else source
-        if not (isinstance(source, str) and source) and not hasattr(source, "peft_config"):
+        if not (isinstance(source, str) and source) and not hasattr(getattr(source, "module", source), "peft_config"):
             got = repr(source) if isinstance(source, str | None) else f"a {type(source).__name__}"
             raise InvalidConfig(f"An adapter's source must be a hub name, a folder or a PeftModel, not {got}.")
         await self.session.load_adapter(name, source, replace)

@@ -208,6 +208,9 @@ class Session:
         runner = (await self._loaded()).loop.runner
         return await self.between_steps(lambda: measure(runner.backend))
 
+    async def has_draft_head(self) -> bool:
+        return bool((await self._loaded()).loop.runner.spec.recording.head)
+
     async def draft_model_has_failed(self) -> bool:
         drafter = (await self._loaded()).loop.drafter
         return bool(drafter and any(proposer.has_failed for proposer in drafter.proposers))

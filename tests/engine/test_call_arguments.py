@@ -108,14 +108,19 @@ def test_a_call_in_the_familys_own_spelling_is_allowed_and_read_back(walker, nam
             assert grammar_of(walker, name, parameters).after(text), text
 
 
-WRITTEN_BY_TEMPLATES = {"gemma4", "qwen_xml", "glm", "gpt_oss", "minimax", "deepseek_v32", "deepseek_v4"}
+@pytest.mark.parametrize("name", ["deepseek_v32", "deepseek_v4"])
+def test_deepseek_may_leave_a_blank_line_for_no_arguments(walker, name):
+    call = FORMATS[name].calls[0].write("f", {}).replace('">\n', '">\n\n')
+    assert grammar_of(walker, name, {"properties": {"a": {}}}).after(call).may_end
+    assert read(name, call, {}) == ("", [("f", {})])
 
 
-@pytest.mark.parametrize("name", sorted(FORMATS.keys() - WRITTEN_BY_TEMPLATES))
+@pytest.mark.parametrize("name", FORMATS)
 def test_a_call_that_is_written_into_a_prompt_is_read_back(name):
     for key, value in zip(KEYS, VALUES * 2):
         arguments = {key: value, "in": {key: value}}
-        assert read(name, FORMATS[name].calls[0].write("f", arguments), {}) == ("", [("f", arguments)])
+        parameters = object_of({key: {"type": _TYPES[type(value)]}, "in": {"type": "object"}})
+        assert read(name, FORMATS[name].calls[0].write("f", arguments), parameters) == ("", [("f", arguments)])
 
 
 @pytest.mark.parametrize("arguments", ["city:Paris,days:3", "city:Paris", "a:1 2"])

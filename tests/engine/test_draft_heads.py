@@ -187,6 +187,7 @@ def test_auto_takes_a_head_only_if_it_is_whole_and_fits(saved, tmp_path):
     )
     plain, auto = (headrace.plan(model, **least, speculation=each) for each in ("ngram", "auto"))
     assert auto.weights_bytes == headrace.plan(model, **least, speculation="mtp").weights_bytes > plain.weights_bytes
+    assert "head drafts tokens" in str(auto.notes)
     tight = headrace.plan(model, **least, memory_limit=plain.total_bytes)
     assert tight.weights_bytes == plain.weights_bytes and "head is left out" in str(tight.notes)
     with pytest.raises(InsufficientMemory, match='speculation="auto"'):
@@ -197,6 +198,8 @@ def test_auto_takes_a_head_only_if_it_is_whole_and_fits(saved, tmp_path):
 
 def test_what_has_no_such_head_is_refused(saved, tiny, tmp_path):
     (gemma, assisted), qwen = saved("gemma4"), saved("qwen3_5_text")[0]
+    with pytest.raises(headrace.InvalidConfig, match="is an assistant"):
+        headrace.plan(assisted["draft_model"])
     with pytest.raises(ModelError, match="no multi-token prediction head"):
         headrace.plan(tiny, speculation="mtp")
     with pytest.raises(InvalidConfig, match="own head"):

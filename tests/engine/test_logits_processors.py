@@ -1,6 +1,7 @@
 """The user's functions on the logits: what they see, what they change, and whom they can't harm."""
 
 import asyncio
+import pickle
 import threading
 import time
 
@@ -113,7 +114,7 @@ async def test_the_loop_rests_while_only_a_processor_has_work(engine):
 @pytest.mark.parametrize(
     ("processor", "named"),
     [
-        (lambda ids, logits: 1 / 0, "<lambda> failed .ZeroDivisionError"),
+        (lambda ids, logits: 1 / 0, "<lambda> failed on a list of 0 ids .*ZeroDivisionError"),
         (lambda ids, logits: exit(), "SystemExit"),
         (lambda ids, logits: None, "returned NoneType"),
         (lambda ids, logits: logits[None], r"returned torch.float32 of shape \[1, "),
@@ -127,6 +128,16 @@ async def test_one_that_fails_ends_only_its_own_request(engine, processor, named
     with pytest.raises(RequestFailed, match=named):
         await engine.generate(PROMPT, **SAMPLING, logits_processors=[processor])
     assert bits([await other]) == bits([await engine.generate(PROMPT, **SAMPLING)])
+
+
+async def test_a_result_is_pickled_without_them_and_compared_with_its_states(engine):
+    result = await engine.generate(PROMPT, **SAMPLING, hidden_states="all", logits_processors=lambda ids, each: each)
+    copy = pickle.loads(pickle.dumps(result))
+    assert len(result.params.logits_processors) == 1 and not copy.params.logits_processors
+    copy.params = result.params
+    assert copy == result
+    copy.hidden_states[0, 0] += 1
+    assert copy != result
 
 
 async def test_what_is_no_function_is_refused(engine):

@@ -5,6 +5,7 @@ import asyncio
 import peft
 import pytest
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from headrace import AsyncEngine, Engine, InvalidConfig, ModelError
 from tests.checkpoints import oracle, picked, random_prompts
@@ -31,15 +32,16 @@ async def test_it_is_copied_and_answers_as_its_files_would(tiny, tmp_path, ranks
     assert bits([memory]) == bits([files]) != bits([plain])
 
 
-def test_the_active_adapter_counts_with_its_present_scale_also_in_a_model_of_transformers(tiny):
+def test_the_active_adapter_counts_with_its_present_scale_also_in_a_wrapped_model_of_transformers(tiny):
     model = base_model(tiny)
     for name in ("first", "second"):
         model.add_adapter(peft.LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False), name)
     model.model.layers[0].mlp.up_proj.set_scale("second", 3.0)
-    with Engine(tiny, device="cpu", dtype="float32") as engine, torch.no_grad():
-        engine.load_adapter("policy", model, replace=True)
+    theirs = picked(model(torch.tensor([PROMPT])).logits[0].detach().log_softmax(-1), PROMPT)
+    model.model.layers[0] = checkpoint_wrapper(torch.compile(model.model.layers[0]))
+    with Engine(tiny, device="cpu", dtype="float32") as engine:
+        engine.load_adapter("policy", torch.nn.DataParallel(model), replace=True)
         ours = engine.generate(PROMPT, adapter="policy", **SAMPLING).prompt_logprobs[1:]
-        theirs = picked(model(torch.tensor([PROMPT])).logits[0].log_softmax(-1), PROMPT)
     assert (torch.tensor(ours) - theirs).abs().max() < 1e-3
 
 

@@ -18,6 +18,7 @@ from headrace.sdk.doctor import invariance, speed
 from headrace.sdk.doctor.outcome import Outcome
 from tests.checkpoints import SMOL, TRITON, save_random, variant
 from tests.models.adapters import save_adapter
+from tests.models.draft_heads import save_with_head
 from tests.models.encoders import save_pooled
 
 LOAD, PREEMPTION = "bit-identity under load", "bit-identity under preemption"
@@ -184,6 +185,11 @@ def test_a_draft_model_is_checked(tiny, capsys, monkeypatch):
 
 
 @pytest.mark.usefixtures("untimed")
+def test_an_mtp_head_is_checked(tmp_path, capsys):
+    checks = examine(capsys, save_with_head("deepseek_v3", tmp_path), *NATIVE)
+    assert checks[DRAFT].status == "passed" and re.search(r"of [1-9]\d* drafted", checks[DRAFT].detail)
+
+
 def test_a_broken_draft_model_or_chat_template_fails_its_own_check(tiny, tmp_path, capsys):
     draft = variant(tiny, tmp_path / "draft", lambda weights: weights["model.norm.weight"].fill_(float("nan")))
     penalized = variant(tiny, tmp_path / "penalized", lambda weights: None)

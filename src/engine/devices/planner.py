@@ -291,6 +291,9 @@ class _Planner:
         step_tokens, vision = limits.tokens - self._overrun, self.vision
         if step_tokens > (config.max_step_tokens or step_tokens):
             notes.append(f"max_step_tokens is raised to {step_tokens:,}, since an encoder reads a text in one step.")
+        if self.choice.draft_head:
+            head = "assistant" if self.source.assistant else "multi-token prediction head"
+            notes.append(f"The {head} drafts tokens. It counts in the weights and the KV cache.")
         numerics = self.choice.numerics
         dtype = str(numerics.dtype).removeprefix("torch.")
         plan = MemoryPlan(

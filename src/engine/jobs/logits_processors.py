@@ -89,7 +89,8 @@ def _apply(processor: Callable[..., object], ids: list[int], logits: NDArray[num
     try:
         result = processor(ids, torch.from_numpy(logits))
     except BaseException as error:  # even one that exits
-        raise caused_by(RequestFailed(f"{name} failed ({describe(error)})."), error) from error
+        problem = f"{name} failed on a list of {len(ids):,} ids and a 1-D tensor ({describe(error)})."
+        raise caused_by(RequestFailed(problem), error) from error
     if not (isinstance(result, torch.Tensor) and result.is_floating_point() and result.shape == logits.shape):
         got = f"{result.dtype} of shape {list(result.shape)}" if torch.is_tensor(result) else type(result).__name__
         raise RequestFailed(f"{name} must return a float tensor of shape {list(logits.shape)}, and returned {got}.")

@@ -138,6 +138,7 @@ class Fitter(NamedTuple):
             return [first | {"tools": to_json(functions)}, *rest]
         example = self.format.calls[0].write("the function's name", {_MARK: 0})
         example = example.replace(to_json({_MARK: 0}), "{its arguments}").replace(f"{_MARK}=0", "its arguments")
+        example = example.replace(_MARK, "an argument's name")  # where each has a tag of its own
         guide = _GUIDE.format(tools="\n".join(map(to_json, functions)), example=example)
         # The guide joins the first message, because some templates refuse system messages.
         parts = (first["content"], guide) if first["role"] == "system" else (guide, first["content"])

@@ -80,6 +80,8 @@ def make_plan(model: str, config: EngineConfig) -> MemoryPlan:
 def _blueprint(
     source: ModelSource, draft: ModelSource | None, config: EngineConfig, starting: bool, fallback: str | None = None
 ) -> Blueprint:
+    if source.model_type in TEXT_TYPES:
+        raise InvalidConfig(f"{source.files.name} is an assistant. Pass it as the draft_model of its Gemma 4 model.")
     if draft and draft.model_type in TEXT_TYPES:
         source.take_assistant(draft)
         draft = None

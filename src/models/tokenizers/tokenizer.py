@@ -19,7 +19,9 @@ from .tiktoken import read_tiktoken
 _NAMED = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _BYTE_TOKEN = re.compile("<0x[0-9A-Fa-f]{2}>")
-_MARKERS = re.compile(r"</?(think|tool_call|tool_response|arg_key|arg_value)>|<\|.+>|<.+\|>|<｜.+｜>|\[/?[A-Z_]{4,}\]")
+_MARKERS = re.compile(
+    r"</?(think|(minimax:)?tool_call|tool_response|arg_key|arg_value)>|｜DSML｜|<\|.+>|<.+\|>|<｜.+｜>|\[/?[A-Z_]{4,}\]"
+)
 
 
 class Tokenizer:

@@ -93,7 +93,7 @@ class Doctor:
         yield "speed", self._with_subject(speed.speed)
         yield "bit-identity under load", self._with_subject(invariance.under_load)
         yield "bit-identity under preemption", self._with_subject(invariance.under_preemption)
-        if self._engines.config.draft_model:
+        if self._engines.config.draft_model or (self._subject and self._subject.has_draft_head):
             yield "bit-identity with the draft model", self._with_subject(invariance.draft_model)
         yield "agreement with the reference", self._with_subject(agreement.agreement)
 
@@ -116,7 +116,8 @@ class Doctor:
         if interpreted:
             self._resources.enter_context(batch_invariant_dot())
         probes = await ProbeMaker(engine, interpreted).compared()
-        self._subject = Subject(self._engines, engine.plan, task, probes, interpreted, model.is_encoder)
+        has_head = await engine.session.has_draft_head()
+        self._subject = Subject(self._engines, engine.plan, task, probes, interpreted, model.is_encoder, has_head)
         revision = f" at revision {model.revision}" if model.revision else ""
         use = model.pooling_task or "generate"
         return Outcome("passed", f"Loaded a {model.model_type} model{revision} for {use}() in {seconds:.1f} s.")

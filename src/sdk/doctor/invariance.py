@@ -127,7 +127,8 @@ async def under_preemption(subject: Subject) -> Outcome:
 async def draft_model(subject: Subject) -> Outcome:
     if subject.engines.config.speculation == "off":
         return Outcome("skipped", 'speculation="off" leaves the draft model unused.')
-    engine = await subject.engines.running(speculation="ngram")  # "auto" may decide that drafts don't pay
+    # "auto" may decide that drafts don't pay.
+    engine = await subject.engines.running(speculation="mtp" if subject.has_draft_head else "ngram")
     drafted, stats = await subject.one_by_one(engine), engine.stats()
     if await engine.session.draft_model_has_failed():
         return Outcome("failed", "The draft model failed, and the engine went on without it. The log has the cause.")

@@ -47,6 +47,7 @@ class Subject:
     probes: list[Probe]
     interpreted: bool
     is_encoder: bool
+    has_draft_head: bool
     _alone: list[Answer] | None = None
 
     @property

@@ -70,9 +70,12 @@ class CallSyntax(ABC):
             return trial.name in tools
         return None
 
+    @abstractmethod
     def write(self, name: str, arguments: Any) -> str:
-        """Formats a call, for a chat template that doesn't render tool calls itself."""
-        return f"<tool_call>\n{to_json({'name': name, 'arguments': arguments})}\n</tool_call>"
+        """Formats a call, for a chat template that doesn't render tool calls itself.
+
+        Arguments that are not an object may be left out. Probing then finds that, and has them wrapped in one.
+        """
 
 
 class Field(NamedTuple):

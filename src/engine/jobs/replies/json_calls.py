@@ -230,6 +230,9 @@ class Harmony(CallSyntax):
         yield from reader.word("<|message|>")
         yield from _read_arguments(reader, sink, name)
 
+    def write(self, name: str, arguments: Any) -> str:
+        return f"{self.openings[0]}{name} <|constrain|>json<|message|>{to_json(arguments)}"
+
     def grammar(self, lark: Lark, tools: Mapping[str, Schema], several: bool) -> str:
         kind = f'" json" | " "? {lark.text("<|constrain|>json")}'
         header = lark.rule(f"({lark.text('<|channel|>commentary')})? ({kind})? {lark.text('<|message|>')}")

@@ -192,6 +192,17 @@ class Gemma(_Literals):
         )
         return f'{either(calls)} "}}" {lark.text("<tool_call|>")}'
 
+    def write(self, name: str, arguments: Any) -> str:
+        return f"<|tool_call>call:{name}{self._write_value(arguments if isinstance(arguments, Mapping) else {})}<tool_call|>"
+
+    def _write_value(self, value: Any) -> str:
+        if isinstance(value, Mapping):
+            keys = (key if _GEMMA_KEY.fullmatch(key) else self._write_value(key) for key in map(str, value))
+            return "{" + ",".join(f"{key}:{self._write_value(each)}" for key, each in zip(keys, value.values())) + "}"
+        if isinstance(value, list | tuple):
+            return f"[{','.join(map(self._write_value, value))}]"
+        return f"{_GEMMA_QUOTE}{value}{_GEMMA_QUOTE}" if isinstance(value, str) else to_json(value)
+
     def _string(self, lark: Lark, schema: Schema) -> str:
         mark = lark.text(_GEMMA_QUOTE)
         if "const" in schema:

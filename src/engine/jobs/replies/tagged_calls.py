@@ -158,6 +158,14 @@ class Tags(CallSyntax):
         )
         return f"{either(calls)} {self._gap} {lark.text(self.closing)}"
 
+    def write(self, name: str, arguments: Any) -> str:
+        pairs = arguments.items() if isinstance(arguments, Mapping) else ()
+        written = (f"{self.key_start}{key}{self._write_value(value)}{self.value_end}" for key, value in pairs)
+        return "".join([*self.openings[:1], self.name_start, name, self.name_end, *written, self.closing])
+
+    def _write_value(self, value: Any) -> str:
+        return self.key_end + (value if isinstance(value, str) else to_json(value))
+
     @property
     def _gap(self) -> str:
         """GLM-4.5 puts a line break between tags, and later GLM models don't."""
@@ -201,6 +209,13 @@ class FlaggedTags(Tags):
             return key, [{"type": "string"}] if any(map(_may_be_string, options)) else options
         return key, [option for option in options if option.get("type") != "string"] or options
 
+    def _write_value(self, value: Any) -> str:
+        return self.key_end + (f'true">{value}' if isinstance(value, str) else f'false">{to_json(value)}')
+
+    def _arguments(self, lark: Lark, parameters: Schema) -> str:
+        """DeepSeek leaves a blank line where a call has no arguments."""
+        return f'{super()._arguments(lark, parameters)} "\\n"?'
+
     def _after_key(self, lark: Lark, schema: Any, root: Schema) -> str:
         options = alternatives(schema, root)
         strings = list(filter(_may_be_string, options))
@@ -233,6 +248,9 @@ class Invocations(CallSyntax):
     def grammar(self, lark: Lark, tools: Mapping[str, Schema], several: bool) -> str:
         call = lark.rule(f'{self.call.grammar(lark, tools, several)} "\\n"')
         return f'"\\n" {call}{"+" if several else ""} {lark.text(self.closing)}'
+
+    def write(self, name: str, arguments: Any) -> str:
+        return f"{self.openings[0]}\n{self.call.write(name, arguments)}\n{self.closing}"
 
 
 def _may_be_string(option: Schema) -> bool:
