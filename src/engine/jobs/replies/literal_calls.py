@@ -193,7 +193,8 @@ class Gemma(_Literals):
         return f'{either(calls)} "}}" {lark.text("<tool_call|>")}'
 
     def write(self, name: str, arguments: Any) -> str:
-        return f"<|tool_call>call:{name}{self._write_value(arguments if isinstance(arguments, Mapping) else {})}<tool_call|>"
+        written = self._write_value(arguments if isinstance(arguments, Mapping) else {})
+        return f"<|tool_call>call:{name}{written}<tool_call|>"
 
     def _write_value(self, value: Any) -> str:
         if isinstance(value, Mapping):
