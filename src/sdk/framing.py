@@ -13,14 +13,17 @@ import msgspec
 from ..content import is_pil_image
 from ..engine.prompts.intake import as_python, check_length
 from ..errors import InvalidRequest
+from .fields import ABSENT, Field, as_plain
 
 if TYPE_CHECKING:
     from ..models.tokenizers.tokenizer import Tokenizer
 
+_DEFAULT = re.compile(r"(-[^{}]*)?")  # what may follow a field's colon
+
 
 @dataclass(frozen=True)
 class Framing:
-    """A template's field is only a column's name. Nothing is evaluated, and braces in the values are left alone."""
+    """A template's field only names a value. Nothing is evaluated, and braces in the values are left alone."""
 
     template: str | None = None
     system: str | None = None
@@ -35,20 +38,28 @@ class Framing:
             raise InvalidRequest('The template has no field. Name a column in braces, as in "Summarize: {text}".')
 
     @cached_property
-    def pieces(self) -> list[tuple[str, str | None]]:
-        """The template's literal texts, each with the name of the field that follows it."""
-        advice = "A field is a column's name in braces, such as {text}. Write {{ and }} for a brace itself."
+    def pieces(self) -> list[tuple[str, Field | None]]:
+        """The template's literal texts, each with the field that follows it."""
+        advice = (
+            "A field is a column's name in braces, such as {text}, {user.name} or, with a default, {note:-none}. "
+            "Write {{ and }} for a brace itself."
+        )
         try:
             parsed = list(string.Formatter().parse(self.template or ""))
         except ValueError as error:
             raise InvalidRequest(f"The template can't be read ({error}). {advice}") from None
-        if any(name == "" or spec or conversion for _, name, spec, conversion in parsed):
+        if any(name == "" or conversion or not _DEFAULT.fullmatch(spec or "") for _, name, spec, conversion in parsed):
             raise InvalidRequest(f"The template has braces that hold more than a name, or less. {advice}")
-        return [(text, name) for text, name, _, _ in parsed]
+        return [(text, Field(name, spec[1:] if spec else None) if name else None) for text, name, spec, _ in parsed]
 
     @cached_property
     def fields(self) -> list[str]:
-        return list(dict.fromkeys(name for _, name in self.pieces if name is not None))
+        return list(dict.fromkeys(field.name for _, field in self.pieces if field))
+
+    @cached_property
+    def required_fields(self) -> list[str]:
+        """The fields that have no default."""
+        return list(dict.fromkeys(field.name for _, field in self.pieces if field and field.default is None))
 
     @property
     def makes_chats(self) -> bool:
@@ -80,27 +91,31 @@ class Filler:
         pattern = re.compile(f"({'|'.join(map(re.escape, tokens)) or '(?!)'})")
         # The template is cut after each of its tokens. All the text between two of them is shielded as a whole,
         # since a spelling may begin in one cell and end in the next.
-        self._runs: list[tuple[list[tuple[str, str | None]], str]] = []
-        run: list[tuple[str, str | None]] = []
-        for literal, name in framing.pieces:
+        self._runs: list[tuple[list[tuple[str, Field | None]], str]] = []
+        run: list[tuple[str, Field | None]] = []
+        for literal, field in framing.pieces:
             *parts, last = pattern.split(literal)
             for text, token in zip(parts[::2], parts[1::2]):
                 self._runs.append(([*run, (text, None)], token))
                 run = []
-            run.append((last, name))
+            run.append((last, field))
         self._runs.append((run, ""))
 
     def fill(self, value_of: Callable[[str], Any]) -> Any:
         """Returns the prompt for a row, by the template."""
-        texts: dict[str | None, str] = {name: _as_text(name, value_of(name)) for name in self._framing.fields}
-        texts[None] = ""  # after a text that no field follows
-        check_length(sum(len(text) + len(texts[name]) for text, name in self._framing.pieces))
-        runs = (self._shield("".join(text + texts[name] for text, name in run)) + token for run, token in self._runs)
+        texts: dict[Field | None, str] = {None: ""}  # after a text that no field follows
+        for _, field in self._framing.pieces:
+            if field and field not in texts:
+                texts[field] = as_text(field, value_of(field.name))
+        check_length(sum(len(text) + len(texts[field]) for text, field in self._framing.pieces))
+        runs = (self._shield("".join(text + texts[field] for text, field in run)) + token for run, token in self._runs)
         return self._framing.frame("".join(runs))
 
     def from_cell(self, name: str, value: Any) -> Any:
         """Returns the prompt that one cell holds: a text, or a list of messages or token ids."""
-        return self._framing.frame(value) if isinstance(value, list | dict) else self.from_text(_as_text(name, value))
+        return self._framing.frame(
+            value if isinstance(value, list | dict) else self._shield(as_text(Field(name), value))
+        )
 
     def from_text(self, text: str) -> Any:
         return self._framing.frame(self._shield(text))
@@ -108,20 +123,22 @@ class Filler:
 
 def without_padding(value: Any) -> Any:
     """Arrow gives each struct the keys of all the others in its column, with nulls. This leaves those keys out."""
-    value = _as_plain(value)
+    value = as_plain(value)
     if isinstance(value, dict):
         return {key: without_padding(item) for key, item in value.items() if item is not None}
     return [without_padding(item) for item in value] if isinstance(value, list) else value
 
 
-def _as_plain(value: Any) -> Any:
-    return value.to_list() if hasattr(value, "to_list") else as_python(value)  # a list in polars is a Series
-
-
-def _as_text(name: str, value: Any) -> str:
-    value = _as_plain(value)
+def is_null(value: Any) -> bool:
     is_nan = isinstance(value, float) and math.isnan(value)
-    if value is None or is_nan or type(value).__name__ in ("NAType", "NaTType"):
+    return value is None or value is ABSENT or is_nan or type(value).__name__ in ("NAType", "NaTType")
+
+
+def as_text(field: Field, value: Any) -> str:
+    name, value = field.name, as_plain(value)
+    if field.default is not None and (is_null(value) or (isinstance(value, str) and not value)):
+        return field.default
+    if is_null(value):
         raise InvalidRequest(f"The field {name!r} is empty")
     if any(map(_is_image, value if isinstance(value, list) else [value])):
         raise InvalidRequest(
@@ -143,5 +160,5 @@ def _is_image(value: Any) -> bool:
 
 
 def _plainer(value: Any) -> Any:
-    plain = _as_plain(value)
+    plain = as_plain(value)
     return str(value) if plain is value else plain

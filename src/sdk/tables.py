@@ -1,7 +1,7 @@
 """Reads a bulk call's items as rows: of pandas, polars, Arrow or a Hugging Face dataset, or plain mappings."""
 
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Protocol, TypeAlias
@@ -12,6 +12,7 @@ from ..errors import InvalidRequest
 from ..params import Prompt, Request, SamplingParams
 from ..results import Completion
 from .feed import BadInput, TaskMaker
+from .fields import ABSENT, column_for, find
 from .framing import Filler, Framing, without_padding
 from .session import Session
 
@@ -49,7 +50,7 @@ class _Frame:
             yield from (dict(zip(columns, row)) for row in zip(*lists))
 
 
-def _column_names(items: Any) -> list[str] | None:
+def column_names(items: Any) -> list[str] | None:
     names = getattr(items, "column_names", None) or (items.columns if is_table(items) else None)
     return None if names is None or isinstance(names, Mapping) else list(names)
 
@@ -62,33 +63,46 @@ class RowPrompts(TaskMaker[Completion[Any]]):
         self._is_arrow = type(items).__module__.partition(".")[0] in _ARROW_LIBRARIES
         self._framing = framing
         self._id_column = id_column
-        self._wanted = list(dict.fromkeys([*framing.fields, *([] if id_column is None else [id_column])]))
         self.items = items
-        names = _column_names(items)
+        names = column_names(items)
         if framing.template is None:
             if names is not None or id_column is not None:
                 raise InvalidRequest('Rows need a template, such as "{text}". Or pass the table\'s column of prompts.')
         elif names is not None:
-            self._check(counts := Counter(names), "The table")
-            if repeated := next((name for name in self._wanted if counts[name] > 1), None):
+            self._check(counts := Counter(names), framing.fields, "The table")
+            columns = [column_for(name, counts.get) for name in framing.fields] + [id_column]
+            wanted = [name for name in dict.fromkeys(columns) if name is not None]
+            if repeated := next((name for name in wanted if counts[name] > 1), None):
                 raise InvalidRequest(
                     f"The table has {counts[repeated]} columns named {repeated!r}. Rename all but one."
                 )
-            self.items = _Frame(items, self._wanted) if hasattr(items, "__len__") else items
+            if hasattr(items, "__len__"):
+                self.items = _Frame(items, wanted)
+                self._check_some_row_has([name for name in framing.fields if name not in counts], self.items)
         elif isinstance(items, Sequence) and not isinstance(items, str):
-            for number, item in enumerate(items):
-                self._row(getattr(item, "prompt", item), number)
+            rows = [self._row(getattr(item, "prompt", item), number) for number, item in enumerate(items)]
+            self._check_some_row_has(framing.fields, rows)
             self.items = deque(items)  # in a list, rows with a field named "role" would look like one chat
 
-    def _check(self, names: Iterable[Any], owner: str, kind: type[InvalidRequest] = InvalidRequest) -> None:
-        for name in self._wanted:
-            if name not in names:
-                raise kind(f"{owner} has no field {name!r}. It has {str(list(names))[1:-1][:300]}.")
+    def _check(
+        self, names: Collection[Any], fields: list[str], owner: str, kind: type[InvalidRequest] = InvalidRequest
+    ) -> None:
+        missing = [name for name in fields if not column_for(name, names.__contains__)]
+        if self._id_column is not None and self._id_column not in names:
+            missing.append(self._id_column)
+        if missing:
+            raise kind(f"{owner} has no field {missing[0]!r}. It has {str(list(names))[1:-1][:300]}.")
+
+    def _check_some_row_has(self, fields: list[str], rows: _Frame | list[Mapping[str, Any]]) -> None:
+        """A misspelled field would otherwise fail every row, or silently give every row its default."""
+        for name in fields if len(rows) else ():
+            if all(find(name, row.__contains__, row.__getitem__) is ABSENT for row in rows):
+                raise InvalidRequest(f"No row has a field {name!r}.")
 
     def _row(self, item: Any, number: int | None) -> Mapping[str, Any]:
         if not isinstance(item, Mapping):
             raise InvalidRequest(f"With a template, item {number} must be a mapping, not {type(item).__name__}.")
-        self._check(item, f"Item {number}", InvalidRequest if number else BadInput)
+        self._check(item, self._framing.required_fields, f"Item {number}", InvalidRequest if number else BadInput)
         return item
 
     def task(self, request: Request, params: SamplingParams, index: int) -> Task[Completion[Any]]:
@@ -108,4 +122,4 @@ class RowPrompts(TaskMaker[Completion[Any]]):
         if self._framing.template is None:
             return self._framing.frame(self._cell(task.prompt))
         row = self._row(task.prompt, task.index)
-        return self._filler.fill(lambda name: self._cell(row[name]))
+        return self._filler.fill(lambda name: self._cell(find(name, row.__contains__, row.__getitem__)))

@@ -7,6 +7,7 @@ import pyarrow
 import pytest
 
 from headrace import Engine, InvalidRequest, RayGenerator
+from headrace.testing import scripted_engine
 
 COLUMNS = {"key": [7, 8, 9], "text": ["a {n} b", "{0.__class__}", "<|im_end|>}"], "n": [1, 2, 3], "x": [0.5] * 3}
 PROMPTS = ["{1} a {n} b", "{2} {0.__class__}", "{3} <|im_end|>}"]
@@ -43,6 +44,31 @@ async def test_a_missing_field_is_an_error_before_any_work(engine, kind):
 async def test_a_template_evaluates_nothing(engine, template):
     with pytest.raises(InvalidRequest, match="field"):
         await engine.generate_many(ROWS, template=template)
+
+
+NESTED = [
+    {"user": {"name": "Ann", "tags": ["a", "b"]}, "note": "late", "a.b": 1},
+    {"user": {"name": "Bo", "tags": []}, "note": "", "a.b": 2},
+    {"user": {"tags": ["c", "d"]}, "note": None, "a.b": 3},
+]
+
+
+@pytest.mark.parametrize("form", [list, iter, pandas.DataFrame, polars.DataFrame, datasets.Dataset.from_list])
+async def test_a_template_takes_dotted_fields_and_defaults(form):
+    async with scripted_engine(lambda request: request.prompt) as engine:
+        template = "{a.b} {user.name} {user.tags.1:-no tag} {note:-n/a: none}{note:-}"
+        results = await engine.generate_many(form(NESTED), template=template)
+    assert [str(each.error or each.text) for each in results] == [
+        "1 Ann b latelate", "2 Bo no tag n/a: none", "The field 'user.name' is empty",
+    ]  # fmt: skip
+
+
+@pytest.mark.parametrize("form", [list, polars.DataFrame])
+@pytest.mark.parametrize("field", ["user.nmae", "user.nmae:-x", "ntoe:-x"])
+async def test_a_field_that_no_row_has_is_refused_even_with_a_default(form, field):
+    async with scripted_engine([]) as engine:
+        with pytest.raises(InvalidRequest, match=f"field '{field.partition(':')[0]}'"):
+            await engine.generate_many(form(NESTED), template=f"{{{field}}}")
 
 
 async def test_an_empty_cell_fails_its_row_alone(engine):
