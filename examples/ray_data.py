@@ -15,6 +15,7 @@ answers = questions.map_batches(
     fn_constructor_args=(MODEL, SamplingParams(max_tokens=16, temperature=0)),
     fn_constructor_kwargs={"chat": True},
     batch_size=8,
+    batch_format="pyarrow",
     compute=ray.data.ActorPoolStrategy(size=1, max_concurrent_calls_per_actor=4),  # overlap keeps the engine busy
 )
 for row in answers.iter_rows():

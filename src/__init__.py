@@ -12,10 +12,12 @@ from .errors import (
     ModelError,
     RequestFailed,
     RequestTimeout,
+    TooManyErrors,
 )
 from .memory_plan import MemoryPlan
 from .params import Prompt, Request, SamplingParams
 from .results import BatchSummary, Completion, Ranked, Score, Stats, Timings, Token, ToolCall, ToolCallDelta, Usage
+from .sdk.batch import merge
 from .sdk.blocking import Engine
 from .sdk.bulk import CompletionStream
 from .sdk.engine import AsyncEngine, plan
@@ -52,12 +54,14 @@ __all__ = [
     "Timings",
     "Token",
     "TokenStream",
+    "TooManyErrors",
     "ToolCall",
     "ToolCallDelta",
     "Usage",
     "anthropic_client",
     "asgi_app",
     "lm_eval_model",
+    "merge",
     "openai_client",
     "plan",
     "prometheus_collector",

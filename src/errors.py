@@ -5,6 +5,7 @@ HeadraceError
 │   └── ContextTooLong
 ├── RequestTimeout (TimeoutError)    its timeout passed
 ├── RequestFailed                    it failed while it ran
+├── TooManyErrors                    more of a batch job's rows failed than max_errors allows
 ├── EngineOverloaded                 the queue is full, and when_full="reject"
 ├── EngineClosed                     the engine is not running
 ├── InvalidConfig (ValueError)       an engine option is wrong
@@ -53,6 +54,10 @@ class RequestTimeout(HeadraceError, TimeoutError):
 
 class RequestFailed(HeadraceError):
     """The request failed while it ran."""
+
+
+class TooManyErrors(HeadraceError):
+    """More of a batch job's rows have failed than `max_errors` allows. The rows so far are saved."""
 
 
 class EngineOverloaded(HeadraceError):

@@ -3,6 +3,7 @@
 These types say what a call accepts. `EngineConfig` and `SamplingParams` hold the values after conversion.
 """
 
+import datetime
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import UnionType
@@ -12,6 +13,7 @@ from typing_extensions import TypedDict, TypeVar
 
 Parsed = TypeVar("Parsed", default=Any)
 TextOrPath: TypeAlias = str | os.PathLike[str]
+InputFormat = Literal["jsonl", "json", "csv", "tsv", "lines", "xlsx", "parquet", "arrow"]
 ReplyFormatName = Literal[
     "hermes", "qwen_xml", "glm", "gemma4", "gpt_oss", "mistral", "mistral_call_id", "mistral_array", "llama3",
     "deepseek", "deepseek_r1", "deepseek_v32", "deepseek_v4", "minimax", "kimi", "phi4_mini", "lfm",
@@ -117,12 +119,23 @@ class BulkOptions(RowOptions[Parsed], total=False):
 class BatchOptions(RowOptions[Any], total=False):
     """The keywords of `run_batch`."""
 
-    format: Literal["jsonl", "csv", "tsv", "lines", "parquet"] | None
+    format: InputFormat | None
+    encoding: str | None
+    sheet: str | None
     column: str | None
     image_column: str | None
+    image_folder: TextOrPath | None
     keep_columns: bool | Sequence[str]
-    encoding: str | None
-    retry_errors: bool
+    n: int | None
+    labels: Iterable[str] | None
+    score_column: str | None
+    token_ids: bool
     embed: bool
     dimensions: int | None
     prompt_name: str | None
+    date: datetime.date | str | None
+    shard: tuple[int, int] | None
+    limit: int | None
+    max_errors: int | None
+    retry_errors: bool
+    retry_cut_off: bool

@@ -219,13 +219,15 @@ class BatchSummary(Result, kw_only=True):
     cut_off: int = 0  # rows that ended at a length limit
     unparsed: int = 0  # rows with a parse_error
     skipped: int = 0  # lines of a CSV file above its header or below its last row
+    remaining: int = 0  # rows that `limit` left for a later run
 
     @property
     def advice(self) -> list[str]:
-        """One line of advice for each kind of row that was cut off, did not parse or failed."""
+        """One line of advice for each kind of row that was cut off, did not parse, failed or is left."""
         counted = {
-            "were cut off. Raise max_tokens (--max-tokens), and run into another output.": self.cut_off,
+            "were cut off. With a larger max_tokens, retry_cut_off (--retry-cut-off) runs them again.": self.cut_off,
             "did not parse. Each has a parse_error: raise max_tokens, or loosen the schema's checks.": self.unparsed,
             "have an error. Once its cause is gone, retry_errors (--retry-errors) runs them again.": self.errors,
+            "are left. The same command without limit (--limit) answers them.": self.remaining,
         }
         return [f"{count:,} rows {text}" for text, count in counted.items() if count]

@@ -49,6 +49,7 @@ async def test_a_pages_snippets_run(page, tiny, seeing, tmp_path, monkeypatch):
         '"models/qwen3-8b-Q4_K_M.gguf"': repr(str(gguf)),
         '"owner/repository:Q4_K_M"': repr(f"{tmp_path}:Q4_K_M"),
         '"owner/repository"': repr(str(tmp_path)),
+        '"samples.parquet"': repr(str(tmp_path / "samples.parquet")),
         '"receipt.jpg"': repr(str(ROOT / "docs/performance.png")),
         'AsyncEngine("HuggingFaceTB/SmolVLM-256M-Instruct")': f"AsyncEngine({str(seeing('idefics3'))!r})",
         '["hellaswag"]': '["local"], task_manager=tasks, bootstrap_iters=0',

@@ -93,25 +93,37 @@ def test_ray_serve(tiny, quiet_ray):
 
 def test_each_row_comes_out_once_when_a_ray_actor_is_killed(tiny, tmp_path, quiet_ray):
     script = """
-        import os, signal, sys, ray, headrace
-        model, marker = sys.argv[1:]
+        import json, os, signal, sys, ray, headrace
+        model, folder = sys.argv[1:]
+        schema = {"type": "object", "properties": {"word": {"type": "string", "maxLength": 6}}, "required": ["word"]}
+        schema["additionalProperties"] = False
+        options = {"template": "Row {text}", "id_column": "id", "n": 2, "seed": 1, "max_tokens": 40, "schema": schema}
+        options |= {"token_ids": True, "logprobs": True, "keep_columns": False}
+        table = [{"id": n, "text": None if n // 8 == 2 or n == 50 else f"row {n}"} for n in range(80)]
 
         class Mortal(headrace.RayGenerator):
             async def __call__(self, batch):
-                if 40 in batch["id"] and not os.path.exists(marker):
-                    open(marker, "w").close()
+                answered = await super().__call__(batch)
+                if 40 in batch["id"] and not os.path.exists(f"{folder}/killed"):
+                    open(f"{folder}/killed", "w").close()
                     os.kill(os.getpid(), signal.SIGKILL)
-                return await super().__call__(batch)
+                return answered
 
         ray.init(num_cpus=4, include_dashboard=False, object_store_memory=10**8)
-        prompts = ray.data.from_items([{"id": n, "prompt": f"row {n}"} for n in range(80)], override_num_blocks=10)
-        rows = prompts.map_batches(
-            Mortal, fn_constructor_args=(model, {"max_tokens": 5, "ignore_eos": True}),
+        answers = ray.data.from_items(table, override_num_blocks=10).map_batches(
+            Mortal, fn_constructor_args=(model,), fn_constructor_kwargs=options | {"threads": 1},
             batch_size=8, compute=ray.data.ActorPoolStrategy(size=2), max_concurrency=2,
-        ).take_all()
-        assert sorted((row["id"], row["completion_tokens"]) for row in rows) == [(n, 5) for n in range(80)]
+        ).materialize()
+        rows = answers.repartition(1).take_all()  # which needs the types of all the blocks to agree
+        ray.shutdown()
+        with headrace.Engine(model, threads=1) as engine:
+            engine.run_batch(table, f"{folder}/out.jsonl", **options)
+        found = {(row["id"], row["sample"]): (row["generated_text"], row["parsed"], bool(row["error"])) for row in rows}
+        whole = map(json.loads, open(f"{folder}/out.jsonl"))
+        expected = {(row["id"], row["sample"]): (row["text"], row.get("parsed"), bool(row["error"])) for row in whole}
+        assert len(rows) == 160 and found == expected and len({each[0] for each in found.values()}) > 100
     """
-    result = run_python(script, tiny, tmp_path / "killed")
+    result = run_python(script, tiny, tmp_path)
     assert result.returncode == 0 and (tmp_path / "killed").exists(), result.stderr[-3000:]
 
 

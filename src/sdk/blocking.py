@@ -15,7 +15,7 @@ from ..params import Prompt, SamplingParams
 from ..results import BatchSummary, Completion, Ranked, Score, Stats, Token
 from .engine import AsyncEngine
 from .stream import Item, Stream, TokenStream
-from .tables import Items
+from .tables import BatchInput, Items
 from .waiting import run_blocking
 
 if TYPE_CHECKING:
@@ -214,7 +214,7 @@ class Engine:
 
     def run_batch(
         self,
-        input: str | os.PathLike[str],
+        input: BatchInput,
         output: str | os.PathLike[str],
         params: SamplingParams | None = None,
         **options: Unpack[BatchOptions],

@@ -20,12 +20,16 @@ logger = logging.getLogger("headrace")
 MAX_SAMPLES = 65536
 
 
+def check_sample_count(n: object) -> None:
+    if type(n) is not int or not 1 <= n <= MAX_SAMPLES:
+        raise InvalidRequest(f"n must be a whole number from 1 to {MAX_SAMPLES:,}, not {n!r}.")
+
+
 class Samples:
     """`n` requests for one prompt, each with its own seed."""
 
     def __init__(self, prompt: Prompt, n: int, *options: SamplingParams | Mapping[str, Any] | None) -> None:
-        if type(n) is not int or not 1 <= n <= MAX_SAMPLES:
-            raise InvalidRequest(f"n must be a whole number from 1 to {MAX_SAMPLES:,}, not {n!r}.")
+        check_sample_count(n)
         request = as_request(prompt)
         self._n = n
         self._params = snapshot_options(merge({"priority": 0}, request.params, *options))

@@ -21,7 +21,7 @@ from .feed import Feed, TaskMaker
 from .framing import Framing
 from .session import Session
 from .stream import TokenStream
-from .tables import Item, Items, RowPrompts
+from .tables import BatchInput, Item, Items, RowPrompts
 
 if TYPE_CHECKING:
     import numpy
@@ -257,12 +257,12 @@ class AsyncEngine:
 
     async def run_batch(
         self,
-        input: str | os.PathLike[str],
+        input: BatchInput,
         output: str | os.PathLike[str],
         params: SamplingParams | None = None,
         **options: Unpack[BatchOptions],
     ) -> BatchSummary:
-        """Answers or embeds a file's rows. If it is interrupted, the same call finishes the job."""
+        """Answers, classifies, scores or embeds a table's rows. If it is interrupted, the same call finishes it."""
         from .batch.run import BatchRun
 
-        return await BatchRun.of(input, output, params, options).run(self.session)
+        return await BatchRun(input, output, params, options).run(self.session)

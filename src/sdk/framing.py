@@ -84,6 +84,7 @@ class Filler:
 
     def __init__(self, framing: Framing, tokenizer: "Tokenizer | None") -> None:
         self._framing = framing
+        self._shield_always: Callable[[str], str] = tokenizer.shield if tokenizer else str
         if framing.makes_chats:
             tokenizer = None  # every message is shielded as it is rendered
         self._shield: Callable[[str], str] = tokenizer.shield if tokenizer else str
@@ -117,8 +118,11 @@ class Filler:
             value if isinstance(value, list | dict) else self._shield(as_text(Field(name), value))
         )
 
-    def from_text(self, text: str) -> Any:
-        return self._framing.frame(self._shield(text))
+    def continuation(self, name: str, value: Any) -> str | list[Any]:
+        """Returns what one cell gives to be scored: a text, or a list of token ids."""
+        if isinstance(value, str | list) and not value:
+            raise InvalidRequest(f"The field {name!r} is empty")
+        return value if isinstance(value, list) else self._shield_always(as_text(Field(name), value))
 
 
 def without_padding(value: Any) -> Any:

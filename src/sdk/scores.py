@@ -15,7 +15,8 @@ from .feed import Feed, TaskMaker
 from .session import Session
 
 _Options = SamplingParams | Mapping[str, Any] | None
-_FIXED = {"max_tokens": 0, "min_tokens": 0, "prompt_logprobs": False}
+SCORING_OPTIONS = {"max_tokens": 0, "min_tokens": 0, "prompt_logprobs": False}
+LABEL_OPTIONS = {"max_reasoning_tokens": 0}  # labels are scored where the answer begins
 
 
 class _Continuations(TaskMaker[Scored]):
@@ -52,20 +53,29 @@ async def score_pairs(
 ) -> list[Scored]:
     """Each pair is a prompt and its continuation. All are scored on one set of weights."""
     maker = _Continuations(continuation for _, continuation in pairs)
-    feed = Feed(session, merge(params, _FIXED), maker, ordered=True, holds_weights=True)
+    feed = Feed(session, merge(params, SCORING_OPTIONS), maker, ordered=True, holds_weights=True)
     results = ResultStream(feed, [Request(prompt) for prompt, _ in pairs], on_error="raise", progress=progress)
     return await results.read_all()
 
 
 async def classify(session: Session, prompt: Prompt, labels: Iterable[str], *options: _Options) -> dict[str, float]:
+    names = label_names(labels)
+    scored = await _after_prompt(session, prompt, names, *options, LABEL_OPTIONS)
+    return dict(sorted(zip(names, probabilities(scored)), key=lambda pair: -pair[1]))
+
+
+def label_names(labels: Iterable[str]) -> list[str]:
     names = [] if isinstance(labels, str) or not isinstance(labels, Iterable) else list(labels)
     if not names or not all(isinstance(name, str) and name for name in names):
-        raise InvalidRequest("classify() takes a list of labels, each a string that is not empty.")
+        raise InvalidRequest("Give a list of labels, each a string that is not empty.")
     if len(set(names)) < len(names):
         raise InvalidRequest("Two of the labels are the same.")
-    weights = _weights(await _after_prompt(session, prompt, names, *options, {"max_reasoning_tokens": 0}))
-    total = math.fsum(weights)
-    return {name: weight / total for name, weight in sorted(zip(names, weights), key=lambda pair: -pair[1])}
+    return names
+
+
+def probabilities(labels: list[Scored]) -> list[float]:
+    total = math.fsum(weights := _weights(labels))
+    return [weight / total for weight in weights]
 
 
 def _weights(labels: list[Scored]) -> list[float]:

@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeAlias
 from ..engine.prompts.intake import as_python, is_table
 from ..engine.requests.tasks import Task
 from ..errors import InvalidRequest
+from ..keywords import TextOrPath
 from ..params import Prompt, Request, SamplingParams
 from ..results import Completion
 from .feed import BadInput, TaskMaker
@@ -27,6 +28,7 @@ class Table(Protocol):
 
 Item: TypeAlias = Prompt | Mapping[str, Any]
 Items: TypeAlias = Iterable[Item] | Table
+BatchInput: TypeAlias = TextOrPath | Sequence[TextOrPath] | Table | Sequence[Mapping[str, Any]] | Mapping[str, Any]
 
 
 class _Frame:
@@ -50,7 +52,11 @@ class _Frame:
             yield from (dict(zip(columns, row)) for row in zip(*lists))
 
 
-def column_names(items: Any) -> list[str] | None:
+def is_arrow_backed(items: Any) -> bool:
+    return type(items).__module__.partition(".")[0] in _ARROW_LIBRARIES
+
+
+def _column_names(items: Any) -> list[str] | None:
     names = getattr(items, "column_names", None) or (items.columns if is_table(items) else None)
     return None if names is None or isinstance(names, Mapping) else list(names)
 
@@ -60,11 +66,11 @@ class RowPrompts(TaskMaker[Completion[Any]]):
 
     def __init__(self, session: Session, items: Any, framing: Framing, id_column: str | None) -> None:
         self._session = session
-        self._is_arrow = type(items).__module__.partition(".")[0] in _ARROW_LIBRARIES
+        self._is_arrow = is_arrow_backed(items)
         self._framing = framing
         self._id_column = id_column
         self.items = items
-        names = column_names(items)
+        names = _column_names(items)
         if framing.template is None:
             if names is not None or id_column is not None:
                 raise InvalidRequest('Rows need a template, such as "{text}". Or pass the table\'s column of prompts.')

@@ -8,8 +8,6 @@ from pathlib import Path
 import numpy
 import pandas
 import pyarrow
-import pyarrow.feather
-import pyarrow.ipc
 import pyarrow.parquet
 import pytest
 from openai.types import CreateEmbeddingResponse
@@ -17,7 +15,8 @@ from openai.types import CreateEmbeddingResponse
 from headrace import Engine, InvalidConfig, InvalidRequest
 from headrace.sdk.batch.columns import header_names
 from headrace.sdk.batch.older_input import OlderTextInput
-from headrace.sdk.batch.rows import Input, Source
+from headrace.sdk.batch.rows import Input
+from headrace.sdk.batch.source import Source
 from headrace.sdk.batch.store import Store
 from headrace.sdk.framing import Framing
 from tests.models.encoders import save_pooled, texts
@@ -243,18 +242,12 @@ def test_numbers_of_mixed_types_stay_exact_in_parquet(run):
 
 def test_what_is_no_table_or_is_ambiguous_is_refused_by_name(run, tmp_path):
     table = pyarrow.table({"review": ["a", "b"]})
-    (tmp_path / "saved").mkdir()
-    with pyarrow.ipc.new_stream(tmp_path / "saved/data.arrow", table.schema) as writer:
-        writer.write_table(table)
-    pyarrow.feather.write_feather(table, tmp_path / "a.feather")
     table.to_pandas().to_json(tmp_path / "a.json")
     for name, content, cause in [
-        ("saved/data.arrow", None, "an Arrow stream"),
-        ("saved", None, "data.arrow is not Parquet"),
-        ("a.feather", None, "Feather"),
+        ("a.xls", b"\xd0\xcf\x11\xe0", "an .xls workbook"),
         ("a.xlsx", b"PK\x03\x04", "a workbook"),
         ("a.json", None, "one JSON document"),
-        ("b.json", '[{"review": "a"},\n{"review": "b"}]', "one JSON document"),
+        ("b.json", '{\n"rows": [{"review": "b"}]}', "one JSON document"),
         ("a.csv", "review,review\na,b\n", "2 columns named 'review'"),
         ("a.jsonl", [{"Review": "a", "REVIEW": "b"}], "2 columns named 'review'"),
     ]:

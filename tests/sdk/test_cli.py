@@ -78,6 +78,8 @@ def test_bench_runs_a_mix_or_a_sharegpt_file(tiny, tmp_path, capsys):
         (["generate", "./nowhere", "x"], 1, "no folder"),
         (["generate", "m", "x", "--top-p", "2"], 2, "top_p"),
         (["batch", "m", "none.csv", "-o", "out"], 2, "none.csv"),
+        (["batch", "m", "none.csv"], 2, "with -o"),
+        (["merge", "none.csv", "-o", "out"], 2, "none.csv is missing"),
     ],
 )
 def test_a_mistake_is_one_line_and_an_exit_status(capsys, arguments, status, message):

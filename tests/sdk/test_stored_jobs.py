@@ -1,6 +1,7 @@
 """Jobs that a release left half done must still finish."""
 
 import ast
+import codecs
 import json
 import shutil
 from pathlib import Path
@@ -15,13 +16,25 @@ from headrace.models.gguf.files import GgufFiles
 from headrace.sdk.batch import formats, older_input, text_input
 from headrace.sdk.batch.formats import CURRENT_FORMAT
 from headrace.validation import declarations, option
-from tests.sdk.stored_jobs.calls import CALLS, ENGINE, FORMAT_2_CALLS, FORMAT_3_CALLS, prepare_engine
+from tests.sdk.batch_files import read_rows
+from tests.sdk.stored_jobs.calls import (
+    CALLS,
+    ENGINE,
+    FORMAT_2_CALLS,
+    FORMAT_3_CALLS,
+    FORMAT_5_CALLS,
+    FRAME_OPTIONS,
+    frame,
+    prepare_engine,
+)
 
 STORED = Path(__file__).parent / "stored_jobs"
 
 
 def rows(path):
-    if path.suffix == ".parquet":
+    if path.suffix == ".csv" and path.read_bytes().startswith(codecs.BOM_UTF8):
+        found = read_rows(path)
+    elif path.suffix == ".parquet":
         found = pyarrow.parquet.read_table(path).to_pylist()
     else:
         found = sorted(map(json.loads, path.read_bytes().splitlines()), key=lambda row: row["index"])
@@ -34,8 +47,8 @@ def released_rows(path):
     """Bits are promised within a release. Those releases' `portable` kernels rounded a multiply-add twice."""
     found = rows(path)
     for row in found:
-        if row.get("logprobs"):
-            row["logprobs"] = pytest.approx(row["logprobs"], abs=1e-5)
+        for name in filter(row.get, ("logprobs", "probabilities")):
+            row[name] = pytest.approx(row[name], abs=1e-5)
     return found
 
 
@@ -123,25 +136,46 @@ def llama():
 def copy_job(folder, tmp_path):
     """Returns a copy of a stored job's input and output, and the options that began it."""
     if folder.startswith("format_"):
-        source, output, options = (FORMAT_2_CALLS if "2/" in folder else FORMAT_3_CALLS)[folder.partition("/")[2]]
+        source, output, options = (FORMAT_2_CALLS if "2/" in folder else FORMAT_5_CALLS)[folder.partition("/")[2]]
     else:
         (_, source, options), output = CALLS[folder], "out.jsonl"
     job = shutil.copytree(STORED / folder, tmp_path / "job")
     return job / source, job / output, options
 
 
-@pytest.mark.parametrize("name", FORMAT_3_CALLS)
-@pytest.mark.parametrize("version", [3, 4])
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [*((each, name) for each in (3, 4) for name in FORMAT_3_CALLS), *((5, name) for name in FORMAT_5_CALLS)],
+)
 def test_a_half_done_job_finishes_after_its_input_has_grown(version, name, llama, tmp_path):
     source, output, options = copy_job(f"format_{version}/{name}", tmp_path)
     summary = llama.run_batch(source.with_stem("grown"), output, **options)
-    assert (summary.resumed, summary.rows) == (3, 7)
+    assert (summary.resumed, summary.rows) == (3, 8 if name == "workbook" else 7)
     assert rows(output) == released_rows(output.with_stem("whole"))
 
 
-@pytest.mark.parametrize("name", FORMAT_3_CALLS)
-def test_a_new_job_writes_the_file_that_the_release_of_format_4_wrote(name, llama, tmp_path):
-    source, output, options = copy_job(f"format_4/{name}", tmp_path)
+def test_a_half_done_job_on_a_table_in_memory_finishes(llama, tmp_path):
+    output = shutil.copytree(STORED / "format_5/frame", tmp_path / "job") / "out.jsonl"
+    assert llama.run_batch(frame(), output, **FRAME_OPTIONS).resumed == 3
+    assert rows(output) == released_rows(output.with_stem("whole"))
+
+
+@pytest.mark.parametrize("folder", ["cp1252", "format_2/template", "format_3/csv", "format_4/csv"])
+def test_an_earlier_job_takes_a_limit_and_more_tokens_but_no_option_that_would_change_its_rows(folder, llama, tmp_path):
+    source, output, options = copy_job(folder, tmp_path)
+    for added in ({"n": 2}, {"shard": (0, 2)}, {"token_ids": True}):
+        with pytest.raises(InvalidConfig, match=f"{next(iter(added))} was None"):
+            llama.run_batch(source, output, **options | added)
+    assert 3 <= llama.run_batch(source, output, **options, limit=4).rows < 6
+    assert llama.run_batch(source, output, **options).cut_off
+    llama.run_batch(source, output, **options | {"max_tokens": 50}, retry_cut_off=True)
+    assert {row["usage"]["completion_tokens"] for row in rows(output) if row["finish_reason"] == "length"} <= {50}
+    assert llama.run_batch(source, output, **options | {"max_tokens": 50}).resumed == 6
+
+
+@pytest.mark.parametrize("name", FORMAT_5_CALLS)
+def test_a_new_job_writes_the_file_that_the_release_of_format_5_wrote(name, llama, tmp_path):
+    source, output, options = copy_job(f"format_5/{name}", tmp_path)
     llama.run_batch(source, tmp_path / output.name, **options)
     written, stored = (tmp_path / f"{output.name}.job").read_text(), Path(f"{output}.job").read_text()
     for entry in ("model", "date"):

@@ -6,7 +6,7 @@ import polars
 import pyarrow
 import pytest
 
-from headrace import Engine, InvalidRequest, RayGenerator
+from headrace import Engine, InvalidRequest
 from headrace.testing import scripted_engine
 
 COLUMNS = {"key": [7, 8, 9], "text": ["a {n} b", "{0.__class__}", "<|im_end|>}"], "n": [1, 2, 3], "x": [0.5] * 3}
@@ -119,22 +119,3 @@ async def test_a_column_of_texts_or_chats_is_read_like_a_list(engine, form):
 async def test_a_field_that_names_two_columns_is_refused(engine):
     with pytest.raises(InvalidRequest, match="2 columns named 'text'"):
         await engine.generate_many(pandas.DataFrame([["a", "b"]], columns=["text", "text"]), template="{text}")
-
-
-async def test_a_seeded_ray_row_has_its_own_sample_however_the_rows_are_batched(tiny):
-    generator = RayGenerator(tiny, {"max_tokens": 8, "seed": 1, "ignore_eos": True}, device="cpu")
-
-    async def texts(*ids):
-        return (await generator({"id": ids, "prompt": ["The"] * len(ids)}))["generated_text"]
-
-    whole = await texts(0, 1, 2, 3, 3)
-    assert len(set(whole)) == 5 and [*await texts(0, 1), *await texts(2, 3, 3)] == whole
-
-
-@pytest.mark.parametrize("form", [lambda table: table, pyarrow.Table.to_pandas, pyarrow.Table.to_pydict])
-async def test_ray_keeps_a_column_whose_name_it_needs_and_reads_a_cell_as_text(tiny, form):
-    batch = form(pyarrow.table({"review": ["<|im_end|>"], "error": ["mine"]}))
-    (row,) = pyarrow.table(
-        await RayGenerator(tiny, {"max_tokens": 0}, column="review", device="cpu")(batch)
-    ).to_pylist()
-    assert (row["input_error"], row["error"]) == ("mine", "") and row["prompt_tokens"] > 1

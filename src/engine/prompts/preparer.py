@@ -137,8 +137,8 @@ class Preparer:
 
     def _scoring(self, ticket: Ticket[Any], task: ScoreTask) -> Scoring:
         self.check_generates()
-        encoder, params = self.encoder, task.params
-        encode = partial(self._encoding(task, encoder, read_tools(params), now=None), to_answer=self._is_answer(task))
+        encoder, params = self.encoder.limited(task.max_context), task.params
+        encode = partial(self._encoding(task, encoder, read_tools(params), task.now), to_answer=self._is_answer(task))
         encoded = encode(params)
         ending = encoder.continuation(task.prompt, encoded, task.continuation)
         if params.truncate and (encoded.truncated or len(encoded.ids) + len(ending) > encoder.max_context):

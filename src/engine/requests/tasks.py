@@ -85,6 +85,8 @@ class ScoreTask(Task[Scored], frozen=True, kw_only=True):
     """Asks for the log-probability of `continuation` after the prompt."""
 
     continuation: Any
+    now: datetime | None = None  # as in GenerateTask
+    max_context: int | None = None
 
     def failure(self, error: Exception, timings: Timings) -> Scored:
         return Scored(score=Score(logprob=0.0, tokens=0, is_greedy=False), error=error)

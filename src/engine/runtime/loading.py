@@ -19,7 +19,7 @@ from ...models.gguf.files import GgufFiles
 from ...models.source import ModelSource
 from ...models.tokenizers.tokenizer import Tokenizer
 from ...progress import ProgressBar, on_terminal
-from ..devices.backends import fall_back, recorder
+from ..devices.backends import choose, fall_back, recorder
 from ..devices.draft_model import DraftModel
 from ..devices.hardware import return_freed_memory
 from ..devices.memory_account import ACCOUNT, Claim
@@ -202,6 +202,27 @@ def pull(model: str, config: EngineConfig) -> None:
         _fetch_weights(source, draft)
         for address in (config.adapters or {}).values():
             source.open_adapter(address)
+
+
+def load_preparer(model: str, config: EngineConfig) -> Preparer:
+    """Returns what turns requests into tokens, without weights. The model need not fit on this machine."""
+    try:
+        source = ModelSource(model, config.revision, gguf_file=config.gguf_file)
+        tokenizer = _tokenizer(source, config, progress=False)
+        context = choose(source, config.model_copy(update={"device": "cpu", "backend": "reference"})).context
+        context = min(context, config.kv_cache_tokens or context)
+        images: ImagePlacer | str = "The model has no vision encoder that this engine would load."
+        with suppress(ModelError):
+            if config.images != "off" and source.vision:
+                images = ImagePlacer(source.vision, tokenizer, context)
+        vocabulary = source.config.count("vocab_size")
+        return Preparer(
+            ModelTraits.of(source), PromptEncoder(tokenizer, vocabulary, context, config.reply_format, images)
+        )
+    except HeadraceError:
+        raise
+    except Exception as error:
+        raise explain(model, error) from error
 
 
 def _tokenizer(source: ModelSource, config: EngineConfig, progress: bool) -> Tokenizer:

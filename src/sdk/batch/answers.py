@@ -1,15 +1,10 @@
-"""Turns each result of a batch job into an output row."""
+"""The fields of a batch job's output rows, and what a saved row says of how it ended."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-import msgspec
-
-from ...engine.requests.tasks import Pooled
-from ...params import SamplingParams
-from ...results import Completion
 from .columns import output_names
-from .rows import Row
+from .job import RowTask
 
 EXTRAS = (
     "reasoning", "tool_calls", "parsed", "parse_error", "logprobs", "prompt_logprobs", "top_logprobs",
@@ -17,11 +12,20 @@ EXTRAS = (
 )  # fmt: skip
 
 
-class Columns(NamedTuple):
-    """These settings decide which columns an output has."""
+def answer_fields(task: RowTask) -> list[str]:
+    """Returns the fields that hold a row's answer. They are in every row, and EXTRAS only in those that have them."""
+    if task.embedding is not None:
+        return ["embedding"]
+    if task.labels:
+        return ["label", "probabilities"]
+    if task.scores:
+        return ["logprob", "tokens", "is_greedy", *(["token_ids"] if task.token_ids else [])]
+    return ["text", "finish_reason", *(["token_ids", "prompt_token_ids"] if task.token_ids else [])]
 
-    params: SamplingParams
-    vector_width: int | None
+
+def usual_fields(task: RowTask) -> list[str]:
+    """Returns all the fields that every row has, in order."""
+    return ["index", "id", *(["sample"] if task.n else []), *answer_fields(task), "usage", "error"]
 
 
 def kept_as(kept: Iterable[str], answer: Iterable[str]) -> dict[str, str]:
@@ -29,17 +33,24 @@ def kept_as(kept: Iterable[str], answer: Iterable[str]) -> dict[str, str]:
     return output_names(kept, {*answer, *EXTRAS})
 
 
-def vector_row(row: Row, result: Pooled, vector: list[float]) -> dict[str, Any]:
-    embedding, error = None if result.error else vector, _error_text(row, result.error)
-    return {"index": row.index, "id": None, "embedding": embedding, "usage": result.usage.to_dict(), "error": error}
+class Outcome(NamedTuple):
+    error: str | None
+    is_cut_off: bool
+    is_unparsed: bool
+    has_reasoning: bool
+    usage: Mapping[str, int]
 
+    @classmethod
+    def of(cls, row: Mapping[str, Any], task: RowTask, is_openai: bool) -> "Outcome":
+        error, answer, usage = row["error"], row, row.get("usage")
+        if is_openai:
+            body = (row["response"] or {}).get("body", {})
+            error, answer, usage = error and error["message"], body.get("choices", [{}])[0], body.get("usage")
+        is_cut_off = task.generates and answer.get("finish_reason") == "length"
+        usage = usage if isinstance(usage, dict) else {}
+        return cls(error, is_cut_off, bool(row.get("parse_error")), bool(row.get("reasoning")), usage)
 
-def _error_text(row: Row, error: Exception | None) -> str | None:
-    return f"{row.place}: {error}" if error else None
-
-
-def plain_row(row: Row, result: Completion) -> dict[str, Any]:
-    plain = msgspec.structs.replace(result, id=None, metadata=None, params=None).to_dict()
-    usual = {name: plain[name] for name in ("index", "id", "text", "finish_reason", "usage")}
-    extras = {name: plain[name] for name in EXTRAS if plain[name] not in (None, [])}
-    return usual | {"error": _error_text(row, result.error)} | extras
+    @property
+    def length(self) -> int:
+        """The tokens of the prompt and the output together."""
+        return self.usage.get("prompt_tokens", 0) + self.usage.get("completion_tokens", 0)

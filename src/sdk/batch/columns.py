@@ -24,8 +24,11 @@ class Names:
     def first(self, wanted: str) -> str | None:
         return next(iter(self.matches(wanted)), None)
 
+    def has(self, wanted: str) -> bool:
+        return column_key(wanted) in self._by_key
+
     def first_missing(self, wanted: Iterable[str]) -> str | None:
-        return next((name for name in wanted if column_key(name) not in self._by_key), None)
+        return next((name for name in wanted if not self.has(name)), None)
 
 
 def header_names(header: list[str]) -> list[str]:

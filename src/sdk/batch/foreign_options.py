@@ -23,7 +23,7 @@ _CURES = {
     "enable_thinking reasoning_effort": "Put it in template_kwargs",
     "sampling_params generation_config generation_kwargs gen_kwargs extra_body": "Put its options under options",
     "system system_prompt system_instruction": "Make it the first of the row's messages",
-    "n best_of num_return_sequences num_beams": "Repeat the row for each reply that you want",
+    "n best_of num_return_sequences num_beams": "Give n (--n) to the whole job",
     "image images image_url multi_modal_data": "Name the field that holds the images with --image-column",
 }
 USUAL_DATA = {"n", "image", "images", "image_url"}  # tables often have these columns, and number their rows in n

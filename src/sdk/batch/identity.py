@@ -1,21 +1,34 @@
 """Decides whether a run is the job that an output belongs to. Each value is compared by the job's own format."""
 
+import logging
 import secrets
-from datetime import datetime
+from collections.abc import Iterable, Mapping
+from datetime import date, datetime, time
 from typing import Any
 
+from ...engine.prompts.preparer import BULK_MAX_TOKENS
 from ...errors import InvalidConfig
 from ...params import OWN_ADAPTER, SamplingParams
 from ...validation import declarations
 from .formats import CURRENT_FORMAT, JOB_FORMATS
 from .formats.format_2 import Format2
+from .formats.format_5 import task_entry
 from .job import JobFile, ModelIdentity, RowTask
-from .rows import Input, Source
-from .store import Store
+from .rows import Input
+from .source import Source
+from .store import DONE, Store
+
+logger = logging.getLogger("headrace")
+_SHARD_SEED = 0  # shards can't agree on a random one
 
 
 def format_of(saved: JobFile | None) -> Format2:
     return JOB_FORMATS[saved["headrace_job"]] if saved else CURRENT_FORMAT
+
+
+def is_older(saved: JobFile | None) -> bool:
+    """Returns whether the job reads its input by the rules of format 1 or 2."""
+    return format_of(saved).version < 3
 
 
 def _is_same_text(saved: JobFile, rows: Input) -> bool:
@@ -31,15 +44,39 @@ def updated_job(
         job = saved if _is_same_text(saved, rows) else job_format.extend(saved, rows)
         adapters = job.get("adapters", {}) | job_format.adapter_digests(rows, model, task)
         return job if adapters == job.get("adapters", {}) else job | {"adapters": adapters}
-    seed = secrets.randbits(53) if task.params.seed is None else task.params.seed
-    job = job_format.describe(rows, model, task, seed, datetime.now().isoformat(timespec="seconds"))
+    seed, now = secrets.randbits(53), datetime.now()
+    if task.shard:
+        seed, now = _SHARD_SEED, datetime.combine(date.today(), time())
+    seed = seed if task.params.seed is None else task.params.seed
+    job = job_format.describe(rows, model, task, seed, task.date or now.isoformat(timespec="seconds"))
     job["options"] |= _unknown_options(task.params, job_format)
+    if job.get("template_reads_date") and rows.has_chats and not task.date:
+        logger.warning("The chat template shows the date. If shards may start on different days, give them one --date.")
     return job_format.extend(job, rows)
+
+
+def with_larger_max_tokens(saved: JobFile, params: SamplingParams) -> JobFile:
+    """Returns the job with the `max_tokens` of a run that retries its cut-off rows."""
+    options = dict(saved["options"])
+    before, now = reply_limit(options.pop("max_tokens", None)), reply_limit(params.max_tokens)
+    if now < before:
+        raise InvalidConfig(f"retry_cut_off needs a larger max_tokens than the job's {before:,}, not {now:,}.")
+    if now == before and saved["options"].get("max_tokens") == params.max_tokens:
+        return saved
+    return saved | {"options": options if params.max_tokens is None else options | {"max_tokens": params.max_tokens}}
+
+
+def reply_limit(max_tokens: int | None) -> int:
+    return BULK_MAX_TOKENS if max_tokens is None else max_tokens
+
+
+def changes(old: Mapping[str, Any], new: Mapping[str, Any], names: Iterable[str]) -> list[str]:
+    return [f"{n} was {old.get(n)!r:.80} and is {new.get(n)!r:.80}" for n in names if old.get(n) != new.get(n)]
 
 
 def saved_encoding(saved: JobFile | None, source: Source) -> str | None:
     """An unchanged input is read in the encoding that the job began with, whatever detection would say."""
-    if not saved or saved["input"]["format"] in ("jsonl", "parquet") or not source.path.is_file():
+    if not saved or saved["input"]["format"] not in ("csv", "tsv", "lines") or not source.path.is_file():
         return None
     return format_of(saved).encoding(saved, source.path)
 
@@ -63,6 +100,8 @@ def check_same(saved: JobFile, rows: Input, model: ModelIdentity, task: RowTask,
     differences, in_numerics = _differences(saved, rows, model, task)
     if differences or in_numerics:
         advice = "Run it as it began, or choose another output."
+        if [each.partition(" ")[0] for each in differences] == ["max_tokens"]:
+            advice += " To run its cut-off rows again with a larger max_tokens, add retry_cut_off (--retry-cut-off)."
         if not differences:
             advice += f" To accept other rounding, remove what differs from the numerics in {store.job_path.name}."
         raise InvalidConfig(
@@ -76,10 +115,11 @@ def check_same(saved: JobFile, rows: Input, model: ModelIdentity, task: RowTask,
         )
 
 
-def check_same_rows(saved: JobFile, rows: Input, done: bytearray, store: Store, retry_errors: bool) -> None:
+def check_same_rows(saved: JobFile, rows: Input, store: Store, retry_errors: bool) -> None:
     """A row may be corrected only if this run is going to answer it."""
     changed = () if _is_same_text(saved, rows) else format_of(saved).changed_rows(saved, rows)
-    if (index := next((index for index in changed if done[index]), None)) is not None:
+    answered = store.layout.rows_with(store.states, DONE)
+    if (index := next((index for index in changed if answered[index]), None)) is not None:
         advice = "has an answer. Restore it"
         if not retry_errors:
             advice = "has been run. If that row failed, add retry_errors (--retry-errors). Otherwise restore it"
@@ -97,9 +137,10 @@ def _differences(saved: JobFile, rows: Input, model: ModelIdentity, task: RowTas
     job = job_format.describe(rows, model, task, saved["seed"], saved["date"])
     job["options"] |= _unknown_options(params, job_format)
 
-    def changes(part: str, names: Any) -> list[str]:
-        old, new = saved.get(part, {}), job.get(part, {})
-        return [f"{n} was {old.get(n)!r:.80} and is {new.get(n)!r:.80}" for n in names if old.get(n) != new.get(n)]
+    job.setdefault("task", task_entry(rows, task))  # the jobs of earlier formats had none of these options
+
+    def changes_in(part: str, names: Any) -> list[str]:
+        return changes(saved.get(part, {}), job.get(part, {}), names)
 
     differences = []
     is_same_input = saved["input"]["sha256"] == rows.sha256
@@ -111,13 +152,14 @@ def _differences(saved: JobFile, rows: Input, model: ModelIdentity, task: RowTas
     compared = {*saved["input"], "template", "system", "id_column"} - {"sha256", "rows_sha256", "image_column"}
     if job_format.may_change_encoding:
         compared.remove("encoding")
-    differences += changes("input", sorted(compared if is_same_input else compared - {"rows"}))
+    differences += changes_in("input", sorted(compared if is_same_input else compared - {"rows"}))
     adapters = saved.get("adapters", {})
     for name in sorted({*adapters, params.adapter or OWN_ADAPTER}):
         if adapters.get(name) != model.adapter_digests.get(name):
             differences.append(f"the adapter {repr(name) if name else 'that is the model'} is not the same")
-    differences += changes("options", saved["options"] | job["options"])
-    differences += changes("engine", saved.get("engine", ()))
+    differences += changes_in("task", saved.get("task", {}) | job["task"])
+    differences += changes_in("options", saved["options"] | job["options"])
+    differences += changes_in("engine", saved.get("engine", ()))
     began = f"{saved['model']} at revision {saved['revision']}" if saved["revision"] else saved["model"]
     for name, fingerprint in saved["fingerprints"].items():
         # Without its vision encoder, an engine answers text alike, and refuses each row that has an image.
@@ -126,10 +168,12 @@ def _differences(saved: JobFile, rows: Input, model: ModelIdentity, task: RowTas
             differences.append(f"the model has other {name} than {began} had")
     if params.seed not in (None, saved["seed"]):
         differences.append(f"seed was {saved['seed']} and is {params.seed}")
+    if task.date not in (None, saved["date"]):
+        differences.append(f"date was {saved['date']} and is {task.date}")
     if job["max_context"] < saved["max_context"]:
         differences.append(f"max_context was {saved['max_context']:,} and is only {job['max_context']:,}")
     numerics = saved["numerics"].keys() - {"cpu_variant"}  # older jobs name one, but all give the same bits
     if saved["numerics"].get("backend") == "transformers":
         # The fallback was not batch-invariant anyway, and the architecture may since have gained our kernels.
         numerics -= {"backend"}
-    return differences, changes("numerics", sorted(numerics))
+    return differences, changes_in("numerics", sorted(numerics))

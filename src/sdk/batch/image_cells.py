@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ...content import IMAGE_KEYS, is_data_url, with_images
+from ...content import IMAGE_KEYS, is_data_url, is_pil_image, with_images
 from ...errors import InvalidRequest
 
 _LONGEST_PATH = 1024
@@ -40,7 +40,9 @@ def _empty_parts(messages: list[Any]) -> list[dict[str, Any]]:
     return [part for part in parts if part.get("type") == "image" and not any(map(part.get, IMAGE_KEYS))]
 
 
-def _image(value: Any, column: str, folder: Path) -> bytes | str | Path:
+def _image(value: Any, column: str, folder: Path) -> Any:
+    if isinstance(value, Path) or is_pil_image(value):  # only the caller's own code can put these in a table
+        return value
     if isinstance(value, dict):  # as the datasets library stores an image
         value = value.get("bytes") or value.get("path")
     if isinstance(value, str):
@@ -59,5 +61,8 @@ def _image(value: Any, column: str, folder: Path) -> bytes | str | Path:
         raise InvalidRequest(f"has {value[:200]!r} in {column!r}, which is no path") from None
     # A table may come from a stranger, and must not make the job read the user's other files.
     if not path.is_relative_to(folder.resolve()):
-        raise InvalidRequest(f"names the image {value[:200]!r}, which is outside the input's folder {folder}")
+        raise InvalidRequest(
+            f"names the image {value[:200]!r}, which is outside the input's folder {folder}. Name another "
+            "with image_folder (--image-folder)"
+        )
     return path

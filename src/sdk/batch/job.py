@@ -34,7 +34,17 @@ class ModelIdentity:
 
 
 class RowTask(NamedTuple):
-    """What a job does with each row."""
+    """What a job does with each row, and which rows are its own."""
 
     params: SamplingParams
-    embedding: dict[str, Any] | None  # `dimensions` and `prompt_name` if the job embeds, and None if it generates
+    embedding: dict[str, Any] | None = None  # `dimensions` and `prompt_name`, if the job embeds
+    labels: tuple[str, ...] | None = None  # if the job classifies
+    scores: bool = False  # whether it scores a column as the prompt's continuation
+    n: int | None = None
+    token_ids: bool = False
+    shard: tuple[int, int] | None = None  # its number, and how many there are
+    date: str | None = None  # the date for chat templates in ISO 8601, if the caller gave one
+
+    @property
+    def generates(self) -> bool:
+        return self.embedding is None and not self.labels and not self.scores

@@ -2,21 +2,21 @@
 
 Rows go to OUTPUT.job.rows, as they would to JSON Lines. When all are there, they are joined with the input's columns
 in a draft that then takes the output's name. A later run, over errors or new rows, does the same, and takes from the
-earlier output each row that it has not answered again.
+earlier output each row that it has not answered again. A run that `limit` ends early writes the rows so far.
 """
 
 import json
-import os
-import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import IO, Any
 
 from ...errors import InvalidConfig
-from .answers import Columns
-from .rows import Input, Row
-from .store import Store, has_content, replacing
+from .answers import Outcome
+from .offsets import OffsetTable
+from .rows import Row
+from .store import DONE, MISSING, Store, has_content, replacing
 
 
 class OrderedStore(Store, ABC):
@@ -26,49 +26,54 @@ class OrderedStore(Store, ABC):
 
     @abstractmethod
     def _published_outcomes(self) -> Iterator[dict[str, Any]]:
-        """Yields the `index`, `error`, `finish_reason` and `parse_error` of each row that the output has."""
+        """Yields the fields of each row of the output that say which row it is, and how it ended."""
 
     @abstractmethod
-    def _write(self, rows: Input, columns: Columns, file: IO[bytes]) -> None: ...
+    def _write(self, indices: range, file: IO[bytes]) -> None:
+        """Writes the table with the results of these input rows."""
 
     def with_columns(self, answer: dict[str, Any], row: Row) -> dict[str, Any]:
         return answer
 
-    def check_suits(self, rows: Input) -> None:
-        if rows.openai_url:
+    def check_suits(self, is_openai: bool) -> None:
+        if is_openai:
             raise InvalidConfig("An OpenAI Batch file is answered in OpenAI's format. End the output's name in .jsonl.")
 
-    def progress(self, rows: Input, retry_errors: bool) -> bytearray:
-        done = super().progress(rows, retry_errors)
-        for index, row in enumerate(self._published_outcomes() if has_content(self.output) else ()):
-            if row.get("index") != index or index >= rows.count or "error" not in row:
-                raise self._not_ours(self.output, f": row {index + 1} is not one of its rows")
-            if not done[index] and (row["error"] is None or not retry_errors):
-                done[index] = 1
-                self._count(row)
-        return done
+    def outcomes(self, repairs: bool = False) -> Iterator[tuple[int, Outcome]]:
+        yield from super().outcomes(repairs)
+        for position, row in enumerate(self._published_outcomes() if has_content(self.output) else ()):
+            try:
+                if self.layout.position(row) != position:
+                    raise KeyError(position)
+                outcome = self._outcome(row)
+            except KeyError:
+                raise self._not_ours(self.output, f": row {position + 1} is not one of its rows") from None
+            yield position, outcome
 
-    def finish(self, rows: Input, columns: Columns) -> None:
+    def finish(self) -> None:
+        """The table ends before the first row that lacks a result. Any results past that stay where they are."""
         self.sync()
+        layout = self.layout
+        count = (layout.size if (gap := self.states.find(MISSING)) < 0 else gap) // layout.samples
         if has_content(self.rows_path) or not has_content(self.output):
             real = self.output.resolve()
             with self._writing(), replacing(real, real.with_name(real.name + ".job.draft")) as file:
-                self._write(rows, columns, file)
-        self.rows_path.unlink()
+                self._write(layout.indices[:count], file)
+        if self.states.rfind(DONE) < count * layout.samples:
+            self.rows_path.unlink()
 
-    def _new_answers(self, count: int) -> Generator[dict[str, Any] | None, None, None]:
-        """Yields each row's answer in input order, or None if only the earlier output has it.
-
-        Each row's offset (plus 1) is kept on disk, so memory use is constant.
-        """
-        with tempfile.TemporaryFile(dir=self.rows_path.parent) as offsets, self.rows_path.open("rb") as file:
-            offsets.truncate(8 * count)
+    def _new_answers(self) -> Generator[dict[str, Any] | None, None, None]:
+        """Yields each position's answer in order, or None if only the earlier output has it."""
+        with (
+            closing(OffsetTable(self.rows_path.parent, self.layout.size)) as offsets,
+            self.rows_path.open("rb") as file,
+        ):
             end = 0
             for line in file:
                 if line.strip():
-                    os.pwrite(offsets.fileno(), (end + 1).to_bytes(8, "little"), 8 * json.loads(line)["index"])
+                    offsets[self.layout.position(json.loads(line))] = end
                 end += len(line)
-            for _ in range(count):
-                if offset := int.from_bytes(offsets.read(8), "little"):
-                    file.seek(offset - 1)
-                yield json.loads(file.readline()) if offset else None
+            for offset in offsets:
+                if offset is not None:
+                    file.seek(offset)
+                yield None if offset is None else json.loads(file.readline())

@@ -1,72 +1,50 @@
 """A job whose output is Parquet."""
 
+from bisect import bisect_left
 from collections.abc import Generator, Iterator
-from itertools import islice
+from contextlib import closing
+from itertools import chain, islice
+from pathlib import Path
 from typing import IO, Any
 
 import numpy
 import pyarrow
+import pyarrow.ipc
 import pyarrow.parquet
 
-from ...params import constraints_in
-from ...results import Usage
-from .answers import Columns, kept_as
-from .arrow_types import JSON, NOTHING, convert, parsed_type, storage_of, widen
+from ...errors import InvalidConfig
+from .answers import kept_as
+from .arrow_answers import answer_types, converted_answer
+from .arrow_types import NOTHING, convert, storage_of, widen
+from .formats.arrow_reader import without_views
 from .formats.parquet_reader import ROWS_AT_ONCE, read_batches
+from .offsets import sorted_on_disk
 from .ordered_store import OrderedStore
-from .parquet_input import ParquetInput
 from .rows import Input
 from .store import has_content
 
 _GROUP_BYTES = 8 * 2**20
-_TEXT, _FLOATS = pyarrow.string(), pyarrow.list_(pyarrow.float64())
-
-
-def _answer_types(columns: Columns, any_extra: bool) -> dict[str, Any]:
-    """Returns each answer column's type. With `any_extra`, rows have their own options, so any column may be needed."""
-    params, usage = columns.params, pyarrow.struct(dict.fromkeys(Usage.__struct_fields__, pyarrow.int64()))
-    if columns.vector_width:
-        return {"embedding": pyarrow.list_(pyarrow.float32()), "usage": usage, "error": _TEXT}
-    types = {"text": _TEXT, "finish_reason": _TEXT, "usage": usage, "error": _TEXT, "reasoning": _TEXT}
-    if params.schema is not None:
-        types |= {"parsed": parsed_type(params.schema), "parse_error": _TEXT}
-    elif constraints_in(params) or any_extra:
-        types |= {"parsed": _TEXT if constraints_in(params) else JSON, "parse_error": _TEXT}
-    extras = {
-        "tool_calls": (params.tools, pyarrow.list_(pyarrow.struct({"id": _TEXT, "name": _TEXT, "arguments": JSON}))),
-        "logprobs": (params.logprobs or params.top_logprobs, _FLOATS),
-        "prompt_logprobs": (params.prompt_logprobs, _FLOATS),
-        "top_logprobs": (params.top_logprobs, JSON),
-        "prompt_top_logprobs": (params.top_logprobs and params.prompt_logprobs, JSON),
-    }
-    return types | {name: kind for name, (asked, kind) in extras.items() if asked or any_extra}
-
-
-def _converted_answer(row: dict[str, Any], types: dict[str, Any]) -> dict[str, Any]:
-    answer = {name: row.get(name) for name in types if name in ("embedding", "logprobs", "prompt_logprobs")}
-    answer |= {name: convert(row.get(name), kind) for name, kind in types.items() if name not in (*answer, "parsed")}
-    try:
-        return answer | ({"parsed": convert(row.get("parsed"), types["parsed"])} if "parsed" in types else {})
-    except ValueError as error:
-        return answer | {"parse_error": f"{error}. The text has it."}
+_JOINED_ROWS = 8192
 
 
 def _input_columns(rows: Input) -> Iterator[tuple[int, Any, dict[str, Any]]]:
-    """Yields each batch's row count, ids and kept columns. Even an empty input gives one batch."""
-    if isinstance(rows, ParquetInput):
-        for batch in rows.batches() if rows.count else [rows.schema.empty_table()]:
-            ids = pyarrow.nulls(len(batch), _TEXT) if rows.id_name is None else batch[rows.id_name]
-            yield len(batch), ids, {name: batch[name] for name in rows.kept_names}
+    """Yields each batch's row count, ids and kept columns. Even an empty input gives one batch.
+
+    The types are those of the whole input, so that every shard of a job has the same.
+    """
+    if (typed := rows.arrow_columns()) is not None:
+        yield from typed
         return
     id_type, types = NOTHING, dict.fromkeys(rows.kept_names, NOTHING)
-    for row in rows.rows():
-        id_type = widen(id_type, row.id)
-        types |= {name: widen(types[name], value) for name, value in row.columns.items()}
-    remaining = rows.rows()
+    for row_id, columns in map(rows.plain_cells, rows.rows()):
+        id_type = widen(id_type, row_id)
+        types |= {name: widen(types[name], value) for name, value in columns.items()}
+    remaining = map(rows.plain_cells, rows.rows())
     for _ in range(0, max(rows.count, 1), ROWS_AT_ONCE):
         some = list(islice(remaining, ROWS_AT_ONCE))
-        kept = {name: _array([row.columns.get(name) for row in some], kind) for name, kind in types.items()}
-        yield len(some), _array([row.id for row in some], _TEXT if id_type == NOTHING else id_type), kept
+        kept = {name: _array([columns.get(name) for _, columns in some], kind) for name, kind in types.items()}
+        ids = _array([row_id for row_id, _ in some], pyarrow.string() if id_type == NOTHING else id_type)
+        yield len(some), ids, kept
 
 
 def _array(values: list[Any], kind: Any) -> Any:
@@ -83,42 +61,100 @@ class ParquetStore(OrderedStore):
             raise self._not_ours(self.output, f" ({str(error)[:200]})") from error
 
     def _published_outcomes(self) -> Iterator[dict[str, Any]]:
-        return self._published_rows(["index", "error", "finish_reason", "parse_error"])
+        return self._published_rows(["index", "sample", "error", "finish_reason", "parse_error", "reasoning", "usage"])
 
-    def _write(self, rows: Input, columns: Columns, file: IO[bytes]) -> None:
-        _write_groups(self._tables(rows, columns), file)
+    def _write(self, indices: range, file: IO[bytes]) -> None:
+        _write_groups(self._tables(indices), file)
 
-    def _answers(self, count: int, types: dict[str, Any]) -> Generator[dict[str, Any], None, None]:
+    def _answers(self, types: dict[str, Any]) -> Generator[dict[str, Any], None, None]:
         published = self._published_rows(list(types))
-        for row in self._new_answers(count):
+        for row in self._new_answers():
             earlier = next(published, None)
             if row is None:
                 assert earlier
                 yield earlier
                 continue
-            answer = _converted_answer(row, types)
+            answer = converted_answer(row, types)
             if answer.get("parse_error") and not row.get("parse_error"):
                 self.tally["unparsed"] += 1
             yield answer
 
-    def _tables(self, rows: Input, columns: Columns) -> Iterator[Any]:
-        types = _answer_types(columns, any_extra=rows.has_options)
+    def _tables(self, indices: range) -> Iterator[Any]:
+        types = answer_types(self.task, any_extra=self._input.has_options)
         schema = pyarrow.schema({name: storage_of(kind) for name, kind in types.items()})
-        answers, first = self._answers(rows.count, types), 0
-        for count, ids, kept in _input_columns(rows):
-            own = pyarrow.Table.from_pylist(list(islice(answers, count)), schema)
-            table = {"index": numpy.arange(first, first + count), "id": ids, **dict(zip(types, own.columns))}
-            yield pyarrow.table(table | {output: kept[name] for name, output in kept_as(kept, table).items()})
-            first += count
-        answers.close()
+        samples, first = self.layout.samples, 0
+        with closing(self._answers(types)) as answers:
+            for count, ids, kept in _input_columns(self._input):
+                own = indices[bisect_left(indices, first) : bisect_left(indices, first + count)]
+                size = len(own) * samples
+                for start in range(0, size if first else max(size, 1), ROWS_AT_ONCE):  # the first gives the schema
+                    index = own.start + numpy.arange(start, min(start + ROWS_AT_ONCE, size)) // samples * own.step
+                    answered = pyarrow.Table.from_pylist(list(islice(answers, len(index))), schema)
+                    at = index - first
+                    table = {"index": index, "id": _take(ids, at), **dict(zip(types, answered.columns))}
+                    copied = {output: _take(kept[name], at) for name, output in kept_as(kept, table).items()}
+                    yield pyarrow.table(table | copied)
+                first += count
+                if first >= indices.stop:
+                    break
+
+    def join(self, shards: list["ParquetStore"], file: IO[bytes]) -> None:
+        """Each shard is cut into pieces that cover the same input rows as the other shards' pieces."""
+        first = pyarrow.parquet.read_metadata(shards[0].output)
+        schema = pyarrow.parquet.read_schema(shards[0].output)
+        for shard in shards[1:]:
+            if not pyarrow.parquet.read_schema(shard.output).equals(schema):
+                raise InvalidConfig(f"{shard.output} has other columns or types than {shards[0].output}.")
+        stored = sum(first.row_group(at).total_byte_size for at in range(first.num_row_groups))
+        joined = min(_JOINED_ROWS, _GROUP_BYTES * first.num_rows // max(stored, 1))
+        size = max(1, joined // (len(shards) * self.layout.samples)) * self.layout.samples
+        records = (
+            (number * len(shards) + place, _packed(piece))
+            for place, shard in enumerate(shards)
+            for number, piece in enumerate(_pieces(shard.output, size))
+        )
+        count = (shards[0].layout.size // size + 1) * len(shards)
+        pieces = (
+            pyarrow.ipc.open_stream(each).read_all() for each in sorted_on_disk(records, count, self.output.parent)
+        )
+        # The sort is stable, so a row's samples stay in order.
+        rounds = iter(lambda: list(islice(pieces, len(shards))), [])
+        _write_groups(
+            chain([schema.empty_table()], (pyarrow.concat_tables(each).sort_by("index") for each in rounds)), file
+        )
+
+
+def _take(column: Any, positions: Any) -> Any:
+    return column.cast(without_views(column.type)).take(positions)
+
+
+def _pieces(path: Path, size: int) -> Iterator[Any]:
+    """Yields a file's rows in tables of this size, but for the last."""
+    left = pyarrow.parquet.read_schema(path).empty_table()
+    for batch in read_batches(path):
+        left = pyarrow.concat_tables([left, pyarrow.Table.from_batches([batch])])
+        while len(left) >= size:
+            yield left.slice(0, size)
+            left = left.slice(size)
+    if len(left):
+        yield left
+
+
+def _packed(table: Any) -> bytes:
+    sink = pyarrow.BufferOutputStream()
+    with pyarrow.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return bytes(sink.getvalue())
 
 
 def _write_groups(tables: Iterator[Any], file: IO[bytes]) -> None:
     group = [next(tables)]
+    size = group[0].nbytes
     with pyarrow.parquet.ParquetWriter(file, group[0].schema, compression="zstd") as writer:
         for table in tables:
-            if sum(each.nbytes for each in group) > _GROUP_BYTES:
+            if size > _GROUP_BYTES:
                 writer.write_table(pyarrow.concat_tables(group))
-                group.clear()
+                group, size = [], 0
             group.append(table)
+            size += table.nbytes
         writer.write_table(pyarrow.concat_tables(group))

@@ -1,65 +1,30 @@
 """Reads a job's input as requests. A row that can't be read keeps its index, and carries its error."""
 
+import hashlib
+import json
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import msgspec
+
 from ...errors import InvalidConfig, InvalidRequest
 from ...params import SamplingParams
-from ..framing import Filler, Framing
+from ..fields import ABSENT, find
+from ..framing import Filler
 from .columns import Names, column_key
 from .foreign_options import USUAL_DATA, refuse_foreign_options
 from .image_cells import add_images
+from .source import Source
 
 if TYPE_CHECKING:
     from ...models.tokenizers.tokenizer import Tokenizer
 
-FORMATS = ("jsonl", "csv", "tsv", "lines", "parquet")
-
-
-@dataclass(frozen=True)
-class Source:
-    """The input's path, and the options that say how to read it."""
-
-    path: Path
-    format: str | None
-    column: str | None
-    id_column: str | None
-    framing: Framing
-    keep_columns: bool | list[str]
-    encoding: str | None
-
-    def __post_init__(self) -> None:
-        if self.format not in (None, *FORMATS):
-            raise InvalidRequest(f"format must be one of {', '.join(FORMATS)}, not {self.format!r}.")
-        if self.column and self.framing.template:
-            raise InvalidRequest("Give either a column or a template, which names its own columns.")
-
-    @property
-    def is_data(self) -> bool:
-        """Whether the rows are data to make prompts of. Otherwise each is a request, with `prompt` or `messages`."""
-        return bool(self.column or self.framing.template)
-
-    @property
-    def prompt_columns(self) -> list[str]:
-        texts = self.framing.fields if self.framing.template else [self.column or "prompt"]
-        return texts + self.image_columns
-
-    @property
-    def image_columns(self) -> list[str]:
-        return [self.framing.image_column] if self.framing.image_column else []
-
-    @property
-    def id_columns(self) -> list[str]:
-        return [self.id_column] if self.id_column else []
-
-    @property
-    def listed_columns(self) -> list[str]:
-        """The columns that are kept by name."""
-        return self.keep_columns if isinstance(self.keep_columns, list) else []
+_JSON_SCALARS = (str, int, bool, type(None))
 
 
 @dataclass
@@ -70,6 +35,7 @@ class Row:
     columns: dict[str, Any] = field(default_factory=dict)  # those to keep
     prompt: Any = ""
     params: SamplingParams | None = None
+    continuation: Any = None  # to score
     url: str = ""  # a row in OpenAI's format has this and a body, in place of a prompt and params
     body: Any = None
     problem: str | None = None
@@ -88,15 +54,18 @@ class Input(ABC):
     """A job's input. The constructor reads all of it once, and every later pass is checked against that one."""
 
     format: str
-    sha256: str  # of the input's bytes
     encoding: str | None = None
     openai_url: str | None = None  # that of the first row, if this is an OpenAI Batch file
     skipped = 0  # lines above the header or below the table
     has_messages = False  # whether a row may have `messages` for a prompt
     has_options = False
+    has_typed_cells = False  # whether cells may have types that JSON lacks, such as dates, decimals and bytes
 
     def __init__(self, source: Source) -> None:
         self.source = source
+        self.name = str(source.path)
+        self.has_chats = source.framing.makes_chats  # whether any row may go through the chat template
+        self.unseen_fields: set[str] | None = None  # the template's that no row has, once a row has been read
         self.checksums = array("I")
         self.kept_names: list[str] = []  # the columns to keep, of all rows together
         self.adapters: set[str] = set()  # the names by which rows may choose a LoRA adapter
@@ -105,6 +74,16 @@ class Input(ABC):
     @property
     def count(self) -> int:
         return len(self.checksums)
+
+    @cached_property
+    def sha256(self) -> str:
+        """A digest of the input. A file's reader replaces it with that of the file's bytes."""
+        return hashlib.sha256(self.checksums).hexdigest()
+
+    @cached_property
+    def _image_folder(self) -> Path:
+        path = self.source.path.absolute()
+        return self.source.image_folder or (path if path.is_dir() else path.parent)
 
     @property
     def id_column(self) -> str:
@@ -117,6 +96,36 @@ class Input(ABC):
     def columns_of(self, entry: Entry) -> dict[str, Any]:
         """Parses a row into its columns, or raises InvalidRequest."""
 
+    def arrow_columns(self) -> Iterator[tuple[int, Any, dict[str, Any]]] | None:
+        """If the input has Arrow types, returns its batches: each one's row count, ids and kept columns."""
+        return None
+
+    def plain_cells(self, row: Row) -> tuple[Any, dict[str, Any]]:
+        """Returns a row's id and kept columns in JSON's types."""
+        if not self.has_typed_cells or all(type(each) in _JSON_SCALARS for each in (row.id, *row.columns.values())):
+            return row.id, row.columns
+        plain = msgspec.to_builtins([row.id, row.columns], enc_hook=str, str_keys=True)
+        row_id, columns = json.loads(json.dumps(plain), parse_constant=lambda name: None)
+        return row_id, columns
+
+    def _note_row(self, columns: dict[str, Any]) -> None:
+        """Notes what a row has, in the constructor's pass."""
+        if self.unseen_fields is None:
+            self.unseen_fields = set(self.source.framing.fields)
+        if self.unseen_fields:
+            names = Names(columns)
+            self.unseen_fields = {name for name in self.unseen_fields if field_in(columns, names, name) is ABSENT}
+        if not self.has_chats and not self.source.framing.template:
+            wanted = column_key(self.source.prompt_columns[0]), "messages"
+            self.has_chats = any(
+                isinstance(cell, list) and column_key(name) in wanted for name, cell in columns.items()
+            )
+
+    def check_fields(self) -> None:
+        """A misspelled field would otherwise fail every row, or silently give every row its default."""
+        if self.unseen_fields:
+            raise InvalidRequest(f"No row of {self.name} has a field {min(self.unseen_fields)!r}.")
+
     def kept(self, names: Names) -> list[str]:
         """A column that the output already has as its `id` is not kept again."""
         if self.source.keep_columns is True:
@@ -128,19 +137,21 @@ class Input(ABC):
     def _check_unique(self, names: Names, wanted: list[str]) -> None:
         for name in wanted:
             if len(found := names.matches(name)) > 1:
-                raise InvalidRequest(f"{self.source.path} has {len(found)} columns named {name!r}. Rename all but one.")
+                raise InvalidRequest(f"{self.name} has {len(found)} columns named {name!r}. Rename all but one.")
 
     def check_unchanged(self, index: int, entry: Entry | None) -> None:
         """An answer refers to its row only by index, so it must never be made from another row, or joined to one."""
         if not entry or entry.checksum != self.checksums[index]:
             raise InvalidConfig(
-                f"{self.source.path} changed while the job ran. The answers so far are saved: restore the file and "
+                f"{self.name} changed while the job ran. The answers so far are saved: restore it and "
                 "run the job again, or choose another output."
             )
 
-    def _parsed(self, done: bytearray) -> Iterator[tuple[Row, dict[str, Any], Names]]:
+    def _parsed(self, done: bytearray) -> Iterator[tuple[Row, Entry, dict[str, Any], Names]]:
         entries = self.entries()
-        for index in range(self.count):  # if the input has grown since it was opened, the next run takes the new rows
+        for index in range(
+            done.rfind(0) + 1
+        ):  # if the input has grown since it was opened, the next run takes the rest
             self.check_unchanged(index, entry := next(entries, None))
             assert entry
             if done[index]:
@@ -153,36 +164,44 @@ class Input(ABC):
             names = Names(columns)
             row.id = value_in(columns, names, self.id_column)
             row.columns = {name: columns[name] for name in self.kept(names)}
-            yield row, columns, names
+            yield row, entry, columns, names
 
-    def rows(self) -> Iterator[Row]:
-        """Yields every row, with only its id and the columns to keep."""
-        return (row for row, _, _ in self._parsed(bytearray(self.count)))
+    def rows(self, skipped: bytearray | None = None) -> Iterator[Row]:
+        """Yields every row whose flag is not set, with only its id and the columns to keep."""
+        return (row for row, *_ in self._parsed(skipped or bytearray(self.count)))
 
     def requests(self, done: bytearray, tokenizer: "Tokenizer | None") -> Iterator[Row]:
         """Yields the rows that are not done, with what they ask for."""
-        filler, path = Filler(self.source.framing, tokenizer), self.source.path.absolute()
-        folder = path if path.is_dir() else path.parent
-        for row, columns, names in self._parsed(done):
+        filler = Filler(self.source.framing, tokenizer)
+        for row, entry, columns, names in self._parsed(done):
             try:
-                if self.openai_url:
-                    row.url, row.body = openai_request(columns, names)
-                elif not row.problem:
-                    if not self.source.is_data:
-                        self._check_request(columns, names)
-                    row.params = SamplingParams(**self.options_of(columns, names)) if self.has_options else None
-                    row.prompt = self._prompt(columns, names, filler)
-                    for column in self.source.image_columns:
-                        cell = self._cell(value_in(columns, names, column))
-                        row.prompt = add_images(row.prompt, cell, column, folder)
+                self.read_request(row, entry, columns, names, filler)
             except InvalidRequest as error:
                 row.problem = str(error)
             yield row
 
+    def read_request(self, row: Row, entry: Entry, columns: dict[str, Any], names: Names, filler: Filler) -> None:
+        """Fills in what a row asks for, or raises InvalidRequest."""
+        source = self.source
+        if self.openai_url:
+            row.url, row.body = openai_request(columns, names)
+        if self.openai_url or row.problem:
+            return
+        if not source.is_data:
+            self._check_request(columns, names)
+        if self.has_options and (options := self.options_of(columns, names)):
+            row.params = SamplingParams(**options)
+        row.prompt = self._prompt(columns, names, filler)
+        for column in source.image_columns:
+            cell = self._cell(value_in(columns, names, column))
+            row.prompt = add_images(row.prompt, cell, column, self._image_folder)
+        if scored := source.score_column:
+            row.continuation = filler.continuation(scored, self._cell(value_in(columns, names, scored)))
+
     def _check_request(self, columns: dict[str, Any], names: Names) -> None:
         """Raises InvalidRequest if a part of the request would be ignored. A field that the job names is data."""
         source = self.source
-        data = set(map(column_key, source.id_columns + source.listed_columns + source.image_columns))
+        data = set(map(column_key, source.id_columns + source.listed_columns + source.other_columns))
         prompt, messages = (value_in(columns, names, name) for name in ("prompt", "messages"))
         if prompt not in (None, "") and messages and isinstance(messages, list) and "messages" not in data:
             raise InvalidRequest("has both prompt and messages. Remove one, or choose one with --column")
@@ -195,7 +214,9 @@ class Input(ABC):
         nested = nested if isinstance(nested, dict) else {}
         if self.source.is_data:
             # A table's own `options`, such as the answers to choose from, are data like any other column.
-            is_own = "options" in map(column_key, self.source.prompt_columns) or known.isdisjoint(nested)
+            is_own = (
+                not nested or "options" in map(column_key, self.source.used_columns(names)) or known.isdisjoint(nested)
+            )
             layers = [] if is_own else [nested]
         else:
             layers = [{column_key(name): columns[name] for name in columns if column_key(name) in known}, nested]
@@ -211,7 +232,7 @@ class Input(ABC):
 
         source = self.source
         if source.framing.template:
-            return filler.fill(cell)
+            return filler.fill(lambda name: self._cell(field_in(columns, names, name)))
         column = source.prompt_columns[0]
         prompt = cell(column)
         if prompt in (None, "") and self.has_messages:
@@ -226,6 +247,10 @@ def value_in(columns: dict[str, Any], names: Names, wanted: str) -> Any:
         return columns[wanted]
     name = names.first(wanted)
     return None if name is None else columns[name]
+
+
+def field_in(columns: dict[str, Any], names: Names, name: str) -> Any:
+    return find(name, names.has, lambda column: value_in(columns, names, column))
 
 
 def openai_request(columns: dict[str, Any], names: Names) -> tuple[str, Any]:

@@ -5,75 +5,46 @@ import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
+from datetime import datetime
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
 import anyio.to_thread
 
-from ...engine.prompts.structured_output import json_schema
-from ...engine.prompts.tools import read_tools
 from ...engine.requests.ticket import Ticket
-from ...errors import InvalidConfig, InvalidRequest
-from ...params import EMBEDDING_OPTIONS, Request, SamplingParams, merge
+from ...errors import InvalidConfig, TooManyErrors
+from ...params import OWN_ADAPTER, Request, SamplingParams
 from ...progress import ProgressBar
 from ...results import BatchSummary
-from ...validation import given_options
 from ..bulk import ResultStream
-from ..extras import require
 from ..feed import Feed
-from ..framing import Framing
 from ..session import Session
 from ..vectors import Pooler
-from .answering import Answering
-from .answers import Columns
+from .answering import Answering, Conditions, answering_for, check_engine
+from .answers import Outcome
 from .csv_store import CsvStore
-from .identity import check_same, check_same_rows, format_of, saved_encoding, updated_job, with_saved_defaults
-from .job import JobFile, ModelIdentity, RowTask
-from .older_input import OlderInput, OlderTextInput
-from .openai_rows import OpenAiAnswering, poolers_for
-from .rows import Input, Source
-from .store import Store
-from .text_input import TextInput
+from .identity import (
+    check_same,
+    check_same_rows,
+    format_of,
+    is_older,
+    reply_limit,
+    updated_job,
+    with_larger_max_tokens,
+    with_saved_defaults,
+)
+from .job import JobFile, ModelIdentity
+from .openai_rows import OpenAiAnswering, ServedModel, poolers_for
+from .options import check_schemas, read_options, suited_to
+from .origins import origin_of
+from .outputs import check_name, open_store
+from .rows import Input
+from .store import MISSING, Store
 
 _Result = TypeVar("_Result")
-_PARQUET = (".parquet", ".pq")
-_CSV = (".csv", ".tsv")
-_EMBEDDING_KEYWORDS = ("dimensions", "prompt_name")
-_OTHER_FORMATS = (".arrow", ".feather", ".xlsx", ".xls", ".gz", ".zip", ".zst", ".bz2", ".xz")
-
-
-def _is_older(saved: JobFile | None) -> bool:
-    return format_of(saved).version < 3
-
-
-def _open_input(source: Source, saved: JobFile | None) -> Input:
-    path = source.path
-    is_parquet = source.format == "parquet" or path.is_dir()
-    if not source.format and path.is_file():
-        with path.open("rb") as file:
-            is_parquet = file.read(4) == b"PAR1" or path.suffix.lower() in _PARQUET
-    if not is_parquet:
-        return (OlderTextInput if _is_older(saved) else TextInput)(source, saved_encoding(saved, source))
-    require("pyarrow", "parquet")
-    from .formats.parquet_reader import ParquetReader
-    from .parquet_input import ParquetInput
-
-    class OlderParquetInput(OlderInput, ParquetInput):
-        _reader_type = ParquetReader
-
-    return (OlderParquetInput if _is_older(saved) else ParquetInput)(source)
-
-
-def _open_store(output: Path) -> Store:
-    if output.suffix.lower() in _CSV:
-        return CsvStore(output)
-    if output.suffix.lower() not in _PARQUET:
-        return Store(output)
-    require("pyarrow", "parquet")
-    from .parquet_store import ParquetStore
-
-    return ParquetStore(output)
+_READ_AT_ONCE = 16  # requests
 
 
 async def _model_identity(session: Session) -> ModelIdentity:
@@ -94,44 +65,31 @@ async def _model_identity(session: Session) -> ModelIdentity:
     )
 
 
-class BatchRun:
-    def __init__(self, source: Source, output: Path, task: RowTask, retry_errors: bool, progress: bool) -> None:
-        self.source = source
-        self.store = _open_store(output)
-        self.task = task
-        self.retry_errors = retry_errors
-        self.progress = progress
-        self._input: Input | None = None
-        written = [path.resolve() for path in (output, self.store.job_path, self.store.rows_path)]
-        if source.path.resolve() in written or source.path.resolve() in written[0].parents:
-            raise InvalidConfig(f"{output} would overwrite the input, or be part of it. Choose another output.")
+def _check_same_weights(session: Session, model: ModelIdentity, job: JobFile, ticket: Ticket[Any]) -> None:
+    name = ticket.task.params.adapter
+    digest = job.get("adapters", {}).get(name or OWN_ADAPTER)
+    if ticket.adapter:
+        has_other_adapter = ticket.adapter.digest != digest
+    else:
+        has_other_adapter = bool(name and digest and name not in session.adapter_digests)
+    if session.weights_version != model.weights_version or has_other_adapter:
+        raise InvalidConfig(
+            "The engine's weights or the job's adapter changed while the job ran. The rows from before are saved."
+        )
 
-    @classmethod
-    def of(
-        cls,
-        input: str | os.PathLike[str],
-        output: str | os.PathLike[str],
-        params: SamplingParams | None,
-        given: Mapping[str, Any],
-    ) -> "BatchRun":
-        """Makes a run from the arguments of `run_batch`. `given` holds `BatchOptions`."""
-        options = dict(given)
-        take = options.pop
-        framing = Framing(take("template", None), take("system", None), take("chat", False), take("image_column", None))
-        keep = take("keep_columns", False)
-        keep = keep if isinstance(keep, bool) else list(keep.split(",") if isinstance(keep, str) else keep or ())
-        columns = take("column", None), take("id_column", None)
-        source = Source(Path(input), take("format", None), *columns, framing, keep, take("encoding", None))
-        embeds, embedding = take("embed", False), {name: take(name, None) for name in _EMBEDDING_KEYWORDS}
-        retry_errors, progress = take("retry_errors", False), take("progress", False)
-        task = _row_task(merge(params, options), embedding if embeds else None)
-        if not embeds and any(value is not None for value in embedding.values()):
-            raise InvalidRequest("dimensions and prompt_name are for embedding. Add embed=True (--embed).")
-        if embeds and framing.makes_chats:
-            raise InvalidRequest(
-                "Embedding takes plain text, so it can't be combined with chat, system or image_column."
-            )
-        return cls(source, Path(output), task, retry_errors, progress)
+
+class BatchRun:
+    def __init__(
+        self, input: Any, output: str | os.PathLike[str], params: SamplingParams | None, options: Mapping[str, Any]
+    ) -> None:
+        """Takes the arguments of `run_batch`."""
+        self._origin = origin_of(input)
+        self.source, self.task, self._options = read_options(self._origin.path, params, options)
+        self.store = store = open_store(Path(output))
+        self._input: Input | None = None
+        beside = (store.job_path.resolve(), store.rows_path.resolve())
+        if self._origin.includes(store.output) or self._origin.path.resolve() in beside:
+            raise InvalidConfig(f"{output} would overwrite the input, or be part of it. Choose another output.")
 
     def engine_options(self, model: str) -> dict[str, Any]:
         """Returns the engine options that the saved job began with."""
@@ -142,37 +100,44 @@ class BatchRun:
         """Opens the input as the saved job's format reads it, if there is such a job."""
         if not self._input:
             saved = self.store.saved_job()
-            if isinstance(self.store, CsvStore) and _is_older(saved):
+            if isinstance(self.store, CsvStore) and is_older(saved):
                 self.store = Store(self.store.output)  # those formats wrote JSON Lines under such a name too
-            self._format, self._input = format_of(saved), _open_input(self.source, saved)
-            url, embedding = self._input.openai_url, self.task.embedding
-            if url and self.source.image_columns:
-                raise InvalidRequest(f"{self.source.path} is an OpenAI Batch file, whose images go in its messages.")
-            if url and url.endswith("/embeddings"):
-                self.task = _row_task(self.task.params, embedding or dict.fromkeys(_EMBEDDING_KEYWORDS))
-            elif url and embedding:
-                raise InvalidRequest(f"{self.source.path} asks for {url[:80]}, so it can't be embedded.")
+            rows = self._origin.open(self.source, saved)
+            rows.check_fields()
+            self._format, self._input, self.task = format_of(saved), rows, suited_to(self.task, rows)
         return self._input
 
-    def _open(self, rows: Input, model: ModelIdentity) -> tuple[JobFile, bytearray]:
-        """Starts or resumes the job. Returns its file, and a flag for each row that is done."""
-        store = self.store
+    def _open(self, rows: Input, model: ModelIdentity) -> JobFile:
+        """Starts or resumes the job, and returns its file."""
+        store, options = self.store, self._options
         if not store.saved_job():
-            _check_name(store.output)
-        store.check_suits(rows)
-        _check_schemas(self.task.params)
+            check_name(store.output)
+        store.check_suits(bool(rows.openai_url))
+        check_schemas(self.task.params)
+        store.expect(self.task, rows.count, bool(rows.openai_url))
         store.lock()
-        if saved := store.saved_job():
-            self.task = RowTask(with_saved_defaults(saved, self.task.params), self.task.embedding)
-            check_same(saved, rows, model, self.task, store)
-        done = store.progress(rows, self.retry_errors)
-        if saved:
-            check_same_rows(saved, rows, done, store, self.retry_errors)
-        job = updated_job(saved, self._format, rows, model, self.task)
+        if job := (saved := store.saved_job()):
+            self.task = self.task._replace(params=with_saved_defaults(job, self.task.params))
+            if options.retry_cut_off:
+                job = with_larger_max_tokens(job, self.task.params)
+            check_same(job, rows, model, self.task, store)
+            store.read_progress(partial(self._retries, job["max_context"]))
+            check_same_rows(job, rows, store, options.retry_errors)
+        job = updated_job(job, self._format, rows, model, self.task)
+        store.open(rows)  # first, so that a crash never leaves cut-off rows under a larger max_tokens as if finished
         if job is not saved:
             store.save_job(job)
-        store.open(done)
-        return job, done
+        return job
+
+    def _retries(self, max_context: int, index: int, outcome: Outcome) -> bool:
+        """A cut-off row is run again only if it now has room to be longer, so that a retry resumes like any run."""
+        options = self._options
+        if options.limit is not None and index >= options.limit:
+            return False
+        if outcome.error is not None:
+            return options.retry_errors
+        is_short = outcome.usage.get("completion_tokens", 0) < reply_limit(self.task.params.max_tokens)
+        return options.retry_cut_off and is_short and outcome.length < max_context
 
     async def run(self, session: Session) -> BatchSummary:
         files = threading.Lock()  # a cancelled call's thread keeps running, and must end before the files close
@@ -206,38 +171,67 @@ class BatchRun:
                 with anyio.CancelScope(shield=True):
                     await anyio.to_thread.run_sync(close)
 
+    async def _answering(
+        self, session: Session, rows: Input, model: ModelIdentity, job: JobFile, pooler: Pooler | None
+    ) -> Answering:
+        task, conditions = self.task, Conditions(job["seed"], datetime.fromisoformat(job["date"]), job["max_context"])
+        if not rows.openai_url:
+            if pooler and self.store.vector_width:  # the release that began the job may have had another default
+                pooler.width = self.store.vector_width
+            return answering_for(task, conditions, pooler)
+        make = partial(Pooler.to_embed, session)
+        poolers = None if task.embedding is None else await poolers_for(make, task.embedding, rows.embedding_options)
+        served = ServedModel(model.name, model.tokenizer, model.adapter_digests, session.unloaded_adapter_names)
+        return OpenAiAnswering(task, conditions, served, poolers)
+
+    def _requests(self, rows: Input, model: ModelIdentity, answering: Answering) -> Iterator[Request]:
+        layout, states = self.store.layout, self.store.states
+        skipped = bytearray(~layout.rows_with(states, MISSING, self._options.limit))
+        for row in rows.requests(skipped, model.tokenizer):
+            samples = [sample for sample, at in enumerate(layout.positions_of(row.index)) if states[at] == MISSING]
+            yield from answering.requests(row, samples)
+
+    def _check_errors(self) -> None:
+        store, allowed = self.store, self._options.max_errors
+        if allowed is not None and store.tally["errors"] > allowed:
+            store.sync()
+            raise TooManyErrors(
+                f"{store.tally['errors']:,} rows have failed, and max_errors is {allowed:,}. The last error: "
+                f"{str(store.last_error)[:500].rstrip('.')}. {store.rows:,} rows are saved in {store.rows_path}. "
+                "Remove the cause and add retry_errors (--retry-errors), or raise max_errors."
+            )
+
     async def _answer(self, session: Session, aside: Callable[..., Awaitable[Any]]) -> BatchSummary:
         async def read_aside(requests: Iterator[Request]) -> AsyncIterator[Request]:
-            while some := await aside(lambda: list(islice(requests, 16))):
+            while some := await aside(lambda: list(islice(requests, _READ_AT_ONCE))):
                 for request in some:
                     yield request
 
+        def save(tickets: list[Ticket[Any]]) -> None:
+            for ticket in tickets:
+                _check_same_weights(session, model, job, ticket)
+                if answer := answering.answer(ticket):
+                    store.append(store.with_columns(answer, ticket.task.metadata.row))
+            self._check_errors()
+
         started, tokens = time.monotonic(), 0
         rows = await aside(self.read_input)
-        store, embedding, model = self.store, self.task.embedding, await _model_identity(session)
-        session.check_adapter(self.task.params.adapter)
-        pooler = None if embedding is None else await Pooler.to_embed(session, **embedding)
-        if not pooler:
-            await session.check_generates()
-        if self.source.image_columns:
-            await session.check_takes_images()
+        store, model = self.store, await _model_identity(session)
+        pooler = await check_engine(session, self.source, self.task)
         with ExitStack() as resources:
-            job, done = await aside(self._open, rows, model)
-            if pooler and store.vector_width:  # the release that began the job may have had another default
-                pooler.width = store.vector_width
-            resumed, answering = store.rows, Answering(session, model, job, pooler)
-            if rows.openai_url:
-                poolers = None if embedding is None else await poolers_for(session, embedding, rows.embedding_options)
-                answering = OpenAiAnswering(session, model, job, poolers)
-            bar = resources.enter_context(closing(ProgressBar("Rows", rows.count, resumed))) if self.progress else None
-
-            def save(tickets: list[Ticket[Any]]) -> None:
-                for ticket in tickets:
-                    if answer := answering.answer(ticket):
-                        store.append(store.with_columns(answer, ticket.task.metadata.row))
-
-            feed = Feed(session, self.task.params.model_copy(update={"seed": job["seed"]}), answering, ordered=False)
-            requests = (each for row in rows.requests(done, model.tokenizer) for each in answering.requests(row))
+            job = await aside(self._open, rows, model)
+            await aside(self._check_errors)
+            resumed, answering = store.rows, await self._answering(session, rows, model, job, pooler)
+            total = resumed + store.states.count(MISSING, 0, store.layout.size_within(self._options.limit))
+            bar = (
+                resources.enter_context(closing(ProgressBar("Rows", total, resumed)))
+                if self._options.progress
+                else None
+            )
+            feed, requests = (
+                Feed(session, answering.params, answering, ordered=False),
+                self._requests(rows, model, answering),
+            )
             async with ResultStream(feed, requests if session.blocking else read_aside(requests)) as results:
                 resources.callback(results.abandon)  # Ctrl-C may land in the stream's own exit
                 while ended := await results.ended_tickets():
@@ -246,33 +240,13 @@ class BatchRun:
                     tokens += (new := sum(each.result.usage.completion_tokens for each in ended if each.result))
                     if bar:
                         bar.advance(store.rows - before, tokens=new)
-            await aside(store.finish, rows, Columns(self.task.params, pooler.width if pooler else None))
-        seconds = time.monotonic() - started
+            await aside(store.finish)
         return BatchSummary(
             rows=store.rows,
             resumed=resumed,
             generated_tokens=tokens,
-            seconds=seconds,
+            seconds=time.monotonic() - started,
             skipped=rows.skipped,
+            remaining=store.layout.size - store.rows,
             **store.tally,
-        )
-
-
-def _row_task(params: SamplingParams, embedding: dict[str, Any] | None) -> RowTask:
-    if embedding is not None and given_options(params).keys() - EMBEDDING_OPTIONS:
-        raise InvalidRequest("Embedding takes plain text, and of the sampling options only truncate and adapter.")
-    return RowTask(params, embedding)
-
-
-def _check_schemas(params: SamplingParams) -> None:
-    """Raises InvalidRequest for a malformed schema or tool, which a job format's formulas don't check for."""
-    if params.schema is not None:
-        json_schema(params.schema)
-    read_tools(params)
-
-
-def _check_name(output: Path) -> None:
-    if output.suffix.lower() in _OTHER_FORMATS:
-        raise InvalidConfig(
-            f"The output is JSON Lines, CSV or Parquet, not {output.suffix}. End its name in .jsonl, .csv or .parquet."
         )

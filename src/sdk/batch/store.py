@@ -8,28 +8,35 @@ import contextlib
 import fcntl
 import json
 import os
+import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-import msgspec
-
 from ...errors import InvalidConfig
-from .answers import Columns, kept_as
+from .answers import Outcome, kept_as
 from .formats import CURRENT_FORMAT
-from .job import JobFile
+from .job import JobFile, RowTask
+from .layout import Layout
+from .offsets import sorted_on_disk
 from .rows import Input, Row
 
 _JOB_START = b'{"headrace_job":'
 _ROW_START = b'{"index":'
 _SYNC_SECONDS = 2
-# Some readers take these for line endings.
-_ESCAPES = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+_ENCODER = json.JSONEncoder(ensure_ascii=False)
+_LINE_BREAKS = re.compile("[\x85\u2028\u2029]")  # some readers take these for line endings
+MISSING, DONE, TO_RETRY = range(3)  # the state of a result
+
+Retries = Callable[[int, Outcome], bool]  # says by a saved row's index and outcome whether to run it again
 
 
 def _line(content: dict[str, Any]) -> bytes:
-    return (json.dumps(content, ensure_ascii=False).translate(_ESCAPES) + "\n").encode(errors="backslashreplace")
+    text = _ENCODER.encode(content)
+    if not text.isascii():
+        text = _LINE_BREAKS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+    return (text + "\n").encode(errors="backslashreplace")
 
 
 def _begins_like(data: bytes, start: bytes) -> bool:
@@ -43,14 +50,6 @@ def _write(file: IO[bytes], data: bytes) -> None:
 
 def has_content(path: Path) -> bool:
     return path.exists() and path.stat().st_size > 0
-
-
-def plain_cells(rows: Input, row: Row) -> tuple[Any, dict[str, Any]]:
-    """Returns a row's id and kept columns in JSON's types. Parquet has others, such as dates, decimals and bytes."""
-    if rows.format != "parquet":
-        return row.id, row.columns
-    row_id, columns = json.loads(msgspec.json.encode([row.id, row.columns], enc_hook=str))
-    return row_id, columns
 
 
 def _lock(file: IO[bytes], output: Path) -> None:
@@ -89,7 +88,8 @@ class Store:
         self.vector_width: int | None = None  # of the saved embeddings
         self._files = contextlib.ExitStack()
         self._synced = time.monotonic()
-        self._drops_errors = False
+        self._drops_rows = False
+        self.last_error: str | None = None
         self._kept_as: dict[str, str] = {}
 
     def _has_rows(self) -> bool:
@@ -102,14 +102,17 @@ class Store:
 
     def saved_job(self) -> JobFile | None:
         """Returns the job that the saved rows belong to. Without rows it returns None, and any job may start here."""
-        data = self.job_path.read_bytes() if self.job_path.exists() else b""
-        if not _begins_like(data, _JOB_START):
-            raise self._not_ours(self.job_path)
-        if not self._has_rows():
-            return None
+        with contextlib.suppress(FileNotFoundError), self.job_path.open("rb") as file:
+            if not _begins_like(file.read(len(_JOB_START)), _JOB_START):
+                raise self._not_ours(self.job_path)
+        return self.read_job() if self._has_rows() else None
+
+    def read_job(self) -> JobFile:
         try:
-            job: JobFile = json.loads(data)
-        except ValueError:
+            job: JobFile = json.loads(self.job_path.read_bytes())
+            if not isinstance(job, dict) or "headrace_job" not in job:
+                raise ValueError("not a job")
+        except (ValueError, FileNotFoundError):
             raise self._not_ours(self.output, f": {self.job_path.name} is missing or damaged") from None
         if job["headrace_job"] not in range(1, CURRENT_FORMAT.version + 1):
             raise InvalidConfig(f"{self.job_path} is in format {job['headrace_job']}, of a newer headrace. Upgrade it.")
@@ -130,66 +133,81 @@ class Store:
             _lock(self._files.enter_context(draft.open("ab")), self.output)
             file.write(_line(job))
 
-    def _saved_rows(self, count: int) -> Iterator[tuple[bytes, dict[str, Any]]]:
-        """Yields each complete row, as its line and parsed. A half-written last row is truncated from the file."""
-        with self.rows_path.open("r+b") as file:
+    def expect(self, task: RowTask, input_rows: int, is_openai: bool) -> None:
+        """Says which rows the output is to have. It comes before any of them is read or written."""
+        self.task, self._is_openai = task, is_openai
+        self.layout = Layout(task, input_rows)
+        self.states = bytearray(self.layout.size)
+
+    def saved_rows(self, repairs: bool = False) -> Iterator[tuple[int, bytes, dict[str, Any]]]:
+        """Yields each complete row's position, line and content. `repairs` truncates a half-written last row."""
+        if not has_content(self.rows_path):
+            return
+        with self.rows_path.open("r+b" if repairs else "rb") as file:
             end = 0
             for number, line in enumerate(file, 1):
                 if line.strip():
                     try:
-                        row = json.loads(line)
-                        if row["index"] not in range(count) or "error" not in row:
+                        position = self.layout.position(row := json.loads(line))
+                        if "error" not in row:
                             raise KeyError(number)
                     except (ValueError, KeyError, TypeError):
                         if line.endswith(b"\n") or not _begins_like(line, _ROW_START):
                             raise self._not_ours(self.rows_path, f": line {number} is not one of its rows") from None
-                        file.truncate(end)
+                        if repairs:
+                            file.truncate(end)
                         return
-                    yield line.rstrip() + b"\n", row
+                    yield position, line.rstrip() + b"\n", row
                 end += len(line)
-                if not line.endswith(b"\n"):
+                if repairs and not line.endswith(b"\n"):
                     file.write(b"\n")
 
-    def check_suits(self, rows: Input) -> None:
-        """Raises InvalidConfig if this input's answers can't be written in the output's format."""
+    def outcomes(self, repairs: bool = False) -> Iterator[tuple[int, Outcome]]:
+        """Yields the position and outcome of each saved row. Of two at one position, the first is the one in force."""
+        for position, _, row in self.saved_rows(repairs):
+            if isinstance(vector := row.get("embedding"), list):
+                self.vector_width = len(vector)
+            yield position, self._outcome(row)
 
-    def progress(self, rows: Input, retry_errors: bool) -> bytearray:
-        """Counts the saved rows, and returns a flag for each input row that says whether it is done."""
-        self._input, done = rows, bytearray(rows.count)
-        for _, row in self._saved_rows(rows.count) if has_content(self.rows_path) else ():
-            if row["error"] is None or not retry_errors:
-                done[int(row["index"])] = 1
-                self._count(row)
-                if isinstance(vector := row.get("embedding"), list):
-                    self.vector_width = len(vector)
+    def _outcome(self, row: dict[str, Any]) -> Outcome:
+        return Outcome.of(row, self.task, self._is_openai)
+
+    def check_suits(self, is_openai: bool) -> None:
+        """Raises InvalidConfig if the job's answers can't be written in the output's format."""
+
+    def read_progress(self, retries: Retries) -> None:
+        """Counts the saved rows, and sets the state of each."""
+        for position, outcome in self.outcomes(repairs=True):
+            if self.states[position] != MISSING:
+                continue
+            if (outcome.error is not None or outcome.is_cut_off) and retries(self.layout.key(position)[0], outcome):
+                self.states[position], self._drops_rows = TO_RETRY, True
             else:
-                self._drops_errors = True
-        return done
+                self.count(position, outcome)
 
-    def open(self, done: bytearray) -> None:
+    def open(self, rows: Input) -> None:
         """Drops the rows that will be retried, and opens the output for appending."""
-        if self._drops_errors:
+        if self._drops_rows and has_content(self.rows_path):
             real = self.rows_path.resolve()
             with replacing(real, real.with_name(real.name + ".job.rewrite")) as file:
-                file.writelines(line for line, row in self._saved_rows(len(done)) if row["error"] is None)
-        self.rows = done.count(1)
+                file.writelines(line for position, line, _ in self.saved_rows() if self.states[position] == DONE)
+        self.states = self.states.replace(bytes([TO_RETRY]), bytes([MISSING]))
+        self._input = rows
         self._output = self._files.enter_context(self.rows_path.open("ab", buffering=0))
 
     def with_columns(self, answer: dict[str, Any], row: Row) -> dict[str, Any]:
         self._kept_as = self._kept_as or kept_as(self._input.kept_names, answer)
-        answer["custom_id" if self._input.openai_url else "id"], columns = plain_cells(self._input, row)
+        answer["custom_id" if self._is_openai else "id"], columns = self._input.plain_cells(row)
         return answer | {self._kept_as[name]: value for name, value in columns.items()}
 
-    def _count(self, row: dict[str, Any]) -> None:
-        answer = row
-        if self._input.openai_url:
-            answer = (row["response"] or {}).get("body", {}).get("choices", [{}])[0]
-        if row["error"] is not None:
+    def count(self, position: int, outcome: Outcome) -> None:
+        self.states[position] = DONE
+        self.rows += 1
+        if outcome.error is not None:
             self.tally["errors"] += 1
-        if answer.get("finish_reason") == "length":
-            self.tally["cut_off"] += 1
-        if row.get("parse_error"):
-            self.tally["unparsed"] += 1
+            self.last_error = outcome.error
+        self.tally["cut_off"] += outcome.is_cut_off
+        self.tally["unparsed"] += outcome.is_unparsed
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -204,8 +222,7 @@ class Store:
     def append(self, row: dict[str, Any]) -> None:
         with self._writing():
             _write(self._output, _line(row))
-        self.rows += 1
-        self._count(row)
+        self.count(self.layout.position(row), self._outcome(row))
         if time.monotonic() > self._synced + _SYNC_SECONDS:
             self.sync()
 
@@ -213,9 +230,14 @@ class Store:
         os.fsync(self._output.fileno())
         self._synced = time.monotonic()
 
-    def finish(self, rows: Input, columns: Columns) -> None:
+    def finish(self) -> None:
         """Completes the output, after the last row has been appended."""
         self.sync()
+
+    def join(self, shards: list[Any], file: IO[bytes]) -> None:
+        """Writes the rows of finished shards in input order. Their stores are of this one's class."""
+        lines = ((self.layout.position(row), line) for shard in shards for _, line, row in shard.saved_rows())
+        file.writelines(sorted_on_disk(lines, self.layout.size, self.output.parent))
 
     def close(self) -> None:
         self._files.close()

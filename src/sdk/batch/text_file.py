@@ -15,7 +15,7 @@ _NOT_TEXT = {
     b"\xfd7zX": "compressed with xz",
     b"PK\x03\x04": "a workbook or a zip file",
     b"PAR1": "Parquet",
-    b"\xd0\xcf\x11\xe0": "a workbook",
+    b"\xd0\xcf\x11\xe0": "an .xls workbook, or one with a password",
     b"BZh91AY&": "compressed with bzip2",
     b"ARROW1\0": "an Arrow (Feather) file",
     b"\xff\xff\xff\xff": "an Arrow stream",
@@ -42,7 +42,7 @@ def open_text(path: Path, encoding: str | None) -> TextReader:
     start = first_bytes(path)
     for magic, kind in _NOT_TEXT.items():
         if start.startswith(magic):
-            raise InvalidRequest(f"{path} is {kind}. Save it as JSON Lines, CSV or plain text, or as Parquet.")
+            raise InvalidRequest(f"{path} is {kind}, not text. Save it as JSON Lines, CSV, Parquet, Arrow or .xlsx.")
     if not encoding:
         return TextReader(path, unicode_encoding(path))
     try:

@@ -1,4 +1,4 @@
-"""A job's input as JSON Lines, CSV or plain lines."""
+"""A job's input as JSON Lines, a JSON array, CSV or plain lines."""
 
 import contextlib
 import json
@@ -11,12 +11,15 @@ from typing import Any
 
 from ...engine.prompts.intake import map_strings
 from ...errors import InvalidRequest
+from ..fields import column_for
 from ..protocols.openai.retrieval import read_embeddings
 from .columns import Names, column_key, header_names
 from .formats.format_3 import text_checksum
+from .formats.json_reader import JsonArrayReader
 from .formats.table_reader import TableReader
-from .formats.text_reader import Record, TextReader, sha256_of
-from .rows import Entry, Input, Source, openai_request, value_in
+from .formats.text_reader import Header, Record, TextReader, sha256_of
+from .rows import Entry, Input, openai_request, value_in
+from .source import Source
 from .text_file import detect_encoding, is_misread_utf8, open_text
 
 logger = logging.getLogger("headrace")
@@ -44,33 +47,46 @@ def _escapes_with_backslashes(record: Record, width: int) -> bool:
 class TextInput(Input):
     _json = json.JSONDecoder(strict=False, parse_constant=lambda name: None, object_pairs_hook=_unique_keys)
 
-    def __init__(self, source: Source, saved_encoding: str | None = None) -> None:
+    def __init__(self, source: Source, saved_encoding: str | None = None, may_be_array: bool = True) -> None:
         super().__init__(source)
         encoding = source.encoding or saved_encoding
         reader = open_text(source.path, encoding)
         self.sha256 = sha256_of(source.path)
         names_columns = bool(source.column or source.id_column or len(source.prompt_columns) > 1)
         self.format = source.format or reader.guess_format(names_columns)
-        self._reader = self._make_reader(reader, is_known=bool(encoding) or self.format == "jsonl")
+        if may_be_array and not source.format and JsonArrayReader(reader.path, reader.encoding).is_array():
+            self.format = "json"
+        self.has_options = self._is_json = self.format in ("jsonl", "json")
+        self._reader = self._make_reader(reader, is_known=bool(encoding) or self._is_json)
         self.encoding = self._reader.encoding
-        self._header = self._reader.header(self.format, source.prompt_columns[0])
+        self._header = self._find_header()
         self._names = header_names(self._header.record.fields)
         self._width = self._usual_width() if self._names else 0
-        self.has_options = self.format == "jsonl"
         self.has_messages = self.has_options and not source.is_data
         if self.format == "jsonl":
             self._check_is_json_lines(start := reader.first_lines())
             self.openai_url = self._find_openai_url(start)
+        elif self.format == "json":
+            self.openai_url = self._find_openai_url([each.content[0] for each in islice(self.entries(), _SAMPLE_ROWS)])
         elif self.format == "lines" and (len(source.prompt_columns) > 1 or source.id_column):
             raise InvalidRequest(f"{source.path} is plain lines, each of which is one field. Use CSV or JSON Lines.")
         elif self._names:
             self._check_header()
+        self.has_chats |= bool(self.openai_url)
         self._survey()
         self._report_skipped()
 
     def _make_reader(self, reader: TextReader, is_known: bool) -> TextReader:
         """`is_known` says whether `reader` already has the right encoding."""
+        if self.format == "json":
+            return JsonArrayReader(reader.path, reader.encoding)
         return TableReader(reader.path, reader.encoding if is_known else detect_encoding(reader), self.format)
+
+    def _find_header(self) -> Header:
+        column = self.source.prompt_columns[0]
+        if "." in column and self.source.framing.fields:
+            column = column_for(column, lambda name: self._reader.header(self.format, name).has_column(name)) or column
+        return self._reader.header(self.format, column)
 
     def _usual_width(self) -> int:
         """Returns the most fields that a row may have. In some files, every row ends with a spare delimiter."""
@@ -82,6 +98,8 @@ class TextInput(Input):
             content = self._json.decode(text)
         except (ValueError, RecursionError) as error:
             raise InvalidRequest(f"not valid JSON ({getattr(error, 'msg', error)})") from None
+        if self.format == "json" and isinstance(content, str | list):  # an array of prompts
+            return {self.source.prompt_columns[0]: content}
         if not isinstance(content, dict):
             raise InvalidRequest("not a JSON object")
         return content
@@ -99,7 +117,10 @@ class TextInput(Input):
         if (is_by_column and all(isinstance(each, dict | list) for each in only.values())) or (
             start and (start[0] in ("[", "{") or start[0].startswith("[{"))
         ):
-            raise InvalidRequest(f"{source.path} is one JSON document. Save it as JSON Lines, with an object a line.")
+            raise InvalidRequest(
+                f"{source.path} is one JSON document. Save its rows as an array of objects, or as JSON Lines. In "
+                'pandas, pass orient="records".'
+            )
 
     def _find_openai_url(self, start: list[str]) -> str | None:
         for row in () if self.source.is_data else self._objects(start):
@@ -109,7 +130,7 @@ class TextInput(Input):
 
     def _check_header(self) -> None:
         source, header = self.source, self._header.record
-        required = source.prompt_columns + source.id_columns
+        required = source.required_columns(Names(self._names)) + source.id_columns
         if header.problem:
             raise InvalidRequest(f"The header of {source.path}, on line {header.number}, {header.problem}.")
         if missing := Names(self._names).first_missing(required + source.listed_columns):
@@ -117,7 +138,7 @@ class TextInput(Input):
             raise InvalidRequest(
                 f"{source.path} has no column {missing!r}. Its header seems to be {str(header.fields)[:300]}.{advice}"
             )
-        self._check_unique(Names(header.fields), required)
+        self._check_unique(Names(header.fields), source.used_columns(Names(self._names)) + source.id_columns)
 
     def _survey(self) -> None:
         """Reads every row, since any row may have a column or an adapter that the others lack."""
@@ -129,7 +150,9 @@ class TextInput(Input):
             except InvalidRequest:
                 continue  # the row gets its error when it is run
             seen |= dict.fromkeys(columns)
-            if self.format == "jsonl" and not entry.problem:
+            if not entry.problem:
+                self._note_row(columns)
+            if self._is_json and not entry.problem:
                 self._survey_object(columns, entry.place)
         if self._names:  # an unnamed column counts only if it has content
             seen = {
@@ -140,14 +163,19 @@ class TextInput(Input):
 
     def _check_has_fields(self, names: Names) -> None:
         source = self.source
-        if names.all and (missing := names.first_missing([*filter(None, [source.column]), *source.listed_columns])):
+        if names.all and (
+            missing := names.first_missing(
+                [*filter(None, [source.column, source.score_column]), *source.listed_columns]
+            )
+        ):
             raise InvalidRequest(f"No row of {source.path} has a field {missing!r}, only {str(names.all)[:300]}.")
 
     def _survey_object(self, columns: dict[str, Any], place: str) -> None:
         source, names = self.source, Names(columns)
-        if missing := names.first_missing(source.framing.fields + source.id_columns):
+        fields = (name for name in source.framing.required_fields if not column_for(name, names.has))
+        if missing := next(fields, None) or names.first_missing(source.id_columns):
             raise InvalidRequest(f"{source.path} has no field {missing!r} on {place}, only {str(names.all)[:300]}.")
-        self._check_unique(names, source.prompt_columns + source.id_columns)
+        self._check_unique(names, source.used_columns(names) + source.id_columns)
         options = value_in(columns, names, "body") if self.openai_url else self.options_of(columns, names)
         if not isinstance(options, dict):
             return
@@ -168,9 +196,10 @@ class TextInput(Input):
 
     def entries(self) -> Iterator[Entry]:
         header_checksum = text_checksum(self._header.record.fields)
+        unit = "item" if self.format == "json" else "line"
         for record in self._reader.rows(self.format, self._header):
             checksum = text_checksum(record.fields, header_checksum)
-            yield Entry(f"line {record.number}", record.fields, checksum, record.problem or self._doubt(record))
+            yield Entry(f"{unit} {record.number}", record.fields, checksum, record.problem or self._doubt(record))
 
     def _doubt(self, record: Record) -> str | None:
         """Describes why a record that could be read may not be the row that the file's writer meant."""
@@ -196,7 +225,7 @@ class TextInput(Input):
         return None
 
     def _parse(self, fields: list[str]) -> dict[str, Any]:
-        if self.format == "jsonl":
+        if self._is_json:
             return self._object(fields[0])
         if self.format == "lines":
             return {column_key(self.source.prompt_columns[0]): fields[0]}
@@ -208,8 +237,8 @@ class TextInput(Input):
 
     def columns_of(self, entry: Entry) -> dict[str, Any]:
         columns = self._parse(entry.content)
-        return dict(map_strings(columns, str)) if self.format == "jsonl" else columns
+        return dict(map_strings(columns, str)) if self._is_json else columns
 
     def _cell(self, value: Any) -> Any:
         """CSV has no null but the empty cell."""
-        return value if self.format == "jsonl" else value or None
+        return None if value == "" and not self._is_json else value

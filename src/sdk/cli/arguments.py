@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from ...config import EngineConfig
+from ...keywords import InputFormat
 from ...params import SamplingParams
 from ...validation import Declaration, declarations, is_free_form, nearest_name
 from ...version import __version__
@@ -48,6 +49,12 @@ def _count(text: str) -> int:
     if not text.isdecimal() or not 1 <= int(text) <= 10**6:
         raise argparse.ArgumentTypeError("give a whole number from 1 to 1,000,000")
     return int(text)
+
+
+def _shard(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"(\d{1,9})/(\d{1,9})", text)) or int(match[1]) >= int(match[2]):
+        raise argparse.ArgumentTypeError("give the shard's number from 0, and the count, as in 0/8 to 7/8")
+    return int(match[1]), int(match[2])
 
 
 def _text_or_file(text: str) -> str:
@@ -99,6 +106,38 @@ def _add_options(parser: argparse.ArgumentParser, options: type[BaseModel], titl
             group.add_argument("--" + name.replace("_", "-"), default=argparse.SUPPRESS, **settings)
 
 
+def _add_batch_options(batch: argparse.ArgumentParser) -> None:
+    batch.add_argument("inputs", nargs="+", metavar="INPUT", help="a file of rows, a folder of them, or a glob")
+    batch.add_argument("-o", "--output", help="JSON Lines, CSV or Parquet, with a row for each input row")
+    add = batch.add_argument_group("reading the input").add_argument
+    add("--format", choices=typing.get_args(InputFormat), help="the input's format (default: guessed)")
+    add("--encoding", help="the input's encoding, if it is neither Unicode nor cp1252, such as cp1251")
+    add("--sheet", help="the sheet of a workbook (default: the one that has the prompt's column)")
+    add("--column", help="the column with each prompt's text, messages or token ids (default: prompt)")
+    add("--template", help='the prompt, with columns in braces, such as "{user.name} says {text:-nothing}"')
+    add("--system", help="a system message for every row, which implies --chat")
+    add("--image-column", help="the column with each row's image or its path, which implies --chat")
+    add("--image-folder", help="the folder that the images' paths are under (default: the input's)")
+    add("--id-column", help="the column that is copied to each row's id (default: id)")
+    add = batch.add_argument_group("what to write").add_argument
+    add("--n", type=_count, help="write this many samples for each row")
+    add("--labels", nargs="+", metavar="LABEL", help="write each label's probability instead of generating")
+    add("--score-column", help="write the log-probability of this column after the prompt instead of generating")
+    add("--embed", action="store_true", help="write each text's embedding instead of generating")
+    add("--dimensions", type=_count, help="with --embed, keep only this many leading dimensions")
+    add("--prompt-name", help="with --embed, the name of one of the model's own prompts")
+    add("--token-ids", action="store_true", help="write the token ids of the prompt and the reply too")
+    add("--keep-columns", nargs="?", const=True, default=False, metavar="A,B", help="copy all or some input columns")
+    add("--date", help="the date that chat templates see, such as 2026-01-31 (default: the day that the job begins)")
+    add = batch.add_argument_group("which rows to run").add_argument
+    add("--shard", type=_shard, metavar="I/COUNT", help="run one of COUNT parts, numbered from 0, for merge to join")
+    add("--dry-run", action="store_true", help="show the first prompts and count the tokens, without loading weights")
+    add("--limit", type=int, metavar="N", help="run only the input's first N rows. A later run goes on from them.")
+    add("--max-errors", type=int, metavar="N", help="stop once more than N rows have failed")
+    add("--retry-errors", action="store_true", help="run the rows that failed again")
+    add("--retry-cut-off", action="store_true", help="run the rows that were cut off again, with a larger --max-tokens")
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="headrace", description="Run a language model on more prompts than fit.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -135,27 +174,15 @@ def make_parser() -> argparse.ArgumentParser:
     ):
         serve.add_argument(flag, action="append", default=[], metavar=metavar, help=f"{meaning} (may be repeated)")
     planning = command("plan", "MODEL", "Show the memory plan, without downloading weights.")
-    batch = command("batch", "MODEL INPUT -o OUTPUT", "Answer a file of prompts. Run it again to resume.")
-    batch.add_argument("input", metavar="INPUT", help="Parquet, JSON Lines, an OpenAI Batch file, CSV or plain lines")
-    batch.add_argument(
-        "-o", "--output", required=True, help="JSON Lines, CSV or Parquet, with a row for each input row"
+    batch = command("batch", "MODEL INPUT... -o OUTPUT", "Answer a table of prompts. Run it again to resume.")
+    _add_batch_options(batch)
+    purpose = "Join the outputs of a batch job's shards."
+    merging = commands.add_parser(
+        "merge", help=purpose, description=purpose, usage="headrace merge SHARD... -o OUTPUT", allow_abbrev=False
     )
-    batch.add_argument(
-        "--format", choices=["jsonl", "csv", "tsv", "lines", "parquet"], help="the input's format (default: guessed)"
-    )
-    batch.add_argument("--encoding", help="the input's encoding, if it is neither Unicode nor cp1252, such as cp1251")
-    batch.add_argument("--column", help="the column with each prompt's text, messages or token ids (default: prompt)")
-    batch.add_argument("--template", help='the prompt, with columns in braces, such as "Summarize: {text}"')
-    batch.add_argument("--system", help="a system message for every row, which implies --chat")
-    batch.add_argument("--image-column", help="the column with each row's image or its path, which implies --chat")
-    batch.add_argument("--id-column", help="the column that is copied to each row's id (default: id)")
-    batch.add_argument("--embed", action="store_true", help="write each text's embedding instead of generating")
-    batch.add_argument("--dimensions", type=_count, help="with --embed, keep only this many leading dimensions")
-    batch.add_argument("--prompt-name", help="with --embed, the name of one of the model's own prompts")
-    batch.add_argument(
-        "--keep-columns", nargs="?", const=True, default=False, metavar="A,B", help="copy all or some input columns"
-    )
-    batch.add_argument("--retry-errors", action="store_true", help="run the rows that failed again")
+    merging.set_defaults(command="merge")
+    merging.add_argument("shards", nargs="+", metavar="SHARD", help="the output of each shard, in any order")
+    merging.add_argument("-o", "--output", required=True, help="a new file, with the rows in input order")
     bench = command("bench", "MODEL", "Measure throughput and latency, against this machine's roofline.")
     bench.add_argument("--mix", choices=list(MIXES), default="chat", help="a built-in workload (default: chat)")
     bench.add_argument("--dataset", type=Path, help="a ShareGPT file to use instead")

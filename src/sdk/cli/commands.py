@@ -16,6 +16,8 @@ from ...errors import HeadraceError, InvalidConfig, InvalidRequest
 from ...keywords import BatchOptions
 from ...params import SamplingParams
 from ...progress import on_terminal
+from ...results import BatchSummary
+from ..batch import merge
 from ..engine import AsyncEngine, plan
 from ..integrations import lm_eval_model
 from .arguments import given, make_parser
@@ -58,19 +60,31 @@ async def _batch(arguments: argparse.Namespace) -> None:
     from ..batch.run import BatchRun
 
     own = {name: value for name, value in vars(arguments).items() if name in BatchOptions.__annotations__}
-    job = BatchRun.of(arguments.input, arguments.output, None, {"progress": on_terminal(), **own})
+    if arguments.dry_run:
+        from ..batch.dry_run import dry_run
+
+        config = EngineConfig(**given(arguments, EngineConfig))
+        for line in await dry_run(arguments.model, config, arguments.inputs, own):
+            print(escape_controls(line), flush=True)
+        return
+    if not arguments.output:
+        raise InvalidConfig("Name the output with -o, or add --dry-run.")
+    job = BatchRun(arguments.inputs, arguments.output, None, {"progress": on_terminal(), **own})
     options = job.engine_options(arguments.model) | given(arguments, EngineConfig)
     job.read_input()  # so that bad input is reported before the model loads
     async with AsyncEngine(arguments.model, **options) as engine:
         summary = await job.run(engine.session)
-    print(
-        f"{summary.rows:,} rows in {arguments.output}: {summary.errors:,} with errors, "
-        f"{summary.resumed:,} from an earlier run. {summary.generated_tokens / summary.seconds:,.0f} tokens/s, "
-        f"{engine.stats().preemptions:,} preemptions.",
-        file=sys.stderr,
+    _report(
+        summary,
+        arguments.output,
+        f", {summary.resumed:,} from an earlier run. {summary.generated_tokens / summary.seconds:,.0f} tokens/s, "
+        f"{engine.stats().preemptions:,} preemptions",
     )
-    for line in summary.advice:
-        print(line, file=sys.stderr)
+
+
+def _report(summary: BatchSummary, output: str, detail: str = "") -> None:
+    for line in (f"{summary.rows:,} rows in {output}: {summary.errors:,} with errors{detail}.", *summary.advice):
+        print(escape_controls(line), file=sys.stderr)
 
 
 async def _bench(arguments: argparse.Namespace) -> None:
@@ -104,6 +118,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             return chat(arguments)
         if arguments.command == "doctor":  # doctor sets the exit status itself
             return doctor(arguments)
+        if arguments.command == "merge":  # merge has no event loop, so Ctrl-C stops it at once
+            return _report(merge(arguments.shards, arguments.output), arguments.output)
         asyncio.run(_COMMANDS[arguments.command](arguments))
     except KeyboardInterrupt:
         sys.exit(130)

@@ -7,6 +7,7 @@ from decimal import Decimal
 from functools import partial
 from pathlib import Path
 
+import pandas
 from pydantic import BaseModel
 from safetensors.torch import load_file
 
@@ -56,6 +57,31 @@ FORMAT_3_CALLS = {
     "csv": ("in.csv", "out.jsonl", {"template": "Say {text}", "keep_columns": True, **SHORT}),
     "parquet": ("in.parquet", "out.parquet", {"column": "text", "keep_columns": True, **SHORT}),
 }
+
+# Of format 5, in the same form. A folder and a workbook have `grown` beside them too.
+FORMAT_5_CALLS = {
+    **FORMAT_3_CALLS,
+    "workbook": (
+        "in.xlsx",
+        "out.csv",
+        {"template": "{zip} {day} {note:-none}", "sheet": "Orders", "keep_columns": True, "shard": (0, 2), "n": 2}
+        | {"date": "2026-01-02", **SHORT},
+    ),
+    "folder": (
+        "in",
+        "out.jsonl",
+        {"template": "Is {user.name}", "keep_columns": True, "labels": [" a", " b"], "seed": 5},
+    ),
+}
+
+FRAME_OPTIONS = {"template": "Say {text} {facts.a:-none}", "keep_columns": True, **SHORT}
+
+
+def frame():
+    """The input of format_5/frame."""
+    columns = {"text": list("abcdé"), "facts": [{"a": 1}, {"a": [0.5]}, {}, None, {"b": 2}], "raw": [b"\xff"] * 5}
+    days = pandas.to_datetime(["2026-01-02", None, "2026-01-04", "2026-01-05", "2026-01-06"])
+    return pandas.DataFrame(columns | {"day": days, "score": [1.5, None, 2, 3, 4]}).rename_axis("id")
 
 
 def prepare_engine(name, engine):

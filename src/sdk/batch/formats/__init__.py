@@ -9,6 +9,7 @@ from .format_1 import Format1
 from .format_2 import Format2
 from .format_3 import Format3
 from .format_4 import Format4
+from .format_5 import Format5
 
-CURRENT_FORMAT = Format4()  # new jobs are written in this one
-JOB_FORMATS = {each.version: each for each in (Format1(), Format2(), Format3(), CURRENT_FORMAT)}
+CURRENT_FORMAT = Format5()  # new jobs are written in this one
+JOB_FORMATS = {each.version: each for each in (Format1(), Format2(), Format3(), Format4(), CURRENT_FORMAT)}

@@ -12,17 +12,34 @@ from ....errors import InvalidRequest
 from .parquet_reader import ParquetReader
 
 
-class PandasReader(ParquetReader):
-    """A named RangeIndex is stored only as its bounds, and a Period as a count of periods since 1970."""
+class PandasNotes:
+    """pandas stores a named RangeIndex only as its bounds, and a Period as a count of periods since 1970."""
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
+    def __init__(self, schema: Any, count_rows: Callable[[], int]) -> None:
+        self._ranges, self._periods = _ranges(schema, count_rows), _periods(schema)
+
+    def applied_to(self, schema: Any) -> Any:
+        for name in self._ranges.keys() - set(schema.names):
+            schema = schema.append(pyarrow.field(name, pyarrow.int64()))
+        for name in self._periods:
+            schema = schema.set(schema.names.index(name), pyarrow.field(name, pyarrow.string()))
+        return schema
+
+    def restore(self, batches: Iterator[dict[str, Any]], columns: list[str]) -> Iterator[dict[str, Any]]:
+        ranges, periods, first = self._ranges, self._periods, 0
+        for batch in batches:
+            count = len(batch[columns[0]])
+            batch |= {name: pyarrow.array(ranges[name][first : first + count]) for name in ranges.keys() & columns}
+            yield batch | {name: _period_texts(name, batch[name], periods[name]) for name in periods.keys() & columns}
+            first += count
+
+
+class PandasReader(ParquetReader):
+    def __init__(self, path: Path, listed: list[Path] | None = None) -> None:
+        super().__init__(path, listed)
         with self._reading():
             for part in self._parts:
-                for name in _ranges(part).keys() - set(self.schema.names):
-                    self.schema = self.schema.append(pyarrow.field(name, pyarrow.int64()))
-                for name in _periods(part):
-                    self.schema = self.schema.set(self.schema.names.index(name), pyarrow.field(name, pyarrow.string()))
+                self.schema = _notes_of(part).applied_to(self.schema)
 
     def _dataset(self, open_with: Callable[..., Any]) -> Any:
         """Arrow takes the partition zip=007 for the number 7. A key with such a value is read as text."""
@@ -36,30 +53,28 @@ class PandasReader(ParquetReader):
         return open_with(partitioning=pyarrow.dataset.partitioning(pyarrow.schema(fields), flavor="hive"))
 
     def _batches_of(self, part: Any, columns: list[str]) -> Iterator[dict[str, Any]]:
-        ranges, periods, first = _ranges(part), _periods(part), 0
-        for batch in super()._batches_of(part, columns):
-            count = len(batch[columns[0]])
-            batch |= {name: pyarrow.array(ranges[name][first : first + count]) for name in ranges.keys() & columns}
-            yield batch | {name: _period_texts(name, batch[name], periods[name]) for name in periods.keys() & columns}
-            first += count
+        return _notes_of(part).restore(super()._batches_of(part, columns), columns)
 
 
-def _noted(part: Any, key: str) -> list[dict[str, Any]]:
-    return [each for each in (part.physical_schema.pandas_metadata or {}).get(key, ()) if isinstance(each, dict)]
+def _notes_of(part: Any) -> PandasNotes:
+    return PandasNotes(part.physical_schema, lambda: part.metadata.num_rows)
 
 
-def _ranges(part: Any) -> dict[str, range]:
+def _noted(schema: Any, key: str) -> list[dict[str, Any]]:
+    return [each for each in (schema.pandas_metadata or {}).get(key, ()) if isinstance(each, dict)]
+
+
+def _ranges(schema: Any, count_rows: Callable[[], int]) -> dict[str, range]:
     """Arrow keeps the metadata of a table that it filters, so a range of another length says nothing of these rows."""
-    named = (each for each in _noted(part, "index_columns") if each["kind"] == "range" and each["name"] is not None)
+    named = (each for each in _noted(schema, "index_columns") if each["kind"] == "range" and each["name"] is not None)
     ranges = {str(each["name"]): range(each["start"], each["stop"], each["step"]) for each in named}
-    stored = part.physical_schema.names
-    return {name: each for name, each in ranges.items() if name not in stored and len(each) == part.metadata.num_rows}
+    return {name: each for name, each in ranges.items() if name not in schema.names and len(each) == count_rows()}
 
 
-def _periods(part: Any) -> dict[str, str]:
+def _periods(schema: Any) -> dict[str, str]:
     """Returns the pandas dtype of each column of periods."""
-    dtypes = {each.get("field_name"): str(each.get("numpy_type")) for each in _noted(part, "columns")}
-    counts = (each for each in part.physical_schema if getattr(each.type, "storage_type", each.type) == pyarrow.int64())
+    dtypes = {each.get("field_name"): str(each.get("numpy_type")) for each in _noted(schema, "columns")}
+    counts = (each for each in schema if getattr(each.type, "storage_type", each.type) == pyarrow.int64())
     return {each.name: dtypes[each.name] for each in counts if dtypes.get(each.name, "").startswith("period[")}
 
 
@@ -70,6 +85,6 @@ def _period_texts(name: str, column: Any, dtype: str) -> Any:
         frequency = pandas.PeriodDtype(dtype).freq
     except (ImportError, ValueError, TypeError) as error:
         raise InvalidRequest(f"The column {name!r} is a {dtype}, which only pandas can read ({error}).") from None
-    counts = getattr(column, "storage", column).to_pylist()
+    counts = column.cast(pyarrow.int64()).to_pylist()
     texts = [None if each is None else str(pandas.Period(ordinal=each, freq=frequency)) for each in counts]
     return pyarrow.array(texts, pyarrow.string())

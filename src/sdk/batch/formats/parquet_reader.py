@@ -31,10 +31,14 @@ def read_batches(path: Any, columns: list[str] | None = None) -> Iterator[Any]:
 
 
 class ParquetReader:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, listed: list[Path] | None = None) -> None:
+        """`listed` names the files to read under the folder `path`."""
         self._path = path
         with self._reading():
-            files, folder = (_parquet_files(path), str(path)) if path.is_dir() else (path, None)
+            files: Any = path
+            folder = str(path) if path.is_dir() else None
+            if folder:
+                files = list(map(str, listed)) if listed else _parquet_files(path)
             dataset = self._dataset(
                 partial(pyarrow.dataset.dataset, files, format="parquet", partition_base_dir=folder)
             )

@@ -18,7 +18,7 @@ from typing import IO, Any, NamedTuple
 from ....errors import InvalidRequest
 
 _SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
-_UNDECODED = re.compile("[\udc80-\udcff]")
+UNDECODED = re.compile("[\udc80-\udcff]")
 _HEADER_WITHIN = 32  # records
 _MAX_RECORD = 2**24  # characters, after which an open quotation counts as unclosed
 _MAX_LINE = 2**25  # characters
@@ -63,7 +63,7 @@ def sha256_of(path: Path | str) -> str:
 
 
 @contextlib.contextmanager
-def _unpacked(path: Path, mode: str, **options: Any) -> Iterator[IO[Any]]:
+def unpacked(path: Path, mode: str, **options: Any) -> Iterator[IO[Any]]:
     with path.open("rb") as raw:
         open_file: Any = gzip.open if raw.read(2) == b"\x1f\x8b" else open
     try:
@@ -75,7 +75,7 @@ def _unpacked(path: Path, mode: str, **options: Any) -> Iterator[IO[Any]]:
 
 def first_bytes(path: Path) -> bytes:
     """Returns the first 16 bytes, after any gzip is unpacked."""
-    with _unpacked(path, "rb") as file:
+    with unpacked(path, "rb") as file:
         return bytes(file.read(16))
 
 
@@ -129,14 +129,14 @@ class TextReader:
     def lines(self) -> Iterator[Line]:
         """Only \\n and \\r end a line."""
         errors = "replace" if self.encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
-        with _unpacked(self.path, "rt", encoding=self.encoding, errors=errors, newline=self.newline) as file:
+        with unpacked(self.path, "rt", encoding=self.encoding, errors=errors, newline=self.newline) as file:
             for number, text in enumerate(iter(lambda: file.readline(_MAX_LINE), ""), 1):
                 problem = None
                 while len(text) == _MAX_LINE and not text.endswith(("\n", "\r")):
                     problem = f"is longer than {_MAX_LINE:,} characters"
                     text = file.readline(_MAX_LINE)
                 undecoded = b""
-                if _UNDECODED.search(text):
+                if UNDECODED.search(text):
                     problem = problem or f"is not valid {self.encoding.removesuffix('-sig').upper()}"
                     undecoded = text.encode(self.encoding, "surrogateescape")
                 yield self._line(number, text, problem, undecoded)
