@@ -270,6 +270,7 @@ _CONSTRAINTS = [name for name, each in _DECLARED.items() if each.effects.is_cons
 _SLOW_TO_PREPARE = [name for name, each in _DECLARED.items() if each.effects.is_slow_to_prepare]
 EMBEDDING_OPTIONS = frozenset(name for name, each in _DECLARED.items() if each.effects.applies_to_embedding)
 _PYTHON_ONLY = [name for name, each in _DECLARED.items() if each.effects.is_python_only]
+FILE_OPTIONS = frozenset(_DECLARED.keys() - _PYTHON_ONLY)  # in a file, a field with another name is data
 NEUTRAL_VALUES = {name: each.neutral for name, each in _DECLARED.items() if each.neutral is not None}
 FREE_FORM_OPTIONS = [name for name, field in SamplingParams.model_fields.items() if is_free_form(field.annotation)]
 

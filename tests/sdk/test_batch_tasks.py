@@ -248,3 +248,14 @@ def test_a_dry_run_shows_prompts_and_counts_without_weights(tiny, blocking, tmp_
     main([*command, "--column", "text", "--labels", "=", "= yes", "--shard", "3/9"])
     assert f"{len(blocking.tokenize('d= yes'))} tokens ---\nd= yes\n--- 1 rows" in capsys.readouterr().out
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.csv", "model"]
+
+
+async def test_options_for_python_are_refused_and_a_field_of_such_a_name_is_data(tmp_path):
+    rows = [{"prompt": "a", "hidden_states": [1.5]}, {"prompt": "b", "options": {"hidden_states": "last"}}]
+    source, output = write_lines(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl"
+    async with scripted_engine(echo) as engine:
+        with pytest.raises(InvalidRequest, match="logits_processors can't be used in a batch job"):
+            await engine.run_batch(source, output, logits_processors=[lambda ids, logits: logits])
+        await engine.run_batch(source, output)
+    first, second = texts(output)
+    assert first == "a" and "hidden_states can't be used in a batch job" in second

@@ -206,7 +206,7 @@ def pull(model: str, config: EngineConfig) -> None:
 
 def load_preparer(model: str, config: EngineConfig) -> Preparer:
     """Returns what turns requests into tokens, without weights. The model need not fit on this machine."""
-    try:
+    with explained(model):
         source = ModelSource(model, config.revision, gguf_file=config.gguf_file)
         tokenizer = _tokenizer(source, config, progress=False)
         context = choose(source, config.model_copy(update={"device": "cpu", "backend": "reference"})).context
@@ -219,10 +219,6 @@ def load_preparer(model: str, config: EngineConfig) -> Preparer:
         return Preparer(
             ModelTraits.of(source), PromptEncoder(tokenizer, vocabulary, context, config.reply_format, images)
         )
-    except HeadraceError:
-        raise
-    except Exception as error:
-        raise explain(model, error) from error
 
 
 def _tokenizer(source: ModelSource, config: EngineConfig, progress: bool) -> Tokenizer:

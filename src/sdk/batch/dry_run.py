@@ -74,7 +74,7 @@ def _prepared(request: Request, answering: Answering, preparer: Preparer) -> tup
     """Returns a request's tokens, and the most that it may generate."""
     task = answering.task(request, merge(answering.params, request.params), 0)
     prompt, size = snapshot(answering.prompt(task))
-    job = preparer.prepare(Ticket(replace(task, prompt=prompt, size=size)))
+    job = preparer.prepare(Ticket(replace(task, prompt=prompt, size=size)), draw_aside=lambda draw: None)
     tokens = list(job.sequence.tokens)
     if isinstance(task, GenerateTask):
         return tokens, job.sequence.limit - len(tokens)

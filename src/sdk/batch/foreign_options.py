@@ -4,7 +4,7 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 from ...errors import InvalidRequest
-from ...params import SamplingParams
+from ...params import FILE_OPTIONS
 from .columns import column_key
 
 # These come from OpenAI, Anthropic, Gemini, vLLM, SGLang, Ollama, llama.cpp and transformers.
@@ -35,7 +35,7 @@ def _squeezed(name: str) -> str:
     return column_key(name).replace("_", "").replace("-", "")
 
 
-_BY_SPELLING = {_squeezed(name): f"Name it {name}" for name in SamplingParams.model_fields} | {
+_BY_SPELLING = {_squeezed(name): f"Name it {name}" for name in FILE_OPTIONS} | {
     _squeezed(name): cure for names, cure in _CURES.items() for name in names.split()
 }
 
@@ -44,7 +44,7 @@ def refuse_foreign_options(columns: Mapping[str, Any], data: Container[str]) -> 
     """`data` has the keys of the fields that the job is known to treat as data."""
     for name, value in columns.items():
         key = column_key(name)
-        if key in SamplingParams.model_fields or key in data or value in (None, "", [], {}):
+        if key in FILE_OPTIONS or key in data or value in (None, "", [], {}):
             continue
         if key in _SINGLE_REPLY and not (isinstance(value, int) and value > 1):
             continue

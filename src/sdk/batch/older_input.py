@@ -8,7 +8,7 @@ from typing import Any
 import chardet
 
 from ...errors import InvalidRequest
-from ...params import SamplingParams
+from ...params import FILE_OPTIONS
 from .columns import Names, column_key
 from .formats.text_reader import Record, TextReader
 from .rows import Input, Row, value_in
@@ -46,7 +46,7 @@ class OlderInput(Input):
             key: value for name, value in columns.items() if (key := column_key(name)) in _TOP_LEVEL_OPTIONS - data
         }
         nested = None if "options" in data else value_in(columns, names, "options")
-        if isinstance(nested, dict) and nested.keys() <= SamplingParams.model_fields.keys():
+        if isinstance(nested, dict) and nested.keys() <= FILE_OPTIONS:
             options |= nested
         return {name: value for name, value in options.items() if value is not None}
 

@@ -10,7 +10,7 @@ from typing import Any
 from ...engine.prompts.structured_output import json_schema
 from ...engine.prompts.tools import read_tools
 from ...errors import InvalidRequest
-from ...params import EMBEDDING_OPTIONS, SamplingParams, constraints_in, merge
+from ...params import EMBEDDING_OPTIONS, SamplingParams, constraints_in, merge, refuse_python_only
 from ...validation import given_options
 from ..bulk import check_sample_count
 from ..framing import Framing
@@ -119,6 +119,7 @@ def _date(given: Any) -> str | None:
 
 
 def _check_params(task: RowTask) -> None:
+    refuse_python_only(given_options(task.params), "a batch job")
     if task.embedding is not None and given_options(task.params).keys() - EMBEDDING_OPTIONS:
         raise InvalidRequest("Embedding takes plain text, and of the sampling options only truncate and adapter.")
     if not task.generates and (constraints := constraints_in(task.params)):

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import msgspec
 
 from ...errors import InvalidConfig, InvalidRequest
-from ...params import SamplingParams
+from ...params import FILE_OPTIONS, SamplingParams, refuse_python_only
 from ..fields import ABSENT, find
 from ..framing import Filler
 from .columns import Names, column_key
@@ -190,6 +190,7 @@ class Input(ABC):
         if not source.is_data:
             self._check_request(columns, names)
         if self.has_options and (options := self.options_of(columns, names)):
+            refuse_python_only(options, "a batch job")
             row.params = SamplingParams(**options)
         row.prompt = self._prompt(columns, names, filler)
         for column in source.image_columns:
@@ -210,7 +211,7 @@ class Input(ABC):
 
     def options_of(self, columns: dict[str, Any], names: Names) -> dict[str, Any]:
         """Returns a row's sampling options, unchecked. A null is an option that is left out."""
-        known, nested = SamplingParams.model_fields.keys(), value_in(columns, names, "options")
+        known, nested = FILE_OPTIONS, value_in(columns, names, "options")
         nested = nested if isinstance(nested, dict) else {}
         if self.source.is_data:
             # A table's own `options`, such as the answers to choose from, are data like any other column.
