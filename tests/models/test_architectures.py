@@ -81,6 +81,14 @@ async def test_long_rotary_factors_follow_the_context_asked_for_and_never_memory
     assert error_against(model, results[2]) < 1e-3
 
 
+# These are fixed in transformers' code, and so are not among its configs' fields. Matching its logits tests them.
+UNSTORED = {
+    "deepseek_v4": {"num_hash_layers": 3},
+    **{name: {"indexer_rope_interleave": True} for name in ("glm5_next_text", "glm_moe_dsa")},
+    **{name: {"partial_rotary_factor": 1.0} for name in ("qwen4_text", "qwen4_moe_text", "qwen4_exp_text")},
+}
+
+
 @pytest.mark.parametrize("model_type", sorted(FAMILIES.keys() - {"baichuan", "kimi_k2"}))
 def test_defaults_are_transformers_own(model_type):
     theirs = transformers.AutoConfig.for_model(model_type)
@@ -88,7 +96,7 @@ def test_defaults_are_transformers_own(model_type):
         theirs = transformers.AutoConfig.for_model(model_type, use_sliding_window=True)
     family, fields = FAMILIES[model_type], theirs.to_dict()
     rotary = fields.get("rope_parameters") or {}
-    fields = rotary.get("full_attention", rotary) | fields
+    fields = rotary.get("full_attention", rotary) | UNSTORED.get(model_type, {}) | fields
     fields |= {usual: fields[own] for own, usual in family.aliases.items() if own in fields}
     derived = {"hidden_act", "hidden_activation", "intermediate_size", "num_hidden_layers", "first_k_dense_replace"}
     for name, value in family.defaults.items():

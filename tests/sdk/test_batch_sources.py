@@ -251,6 +251,7 @@ CELLS = [
     (MOMENT, "dd/mm/yyyy", "04/03/2026"), (MOMENT, "YYYY-MM-DD HH:MM:SS", "2026-03-04 15:06:07"),
     (MOMENT, "[$-409]dddd\\,\\ mmmm\\ d\\,\\ yyyy;@", "Wednesday, March 4, 2026"), (MOMENT, "d-mmm-yy", "4-Mar-26"),
     (MOMENT, "h:mm AM/PM", "3:06 PM"), (MOMENT, "mm:ss.0", "06:07.0"), (0.5, "hh:mm", "12:00"),
+    ("abc", '"ID-"@', "ID-abc"), (" a ", "0.00", " a "), (1234.5, 44, "$1,234.50"), ("x", 44, "x"),
     (1.5, "[h]:mm:ss", "36:00:00"), ("a\r\nb", "General", "a\r\nb"),
 ]
 # fmt: on
@@ -303,3 +304,26 @@ async def test_a_workbooks_table_is_found_among_titles_and_other_sheets(run, tmp
         with pytest.raises(InvalidRequest, match=cause):
             await run(tmp_path / "two.xlsx", "other", column="review", sheet=sheet)
     assert texts(await run(tmp_path / "two.xlsx", "other", column="review", sheet="old")) == ["old"]
+
+
+@pytest.mark.parametrize("suffix", [".xlsx", ".csv"])
+@pytest.mark.parametrize("above", [[["Feedback"], ["Exported 2026-01-31"]], [["Report", "Feedback"], [], ["By", "us"]]])
+async def test_a_title_that_names_the_column_is_not_the_header(run, tmp_path, suffix, above):
+    rows, path = [*above, ["id", "feedback", "day"], ["1", "good", "Mon"], ["2", "feedback", "Tue"]], tmp_path / "a"
+    if suffix == ".csv":
+        path.with_suffix(suffix).write_text("".join(",".join(row) + "\n" for row in rows))
+    else:
+        book = openpyxl.Workbook()
+        for row in rows:
+            book.active.append(row)
+        book.save(path.with_suffix(suffix))
+    for _ in range(2):
+        assert texts(await run(path.with_suffix(suffix), column="feedback")) == ["good", "feedback"]
+
+
+@pytest.mark.parametrize("library", ["openpyxl", "xlsxwriter"])
+async def test_a_formula_that_was_never_calculated_fails_its_row(run, tmp_path, library, caplog):
+    cells = ["a", 0, '=A2&"x"', '=A2&"y"']
+    pandas.DataFrame({"prompt": cells}).to_excel(tmp_path / "a.xlsx", engine=library, index=False)
+    assert texts(await run(tmp_path / "a.xlsx")) == ["a", "0", "row 4: has no prompt", "row 5: has no prompt"]
+    assert "2 rows, from row 4 on, have formulas" in caplog.text

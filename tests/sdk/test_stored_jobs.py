@@ -245,7 +245,7 @@ def test_the_current_format_records_every_option_that_is_declared_part_of_a_job(
     declared = {(each.effects.job_entry, name) for name, each in options.items() if each.effects.job_entry}
     assert declared == {(entry, name) for entry, names in CURRENT_FORMAT.recorded_options.items() for name in names}
     unrecorded = {name for name, each in options.items() if each.effects.changes_answer and not each.effects.job_entry}
-    assert unrecorded == set()
+    assert unrecorded == {name for name, each in options.items() if each.effects.is_python_only}  # jobs refuse those
 
 
 def test_the_current_format_has_the_live_defaults():

@@ -75,7 +75,7 @@ FAMILIES: dict[str, Family] = {
     "qwen3_next": qwen3_5.QWEN3_NEXT,
     "qwen3_vl_moe_text": qwen.QWEN3_VL_MOE,
     "qwen3_vl_text": qwen.QWEN3_VL,
-    "qwen4_exp_text": qwen4.QWEN4_MOE,
+    "qwen4_exp_text": qwen4.QWEN4_EXP,
     "qwen4_moe_text": qwen4.QWEN4_MOE,
     "qwen4_text": qwen4.QWEN4,
     "smollm3": smollm3.SMOLLM3,

@@ -192,6 +192,6 @@ GEMMA4 = Family(
 )
 GEMMA4_UNIFIED = replace(
     GEMMA4,
-    defaults=GEMMA4.defaults
-    | {"max_position_embeddings": 262144, "sliding_window": 1024, "hidden_size_per_layer_input": 0},
+    defaults={name: value for name, value in GEMMA4.defaults.items() if not name.endswith("per_layer_input")}
+    | {"max_position_embeddings": 262144, "sliding_window": 1024, "use_bidirectional_attention": "vision"},
 )

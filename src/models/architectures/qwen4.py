@@ -3,6 +3,7 @@
 Its indexer chooses groups of tokens by their mean key. The MoE models may also have n-gram tables.
 """
 
+from dataclasses import replace
 from functools import partial
 
 from ...kernels import ops
@@ -98,4 +99,7 @@ QWEN4_MOE = Family(
     | {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
     | {"ple_conv_kernel_size": 4, "ngram_size": 3, "heads_per_ngram": 8, "ngram_vocab_size_base": 20_000_000},
     qwen3_5.QWEN3_5_MOE.aliases,
+)
+QWEN4_EXP = replace(
+    QWEN4_MOE, defaults={name: value for name, value in QWEN4_MOE.defaults.items() if not name.startswith("indexer_")}
 )

@@ -115,13 +115,15 @@ def check_same(saved: JobFile, rows: Input, model: ModelIdentity, task: RowTask,
         )
 
 
-def check_same_rows(saved: JobFile, rows: Input, store: Store, retry_errors: bool) -> None:
+def check_same_rows(saved: JobFile, rows: Input, store: Store, retry_errors: bool, limit: int | None) -> None:
     """A row may be corrected only if this run is going to answer it."""
     changed = () if _is_same_text(saved, rows) else format_of(saved).changed_rows(saved, rows)
     answered = store.layout.rows_with(store.states, DONE)
     if (index := next((index for index in changed if answered[index]), None)) is not None:
         advice = "has an answer. Restore it"
-        if not retry_errors:
+        if limit is not None and index >= limit:
+            advice = "has been run, and is past limit. If that row failed, retry it without limit. Otherwise restore it"
+        elif not retry_errors:
             advice = "has been run. If that row failed, add retry_errors (--retry-errors). Otherwise restore it"
         began = saved["input"]["encoding"]
         note = "" if began == rows.encoding else f" The file was read as {began}, and is read as {rows.encoding}."
@@ -145,7 +147,8 @@ def _differences(saved: JobFile, rows: Input, model: ModelIdentity, task: RowTas
     differences = []
     is_same_input = saved["input"]["sha256"] == rows.sha256
     if not is_same_input and not job_format.has_only_grown(saved, rows):
-        differences.append("the input file has other content")
+        has_shrunk = rows.count < saved["input"].get("rows", 0)
+        differences.append("the input file has other content" + (", and fewer rows" if has_shrunk else ""))
     if (column := rows.source.framing.image_column) != saved["input"].get("image_column"):
         differences.append(f"image_column was {saved['input'].get('image_column')!r} and is {column!r}")
     # Format 1 has no entry for these three, since its jobs could not set them.

@@ -62,6 +62,8 @@ def _gather(paths: list[Path]) -> tuple[JobFile, list[tuple[Store, int]]]:
     found: dict[int, tuple[Store, int]] = {}
     job: JobFile = {}
     for path in paths:
+        if path.is_dir():
+            raise InvalidConfig(f"{path} is a folder. Give the shards in it, as in {path / '*'}.")
         store = open_store(path)
         if not store.job_path.is_file() or not has_content(store.job_path):
             state = f"is not a shard: it has no {store.job_path.name} beside it" if path.exists() else "is missing"
@@ -163,7 +165,9 @@ def _read_outcomes(shards: list[tuple[Store, int]], target: Store, job: JobFile)
                 f"{store.output} (shard {number}/{len(shards)}, {store.rows:,} of {store.layout.size:,} rows)"
             )
     if unfinished:
-        raise InvalidConfig(f"These shards are unfinished: {_some(unfinished)}. Run each again, without limit.")
+        raise InvalidConfig(
+            f"These shards are unfinished: {_some(unfinished)}. Run each again, to the end of its rows."
+        )
 
 
 def _is_limited(outcome: Outcome, max_context: int, job: JobFile) -> bool:

@@ -97,7 +97,7 @@ class Files:
         )
 
     def open(self, source: Source, saved: JobFile | None) -> Input:
-        if is_older(saved):
+        if saved and is_older(saved):
             if len(self._given) > 1 or is_glob(self._given[0]):
                 raise InvalidConfig("The output belongs to a job that read one file or folder. Choose another output.")
             return _open_older(source, saved)
@@ -105,7 +105,7 @@ class Files:
         formats = {_format(file, source) for file in files}
         is_one = files == [self.path]
         if is_one and saved and saved["input"]["format"] in _TEXT_FORMATS:  # its first bytes may suggest another now
-            return TextInput(source, saved_encoding(saved, source), may_be_array=False)
+            return TextInput(source, saved_encoding(saved, source), saved["headrace_job"])
         if source.sheet and "xlsx" not in formats:
             raise InvalidRequest(f"sheet is for workbooks, and {self._name} is not one.")
         if is_one:
@@ -161,9 +161,9 @@ def _open_arrow(source: Source, name: str, format: str, files: list[Path]) -> In
     return ArrowInput(source, name, format, reader)
 
 
-def _open_older(source: Source, saved: JobFile | None) -> Input:
+def _open_older(source: Source, saved: JobFile) -> Input:
     if not source.path.is_dir() and _format(source.path, source) != "parquet":
-        return OlderTextInput(source, saved_encoding(saved, source), may_be_array=False)
+        return OlderTextInput(source, saved_encoding(saved, source), saved["headrace_job"])
     require("pyarrow", "parquet")
     from .arrow_input import ArrowInput
     from .formats.parquet_reader import ParquetReader

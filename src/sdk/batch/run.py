@@ -122,7 +122,7 @@ class BatchRun:
                 job = with_larger_max_tokens(job, self.task.params)
             check_same(job, rows, model, self.task, store)
             store.read_progress(partial(self._retries, job["max_context"]))
-            check_same_rows(job, rows, store, options.retry_errors)
+            check_same_rows(job, rows, store, options.retry_errors, options.limit)
         job = updated_job(job, self._format, rows, model, self.task)
         store.open(rows)  # first, so that a crash never leaves cut-off rows under a larger max_tokens as if finished
         if job is not saved:

@@ -34,6 +34,11 @@ class SheetInput(TableInput):
         named = {name for name, own in zip(self._names, self._header) if own.strip()}
         self.kept_names = self.kept(Names(name for name in self._names if name in named or name in self._unnamed))
         self.skipped = reader.rows_above
+        if rows := reader.uncalculated:
+            logger.warning(
+                "%s: %d rows, from row %d on, have formulas that were never calculated, and those cells are read as "
+                "empty. Save the file with a spreadsheet program.", self.name, len(rows), min(rows)
+            )  # fmt: skip
         if self.skipped:
             logger.warning(
                 "%s: skipped %d rows above the header in row %d.", self.name, self.skipped, reader.header.number

@@ -18,6 +18,7 @@ from .formats.format_3 import text_checksum
 from .formats.json_reader import JsonArrayReader
 from .formats.table_reader import TableReader
 from .formats.text_reader import Header, Record, TextReader, sha256_of
+from .formats.titles import TitledTableReader
 from .rows import Entry, Input, openai_request, value_in
 from .source import Source
 from .text_file import detect_encoding, is_misread_utf8, open_text
@@ -47,14 +48,16 @@ def _escapes_with_backslashes(record: Record, width: int) -> bool:
 class TextInput(Input):
     _json = json.JSONDecoder(strict=False, parse_constant=lambda name: None, object_pairs_hook=_unique_keys)
 
-    def __init__(self, source: Source, saved_encoding: str | None = None, may_be_array: bool = True) -> None:
+    def __init__(self, source: Source, saved_encoding: str | None = None, saved_format: int | None = None) -> None:
+        """A job that has begun, in the job format `saved_format`, keeps its way of dividing the file into rows."""
         super().__init__(source)
+        self._table_reader = TableReader if saved_format and saved_format < 5 else TitledTableReader
         encoding = source.encoding or saved_encoding
         reader = open_text(source.path, encoding)
         self.sha256 = sha256_of(source.path)
         names_columns = bool(source.column or source.id_column or len(source.prompt_columns) > 1)
         self.format = source.format or reader.guess_format(names_columns)
-        if may_be_array and not source.format and JsonArrayReader(reader.path, reader.encoding).is_array():
+        if not saved_format and not source.format and JsonArrayReader(reader.path, reader.encoding).is_array():
             self.format = "json"
         self.has_options = self._is_json = self.format in ("jsonl", "json")
         self._reader = self._make_reader(reader, is_known=bool(encoding) or self._is_json)
@@ -80,7 +83,7 @@ class TextInput(Input):
         """`is_known` says whether `reader` already has the right encoding."""
         if self.format == "json":
             return JsonArrayReader(reader.path, reader.encoding)
-        return TableReader(reader.path, reader.encoding if is_known else detect_encoding(reader), self.format)
+        return self._table_reader(reader.path, reader.encoding if is_known else detect_encoding(reader), self.format)
 
     def _find_header(self) -> Header:
         column = self.source.prompt_columns[0]

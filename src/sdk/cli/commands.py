@@ -7,6 +7,7 @@ import os
 import runpy
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from ...config import EngineConfig
@@ -62,7 +63,10 @@ async def _batch(arguments: argparse.Namespace) -> None:
     own = {name: value for name, value in vars(arguments).items() if name in BatchOptions.__annotations__}
     if arguments.dry_run:
         from ..batch.dry_run import dry_run
+        from ..batch.outputs import check_name
 
+        if arguments.output:
+            check_name(Path(arguments.output))
         config = EngineConfig(**given(arguments, EngineConfig))
         for line in await dry_run(arguments.model, config, arguments.inputs, own):
             print(escape_controls(line), flush=True)

@@ -28,6 +28,9 @@ _DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Su
 _DAY_ZERO = datetime(1899, 12, 30)
 # Each computer shows these two built-in formats in its own order of day and month, so they are read as ISO 8601.
 _LOCAL_FORMATS = {"mm-dd-yy": "yyyy-mm-dd", "m/d/yy h:mm": "yyyy-mm-dd hh:mm"}
+# openpyxl's copy of the built-in accounting format lacks its semicolons.
+_ACCOUNTING = (r'_("$"* #,##0.00_)', r'_("$"* \(#,##0.00\)', '_("$"* "-"??_)', "_(@_)")
+_MENDED_FORMATS = _LOCAL_FORMATS | {"".join(_ACCOUNTING): ";".join(_ACCOUNTING)}
 
 _Section = tuple[str, ...]
 
@@ -36,10 +39,11 @@ def shown(value: Any, number_format: str) -> str:
     if value is None:
         return ""
     if isinstance(value, str):
-        return _ESCAPE.sub(lambda match: chr(int(match[1], 16)), value)
+        text = _ESCAPE.sub(lambda match: chr(int(match[1], 16)), value)
+        return "".join(text if token == "@" else _literal(token) for token in _text_section(number_format))
     if isinstance(value, bool):
         return "TRUE" if value else "FALSE"
-    sections = _sections(_LOCAL_FORMATS.get(number_format, number_format))
+    sections = _sections(number_format)
     if isinstance(value, int | float):
         return _number(Decimal(value if isinstance(value, int) else f"{value:.15g}"), sections).strip()
     if _is_general(sections[0]):
@@ -49,13 +53,23 @@ def shown(value: Any, number_format: str) -> str:
 
 @lru_cache(maxsize=1024)
 def _sections(number_format: str) -> tuple[_Section, ...]:
+    return tuple(each for each in _split(number_format)[:3] if "@" not in each) or (("General",),)
+
+
+@lru_cache(maxsize=1024)
+def _text_section(number_format: str) -> _Section:
+    return next((each for each in _split(number_format) if "@" in each), ("@",))
+
+
+def _split(number_format: str) -> list[_Section]:
+    number_format = _MENDED_FORMATS.get(number_format, number_format)
     sections: list[list[str]] = [[]]
     for token in _TOKEN.findall(number_format if 0 < len(number_format) <= _MAX_FORMAT else "General"):
         if token == ";":
             sections.append([])
         else:
             sections[-1].append(token)
-    return tuple(tuple(each) for each in sections[:3] if "@" not in each) or (("General",),)
+    return list(map(tuple, sections))
 
 
 def _is_general(section: _Section) -> bool:
