@@ -77,6 +77,7 @@ def one_stream(model: Path, rate: float, tokens: int, rounds: int, **options: An
                 ratios.append(took / own_steps / (usual / steps))
             for own_rate, ratios in gains.items():
                 loop.drafter.proposers[-1].count = DraftCount(least=0)
+                usual = plain()[1]  # again, since the machine's speed drifts
                 with right_at(engine, own_rate, answer):
                     ids, took, _ = decode(engine, tokens)
                 assert ids == answer

@@ -5,12 +5,13 @@ import re
 # For each sweep, those of its Triton cases that always run.
 SAMPLES = {
     "test_a_family_matches_transformers": "gemma2|gpt2|mixtral|llama3",
+    "test_a_heads_logits_match_an_independent_implementation": "qwen3_5_text",
     "test_a_quantized_checkpoint_gives_what_its_weights_stand_for": "awq|gptq in act-order",
     "test_answers_equal_a_fresh_engines_also_after_sleep": "8 bits",
     "test_bits_do_not_depend_on_batch_chunk_or_threads": "(window, odd head|int8 cache)-dtype1",
     "test_bitsandbytes": "nf4",
     "test_compressed_tensors_with_several_groups_and_layers_left_out": "NVFP4",
-    "test_float32_matches_the_reference": r"plain|alibi|int8|act-order|fp8\]|mxfp4|Q._K|4_XS|odd s|sinks|unlike",
+    "test_float32_matches_the_reference": r"plain|alibi|-int8|act-order|fp8\]|mxfp4|Q._K|4_XS|odd s|sinks|unlike",
     "test_it_matches_transformers_in_float32": None,
     "test_it_matches_transformers_under_preemption": "gemma4 with shared|gpt_oss|deepseek_v3|nemotron_h-|lfm2_moe",
     "test_kernels_compile_as_intended": "mpnet|8b-90-oldest|8b-80-newest",
@@ -28,6 +29,8 @@ SAMPLES = {
 # Slow cases of tests whose other cases always run, and then slow examples.
 OTHERS = (
     r"float32\[HuggingFaceTB/SmolLM2-360M",
+    r"sharded_it_matches_too\[(lfm2\]|olmo3|granite4|kimi_linear|nemotron_h with)",
+    r"independent_implementation\[(qwen3_5_moe_text|qwen4|deepseek_v3|glm4_moe|gemma4_unified)-reference",
     r"real_pictures\[2048",
     r"real_embedders\[.*mpnet",
     r"any_load\[HuggingFaceTB",
