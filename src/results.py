@@ -142,12 +142,7 @@ class Completion(Result, Generic[Parsed], kw_only=True):
             self.params = as_reported(self.params)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Completion) and self._comparable() == other._comparable()
-
-    def _comparable(self) -> dict[str, Any]:
-        """Comparing two arrays gives an array, so they become lists."""
-        states = None if self.hidden_states is None else self.hidden_states.tolist()
-        return msgspec.structs.asdict(self) | {"hidden_states": states}
+        return isinstance(other, Completion) and _comparable(self) == _comparable(other)
 
     @property
     def message(self) -> dict[str, Any]:
@@ -161,6 +156,12 @@ class Completion(Result, Generic[Parsed], kw_only=True):
 
     def to_dict(self) -> dict[str, Any]:
         return {**Result.to_dict(self), "message": self.message}
+
+
+def _comparable(completion: Completion[Any]) -> dict[str, Any]:
+    """Comparing two arrays gives an array, so they become lists."""
+    states = None if completion.hidden_states is None else completion.hidden_states.tolist()
+    return msgspec.structs.asdict(completion) | {"hidden_states": states}
 
 
 def openai_tool_call(call: ToolCall) -> dict[str, Any]:

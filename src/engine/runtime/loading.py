@@ -85,7 +85,7 @@ def _blueprint(
     if draft and draft.model_type in TEXT_TYPES:
         source.take_assistant(draft)
         draft = None
-    return make_blueprint(source, draft, config, starting, fallback)
+    return make_blueprint(source, draft, config, starting=starting, fallback=fallback)
 
 
 def load(model: str, config: EngineConfig, wiring: Wiring, resources: ExitStack) -> Loaded:

@@ -26,6 +26,13 @@ class TitledTableReader(TableReader):
         candidates = self.header_candidates() if header.has_column(column) else []
         for delimiter in dict.fromkeys(each.delimiter for each in candidates):
             rows = [each.record for each in candidates if each.delimiter == delimiter]
-            if found := header_below(rows, header.record, lambda row: Header("", row).has_column(column)):
+            found = header_below(rows, header.record, lambda row: Header("", row).has_column(column))
+            if found and _starts_a_table(found, rows):
                 return Header.of(delimiter, found)
         return header
+
+
+def _starts_a_table(header: Record, rows: list[Record]) -> bool:
+    """A file of one column may have unquoted sentences. Their commas are followed by spaces, and differ in number."""
+    sizes = {len(row.fields) for row in rows if row.number >= header.number and width(row)}
+    return len(sizes) == 1 and not any(name.startswith(" ") for name in header.fields)
