@@ -45,8 +45,8 @@ constexpr int ROWS_AT_ONCE = 44 * TILE_ROWS;
 constexpr int BAND_ROWS = 40;                // the fewest rows in a band; with fewer, threads wait for weights
 constexpr int WARMING_ROWS = 2 * TILE_ROWS;  // up to this many rows, the weights alone keep memory busy
 
-inline int64_t prefetch_lead(const Matrix& matrix, int64_t rows, int64_t tiles) {
-    if (!matrix.encoding) return tiles > 1 ? matrix.chunk_bytes : (rows == 1 ? 2 : 1) * Lookahead::PAGE;
+inline int64_t prefetch_lead(const Matrix& matrix, int64_t rows) {
+    if (!matrix.encoding) return rows > FIRST_LEVEL_ROWS ? matrix.chunk_bytes : (rows == 1 ? 2 : 1) * Lookahead::PAGE;
     // Two chunks of bytes would overfill the L1 cache of a CPU with AVX2.
     return LANES == 8 && rows == 1 && matrix.encoding->bits == 8 ? 1024 : matrix.chunk_bytes;
 }
@@ -56,7 +56,7 @@ inline void multiply_panel(const Step& step, const Multiplier& way, int64_t all_
     std::fill_n(work.sums, work.rows * PANEL, 0.0f);
     if (step.counts->adapter_tiles) widen(step, matrix, work.panel, work.sums, work.first_row, work.rows);
     const int64_t tiles = quick_ceil_div(work.rows, way.tile_rows);
-    work.ahead.at = uintptr_t(matrix.chunk_at(work.panel, 0)) + prefetch_lead(matrix, work.rows, tiles);
+    work.ahead.at = uintptr_t(matrix.chunk_at(work.panel, 0)) + prefetch_lead(matrix, work.rows);
     work.ahead.pace = quick_ceil_div(matrix.panel_bytes, tiles * quick_ceil_div(matrix.depth, way.fetch_depth));
     for (int64_t k = 0; k < matrix.depth; k += CHUNK) {
         work.weights = matrix.chunk_at(work.panel, k);

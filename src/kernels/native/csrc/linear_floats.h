@@ -20,7 +20,8 @@ template <class F, int R, int LINES>
 void multiply_float_tile(PanelWork& work, int64_t row, const uint8_t* chunk) {
     constexpr int V = std::min(PANEL / LANES, R == 1 ? 4 * TILE_VECTORS : R == 2 ? 2 * TILE_VECTORS : TILE_VECTORS);
     constexpr int PASSES = PANEL / LANES / V;
-    constexpr CacheLevel LEVEL = LINES > 1 ? FIRST_LEVEL : SECOND_LEVEL;  // at that pace the lines are used soon
+    constexpr bool IS_USED_SOON = LINES > 1 && R <= FIRST_LEVEL_ROWS;
+    constexpr CacheLevel LEVEL = IS_USED_SOON ? FIRST_LEVEL : SECOND_LEVEL;
     constexpr int PAGES = LINES > 1 && R == 1 ? 2 : 1;
     const auto* inputs = reinterpret_cast<const FloatInputs<F>*>(work.inputs) + row;
     Lookahead ahead = work.ahead;

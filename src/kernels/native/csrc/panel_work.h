@@ -36,6 +36,10 @@ struct Lookahead {
     }
 };
 
+// Up to this many rows, unquantized weights are prefetched into L1, a page or two ahead. With AVX2, more rows take
+// several passes over a chunk, so the whole of the next one is fetched, and it would not fit there.
+constexpr int FIRST_LEVEL_ROWS = LANES == 8 ? 2 : TILE_ROWS;
+
 // Applies the bias, activation and gate to some rows of a panel's sums, and writes them out.
 [[gnu::noinline]] inline void finish_rows(const Linear& op, int64_t panel, float* sums, int64_t row, int64_t rows) {
     const Matrix& matrix = *op.matrix;
