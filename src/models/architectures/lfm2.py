@@ -7,7 +7,7 @@ from ...sizes import round_up
 from ..builder import Builder
 from ..checkpoints.stored import Projection
 from ..layers.attention import AttentionWeights, ScoreOptions, attention, attention_weights, with_head_norms
-from ..layers.convolution import count_taps, gated_convolution
+from ..layers.convolution import gated_convolution
 from ..layers.experts import expert_weights, experts, route, routed_scales
 from ..layers.mlp import NUMBERED_NAMES, mlp, mlp_weights
 from ..layers.positions import full_rope
@@ -56,9 +56,7 @@ def record(model: Builder, sparse: bool) -> None:
         prefix = f"model.layers.{layer}"
         x = model.norm(f"{prefix}.operator_norm")
         if kind == "conv":
-            gated_convolution(
-                model, x, f"{prefix}.conv", count_taps(config, "conv_L_cache"), bool(config.get("conv_bias"))
-            )
+            gated_convolution(model, x, f"{prefix}.conv")
         else:
             attention(model, x, _attention_weights(model, f"{prefix}.self_attn"), scores)
         x = model.norm(f"{prefix}.ffn_norm")

@@ -6,7 +6,7 @@ from ..builder import Builder
 from ..checkpoints.matrices import whole
 from ..checkpoints.stored import Projection
 from ..layers.attention import ScoreOptions, attention, attention_weights
-from ..layers.convolution import count_taps, gated_convolution
+from ..layers.convolution import gated_convolution
 from ..layers.mlp import NUMBERED_NAMES, mlp, mlp_weights
 from ..layers.positions import rope_for_layer_type
 from .family import Family, defaults
@@ -31,9 +31,7 @@ def record(model: Builder) -> None:
         prefix = f"model.layers.{layer}"
         x = model.norm(f"{prefix}.operator_norm")
         if kind == "conv":
-            gated_convolution(
-                model, x, f"{prefix}.conv", count_taps(config, "conv_L_cache"), bool(config.get("conv_bias"))
-            )
+            gated_convolution(model, x, f"{prefix}.conv")
         else:
             weights = attention_weights(model, f"{prefix}.self_attn", bias, bias, head_norms=True)
             if config.get("use_attention_gate"):

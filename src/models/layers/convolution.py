@@ -53,8 +53,9 @@ def convolve(
     return out
 
 
-def gated_convolution(model: Builder, x: Buffer, prefix: str, taps: int, bias: bool) -> None:
+def gated_convolution(model: Builder, x: Buffer, prefix: str) -> None:
     """Records LFM2's convolution block, which has one gate before the convolution and one after it."""
+    taps, bias = count_taps(model.config, "conv_L_cache"), bool(model.config.get("conv_bias"))
     join, width = model.matrices.join, model.width
     own = model.shard.of(width)
     inputs = whole(Projection(f"{prefix}.in_proj", 3 * width, width, bias))
