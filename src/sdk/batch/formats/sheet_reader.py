@@ -14,8 +14,9 @@ from openpyxl.utils.datetime import from_excel
 
 from ....errors import InvalidRequest
 from .cell_formats import shown
+from .table_reader import width
 from .text_reader import Record
-from .titles import header_below, width
+from .titles import header_below
 
 _HEADER_WITHIN = 32  # rows that are not empty
 _MAX_ROWS = 2**20  # as in Excel

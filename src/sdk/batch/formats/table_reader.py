@@ -38,11 +38,13 @@ class TableReader(TextReader):
             return header
         # A title may be the column's name. Then the next record names it too, and has the shape of those after it.
         below = [
-            each for each in self.header_candidates() if each.record.number > header.record.number and _filled(each)
+            each
+            for each in self.header_candidates()
+            if each.record.number > header.record.number and width(each.record)
         ]
         for first in (each for each in below if each.record.number == below[0].record.number):
             widths = {len(each.record.fields) for each in below if each.delimiter == first.delimiter}
-            if first.has_column(column) and _filled(first) > 1 and len(widths) == 1:
+            if first.has_column(column) and width(first.record) > 1 and len(widths) == 1:
                 return Header.of(*first)
         return header
 
@@ -77,5 +79,5 @@ class TableReader(TextReader):
         self.lines_below = len(empty) + sum(1 for each in records for line in each.lines if line.text.strip())
 
 
-def _filled(header: Header) -> int:
-    return sum(1 for name in header.record.fields if name.strip())
+def width(row: Record) -> int:
+    return sum(1 for text in row.fields if text.strip())

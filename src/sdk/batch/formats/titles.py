@@ -2,12 +2,8 @@
 
 from collections.abc import Callable
 
-from .table_reader import TableReader
+from .table_reader import TableReader, width
 from .text_reader import Header, Record
-
-
-def width(row: Record) -> int:
-    return sum(1 for text in row.fields if text.strip())
 
 
 def header_below(rows: list[Record], first: Record, is_header: Callable[[Record], bool]) -> Record | None:
